@@ -1,0 +1,1 @@
+"""The Hydra configs of ``distrain-train``. Installed as ``lightning_distrain.conf``."""

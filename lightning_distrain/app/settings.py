@@ -1,0 +1,117 @@
+"""From Hydra's config to objects, with a clear error for each mistake."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import lightning.pytorch as pl
+from hydra import compose, initialize_config_module
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from hydra.utils import get_object, instantiate
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from lightning_distrain.cluster.membership import Request, place
+from lightning_distrain.config import DistributedConfig, resolve_config
+from lightning_distrain.errors import ConfigurationError, DistrainError
+from lightning_distrain.parsing import check_keys, suggest
+
+Built = TypeVar("Built")
+_DEFAULT_WORKERS = 2
+_TOP_KEYS = ("distributed", "model", "data", "trainer", "seed", "resume_from")
+_TRAINER_KEYS = [name for name in inspect.signature(pl.Trainer).parameters if name != "strategy"]
+_GROUPS = ("distributed", "distributed/compressor", "model", "data", "trainer")
+
+
+def check_overrides(arguments: list[str], config_module: str) -> None:
+    """Names the nearest key or option for a misspelt one. Hydra would advise adding the typo with a ``+``."""
+    if any(argument.startswith("-") and argument not in ("-m", "--multirun") for argument in arguments):
+        return  # The config may come from elsewhere.
+    overrides = [argument.partition("=")[::2] for argument in arguments if "=" in argument]
+    with initialize_config_module(config_module, version_base="1.3"):
+        loader = GlobalHydra.instance().config_loader()
+        choices = [(key, value) for key, value in overrides if key.lstrip("+") in _GROUPS and value.isidentifier()]
+        for key, value in choices:
+            options = loader.get_group_options(key.lstrip("+"))
+            if value not in (*options, "null"):
+                raise ConfigurationError(f"{key}={value} is not one of: {', '.join(options)}.{suggest(value, options)}")
+        try:
+            known = list(_dotted_keys(compose("config", [f"{key}={value}" for key, value in choices])))
+        except HydraException:
+            return
+    swept = {key for key, value in overrides if key in _GROUPS and not value.isidentifier()}
+    for key, _ in overrides:
+        group, _, name = key.partition(".")
+        is_hydras = key.startswith(("+", "~", "hydra")) or "@" in key
+        if is_hydras or key in (*known, *_GROUPS) or group in swept or key.startswith("distributed.compressor."):
+            continue
+        if group == "trainer" and name in _TRAINER_KEYS:
+            raise ConfigurationError(f"{key} is not in the config yet. Add it as +{key}=...")
+        hint = suggest(key, [*known, *(f"trainer.{each}" for each in _TRAINER_KEYS)])
+        raise ConfigurationError(f"There is no setting {key!r}.{hint} To add a new one, write +{key}=...")
+
+
+def append_overrides(argv: list[str], overrides: list[str]) -> None:
+    """Hydra takes the overrides only in one run, and the last one for a key wins."""
+    last = max((index for index, argument in enumerate(argv) if "=" in argument and argument[0] != "-"), default=0)
+    argv[last + 1 : last + 1] = overrides
+
+
+def check_job(cfg: DictConfig) -> None:
+    check_keys(cfg, _TOP_KEYS, "The config")
+    if missing := explained("config", lambda: sorted(OmegaConf.missing_keys(cfg))):
+        raise ConfigurationError(f"{missing[0]} needs a value.")
+
+
+def trainer_options(cfg: DictConfig) -> dict[str, Any]:
+    check_keys(cfg.trainer, _TRAINER_KEYS, "trainer")
+    options: dict[str, Any] = explained("trainer", lambda: instantiate(cfg.trainer, _convert_="all"))
+    return options
+
+
+def distributed_config(cfg: DictConfig, trainer: Mapping[str, Any]) -> DistributedConfig:
+    """Two workers, unless anything else says how many."""
+    values: Any = explained("distributed", lambda: OmegaConf.to_container(cfg.distributed, resolve=True))
+    config = resolve_config(values)
+    unsaid = config.num_workers is None and config.device_ids is None and trainer.get("devices", "auto") == "auto"
+    if unsaid and trainer.get("num_nodes", 1) == 1 and trainer.get("accelerator") == "cpu":
+        placement = place(Request())
+        if placement.started_by is None and placement.num_hosts == 1:
+            return resolve_config(config, num_workers=_DEFAULT_WORKERS)
+    return config
+
+
+def build(cfg: DictConfig, group: str, kind: type[Built]) -> Built:
+    node = cfg[group]
+    if not isinstance(node, DictConfig) or "_target_" not in node:
+        raise ConfigurationError(f"{group} needs a _target_: the class or function that makes it.")
+    parameters = inspect.signature(explained(group, lambda: get_object(node._target_))).parameters
+    if not any(entry.kind is entry.VAR_KEYWORD for entry in parameters.values()):
+        check_keys([key for key in node if not str(key).startswith("_")], parameters, f"{group} ({node._target_})")
+    # Plain containers: a DictConfig among the hyperparameters would stop a checkpoint from loading with weights_only.
+    built = explained(group, lambda: instantiate(node, _convert_="all"))
+    if not isinstance(built, kind):
+        raise ConfigurationError(f"{group}._target_={node._target_} gives no {kind.__name__}.")
+    return built
+
+
+def explained(group: str, make: Callable[[], Built]) -> Built:
+    """Turns a complaint about a value into one message. Any other error keeps its traceback."""
+    try:
+        return make()
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, HydraException) and error.__cause__ else error
+        if isinstance(cause, DistrainError):
+            raise cause from None
+        is_complaint = isinstance(cause, ImportError | OmegaConfBaseException) or group == "trainer"
+        if not is_complaint:
+            raise cause from None
+        raise ConfigurationError(f"{group}: {cause}") from cause
+
+
+def _dotted_keys(node: DictConfig, prefix: str = "") -> Iterator[str]:
+    for key, value in node.items_ex(resolve=False):
+        yield f"{prefix}{key!s}"
+        if isinstance(value, DictConfig):
+            yield from _dotted_keys(value, f"{prefix}{key!s}.")

@@ -1,0 +1,56 @@
+"""The command that runs this program again, as another worker."""
+
+import os
+import subprocess
+import sys
+
+from hydra.core.hydra_config import HydraConfig
+
+_DIRECTORY_AT_IMPORT = os.getcwd()
+_HYDRA_FLAGS_WITH_VALUE = ("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd")
+_HYDRA_SWEEP_KEYS = ("hydra.mode", "hydra.run.dir", "hydra.output_subdir", "hydra.sweep", "hydra.launcher")
+
+
+def is_interactive() -> bool:
+    """True where there is no script to run again: a notebook, a prompt, ``python -c``, standard input."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    return hasattr(sys, "ps1") or bool(sys.flags.interactive) or script is None or script.startswith("<")
+
+
+def hydra_job() -> tuple[str, object] | None:
+    """Identifies the running Hydra job, so that each job of a sweep gets workers of its own."""
+    if not HydraConfig.initialized():
+        return None
+    hydra = HydraConfig.get()
+    return hydra.runtime.output_dir, getattr(hydra.job, "num", None)
+
+
+def worker_command() -> tuple[list[str], str]:
+    """The command, and the directory to run it in."""
+    main = sys.modules["__main__"]
+    spec = getattr(main, "__spec__", None)
+    program = ["-m", spec.name] if spec is not None and spec.name != "__main__" else [str(main.__file__)]
+    python = [sys.executable, *subprocess._args_from_interpreter_flags(), *program]  # type: ignore[attr-defined]
+    if hydra_job() is None:
+        return [*python, *sys.argv[1:]], _DIRECTORY_AT_IMPORT
+    return [*python, *_hydra_arguments()], HydraConfig.get().runtime.cwd
+
+
+def quote_for_hydra(text: str) -> str:
+    """``text`` as the value of an override, whatever characters it has."""
+    return '"' + text.replace("${", "\\${").replace('"', '\\"') + '"'
+
+
+def _hydra_arguments() -> list[str]:
+    """The running job alone, in its own folder. With the original arguments each worker would replay a sweep."""
+    hydra = HydraConfig.get()
+    flags = []
+    for argument, following in zip(sys.argv[1:], [*sys.argv[2:], ""], strict=False):
+        if argument in _HYDRA_FLAGS_WITH_VALUE:
+            flags += [argument, following]
+        elif argument.partition("=")[0] in _HYDRA_FLAGS_WITH_VALUE:
+            flags.append(argument)
+    kept = [entry for entry in hydra.overrides.hydra if not entry.lstrip("+~").startswith(_HYDRA_SWEEP_KEYS)]
+    identity = [f"hydra.job.{key}={getattr(hydra.job, key)}" for key in ("num", "id") if hasattr(hydra.job, key)]
+    folder = [f"hydra.run.dir={quote_for_hydra(hydra.runtime.output_dir)}", "hydra.output_subdir=null"]
+    return [*flags, *hydra.overrides.task, *kept, *identity, *folder, "hydra.mode=RUN"]

@@ -1,0 +1,64 @@
+"""The sockets and interfaces that a job listens on."""
+
+import errno
+import ipaddress
+import socket
+import struct
+import sys
+import time
+
+from lightning_distrain.cluster.membership import Placement
+from lightning_distrain.errors import CommunicationError, ConfigurationError
+
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+_SIOCGIFADDR = 0x8915
+
+
+def listen(placement: Placement) -> socket.socket:
+    """The socket of the job's store. torch's own would listen on every interface."""
+    try:
+        address = ipaddress.ip_address("127.0.0.1" if placement.address == "localhost" else placement.address)
+        family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
+        host = str(address) if address.is_loopback else ""
+    except ValueError:
+        family, host = socket.AF_INET, ""
+    try:
+        return socket.create_server((host, placement.port), family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        cause = "is in use, perhaps by another job" if error.errno == errno.EADDRINUSE else f"is refused ({error})"
+        raise ConfigurationError(f"Port {placement.port} {cause}. Set MASTER_PORT to a free port.") from None
+
+
+def reach_first_host(placement: Placement, timeout: float) -> tuple[str, str]:
+    """Waits for the store to listen. Returns the IP addresses of this end and of that one."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            with socket.create_connection((placement.address, placement.port), timeout=min(timeout, 5)) as probe:
+                return probe.getsockname()[0], probe.getpeername()[0]
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise CommunicationError(
+                    f"Worker {placement.rank} did not reach worker 0 at MASTER_ADDR={placement.address}, "
+                    f"MASTER_PORT={placement.port} within timeouts.startup={timeout:g} s: {error}."
+                ) from None
+            time.sleep(0.05)
+
+
+def interface_of(address: str) -> str | None:
+    """The network interface that has this IP address, where that can be told."""
+    if ipaddress.ip_address(address).is_loopback:
+        return LOOPBACK_INTERFACE
+    if sys.platform != "linux":
+        return None
+    import fcntl
+
+    with socket.socket() as handle:
+        for _, name in socket.if_nameindex():
+            try:
+                reply = fcntl.ioctl(handle, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+            except OSError:
+                continue
+            if socket.inet_ntoa(reply[20:24]) == address:
+                return name
+    return None

@@ -1,0 +1,70 @@
+"""Notes in the job's store, from which a failed collective is explained."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch.distributed as dist
+
+from lightning_distrain.cluster.membership import Placement
+from lightning_distrain.cluster.rendezvous import first_line
+
+_PATIENCE_SECONDS = 1.0
+
+
+class Noticeboard:
+    """Best effort: the store's host may be the worker that died or froze."""
+
+    def __init__(self, store: dist.Store | None, placement: Placement) -> None:
+        self._store = store
+        self._placement = placement
+
+    def post_waiting(self, label: str) -> None:
+        """An empty label takes the note down."""
+        self._ask(lambda store: store.set(f"waiting/{self._placement.rank}", label))
+
+    def post_failure(self, error: BaseException) -> None:
+        note = f"Worker {self._placement.rank} failed with {type(error).__name__}: {first_line(error)[:500]}"
+        self._ask(lambda store: store.compare_set("failure", "", note))
+
+    def first_failure(self) -> str | None:
+        return self._ask(lambda store: _read(store, "failure"))
+
+    def whereabouts(self) -> str | None:
+        """Who is waiting in what."""
+
+        def collect(store: dist.Store) -> str:
+            places = [_read(store, f"waiting/{rank}") for rank in range(self._placement.world_size)]
+            return describe_places([f"in {place}" if place else "in no collective of ours" for place in places])
+
+        return self._ask(collect)
+
+    def _ask(self, question: Callable[[dist.Store], object]) -> str | None:
+        """In a thread, because a frozen store blocks its clients past their time-out."""
+        answers = []
+
+        def run(store: dist.Store) -> None:
+            with suppress(RuntimeError):
+                answers.append(question(store))
+
+        if self._store is not None:
+            thread = threading.Thread(target=run, args=(self._store,), daemon=True)
+            thread.start()
+            thread.join(_PATIENCE_SECONDS)
+        return answers[0] if answers and isinstance(answers[0], str) else None
+
+
+def describe_places(places: list[str]) -> str:
+    """``worker 0 is in x; workers 1, 2 are in y``, from each worker's place by rank."""
+    ranks_at = defaultdict(list)
+    for rank, place in enumerate(places):
+        ranks_at[place].append(str(rank))
+    return "; ".join(
+        f"worker {ranks[0]} is {place}" if len(ranks) == 1 else f"workers {', '.join(ranks)} are {place}"
+        for place, ranks in ranks_at.items()
+    )
+
+
+def _read(store: dist.Store, key: str) -> str:
+    return store.get(key).decode() if store.check([key]) else ""

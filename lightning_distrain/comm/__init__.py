@@ -1,0 +1,1 @@
+"""All communication: collectives with deadlines, and the count of their bytes and time."""

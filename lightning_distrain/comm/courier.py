@@ -1,0 +1,193 @@
+"""The checked collectives behind ``ParallelExecutor``, and the messages that the package sends for itself."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_distrain.cluster.job import Job
+from lightning_distrain.comm import control, wire
+from lightning_distrain.comm.channel import Channel, Traffic
+from lightning_distrain.comm.handle import CallQueue
+from lightning_distrain.config import Timeouts
+from lightning_distrain.errors import CommunicationError
+
+REDUCTIONS: dict[str, tuple[dist.ReduceOp.RedOpType, Callable[[Tensor, Tensor], Tensor]]] = {
+    "sum": (dist.ReduceOp.SUM, torch.add),
+    "mean": (dist.ReduceOp.SUM, torch.add),
+    "min": (dist.ReduceOp.MIN, torch.minimum),
+    "max": (dist.ReduceOp.MAX, torch.maximum),
+    "product": (dist.ReduceOp.PRODUCT, torch.mul),
+}
+_SMALL_BYTES = control.INLINE_BYTES - 100
+
+
+class Courier:
+    """Each call opens with a labelled message, which carries a small tensor along and vouches for a large one."""
+
+    def __init__(self, job: Job, backend: str, device: torch.device, timeouts: Timeouts) -> None:
+        job.connect(backend, device, timeouts)
+        self.job = job
+        self.device = device
+        self.backend = backend
+        self.traffic = Traffic()
+        self.queue = CallQueue()
+        self._timeout = timeouts.collective
+        self._control = self._channel(job.shared_group("control", "gloo", self._timeout))
+        self._data = self._channel(job.shared_group("data", backend, self._timeout))
+
+    @property
+    def rank(self) -> int:
+        return self.job.placement.rank
+
+    @property
+    def world_size(self) -> int:
+        return self.job.placement.world_size
+
+    def open_channel(self) -> Channel:
+        """A group of its own, for gradients. Every worker must ask at the same point."""
+        return self._channel(self.job.lease_group(self.backend, self._timeout))
+
+    def close_channel(self, channel: Channel) -> None:
+        if channel.in_flight:
+            self.job.failed = True
+        elif self.job.connected:
+            self.job.release_group(channel.group, self.backend, self._timeout)
+
+    def post(self, label: str, body: bytes, idle_allowed: bool = False) -> control.Message:
+        self.queue.drain()
+        return control.Message(self._control, label, body, idle_allowed)
+
+    def share(self, label: str, value: object) -> list[Any]:
+        """Every worker's ``value`` (plain data), by rank."""
+        return [wire.loads(body or b"") for body in self.post(label, wire.dumps(value)).wait()]
+
+    def share_among_active(self, label: str, value: object) -> dict[int, Any]:
+        """The same, but idle workers are left out instead of being a disagreement."""
+        bodies = self.post(label, wire.dumps(value), idle_allowed=True).wait()
+        return {rank: wire.loads(body) for rank, body in enumerate(bodies) if body is not None}
+
+    def collect(self, label: str, value: object) -> list[Any] | None:
+        """Every worker's ``value`` on worker 0, None elsewhere. For values too large to send to all."""
+        message = wire.byte_tensor(wire.dumps(value) if self.rank else b"")
+        lengths = self.share(label, len(message))
+        if self.rank:
+            self._control.send(message, 0, label).wait()
+            return None
+        values = [value]
+        for rank, length in enumerate(lengths[1:], start=1):
+            message = torch.empty(length, dtype=torch.uint8, device="cpu")
+            self._control.receive(message, rank, label).wait()
+            values.append(wire.loads(message.numpy().tobytes()))
+        return values
+
+    def barrier(self, label: str) -> None:
+        self.post(label, b"", idle_allowed=True).wait()
+
+    def idle_until_all_are(self) -> None:
+        self.queue.drain()
+        control.idle_until_all_are(self._control)
+
+    def all_reduce(self, label: str, tensor: Tensor, op: str, abstain: bool = False) -> Tensor:
+        """In place, over the workers that are not idle and do not ``abstain``."""
+        torch_op, combine = REDUCTIONS[op]
+        label = f"{label} [{op} of {_describe(tensor)}]"
+        _, parts = self._announce(label, tensor, abstain)
+        if parts == []:
+            return tensor
+        if parts is None:
+            staged = self._staged(tensor)
+            self._data.all_reduce(staged, label, torch_op).wait()
+        else:
+            staged = parts[0]
+            for part in parts[1:]:
+                staged = combine(staged, part)
+        if op == "mean":
+            staged = staged / (self.world_size if parts is None else len(parts))
+        return _write_back(tensor, staged)
+
+    def all_gather(self, label: str, tensor: Tensor) -> list[Tensor]:
+        """The tensors, of any shapes, of the workers that are not idle."""
+        layouts, parts = self._announce(label, tensor)
+        if parts is None:
+            lengths = [dtype.itemsize * torch.Size(shape).numel() for dtype, shape in layouts]
+            own = wire.as_bytes(self._staged(tensor))
+            padded = own if len(own) == max(lengths) else torch.nn.functional.pad(own, (0, max(lengths) - len(own)))
+            rows = own.new_empty((self.world_size, max(lengths)))
+            self._data.all_gather(rows, padded, label).wait()
+            parts = [wire.from_bytes(row[:n], *layout) for row, n, layout in zip(rows, lengths, layouts, strict=True)]
+        return [part.to(tensor.device) for part in parts]
+
+    def broadcast(self, label: str, tensor: Tensor, source: int) -> Tensor:
+        """In place."""
+        label = f"{label} [{_describe(tensor)} from worker {source}]"
+        if tensor.nbytes <= _SMALL_BYTES:
+            body = wire.as_bytes(tensor).cpu().numpy().tobytes() if self.rank == source else b""
+            received = self.post(label, body).wait()[source] or b""
+            staged = wire.from_bytes(wire.byte_tensor(received), tensor.dtype, tensor.shape)
+        else:
+            self.post(label, b"").wait()
+            staged = self._staged(tensor)
+            self._data.broadcast(wire.as_bytes(staged), source, label).wait()
+        return tensor if self.rank == source else _write_back(tensor, staged)
+
+    def broadcast_bytes(self, label: str, data: bytes, source: int) -> bytes:
+        label = f"{label} from worker {source}"
+        opening = len(data).to_bytes(8, "little") + (data if len(data) <= _SMALL_BYTES else b"")
+        bodies = self.post(label, opening, idle_allowed=True).wait()
+        if (body := bodies[source]) is None:
+            raise CommunicationError(f"Worker {source} has no batch left, so it cannot take part in {label}.")
+        length = int.from_bytes(body[:8], "little")
+        if length <= _SMALL_BYTES:
+            return body[8:]
+        if None in bodies:
+            return self.post(label, data, idle_allowed=True).wait()[source] or b""
+        buffer = wire.byte_tensor(data) if self.rank == source else torch.empty(length, dtype=torch.uint8, device="cpu")
+        self._control.broadcast(buffer, source, label).wait()
+        return buffer.numpy().tobytes()
+
+    def _announce(
+        self, label: str, tensor: Tensor, abstain: bool = False
+    ) -> tuple[list[tuple[torch.dtype, list[int]]], list[Tensor] | None]:
+        """Each active worker's dtype and shape; and their tensors, unless those are to go on the data channel."""
+        layout = json.dumps([wire.dtype_name(tensor.dtype), list(tensor.shape)]).encode() + b"\n"
+
+        def message(with_data: bool) -> list[bytes]:
+            data = wire.as_bytes(tensor).cpu().numpy().tobytes() if with_data else b""
+            return [
+                body for body in self.post(label, b"" if abstain else layout + data, idle_allowed=True).wait() if body
+            ]
+
+        bodies = message(with_data=tensor.nbytes <= _SMALL_BYTES)
+        layouts = [json.loads(body.partition(b"\n")[0]) for body in bodies]
+        layouts = [(wire.named_dtype(name), shape) for name, shape in layouts]
+        if any(dtype.itemsize * torch.Size(shape).numel() > _SMALL_BYTES for dtype, shape in layouts):
+            if len(bodies) == self.world_size:
+                return layouts, None
+            bodies = message(with_data=True)  # Idle workers take part only in messages.
+        data = [wire.byte_tensor(body.partition(b"\n")[2]) for body in bodies]
+        return layouts, [wire.from_bytes(part, *layout) for part, layout in zip(data, layouts, strict=True)]
+
+    def _staged(self, tensor: Tensor) -> Tensor:
+        """``tensor``, or a copy of it that the backend can carry."""
+        device = self.device if self.backend == "nccl" else tensor.device
+        return tensor.detach().to(device).contiguous()
+
+    def _channel(self, group: dist.ProcessGroup) -> Channel:
+        if not self.job.connected:
+            raise CommunicationError("The job has ended.")
+        return Channel(self.job, group, self._timeout, self.traffic)
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{wire.dtype_name(tensor.dtype)}{list(tensor.shape)}"
+
+
+def _write_back(tensor: Tensor, result: Tensor) -> Tensor:
+    if result.data_ptr() != tensor.data_ptr():
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.detach().copy_(result)
+    return tensor

@@ -1,0 +1,24 @@
+"""How a tensor is made smaller. Nothing here communicates."""
+
+from lightning_distrain.compression.base import Compressor
+from lightning_distrain.compression.feedback import ErrorFeedback, working_dtype
+from lightning_distrain.compression.registry import (
+    COMPRESSORS,
+    build_compressor,
+    default_compressor,
+    describe_compressor,
+    settings_of,
+)
+from lightning_distrain.compression.threshold import ThresholdCompressor
+
+__all__ = [
+    "COMPRESSORS",
+    "Compressor",
+    "ErrorFeedback",
+    "ThresholdCompressor",
+    "build_compressor",
+    "default_compressor",
+    "describe_compressor",
+    "settings_of",
+    "working_dtype",
+]

@@ -1,0 +1,65 @@
+"""Error feedback: what compression leaves out is added to a later step (Karimireddy et al., arXiv 1901.09847)."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Sums of many small terms need at least float32."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+class ErrorFeedback:
+    """One worker's residuals by name, in true gradient units.
+
+    A new residual is only staged. It replaces the old one when the step that used it is applied.
+    """
+
+    def __init__(self) -> None:
+        self.residuals: dict[str, Tensor] = {}
+        self._staged: dict[str, Tensor | None] = {}
+        self._spares: dict[str, Tensor] = {}
+
+    def current(self, name: str) -> Tensor | None:
+        return self._staged[name] if name in self._staged else self.residuals.get(name)
+
+    def corrected(self, name: str, like: Tensor, tensor: Tensor | None, factor: float) -> Tensor:
+        """``tensor * factor`` plus the residual, contiguous, in memory that the caller owns."""
+        out = self._spares.pop(name, None)
+        if out is None:
+            out = like.new_empty(like.shape, dtype=working_dtype(like.dtype))
+        residual = self.current(name)
+        if tensor is None:
+            return out.zero_() if residual is None else out.copy_(residual)
+        if residual is None:
+            return out.copy_(tensor).mul_(factor)
+        return torch.add(residual, tensor, alpha=factor, out=out)
+
+    def stage(self, name: str, residual: Tensor | None) -> None:
+        """None means that nothing is left over."""
+        self._staged[name] = residual
+
+    def drop(self, name: str) -> None:
+        self._recycle(name, self._staged.pop(name, None))
+
+    def drop_all(self) -> None:
+        for name in list(self._staged):
+            self.drop(name)
+
+    def commit(self) -> None:
+        for name, residual in self._staged.items():
+            replaced = self.residuals.pop(name, None)
+            if residual is not None:
+                self.residuals[name] = residual
+                self._recycle(name, replaced)
+        self._staged.clear()
+
+    def load(self, residuals: Mapping[str, Tensor]) -> None:
+        self.drop_all()
+        self.residuals = dict(residuals)
+
+    def _recycle(self, name: str, tensor: Tensor | None) -> None:
+        if tensor is not None:
+            self._spares[name] = tensor

@@ -1,0 +1,193 @@
+"""``DistributedConfig``: every setting of a job, validated when it is made."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
+
+from lightning_distrain.compression import Compressor, ThresholdCompressor, build_compressor, default_compressor
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.parsing import as_number, check_keys, parse_choice, parse_count, parse_flag, parse_positive
+
+MAX_WORKERS = 4096
+_MAX_TIMEOUT = 30 * 24 * 3600.0
+_BACKENDS = ("auto", "cpu", "gpu", "mixed", "gloo", "nccl", "mpi")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timeouts:
+    """Deadlines, in seconds."""
+
+    startup: float = 300.0
+    """For every worker to arrive."""
+
+    collective: float = 600.0
+    """For one collective. It includes the wait for the slowest worker."""
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            seconds = parse_positive(f"timeouts.{setting.name}", getattr(self, setting.name), _MAX_TIMEOUT)
+            object.__setattr__(self, setting.name, seconds)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistributedConfig:
+    """The settings of a distributed job. With none set, the result is that of one process on the combined batch."""
+
+    num_workers: int | None = None
+    """Processes in the whole job. None: what Trainer, Fabric or the launcher says."""
+
+    backend: str = "auto"
+    """``cpu`` or ``gloo``; ``gpu`` or ``nccl``; ``mixed`` (each tensor on its device's backend); ``mpi``."""
+
+    sync_strategy: str = "all_reduce"
+    """How workers exchange gradients. Only ``all_reduce``."""
+
+    batch_size_per_worker: int | None = None
+    """Replaces the training loader's batch size."""
+
+    sync_frequency: int | None = None
+    """Optimizer steps between synchronisations. Only 1."""
+
+    lr_scaling: str | float = "none"
+    """Multiplies the learning rate by the worker count (``linear``), its root (``sqrt``), or a given number."""
+
+    gradient_compression: bool | None = None
+    """True: the default compressor. Naming a compressor or a threshold turns compression on too."""
+
+    compression_threshold: float | None = None
+    """Selects the threshold compressor: entries of smaller magnitude wait in the residual."""
+
+    max_grad_norm: float | None = None
+    """Clips the L2 norm of the averaged gradient that an optimizer is about to apply."""
+
+    warmup_steps: int = 0
+    """Update t (from 0) of each optimizer runs at ``min(1, (t + 1) / warmup_steps)`` of the scaled rate."""
+
+    device_ids: Sequence[int] | None = None
+    """The accelerator indices to use on each host."""
+
+    gradient_accumulation_steps: int | None = None
+    """Micro-batches per update: their weighted mean, communicated once."""
+
+    find_unused_parameters: bool = True
+    """True: a missing gradient counts as zero on that worker. False: it is an error that names the parameter."""
+
+    compressor: str | Mapping[str, Any] | Compressor | None = None
+    """A name, a mapping with ``name`` (or Hydra's ``_target_``) and settings, or a ``Compressor``."""
+
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    """Deadlines. Takes a mapping, such as ``{"collective": 60}``."""
+
+    def __new__(cls, *args: object, **settings: object) -> Self:
+        check_keys(settings, [setting.name for setting in fields(cls)], cls.__name__)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for setting in fields(DistributedConfig):
+            value = getattr(self, setting.name)
+            if value is not None or setting.default is not None:
+                object.__setattr__(self, setting.name, _PARSERS[setting.name](setting.name, value))
+        self._check_compression()
+
+    def _check_compression(self) -> None:
+        chosen = [name for name in ("compression_threshold", "compressor") if getattr(self, name) is not None]
+        if chosen and self.gradient_compression is False:
+            raise ConfigurationError(
+                f"{chosen[0]} turns compression on, but gradient_compression is false. Remove one of the two."
+            )
+        compressor_for(self)
+
+
+def resolve_config(config: DistributedConfig | Mapping[str, Any] | None, **overrides: Any) -> DistributedConfig:
+    """One config from an object or a mapping (such as a Hydra node) and keywords, which win."""
+    if isinstance(config, DistributedConfig):
+        return replace(config, **overrides) if overrides else config
+    if config is not None and not isinstance(config, Mapping):
+        raise ConfigurationError(f"config must be a DistributedConfig or a mapping, got {type(config).__name__}.")
+    return DistributedConfig(**{**(config or {}), **overrides})
+
+
+def compressor_for(config: DistributedConfig) -> Compressor | None:
+    if config.compression_threshold is not None:
+        if config.compressor not in (None, {"name": "threshold"}):
+            raise ConfigurationError(
+                f"compression_threshold selects the threshold compressor, but compressor is {config.compressor!r}. "
+                "Remove one of the two."
+            )
+        return ThresholdCompressor(config.compression_threshold)
+    if config.compressor is not None:
+        return build_compressor(config.compressor)
+    return default_compressor() if config.gradient_compression else None
+
+
+def rate_multiplier(config: DistributedConfig, replicas: int) -> float:
+    if isinstance(config.lr_scaling, str):
+        return {"none": 1.0, "linear": float(replicas), "sqrt": math.sqrt(replicas)}[config.lr_scaling]
+    return config.lr_scaling
+
+
+def _parse_lr_scaling(name: str, value: object) -> str | float:
+    if as_number(value) is not None:
+        return parse_positive(name, value)
+    # YAML reads a bare `None`, `null` or `off` as no value.
+    choice = "none" if value is None or value is False else value
+    return parse_choice(name, choice, ("none", "linear", "sqrt"), {"square_root": "sqrt"})
+
+
+def _parse_sync_frequency(name: str, value: object) -> int:
+    if parse_count(name, value) != 1:
+        raise ConfigurationError(
+            f"{name}={value!r} is not supported: workers synchronise at every step. "
+            "To communicate less often, use gradient_accumulation_steps."
+        )
+    return 1
+
+
+def _parse_device_ids(name: str, value: object) -> tuple[int, ...]:
+    if isinstance(value, str):
+        value = value.strip("[]() ,").split(",")
+    if not isinstance(value, Iterable) or isinstance(value, Mapping):
+        raise ConfigurationError(f"{name} must be a list of device indices, such as [0, 1], got {value!r}.")
+    ids = tuple(parse_count(f"each of {name}", index, minimum=0) for index in value)
+    if not ids or len(set(ids)) != len(ids):
+        raise ConfigurationError(f"{name} must name at least one device and none twice, got {list(ids)}.")
+    return ids
+
+
+def _parse_compressor(name: str, value: object) -> Mapping[str, Any] | Compressor:
+    if isinstance(value, Compressor):
+        return value
+    if isinstance(value, str):
+        value = {"name": value}
+    if not isinstance(value, Mapping):
+        raise ConfigurationError(f"{name} must be a name, a mapping or a Compressor instance, got {value!r}.")
+    return {key: entry.lower() if key == "name" and isinstance(entry, str) else entry for key, entry in value.items()}
+
+
+def _parse_timeouts(name: str, value: object) -> Timeouts:
+    if isinstance(value, Timeouts):
+        return value
+    if not isinstance(value, Mapping):
+        raise ConfigurationError(f"{name} must be a mapping such as {{'collective': 60}}, got {value!r}.")
+    check_keys(value, [setting.name for setting in fields(Timeouts)], name)
+    return Timeouts(**value)
+
+
+_PARSERS: dict[str, Callable[[str, object], object]] = {
+    "num_workers": lambda name, value: parse_count(name, value, maximum=MAX_WORKERS),
+    "backend": lambda name, value: parse_choice(name, value, _BACKENDS),
+    "sync_strategy": lambda name, value: parse_choice(name, value, ("all_reduce",)),
+    "batch_size_per_worker": parse_count,
+    "sync_frequency": _parse_sync_frequency,
+    "lr_scaling": _parse_lr_scaling,
+    "gradient_compression": parse_flag,
+    "compression_threshold": parse_positive,
+    "max_grad_norm": parse_positive,
+    "warmup_steps": lambda name, value: parse_count(name, value, minimum=0),
+    "device_ids": _parse_device_ids,
+    "gradient_accumulation_steps": parse_count,
+    "find_unused_parameters": parse_flag,
+    "compressor": _parse_compressor,
+    "timeouts": _parse_timeouts,
+}

@@ -1,0 +1,72 @@
+"""Reads settings as people write them in Python, YAML and on the command line."""
+
+import difflib
+import math
+import numbers
+import re
+from collections.abc import Collection, Iterable, Mapping
+
+from lightning_distrain.errors import ConfigurationError
+
+_FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def fold(text: str) -> str:
+    """Drops case and separators, so that ``AllReduce``, ``all-reduce`` and ``all_reduce`` compare equal."""
+    return re.sub(r"[\s_-]", "", text).lower()
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of ``known``, or nothing if none is near."""
+    spellings = {fold(name): name for name in known}
+    nearest = difflib.get_close_matches(fold(word), spellings, n=1)
+    return f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
+
+
+def check_keys(given: Iterable[object], known: Collection[str], owner: str) -> None:
+    for key in given:
+        if key not in known:
+            hint = suggest(str(key), known) or f" Its settings are: {', '.join(known) or 'none'}."
+            raise ConfigurationError(f"{owner} has no setting {key!r}.{hint}")
+
+
+def parse_choice(name: str, value: object, choices: Collection[str], aliases: Mapping[str, str] | None = None) -> str:
+    spellings = {fold(choice): choice for choice in choices} | {fold(k): v for k, v in (aliases or {}).items()}
+    if isinstance(value, str) and fold(value) in spellings:
+        return spellings[fold(value)]
+    raise ConfigurationError(f"{name}={value!r} is not one of: {', '.join(choices)}.{suggest(str(value), choices)}")
+
+
+def parse_flag(name: str, value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _FLAGS:
+        raise ConfigurationError(f"{name} must be true or false, got {value!r}.")
+    return _FLAGS[word]
+
+
+def as_number(value: object) -> float | None:
+    """``value`` as a float, or None if it is no number. YAML 1.1 hands ``1e-3`` over as text."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | str):
+        return None
+    try:
+        return float(value)
+    except (ValueError, OverflowError):
+        return None
+
+
+def parse_positive(name: str, value: object, maximum: float = math.inf) -> float:
+    number = as_number(value)
+    if number is None or not math.isfinite(number) or number <= 0:
+        raise ConfigurationError(f"{name} must be a finite number above 0, got {value!r}.")
+    if number > maximum:
+        raise ConfigurationError(f"{name} must be at most {maximum:g}, got {value!r}.")
+    return number
+
+
+def parse_count(name: str, value: object, minimum: int = 1, maximum: int = 2**53) -> int:
+    number = as_number(value)
+    if number is None or not number.is_integer() or number < minimum:
+        raise ConfigurationError(f"{name} must be a whole number, {minimum} or more, got {value!r}.")
+    if number > maximum:
+        raise ConfigurationError(f"{name} must be at most {maximum}, got {value!r}.")
+    return int(number)

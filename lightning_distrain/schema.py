@@ -1,0 +1,28 @@
+"""The Hydra schema of the ``distributed`` group, derived from ``DistributedConfig``."""
+
+from dataclasses import MISSING, field, fields, make_dataclass
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+
+from lightning_distrain.compression import COMPRESSORS, settings_of
+from lightning_distrain.config import DistributedConfig
+
+
+def _permissive(source: type) -> type:
+    """The fields of ``source``, typed ``Any``: OmegaConf refuses most unions, and overrides of frozen classes."""
+    entries = [
+        (setting.name, Any, field(default=setting.default))
+        if setting.default_factory is MISSING
+        else (setting.name, Any, field(default_factory=_permissive(type(setting.default_factory()))))
+        for setting in fields(source)
+    ]
+    return make_dataclass(source.__name__, entries)
+
+
+def register_schema() -> None:
+    """Adds the options ``distributed: distrain`` and ``distributed/compressor: <name>`` to every Hydra app."""
+    store = ConfigStore.instance()
+    store.store(group="distributed", name="distrain", node=_permissive(DistributedConfig))
+    for name, compressor in COMPRESSORS.items():
+        store.store(group="distributed/compressor", name=name, node={"name": name, **settings_of(compressor, "???")})

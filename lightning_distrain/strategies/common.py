@@ -1,0 +1,166 @@
+"""What the Trainer's and Fabric's strategies share. They cannot be one class: their signatures clash."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.rank_zero import rank_zero_only
+from torch import Tensor
+
+from lightning_distrain.cluster import command, devices, job, launcher, notebook
+from lightning_distrain.cluster.environment import DistrainEnvironment
+from lightning_distrain.cluster.membership import Placement
+from lightning_distrain.comm.courier import Courier
+from lightning_distrain.comm.executor import ParallelExecutor
+from lightning_distrain.config import DistributedConfig, resolve_config
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.strategies.collectives import Collectives
+from lightning_distrain.training.replica import Replica
+
+
+class Launcher:
+    """What Lightning calls to run ``fit`` or a Fabric function."""
+
+    is_interactive_compatible = True
+
+    def __init__(self, launch: Callable[..., Any]) -> None:
+        self.launch = launch
+
+    def kill(self, signum: int) -> None:
+        """Lightning passes SIGTERM on with this. Here it travels in the exchange, which reaches other hosts too."""
+
+
+class StrategyCore:
+    accelerator: Any
+    cluster_environment: Any
+    parallel_devices: Any
+
+    def _configure(self, config: DistributedConfig | Mapping[str, Any] | None, settings: Mapping[str, Any]) -> None:
+        self.config = resolve_config(config, **settings)
+        self._num_nodes = 1
+        self._courier: Courier | None = None
+        self._replica: Replica | None = None
+        self._collectives = Collectives(self._usable_courier)
+
+    @property
+    def executor(self) -> ParallelExecutor:
+        """The job's communication, from the moment that the workers have started."""
+        if self._courier is None:
+            raise ConfigurationError("The executor exists only in a worker, after fit() or launch() has started it.")
+        return ParallelExecutor._around(self._courier, self.config)
+
+    @property
+    def did_update(self) -> bool:
+        """Whether the last optimizer step changed the weights. Step a scheduler by hand only if it did."""
+        return self._replica is not None and self._replica.did_update
+
+    @property
+    def is_stand_in_batch(self) -> bool:
+        """Whether this worker has run out of data and is repeating a batch, with weight 0, to stay in step."""
+        return self._replica is not None and self._replica.weights.is_stand_in
+
+    def set_batch_weight(self, weight: float | Tensor) -> None:
+        """What the current micro-batch's loss is a mean over, such as a token count. The default is the batch size."""
+        self._training_replica().weights.set(weight)
+
+    @property
+    def root_device(self) -> torch.device:
+        device: torch.device = self.parallel_devices[self._placement.local_rank]
+        return device
+
+    @property
+    def num_nodes(self) -> int:
+        return self._num_nodes
+
+    @num_nodes.setter
+    def num_nodes(self, count: int) -> None:
+        self._num_nodes = count
+
+    @property
+    def num_processes(self) -> int:
+        return len(self.parallel_devices or ())
+
+    def barrier(self, name: str | None = None) -> None:
+        self._collectives.barrier()
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return self._collectives.broadcast(obj, src)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        return self._collectives.all_gather(tensor, group, sync_grads)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return self._collectives.decide(decision, unanimous=all)
+
+    @property
+    def _placement(self) -> Placement:
+        placement: Placement = self.cluster_environment.placement
+        return placement
+
+    @property
+    def _forks(self) -> bool:
+        placement = self._placement
+        return placement.started_by is None and placement.local_size > 1 and command.is_interactive()
+
+    def _usable_courier(self) -> Courier | None:
+        return self._courier if self._courier is not None and self._courier.job.connected else None
+
+    def _training_replica(self) -> Replica:
+        if self._replica is None:
+            raise ConfigurationError("Training has not started: call fit() or launch() first.")
+        return self._replica
+
+    def _resolve_shape(self) -> None:
+        """Runs after Lightning has assigned devices: presetting them would silently override ``devices=``."""
+        assigned = list(self.parallel_devices)
+        device_type = assigned[0].type
+        indices = [device.index or 0 for device in assigned]
+        visible = self.accelerator.auto_device_count()
+        automatic = 1 if command.is_interactive() else visible
+        chosen = len(assigned) != automatic or (device_type != "cpu" and indices != list(range(automatic)))
+        self._backend = devices.torch_backend(self.config, device_type)
+        request = devices.shape_request(
+            self.config,
+            device_type,
+            len(assigned) if chosen else None,
+            automatic,
+            self._num_nodes if self._num_nodes > 1 else None,
+        )
+        ids = self.config.device_ids
+        if ids is not None and indices not in (list(ids), list(range(len(indices)))):
+            raise ConfigurationError(f"device_ids={list(ids)} contradicts devices={indices}. Set one of them.")
+
+        if not isinstance(self.cluster_environment, DistrainEnvironment):
+            self.cluster_environment = DistrainEnvironment(self.cluster_environment)
+        placement = self.cluster_environment.resolve(request)
+        if ids is not None or not chosen:
+            self.parallel_devices = devices.host_devices(self.config, placement, device_type, visible)
+        self._num_nodes = placement.num_hosts
+        _tell_lightning(placement.rank)
+
+    def _connect(self) -> Courier:
+        _tell_lightning(self._placement.rank)
+        self.accelerator.setup_device(self.root_device)
+        running = job.start_job(self._placement)
+        if self._courier is None or self._courier.job is not running:
+            self._courier = Courier(running, self._backend, self.root_device, self.config.timeouts)
+        return self._courier
+
+    def _run_forked(self, work: Callable[[], Any]) -> list[Any]:
+        return notebook.run_forked(self._placement, work)
+
+    def _run_here(self, work: Callable[[], Any]) -> Any:
+        running = job.start_job(self._placement)
+        running.failed = False
+        try:
+            return work()
+        except SystemExit as stop:
+            running.failed |= stop.code not in (None, 0, launcher.STOPPED_STATUS)
+            raise
+        except BaseException:
+            running.failed = True
+            raise
+
+
+def _tell_lightning(rank: int) -> None:
+    rank_zero_only.rank = rank  # type: ignore[attr-defined]

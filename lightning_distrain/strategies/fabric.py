@@ -1,0 +1,189 @@
+"""``DistrainFabricStrategy``: the adapter for ``Fabric``."""
+
+import gc
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.fabric.strategies import ParallelStrategy
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_distrain.config import DistributedConfig
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.patching import replace_method
+from lightning_distrain.strategies import checkpoints, metrics
+from lightning_distrain.strategies.common import Launcher, StrategyCore
+from lightning_distrain.strategies.internals import names
+from lightning_distrain.training import worker_state
+from lightning_distrain.training.data_parallel import ReplicatedModule
+from lightning_distrain.training.replica import Replica
+from lightning_distrain.training.state import KEY
+from lightning_distrain.training.worker_loader import WorkerLoader
+
+
+class _NoBackwardSync:
+    def no_backward_sync(self, module: ReplicatedModule, enabled: bool) -> AbstractContextManager[None]:
+        return module.no_sync() if enabled else nullcontext()
+
+
+class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
+    """Data-parallel training for ``Fabric``. Takes a ``DistributedConfig``, its fields as keywords, or both."""
+
+    def __init__(self, config: DistributedConfig | Mapping[str, Any] | None = None, **settings: Any) -> None:
+        ParallelStrategy.__init__(self)
+        self._configure(config, settings)
+        self._backward_sync_control = _NoBackwardSync()  # type: ignore[assignment]
+        self._wrappers: weakref.WeakSet[ReplicatedModule] = weakref.WeakSet()
+        self._loaded_early: weakref.WeakKeyDictionary[Optimizer, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DistrainFabricStrategy":
+        """Fabric's module wrapper refers to its strategy, and users copy modules."""
+        return self
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        return {"num_replicas": names.InjectedCount(self.world_size), "rank": self.global_rank}
+
+    def setup_environment(self) -> None:
+        courier = self._connect()
+        if self._replica is None or self._replica.courier is not courier:
+            self._replica = Replica(self.config, courier)
+            self._replica.scaler = getattr(self.precision, "scaler", None)
+
+    def setup_module(self, module: nn.Module) -> ReplicatedModule:
+        replica = self._training_replica()
+        self._drop_abandoned_modules(replica)
+        wrapper = ReplicatedModule(module, replica)
+        self._wrappers.add(wrapper)
+        metrics.route_metrics(module, replica.courier)
+        return wrapper
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        replica = self._training_replica()
+        replica.add_optimizer(optimizer)
+        if (saved := self._loaded_early.pop(optimizer, None)) is not None:
+            replica.load_state(optimizer, saved)
+        return optimizer
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        original, seed = names.without_injected_sampler(dataloader)
+        shard = original is not dataloader
+        return WorkerLoader(original, self._training_replica(), shard, seed, heed_set_epoch=False)
+
+    def module_to_device(self, module: nn.Module) -> None:
+        module.to(self.root_device)
+
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        step = partial(super().optimizer_step, optimizer, **kwargs)
+        return self._training_replica().scaled_step(optimizer, step, kwargs.get("closure"))
+
+    def clip_gradients_norm(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor:
+        if not self._may_clip(optimizer):
+            return torch.zeros((), device=self.root_device)
+        return super().clip_gradients_norm(module, optimizer, max_norm, norm_type, error_if_nonfinite)
+
+    def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
+        if self._may_clip(optimizer):
+            super().clip_gradients_value(module, optimizer, clip_val)
+
+    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        return self._collectives.reduce(tensor, group, reduce_op)
+
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        return super().get_module_state_dict(_unwrapped(module))
+
+    def load_module_state_dict(self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True) -> None:
+        super().load_module_state_dict(_unwrapped(module), state_dict, strict)
+
+    def save_checkpoint(
+        self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: dict[str, Any] | None = None
+    ) -> None:
+        """A checkpoint with an optimizer in it also gets the residuals and random generators of every worker."""
+        checkpoint = self._convert_stateful_objects_in_state(state, filter=filter or {})
+        replica, courier = self._replica, self._usable_courier()
+        if replica is not None and courier is not None:
+            optimizers = {
+                key: entry for key, entry in state.items() if isinstance(entry, Optimizer) and entry in replica.updates
+            }
+            for key, optimizer in optimizers.items():
+                checkpoint.setdefault(key, {})[KEY] = replica.whole_state(optimizer)
+            if optimizers:
+                checkpoint[KEY] = worker_state.save(courier)
+        checkpoints.write_checkpoint(checkpoint, path, storage_options, self.checkpoint_io, self.global_rank, courier)
+
+    def load_checkpoint(
+        self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        entries = state.values() if isinstance(state, Mapping) else [state]
+        optimizers = [entry for entry in entries if isinstance(entry, Optimizer)]
+        with ExitStack() as undo:
+            for optimizer in optimizers:
+                if self._replica is None or optimizer not in self._replica.updates:
+                    undo.callback(replace_method(optimizer, "load_state_dict", partial(self._load_early, optimizer)))
+            remainder = super().load_checkpoint(path, state, strict, weights_only)
+        saved = remainder.pop(KEY, None) if state else None
+        if saved is not None and optimizers and self._courier is not None:
+            worker_state.restore_random(saved, self._courier)
+        return remainder
+
+    def _load_early(self, optimizer: Optimizer, load: Callable[..., None], saved: dict[str, Any]) -> None:
+        """The optimizer has not been set up yet, so our part waits until it is."""
+        load(saved)
+        if KEY in saved:
+            self._loaded_early[optimizer] = saved[KEY]
+
+    def _configure_launcher(self) -> None:
+        self._resolve_shape()
+        self._launcher = Launcher(self._launch)  # type: ignore[assignment]
+
+    def _launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        work = partial(function, *args, **kwargs)
+        if not self._forks:
+            return self._run_here(work)
+        if names.launches_nothing(function):
+            raise ConfigurationError("In a notebook the workers are forks, and need a function: fabric.launch(train).")
+
+        def work_and_report() -> Any:
+            result = work()
+            return result if self.local_rank == 0 else None
+
+        return self._run_forked(work_and_report)[0]
+
+    def _may_clip(self, optimizer: Optimizer) -> bool:
+        """Only the gradient that is about to be applied is clipped, not a micro-batch's."""
+        if self.config.max_grad_norm is not None:
+            raise ConfigurationError(
+                f"Clipping is set twice: max_grad_norm={self.config.max_grad_norm:g} and fabric.clip_gradients(). "
+                "Remove one of the two.",
+                on_all_workers=True,
+            )
+        update = self._training_replica().updates.get(optimizer)
+        if update is not None and update.lane.is_due:
+            update.ensure_averaged()
+        return update is None or update.lane.is_due
+
+    def _drop_abandoned_modules(self, replica: Replica) -> None:
+        """A loop over many models must not keep them all. The workers vote, as their garbage is collected unevenly."""
+        if not replica.modules:
+            return
+        gc.collect()
+        alive = {wrapper.module for wrapper in self._wrappers}
+        votes = replica.courier.share("the set-up of a module", [module in alive for module in replica.modules])
+        for module, *alive_by_rank in zip(replica.modules, *votes, strict=True):
+            if not any(alive_by_rank):
+                replica.remove_module(module)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    return module.module if isinstance(module, ReplicatedModule) else module

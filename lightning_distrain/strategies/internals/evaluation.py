@@ -1,0 +1,98 @@
+"""Lets the validation, test and prediction loops run on shards of unequal length, so that each sample counts once."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from lightning_distrain.comm.courier import Courier
+from lightning_distrain.strategies.collectives import Collectives
+from lightning_distrain.strategies.internals.loaders import adapt_setup, wants_sharding
+from lightning_distrain.strategies.internals.logged import LoggedValues
+from lightning_distrain.strategies.internals.names import module_beside, patch
+from lightning_distrain.training import consistency
+from lightning_distrain.training.loader import altered, sharded
+
+
+def adapt(trainer: Any, courier: Courier, collectives: Collectives, predict_by_batch: bool, undo: ExitStack) -> None:
+    if trainer.state.fn == "predict":
+        _adapt_prediction(trainer, courier, predict_by_batch, undo)
+        return
+    loops = {"fit": trainer.fit_loop.epoch_loop.val_loop, "validate": trainer.validate_loop, "test": trainer.test_loop}
+    _Evaluation(trainer, loops[trainer.state.fn.value], courier, collectives, undo)
+
+
+def share_model(courier: Courier, module: nn.Module) -> None:
+    """A lazy module is left as it is: it has no weights until its first batch."""
+    if not any(map(nn.parameter.is_lazy, module.parameters())):
+        consistency.check_same_model(courier, module)
+        consistency.broadcast_module(courier, module)
+
+
+class _Evaluation:
+    """At the end of each loader, a worker answers the others' collectives until they have finished it too."""
+
+    def __init__(self, trainer: Any, loop: Any, courier: Courier, collectives: Collectives, undo: ExitStack) -> None:
+        self._loop, self._courier = loop, courier
+        self._logged = LoggedValues(trainer, loop._results, courier, collectives, undo)
+        self._store_outputs = loop._store_dataloader_outputs
+        self._finished_loaders = 0
+        self._had_batches = False
+        adapt_setup(
+            trainer, loop, courier, partial(sharded, courier=courier) if wants_sharding(trainer) else _same, undo
+        )
+        patch(undo, loop, "on_run_start", self._start)
+        patch(undo, loop, "_evaluation_step", self._step)
+        patch(undo, loop, "on_run_end", self._end)
+        # Lightning calls it when the loader changes, which a worker with an empty shard never sees.
+        patch(undo, loop, "_store_dataloader_outputs", lambda _: None)
+
+    def _start(self, original: Callable[[], None]) -> None:
+        self._finished_loaders, self._had_batches = 0, False
+        original()
+
+    def _step(self, original: Callable[..., None], batch: Any, batch_idx: int, dataloader_idx: int, *rest: Any) -> None:
+        self._finish_loaders(dataloader_idx)
+        self._had_batches = True
+        original(batch, batch_idx, dataloader_idx, *rest)
+
+    def _end(self, original: Callable[[], Any]) -> Any:
+        self._finish_loaders(self._loader_count())
+        return original()
+
+    def _loader_count(self) -> int:
+        return int(self._loop.num_dataloaders) if self._loop._is_sequential else 1
+
+    def _finish_loaders(self, count: int) -> None:
+        for index in range(self._finished_loaders, count):
+            self._courier.idle_until_all_are()
+            self._loop._results.dataloader_idx = index if self._loader_count() > 1 else None
+            self._logged.settle(self._had_batches)
+            self._store_outputs()
+            self._finished_loaders, self._had_batches = index + 1, False
+
+
+def _adapt_prediction(trainer: Any, courier: Courier, by_batch: bool, undo: ExitStack) -> None:
+    recorder = module_beside(trainer, "overrides.distributed")._IndexBatchSamplerWrapper
+
+    def prepare(loader: Any) -> Any:
+        """Lightning has wrapped the batch sampler to record indices for prediction writers. That goes outermost."""
+        if not wants_sharding(trainer):
+            return loader
+        if not isinstance(getattr(loader, "batch_sampler", None), recorder):
+            return sharded(loader, courier, by_batch=by_batch)
+        loader = sharded(altered(loader, batch_sampler=loader.batch_sampler._batch_sampler), courier, by_batch=by_batch)
+        return altered(loader, batch_sampler=recorder(loader.batch_sampler))
+
+    def end(original: Callable[[], Any]) -> Any:
+        courier.idle_until_all_are()
+        return original()
+
+    adapt_setup(trainer, trainer.predict_loop, courier, prepare, undo)
+    patch(undo, trainer.predict_loop, "on_run_end", end)
+
+
+def _same(loader: Any) -> Any:
+    return loader

@@ -1,0 +1,139 @@
+"""Adapts the Trainer's fit loop: resuming, stopping on a signal, steps without a loss, and what monitors see."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_distrain.cluster.launcher import STOPPED_STATUS
+from lightning_distrain.log import log
+from lightning_distrain.strategies.collectives import Collectives
+from lightning_distrain.strategies.internals.feed import TrainingFeed
+from lightning_distrain.strategies.internals.logged import LoggedValues
+from lightning_distrain.strategies.internals.names import module_beside, patch
+from lightning_distrain.training import random_state, state, worker_state
+from lightning_distrain.training.replica import Replica
+
+_STOP, _REQUEUE = "stop", "requeue"
+
+
+class Fit:
+    def __init__(self, trainer: Any, replica: Replica, collectives: Collectives, undo: ExitStack) -> None:
+        self.replica = replica
+        self.running = True
+        self.stopped_together = False
+        self.step_has_no_loss = False
+        self._trainer, self._collectives, self._undo = trainer, collectives, undo
+        self._random_before_validation: dict[str, Any] | None = None
+        self._loaded: dict[str, Any] | None = None
+        undo.callback(setattr, self, "running", False)
+
+        loop, signals = trainer.fit_loop.epoch_loop, trainer._signal_connector
+        self._feed = TrainingFeed(trainer, replica, undo)
+        self._logged = LoggedValues(trainer, loop._results, replica.courier, collectives, undo)
+        self._requeue = signals._slurm_sigusr_handler_fn
+        # Lightning's handlers and its check before each batch run collectives that the other workers may not be in.
+        patch(undo, loop, "_broadcast_sigterm_tensor", lambda _: None)
+        patch(undo, signals, "_sigterm_notifier_fn", lambda *_: replica.reducer.requests.add(_STOP))
+        patch(undo, signals, "_slurm_sigusr_handler_fn", lambda *_: replica.reducer.requests.add(_REQUEUE))
+        patch(undo, loop, "on_advance_end", self._end_batch)
+        patch(undo, loop, "reset", self._reset)
+        patch(undo, loop, "_get_monitor_value", self._agreed_monitor_value)
+        patch(undo, loop.automatic_optimization, "run", self._run_step)
+        patch(undo, loop.val_loop, "run", self._validate)
+        patch(undo, trainer.fit_loop, "on_advance_end", self._end_epoch)
+
+    def start(self) -> None:
+        trainer, replica = self._trainer, self.replica
+        monitor = module_beside(trainer, "callbacks").LearningRateMonitor
+        for callback in trainer.callbacks:
+            if isinstance(callback, monitor):
+                patch(self._undo, callback, "_extract_stats", self._with_applied_rates)
+        if trainer.lightning_module.automatic_optimization:
+            replica.accumulation = trainer.accumulate_grad_batches
+        replica.start()
+        if self._loaded is not None:
+            worker_state.restore_random(self._loaded, replica.courier)
+            self._loaded = None
+
+    def no_loss(self) -> Tensor:
+        """What Lightning gets when ``training_step`` returns None, so that this worker still joins the exchange."""
+        self.step_has_no_loss = True
+        return torch.zeros((), device=self.replica.courier.device)
+
+    def state(self) -> dict[str, Any]:
+        random = self._random_before_validation or random_state.capture(self.replica.courier.device)
+        return worker_state.save(self.replica.courier, random=random, data=self._feed.state())
+
+    def load(self, checkpoint: Mapping[str, Any]) -> None:
+        optimizers = self._trainer.optimizers
+        for optimizer, saved in zip(optimizers, checkpoint["optimizer_states"], strict=False):
+            if state.KEY not in saved:
+                # Another strategy wrote it. Its global step counts the steps of all optimizers.
+                self.replica.updates[optimizer].updates = checkpoint["global_step"] // len(optimizers)
+        self.replica.refresh()
+        if (saved := checkpoint.get(state.KEY)) is not None:
+            state.check_format(saved)
+            self._loaded = saved
+            self._feed.load([worker["data"] for worker in saved["workers"]])
+
+    def _run_step(self, original: Callable[..., Any], *args: Any) -> Any:
+        try:
+            output = original(*args)
+            return {} if self.step_has_no_loss else output
+        finally:
+            self.step_has_no_loss = False
+
+    def _validate(self, original: Callable[[], Any]) -> Any:
+        """Validation draws random numbers, and a resume may repeat or skip it. So training does not see its draws."""
+        with random_state.preserved(self.replica.courier.device) as self._random_before_validation:
+            try:
+                return original()
+            finally:
+                self._random_before_validation = None
+
+    def _reset(self, original: Callable[[], None]) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="You're resuming from a checkpoint that ended before the epoch")
+            original()
+
+    def _end_batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        trainer, agreed = self._trainer, self.replica.reducer.agreed
+        original(fetcher)
+        if _REQUEUE in agreed:
+            agreed.discard(_REQUEUE)
+            self._requeue(trainer._accelerator_connector.cluster_environment.requeue_signal, None)
+        if _STOP in agreed:
+            folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
+            path = os.path.join(folder, "interrupted.ckpt")
+            trainer.save_checkpoint(path, weights_only=False)
+            if trainer.is_global_zero:
+                log.warning(
+                    f"Stopped by SIGTERM after step {trainer.global_step}. To resume, use the checkpoint {path}"
+                )
+            self.stopped_together = trainer._signal_connector.received_sigterm = True
+            raise module_beside(trainer, "utilities.exceptions").SIGTERMException(STOPPED_STATUS)
+
+    def _end_epoch(self, original: Callable[[], None]) -> None:
+        self._feed.end_epoch()
+        self._logged.settle()
+        original()
+
+    def _agreed_monitor_value(self, original: Callable[[str], Any], key: str) -> float | None:
+        """``ReduceLROnPlateau`` gets one value on all workers, even if the metric was not synchronised."""
+        own = original(key)
+        values = self.replica.courier.share(f"the scheduler's reading of {key!r}", None if own is None else float(own))
+        known = [value for value in values if value is not None]
+        if len(set(known)) <= 1:
+            return known[0] if known else None
+        return float(sum(known) / len(known))
+
+    def _with_applied_rates(self, original: Callable[..., Any], *args: Any) -> Any:
+        with ExitStack() as stack:
+            for update in self.replica.updates.values():
+                stack.enter_context(update.applied_rates())
+            return original(*args)

@@ -1,0 +1,55 @@
+"""Has a Lightning loop set up its loaders with our sharding, and with lengths on which all workers agree."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from lightning_distrain.comm.courier import Courier
+from lightning_distrain.strategies.internals.names import patch
+from lightning_distrain.training.loader import length_of
+
+
+class _Measured:
+    """Stands in for a loader while Lightning counts batches: it has the longest worker's length, and gives nothing."""
+
+    def __init__(self, loader: Any, length: int | None) -> None:
+        self.loader, self.length = loader, length
+        self.sampler = getattr(loader, "sampler", None)
+        self.worker_init_fn = getattr(loader, "worker_init_fn", False)
+
+    def __len__(self) -> int:
+        if self.length is None:
+            raise TypeError("The loader has no length.")
+        return self.length
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    def real(self) -> Any:
+        if self.worker_init_fn:
+            self.loader.worker_init_fn = self.worker_init_fn
+        return self.loader
+
+
+def adapt_setup(trainer: Any, loop: Any, courier: Courier, prepare: Callable[[Any], Any], undo: ExitStack) -> None:
+    def measure(_: object, loader: Any) -> _Measured:
+        loader = prepare(loader)
+        lengths = courier.share("the agreement on a loader's length", length_of(loader))
+        return _Measured(loader, None if None in lengths else max(lengths))
+
+    def setup_data(original: Callable[[], None]) -> None:
+        with ExitStack() as during:
+            patch(during, trainer._data_connector, "_requires_distributed_sampler", lambda *_: False)
+            patch(during, trainer.strategy, "process_dataloader", measure)
+            try:
+                original()
+            finally:
+                combined = loop._combined_loader
+                if combined is not None and any(isinstance(each, _Measured) for each in combined.flattened):
+                    combined.flattened = [each.real() for each in combined.flattened]
+
+    patch(undo, loop, "setup_data", setup_data)
+
+
+def wants_sharding(trainer: Any) -> bool:
+    return bool(trainer._accelerator_connector.use_distributed_sampler)

@@ -1,0 +1,86 @@
+"""Single private functions and attributes of Lightning, under names of ours."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import lightning
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper, _all_gather_ddp_if_available, _sync_ddp
+from lightning.fabric.utilities.optimizer import _optimizers_to_device
+from torch.optim import Optimizer
+from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
+
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.patching import replace_method
+from lightning_distrain.training.loader import altered, batch_size_of_loader, with_sampler
+
+sync_on_group = _sync_ddp
+gather_on_group = _all_gather_ddp_if_available
+optimizers_to_device = _optimizers_to_device
+
+
+def patch(undo: ExitStack, owner: object, name: str, replacement: Callable[..., Any]) -> None:
+    """Until ``undo`` closes, ``owner.name(...)`` calls ``replacement(original, ...)``."""
+    if not hasattr(owner, name):
+        raise ConfigurationError(
+            f"Lightning {lightning.__version__} has no {type(owner).__name__}.{name}, which lightning_distrain needs. "
+            "Install a Lightning from the range that lightning_distrain declares."
+        )
+    undo.callback(replace_method(owner, name, replacement))
+
+
+def module_beside(instance: object, name: str) -> ModuleType:
+    """``lightning.pytorch.<name>`` or ``pytorch_lightning.<name>``: the one that ``instance`` comes from."""
+    standalone = any(base.__module__.startswith("pytorch_lightning.") for base in type(instance).__mro__)
+    return import_module(f"{'pytorch_lightning' if standalone else 'lightning.pytorch'}.{name}")
+
+
+def make_optimizers(module: Any) -> Any:
+    return module_beside(module, "core.optimizer")._init_optimizers_and_lr_schedulers(module)
+
+
+def set_optimizers(strategy: Any, optimizers: list[Optimizer]) -> None:
+    wrapper = module_beside(strategy.lightning_module, "core.optimizer").LightningOptimizer
+    strategy._optimizers = optimizers
+    strategy._lightning_optimizers = [wrapper._to_lightning_optimizer(each, strategy) for each in optimizers]
+
+
+def unwrap_optimizer(optimizer: Any) -> Optimizer:
+    unwrapped: Optimizer = optimizer._optimizer if hasattr(type(optimizer), "_to_lightning_optimizer") else optimizer
+    return unwrapped
+
+
+def apply_layer_sync(strategy: Any, undo: ExitStack) -> None:
+    """``Trainer(sync_batchnorm=True)``."""
+    if (layer_sync := strategy._layer_sync) is not None:
+        strategy.model = layer_sync.apply(strategy.model)
+        undo.callback(lambda: setattr(strategy, "model", layer_sync.revert(strategy.model)))
+
+
+def launches_nothing(function: Any) -> bool:
+    """Whether this is what ``fabric.launch()`` passes on when it was given no function."""
+    return getattr(function.args[0], "__name__", None) == "_do_nothing"
+
+
+class InjectedCount(int):
+    """A worker count by which we know a sampler that Fabric made: it does not say whether it was asked to shard."""
+
+
+def without_injected_sampler(loader: Any) -> tuple[Any, int | None]:
+    """The loader as it was before Fabric gave it a padding sampler, and that sampler's seed."""
+    batches = getattr(loader, "batch_sampler", None)
+    sampler = getattr(batches, "sampler", loader.sampler)
+    is_fabrics = type(sampler) in (DistributedSampler, DistributedSamplerWrapper)
+    if not is_fabrics or not isinstance(sampler.num_replicas, InjectedCount):
+        return loader, None
+    if isinstance(sampler, DistributedSamplerWrapper):
+        original = sampler.dataset._sampler  # type: ignore[attr-defined]
+    else:
+        original = (RandomSampler if sampler.shuffle else SequentialSampler)(loader.dataset)
+    if batches is None or batch_size_of_loader(loader) is not None:
+        return with_sampler(loader, original), sampler.seed
+    # Fabric has made this batch sampler anew, so it is ours to change.
+    batches.sampler = original
+    return altered(loader), sampler.seed

@@ -1,0 +1,219 @@
+"""``DistrainStrategy``: the adapter for ``Trainer``."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import ParallelStrategy
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from lightning_distrain.comm.courier import Courier
+from lightning_distrain.config import DistributedConfig
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.strategies import checkpoints, metrics
+from lightning_distrain.strategies.common import Launcher, StrategyCore
+from lightning_distrain.strategies.internals import evaluation, forked, names
+from lightning_distrain.strategies.internals.fit import Fit
+from lightning_distrain.training import state
+from lightning_distrain.training.replica import Replica
+
+
+class DistrainStrategy(StrategyCore, ParallelStrategy):
+    """Data-parallel training for ``Trainer``. Takes a ``DistributedConfig``, its fields as keywords, or both.
+
+    In a script every worker returns from ``fit``, and the process that was started is worker 0 of its host. In a
+    notebook the workers are forks, and the notebook gets back the weights and results of worker 0.
+    """
+
+    strategy_name = "distrain"
+    is_distributed = True
+
+    def __init__(self, config: DistributedConfig | Mapping[str, Any] | None = None, **settings: Any) -> None:
+        ParallelStrategy.__init__(self)
+        self._configure(config, settings)
+        self._trainer: Any = None
+        self._fit: Fit | None = None
+        self._undo = ExitStack()
+        self._in_forked_predict = False
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return self._optimizers
+
+    @optimizers.setter
+    def optimizers(self, optimizers: list[Optimizer]) -> None:
+        """Callbacks may replace the optimizers in mid-run."""
+        names.set_optimizers(self, optimizers)
+        if self._fit is None or not self._fit.running:
+            return
+        replica, wanted = self._fit.replica, list(map(names.unwrap_optimizer, optimizers))
+        for optimizer in [known for known in replica.updates if known not in wanted]:
+            replica.remove_optimizer(optimizer)
+        for optimizer in wanted:
+            if isinstance(optimizer, LBFGS) and self._trainer.accumulate_grad_batches > 1:
+                raise ConfigurationError("LBFGS does not work with gradient accumulation.", on_all_workers=True)
+            if optimizer not in replica.updates:
+                replica.add_optimizer(optimizer)
+
+    def setup_environment(self) -> None:
+        reset_seed()
+        courier, trainer = self._connect(), self._trainer
+        self._undo.close()
+        evaluation.adapt(trainer, courier, self._collectives, self._in_forked_predict, self._undo)
+        if trainer.state.fn == "fit":
+            # With automatic optimization it is Lightning that counts the windows.
+            micro_batches = 1 if trainer.lightning_module.automatic_optimization else None
+            self._replica = Replica(self.config, courier, micro_batches)
+            self._replica.scaler = getattr(self.precision_plugin, "scaler", None)
+            self._undo.callback(self._replica.close)
+            self._fit = Fit(trainer, self._replica, self._collectives, self._undo)
+
+    def setup(self, trainer: Trainer) -> None:
+        assert self._courier is not None
+        assert self.model is not None
+        self.accelerator.setup(trainer)
+        fitting = trainer.state.fn == "fit"
+        if fitting:
+            names.apply_layer_sync(self, self._undo)
+        self.model = self.precision_plugin.convert_module(self.model)
+        self.model_to_device()
+        metrics.route_metrics(self.model, self._courier, self._undo)
+        if fitting:
+            self._training_replica().add_module(self.model)
+            self.setup_optimizers(trainer)
+        else:
+            evaluation.share_model(self._courier, self.model)
+        self.setup_precision_plugin()
+        if fitting:
+            names.optimizers_to_device(self.optimizers, self.root_device)
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        self.optimizers, self.lr_scheduler_configs = names.make_optimizers(trainer.lightning_module)
+
+    def model_to_device(self) -> None:
+        assert self.model is not None
+        self.model.to(self.root_device)
+
+    def on_train_start(self) -> None:
+        assert self._fit is not None
+        self._fit.start()
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        assert self._fit is not None
+        module = self._trainer.lightning_module
+        with metrics.metrics_unchanged(module) if self.is_stand_in_batch else nullcontext():
+            output = super().training_step(*args, **kwargs)
+        return self._fit.no_loss() if output is None and module.automatic_optimization else output
+
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        assert self._fit is not None
+        replica, module, precision = self._fit.replica, self._trainer.lightning_module, self.precision_plugin
+        if self._fit.step_has_no_loss:
+            replica.backward(lambda: None, has_loss=False)
+            return closure_loss
+        # Lightning has divided the loss by the window's length, also in a window that the epoch's end cuts short.
+        gain = self._trainer.accumulate_grad_batches if module.automatic_optimization else 1
+        closure_loss = precision.pre_backward(closure_loss, module)
+        replica.backward(partial(precision.backward, closure_loss, module, optimizer, *args, **kwargs), gain)
+        return precision.post_backward(closure_loss, module)
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        replica, module = self._training_replica(), self._trainer.lightning_module
+        with replica.no_sync(module):
+            yield
+        if module.automatic_optimization:
+            replica.hold()
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        replica, module = self._training_replica(), model or self._trainer.lightning_module
+        update = replica.updates[optimizer]
+
+        def averaged_closure() -> Any:
+            loss = closure()
+            update.ensure_averaged()
+            # None keeps Lightning's scaler from a step without gradients, on which it would raise.
+            return loss if update.gradients() else None
+
+        step = partial(
+            self.precision_plugin.optimizer_step, optimizer, model=module, closure=averaged_closure, **kwargs
+        )
+        return replica.scaled_step(optimizer, step, closure)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        return self._collectives.reduce(tensor, group, reduce_op)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        optimizer = names.unwrap_optimizer(optimizer)
+        saved: dict[str, Any] = super().optimizer_state(optimizer)
+        if self._replica is None or optimizer not in self._replica.updates:
+            return saved
+        if self._usable_courier() is None:
+            return saved | {state.KEY: state.replicated_state(self._replica.updates[optimizer])}
+        return saved | {state.KEY: self._replica.whole_state(optimizer)}
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        courier = self._usable_courier()
+        if self._fit is not None and courier is not None and "optimizer_states" in checkpoint:
+            checkpoint[state.KEY] = self._fit.state()
+        checkpoints.write_checkpoint(
+            checkpoint, filepath, storage_options, self.checkpoint_io, self.global_rank, courier
+        )
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        super().load_optimizer_state_dict(checkpoint)
+        if self._fit is not None and self._fit.running:
+            self._fit.load(checkpoint)
+
+    def teardown(self) -> None:
+        self._undo.close()
+        super().teardown()
+
+    def _configure_launcher(self) -> None:
+        self._resolve_shape()
+        self._launcher = Launcher(self._launch)  # type: ignore[assignment]
+
+    def _usable_courier(self) -> Courier | None:
+        """After an exception the others may never come. A callback that saves a checkpoint then does so alone."""
+        stopped_together = self._fit is not None and self._fit.stopped_together
+        alone = self._trainer is not None and self._trainer.interrupted and not stopped_together
+        return None if alone else super()._usable_courier()
+
+    def _launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
+        self._trainer = trainer
+        if trainer.state.fn == "fit":
+            self._check_trainer(trainer)
+        work = partial(function, *args, **kwargs)
+        if not self._forks:
+            return self._run_here(work)
+
+        def work_and_report() -> forked.Outcome:
+            self._in_forked_predict = trainer.state.fn == "predict"
+            return forked.outcome_of(trainer, work())
+
+        return forked.take_over(trainer, self._run_forked(work_and_report))
+
+    def _check_trainer(self, trainer: Trainer) -> None:
+        if self.config.max_grad_norm is not None and trainer.gradient_clip_val:
+            raise ConfigurationError(
+                f"Clipping is set twice: max_grad_norm={self.config.max_grad_norm:g} and "
+                f"Trainer(gradient_clip_val={trainer.gradient_clip_val}). Remove one of the two.",
+                on_all_workers=True,
+            )
+        steps = self.config.gradient_accumulation_steps
+        if steps is not None and trainer.accumulate_grad_batches not in (1, steps):
+            raise ConfigurationError(
+                f"gradient_accumulation_steps={steps} contradicts "
+                f"Trainer(accumulate_grad_batches={trainer.accumulate_grad_batches}). Remove one of the two.",
+                on_all_workers=True,
+            )
+        if steps is not None and trainer.lightning_module.automatic_optimization:
+            trainer.accumulate_grad_batches = steps

@@ -1,0 +1,1 @@
+"""When and with whom named tensors are averaged."""

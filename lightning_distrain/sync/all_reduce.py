@@ -1,0 +1,217 @@
+"""The weighted mean of named tensors over all workers, sent bucket by bucket as the tensors become ready."""
+
+import math
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_distrain.comm.channel import Channel
+from lightning_distrain.comm.courier import Courier
+from lightning_distrain.compression import Compressor, ErrorFeedback
+from lightning_distrain.sync.buckets import Bucket, DenseBucket, GatheredBucket, Inputs, Offer, SummedBucket
+from lightning_distrain.sync.plan import plan_buckets
+from lightning_distrain.sync.sparse import average_sparse
+
+Report = dict[str, Any]
+"""One worker's part of the header for one exchange."""
+
+
+class AllReduce:
+    """What lasts between the exchanges of one set of tensors: buckets, residuals and what was learnt about them."""
+
+    def __init__(self, courier: Courier, channel: Channel, compressor: Compressor | None) -> None:
+        self.courier = courier
+        self.feedback = ErrorFeedback()
+        self.compressor = compressor
+        self.order: dict[str, int] = {}
+        """The order in which worker 0's tensors were first ready. It decides how sums are rounded, so it is saved."""
+        self.unit = 1.0
+        self.repeated: set[str] = set()
+        """Names that this worker has offered twice in one exchange. Their buckets wait until the end."""
+        self.raw_bytes = 0
+        """The dense tensors' bytes that this worker would have sent without compression."""
+        self._channel = channel
+        self._sparse: set[str] = set()
+        self._plans: dict[tuple[str, ...], list[Bucket]] = {}
+
+    def restore(self, order: Iterable[str], compressor: Compressor | None) -> None:
+        self.order = {name: index for index, name in enumerate(order)}
+        self.compressor = compressor
+        self._plans.clear()
+
+    def known_plan(self, likes: Mapping[str, Tensor]) -> list[Bucket] | None:
+        return self._plans.get(tuple(likes))
+
+    def make_plan(self, likes: Mapping[str, Tensor], arrivals: Iterable[str], sparse: set[str]) -> list[Bucket]:
+        for name in (*arrivals, *reversed(list(likes))):
+            self.order.setdefault(name, len(self.order))
+        self._sparse |= sparse
+        dense = sorted((name for name in likes if name not in self._sparse), key=self.order.__getitem__)
+        groups = plan_buckets({name: likes[name] for name in dense}, self._is_encoded)
+        self._plans = {names: plan for names, plan in self._plans.items() if likes.keys().isdisjoint(names)}
+        self._plans[tuple(likes)] = [self.bucket({name: likes[name] for name in names}) for names in groups]
+        return self._plans[tuple(likes)]
+
+    def note_sparse(self, names: set[str]) -> None:
+        if not names <= self._sparse:
+            self._sparse |= names
+            self._plans.clear()
+
+    def bucket(self, likes: Mapping[str, Tensor]) -> Bucket:
+        if self.compressor is None or not self._is_encoded(next(iter(likes.values()))):
+            return DenseBucket(likes, self._channel, self.feedback)
+        kind = SummedBucket if self.compressor.summable else GatheredBucket
+        return kind(likes, self._channel, self.feedback, self.compressor)
+
+    def _is_encoded(self, like: Tensor) -> bool:
+        compressor = self.compressor
+        return compressor is not None and like.is_floating_point() and like.numel() >= max(1, compressor.min_elements)
+
+
+class Exchange:
+    """One averaging. The calls come in this order: ``offer`` and ``start_ready`` as tensors arrive; ``report``;
+    then, with every worker's report, ``start_rest``, ``wait`` and ``read``.
+
+    Buckets start in the plan's order on every worker. One whose tensors have all arrived starts early; the others wait
+    for the reports, and are left out if no worker has anything for them. Nothing is changed before ``read``.
+    """
+
+    def __init__(self, sync: AllReduce, likes: Mapping[str, Tensor], weight: float) -> None:
+        self._sync, self._likes = sync, likes
+        self._inputs = Inputs(weight, sync.unit)
+        self._plan = sync.known_plan(likes)
+        self._started: list[Bucket] = []
+        self._early = 0
+        self._arrived = 0
+        self._sent: set[str] = set()
+        self._late: set[str] = set()
+        self._dense: set[str] = set()
+        self._sparse: set[str] = set()
+        self._weights: list[float] = []
+        self._sparse_means: dict[str, Tensor] = {}
+
+    def has_offer(self, name: str) -> bool:
+        return name in self._inputs.offers
+
+    def offer(self, name: str, offer: Offer) -> None:
+        """A second offer for a name replaces the first."""
+        if name in self._inputs.offers:
+            self._sync.repeated.add(name)
+            if name in self._sent:
+                self._late.add(name)
+        self._inputs.offers[name] = offer
+
+    def start_ready(self) -> bool:
+        """Starts the buckets whose turn has come. Returns whether all have started."""
+        if self._plan is None:
+            return False
+        while self._early < len(self._plan):
+            bucket = self._plan[self._early]
+            # Most calls find the bucket far from full, so count before looking at each name.
+            if len(self._inputs.offers) < self._arrived + len(bucket.likes) or not all(
+                map(self._is_final, bucket.likes)
+            ):
+                return False
+            self._start(bucket)
+            self._early += 1
+            self._arrived += len(bucket.likes)
+        return True
+
+    def report(self) -> Report:
+        offers = self._inputs.offers
+        report = {
+            "names": zlib.crc32("\0".join(self._likes).encode()),
+            "weight": self._inputs.weight,
+            "missing": self._bits(name for name in self._likes if name not in offers),
+            "sparse": self._bits(name for name, offer in offers.items() if offer.tensor.is_sparse),
+            "late": self._bits(self._late),
+        }
+        if self._plan is None:
+            report["arrivals"] = list(offers) if self._sync.courier.rank == 0 else []
+        return {key: value for key, value in report.items() if value}
+
+    def missing(self, report: Report) -> set[str]:
+        return self._names(report.get("missing"))
+
+    def start_rest(self, reports: list[Report]) -> None:
+        self._weights = [report.get("weight", 0.0) for report in reports]
+        for report in reports:
+            sparse = self._names(report.get("sparse"))
+            self._dense |= self._likes.keys() - self.missing(report) - sparse
+            self._sparse |= sparse
+            self._late |= self._names(report.get("late"))
+        self._sparse -= self._dense
+        if not (self._dense or self._sparse):
+            return
+
+        # A power of two, so that its value changes no rounding and a resume need not know it.
+        self._sync.unit = 2.0 ** math.ceil(math.log2(sum(self._weights)))
+        if self._plan is None:
+            self._inputs.unit = self._sync.unit
+            self._plan = self._sync.make_plan(self._likes, reports[0].get("arrivals", ()), self._sparse)
+        self._sync.note_sparse(self._sparse)
+
+        offers = self._inputs.offers
+        self._sparse_offers = {name: offers.pop(name, None) for name in self._likes if name in self._sparse}
+        offers.update({name: Offer(o.tensor.to_dense(), o.factor) for name, o in offers.items() if o.tensor.is_sparse})
+        for bucket in self._plan[self._early :]:
+            if not self._dense.isdisjoint(bucket.likes):
+                self._start(bucket)
+
+    def wait(self, multiplier: float) -> None:
+        """Completes all transfers. The results will be ``multiplier`` times the mean."""
+        self._multiplier = multiplier
+        # These start only now: an early bucket of a later exchange may already be on the channel of another worker.
+        for name in self._likes if not self._dense <= self._sent else ():
+            if name in self._dense and name not in self._sent:
+                self._start(self._sync.bucket({name: self._likes[name]}))
+        for bucket in self._started:
+            bucket.wait()
+            if not self._late.isdisjoint(bucket.likes):
+                bucket.start(self._inputs)
+                bucket.wait()
+        courier = self._sync.courier
+        for name, offer in self._sparse_offers.items() if self._sparse else ():
+            like = self._likes[name]
+            self._sparse_means[name] = average_sparse(courier, name, like, offer, self._weights, multiplier)
+        dense_bytes = sum(like.nbytes for bucket in self._started for like in bucket.likes.values())
+        ring_share = 2 * (courier.world_size - 1) / courier.world_size
+        self._sync.raw_bytes += round(dense_bytes * ring_share)
+
+    def read(self, destination: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """The means of the names that any worker offered, dense ones in ``destination(name)``. Stages residuals."""
+        means = dict(self._sparse_means)
+        for bucket in self._started:
+            finite = bucket.is_finite()
+            for name in bucket.likes:
+                if name not in self._dense:
+                    continue
+                means[name] = out = destination(name)
+                if not finite:
+                    out.fill_(torch.nan)
+                    continue
+                bucket.read(name, out, self._weights, self._multiplier)
+                if name in bucket.residuals:
+                    self._sync.feedback.stage(name, bucket.residuals[name])
+            bucket.residuals = {}
+        return means
+
+    def _is_final(self, name: str) -> bool:
+        offer = self._inputs.offers.get(name)
+        return offer is not None and not offer.tensor.is_sparse and name not in self._sync.repeated
+
+    def _start(self, bucket: Bucket) -> None:
+        bucket.start(self._inputs)
+        self._started.append(bucket)
+        self._sent.update(bucket.likes)
+
+    def _bits(self, names: Iterable[str]) -> str:
+        chosen = set(names)
+        return f"{sum(1 << index for index, name in enumerate(self._likes) if name in chosen):x}" if chosen else ""
+
+    def _names(self, bits: str | None) -> set[str]:
+        mask = int(bits or "0", 16)
+        return {name for index, name in enumerate(self._likes) if mask >> index & 1} if mask else set()

@@ -1,0 +1,137 @@
+"""What one worker has computed for an optimizer and not yet seen applied.
+
+During a backward pass ``.grad`` holds that pass alone. Around it, a gradient is in one of three places:
+
+- *pending*: from passes that were not exchanged. Clearing ``.grad`` discards it.
+- *held*: from earlier micro-batches of an accumulation window. Only the window's end discards it.
+- *settled*: already averaged, and in ``.grad``. Later passes are added to it.
+
+Pending and held gradients are multiplied by their weights and free of the loss scale.
+"""
+
+from collections.abc import Mapping
+from statistics import fmean
+
+from torch import Tensor
+
+from lightning_distrain.compression import ErrorFeedback, working_dtype
+from lightning_distrain.sync.buckets import Offer
+
+
+def add(total: Tensor | None, term: Tensor) -> Tensor:
+    """The sum, in ``total``'s memory where possible."""
+    if total is None:
+        return term
+    return term + total if total.is_sparse and not term.is_sparse else total.add_(term)
+
+
+class LocalGradients:
+    def __init__(self, feedback: ErrorFeedback) -> None:
+        self.held: dict[str, Tensor] = {}
+        self.held_weight = 0.0
+        self.pending: dict[str, Tensor] = {}
+        self._pending_weights: list[float] = []
+        self._last_weight = 0.0
+        self._held_is_settled: set[str] = set()
+        self._settled: dict[str, Tensor] = {}
+        self._earlier: dict[str, Tensor] = {}
+        self._shown: dict[str, tuple[Tensor, Tensor, int]] = {}
+        """The parameter, the gradient that we left in it and its version: from these we see that it was cleared."""
+        self._feedback = feedback
+
+    def forget_cleared(self) -> None:
+        for name, (parameter, shown, version) in list(self._shown.items()):
+            grad = parameter.grad
+            if grad is shown and shown._version == version:
+                continue
+            if grad is not None and (grad.coalesce().values() if grad.is_sparse else grad).any():
+                continue
+            del self._shown[name]
+            self._settled.pop(name, None)
+            self._held_is_settled.discard(name)
+            self._feedback.drop(name)
+            if self.pending.pop(name, None) is not None and not self.pending:
+                self._pending_weights.clear()
+
+    def begin_pass(self, parameters: Mapping[str, Tensor]) -> None:
+        self.forget_cleared()
+        for name, parameter in parameters.items():
+            if (grad := parameter.grad) is not None:
+                self._earlier[name] = grad
+                if name not in self.pending:
+                    self._settled[name] = grad
+                parameter.grad = None
+
+    def total_weight(self, pass_weight: float | None) -> float:
+        """Passes within one micro-batch add up, as their gradients do in one process, so their weights are averaged."""
+        weights = self._pending_weights + ([] if pass_weight is None else [pass_weight])
+        return self.held_weight + (fmean(weights) if weights else 0.0)
+
+    def offer(self, name: str, fresh: Tensor | None, factor: float, total_weight: float) -> Offer | None:
+        """This worker's mean for ``name``, where the pass adds ``fresh * factor`` to the weighted sum."""
+        held = None if name in self._held_is_settled else self.held.get(name)
+        earlier = [term for term in (held, self.pending.get(name)) if term is not None]
+        if not total_weight or (fresh is None and not earlier):
+            return None
+        if fresh is not None and not earlier:
+            return Offer(fresh, factor / total_weight)
+        total = earlier.pop().clone() if fresh is None else _weighted(fresh, factor)
+        for term in earlier:
+            total = add(total, term)
+        return Offer(total, 1 / total_weight)
+
+    def end_exchanged_pass(self, parameters: Mapping[str, Tensor], means: Mapping[str, Tensor]) -> None:
+        for name, parameter in parameters.items():
+            settled = self._settled.pop(name, None)
+            self._show(name, parameter, add(settled, means[name]) if name in means else settled)
+            self.pending.pop(name, None)
+        self._held_is_settled |= means.keys() & self.held.keys()
+        self._pending_weights.clear()
+        self._earlier.clear()
+
+    def end_local_pass(self, parameters: Mapping[str, Tensor], weight: float | None, factor: float) -> None:
+        """``weight`` None: the pass is thrown away."""
+        touched = False
+        for name, parameter in parameters.items():
+            fresh, earlier = parameter.grad, self._earlier.get(name)
+            touched |= fresh is not None
+            if fresh is None or not weight:
+                self._show(name, parameter, earlier)
+                if name not in self.pending:
+                    self._settled.pop(name, None)
+                continue
+            self.pending[name] = add(self.pending.get(name), _weighted(fresh, factor))
+            self._show(name, parameter, fresh if earlier is None else add(fresh.detach(), earlier))
+        self._earlier.clear()
+        if weight is not None:
+            self._last_weight = weight
+            if touched:
+                self._pending_weights.append(weight)
+
+    def hold(self) -> None:
+        """Ends a micro-batch that is not the last of its window."""
+        self.forget_cleared()
+        self.held_weight = self.total_weight(None if self._pending_weights else self._last_weight)
+        for name, term in self.pending.items():
+            self.held[name] = add(self.held.get(name), term)
+            self._shown[name][0].grad = self._settled.get(name)
+        self._forget_passes()
+
+    def close_window(self) -> None:
+        self.held, self.held_weight = {}, 0.0
+        self._feedback.drop_all()
+        self._forget_passes()
+
+    def _forget_passes(self) -> None:
+        self._last_weight = 0.0
+        for record in (self.pending, self._pending_weights, self._held_is_settled, self._settled, self._shown):
+            record.clear()
+
+    def _show(self, name: str, parameter: Tensor, grad: Tensor | None) -> None:
+        parameter.grad = grad
+        if grad is not None:
+            self._shown[name] = (parameter, grad, grad._version)
+
+
+def _weighted(grad: Tensor, factor: float) -> Tensor:
+    return grad.detach().to(working_dtype(grad.dtype)) * factor

@@ -1,0 +1,70 @@
+"""Keeps buffers equal on all workers without sending the constant ones again at every step."""
+
+import torch
+from torch import Tensor, nn
+
+from lightning_distrain.comm import wire
+from lightning_distrain.comm.courier import Courier
+from lightning_distrain.training.consistency import broadcast_tensors
+
+
+class Buffers:
+    """A buffer is compared with a copy until it is seen to change. From then on it is sent with every exchange.
+
+    Buffers outside the ``state_dict`` are caches, which may rightly differ, and are left alone.
+    """
+
+    def __init__(self, courier: Courier) -> None:
+        self._courier = courier
+        self._places: list[tuple[nn.Module, str]] = []
+        self._changing: list[int] = []
+        self._constant: list[int] = []
+        self._copy: Tensor | None = None
+        self._lengths: list[int] = []
+
+    def watch(self, modules: list[nn.Module]) -> None:
+        owners = dict.fromkeys(owner for module in modules for owner in module.modules())
+        changing = {self._places[index] for index in self._changing}
+        self._places = [
+            (owner, name)
+            for owner in owners
+            for name, buffer in owner.named_buffers(recurse=False)
+            if name not in owner._non_persistent_buffers_set and not buffer.is_sparse
+        ]
+        self._changing = [index for index, place in enumerate(self._places) if place in changing]
+        self._constant = [index for index, place in enumerate(self._places) if place not in changing]
+        self.take_copy()
+
+    def take_copy(self) -> None:
+        if self._constant and self._courier.world_size > 1:
+            parts = self._constant_bytes()
+            self._copy, self._lengths = torch.cat(parts), [len(part) for part in parts]
+        else:
+            self._copy = None
+
+    def newly_changed(self) -> list[int]:
+        if self._copy is None:
+            return []
+        parts = self._constant_bytes()
+        if torch.equal(torch.cat(parts), self._copy):
+            return []
+        copies = self._copy.split(self._lengths)
+        return [index for index, *pair in zip(self._constant, parts, copies, strict=True) if not torch.equal(*pair)]
+
+    def synchronise(self, newly_changed: list[list[int]], source: int) -> None:
+        """``newly_changed`` has each worker's list. All get the buffers of worker ``source``."""
+        if changed := set().union(*newly_changed):
+            self._changing = sorted(changed.union(self._changing))
+            self._constant = [index for index in self._constant if index not in changed]
+            self.take_copy()
+        if self._changing:
+            broadcast_tensors(
+                self._courier, "the broadcast of buffers", list(map(self._buffer, self._changing)), source
+            )
+
+    def _buffer(self, index: int) -> Tensor:
+        buffer = getattr(*self._places[index], None)
+        return torch.empty(0) if buffer is None else buffer
+
+    def _constant_bytes(self) -> list[Tensor]:
+        return [wire.as_bytes(self._buffer(index)).to(self._courier.device) for index in self._constant]

@@ -1,0 +1,113 @@
+"""Makes replicas equal, and notices when they are not."""
+
+import itertools
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+
+import torch
+from torch import Tensor, nn
+
+from lightning_distrain.comm import wire
+from lightning_distrain.comm.courier import Courier
+from lightning_distrain.compression import working_dtype
+from lightning_distrain.config import DistributedConfig, compressor_for
+from lightning_distrain.errors import ConfigurationError, ReplicaError
+from lightning_distrain.log import log
+
+_CHUNK_BYTES = 64 << 20
+_ROUNDING_DRIFT = 1e-3
+_MAY_DIFFER = ("num_workers", "device_ids", "batch_size_per_worker", "timeouts")
+_COMPRESSION = ("gradient_compression", "compression_threshold", "compressor")
+
+
+def check_same_settings(courier: Courier, config: DistributedConfig) -> None:
+    names = [setting.name for setting in fields(config) if setting.name not in _MAY_DIFFER + _COMPRESSION]
+    lines = [f"{name}={getattr(config, name)}" for name in names] + [f"compressor={compressor_for(config)!r}"]
+    if difference := _first_difference(courier, "the comparison of settings", lines):
+        raise ConfigurationError(f"The workers' settings differ: {difference}.", on_all_workers=True)
+
+
+def check_same_model(courier: Courier, module: nn.Module) -> None:
+    lines = []
+    for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise ReplicaError(
+                f"{name} has no values yet. Initialise the model first; a lazy module needs one forward pass.",
+                on_all_workers=True,
+            )
+        frozen = ", frozen" if isinstance(tensor, nn.Parameter) and not tensor.requires_grad else ""
+        lines.append(f"{name} ({wire.dtype_name(tensor.dtype)}{list(tensor.shape)}{frozen})")
+    if difference := _first_difference(courier, "the comparison of models", lines):
+        raise ReplicaError(f"The workers' models differ: {difference}.", on_all_workers=True)
+
+
+def broadcast_module(courier: Courier, module: nn.Module) -> None:
+    tensors = [tensor for tensor in itertools.chain(module.parameters(), module.buffers()) if not tensor.is_sparse]
+    broadcast_tensors(courier, "the broadcast of the model", tensors, source=0)
+
+
+def broadcast_tensors(courier: Courier, label: str, tensors: Sequence[Tensor], source: int) -> None:
+    if courier.world_size == 1:
+        return
+    chunks: list[list[Tensor]] = []
+    size = _CHUNK_BYTES
+    for tensor in tensors:
+        if size + tensor.nbytes >= _CHUNK_BYTES:
+            chunks.append([])
+            size = 0
+        chunks[-1].append(tensor)
+        size += tensor.nbytes
+    for chunk in chunks:
+        flat = torch.cat([wire.as_bytes(tensor).to(courier.device) for tensor in chunk])
+        courier.broadcast(label, flat, source)
+        if courier.rank != source:
+            for tensor, part in zip(chunk, flat.split([tensor.nbytes for tensor in chunk]), strict=True):
+                # Through .data: a graph that is kept for a second backward may have saved this tensor.
+                tensor.data.copy_(wire.from_bytes(part, tensor.dtype, tensor.shape))
+
+
+@torch.no_grad()
+def check_drift(courier: Courier, parameters: Mapping[str, Tensor], updates: int) -> None:
+    """Compares checksums. Unlike processors round differently, which is mended; a larger difference is an error."""
+    if courier.world_size == 1 or not parameters:
+        return
+    label = "the comparison of weights"
+    sums = torch.stack([_checksum(parameter).to(courier.device) for parameter in parameters.values()]).tolist()
+    if len(set(courier.share(label, zlib.crc32(repr(sums).encode())))) == 1:
+        return
+    columns = zip(*courier.share(label, sums), strict=True)
+    drifted = [name for name, column in zip(parameters, columns, strict=True) if len(set(column)) > 1]
+    for name in drifted:
+        own = parameters[name]
+        first = courier.broadcast(label, own.detach().clone(), source=0)
+        dtype = working_dtype(own.dtype)
+        distance = float((own.to(dtype) - first.to(dtype)).norm() / first.to(dtype).norm().clamp_min(1e-12))
+        for rank, drift in enumerate(courier.share(label, distance)):
+            if not drift <= max(_ROUNDING_DRIFT, torch.finfo(own.dtype).eps):
+                raise ReplicaError(
+                    f"The replicas have drifted apart: after {updates} update(s), {name} on worker {rank} differs "
+                    f"from worker 0's by {drift:.2g} of its norm. Something changes weights or gradients on some "
+                    "workers only.",
+                    on_all_workers=True,
+                )
+        own.data.copy_(first)
+    if courier.rank == 0:
+        log.warning(f"{len(drifted)} parameter(s), first {drifted[0]}, differed slightly between workers. Made equal.")
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    data = wire.as_bytes(tensor)
+    word = torch.int32 if tensor.itemsize >= 4 else torch.int16
+    return data.view(word).sum(dtype=torch.int32) if len(data) else data.sum(dtype=torch.int32)
+
+
+def _first_difference(courier: Courier, label: str, lines: list[str]) -> str | None:
+    digests = courier.share(label, zlib.crc32("\n".join(lines).encode()))
+    rank = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
+    if rank is None:
+        return None
+    texts = courier.share(label, lines if courier.rank in (0, rank) else [])
+    pairs = itertools.zip_longest(texts[0], texts[rank], fillvalue="nothing")
+    first, other = next(pair for pair in pairs if pair[0] != pair[1])
+    return f"worker 0 has {first} where worker {rank} has {other}"

@@ -1,0 +1,154 @@
+"""``DistributedDataParallel``: one module's replicas, kept in step, for a plain torch loop."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_distrain.comm.executor import ParallelExecutor
+from lightning_distrain.config import DistributedConfig
+from lightning_distrain.errors import CheckpointError, ConfigurationError
+from lightning_distrain.patching import replace_method
+from lightning_distrain.training import state, worker_state
+from lightning_distrain.training.replica import Replica
+from lightning_distrain.training.worker_loader import WorkerLoader
+
+AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+
+
+class ReplicatedModule(nn.Module):
+    """Runs ``module``, so that a backward pass from its output is synchronised."""
+
+    def __init__(self, module: nn.Module, replica: Replica) -> None:
+        super().__init__()
+        self.module = module
+        self._replica: Replica | None = replica
+        replica.add_module(module)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        # A compiled graph needs neither: its backward is one node, which the parameters' own hooks see.
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled() or self._replica is None:
+            return self.module(*args, **kwargs)
+        self._replica.before_forward((args, kwargs))
+        output = self.module(*args, **kwargs)
+        self._replica.after_forward(output)
+        return output
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Backward passes inside add up locally, and are exchanged with the next one outside."""
+        return self._live.no_sync(self.module)
+
+    @property
+    def _live(self) -> Replica:
+        if self._replica is None:
+            raise ConfigurationError("This is a copy of a DistributedDataParallel, and is not part of the job.")
+        return self._replica
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as an average of the weights, is an ordinary module."""
+        return {**super().__getstate__(), "_replica": None, "executor": None}
+
+
+class DistributedDataParallel(ReplicatedModule):
+    """Keeps the replicas of ``module`` in step.
+
+    It joins the job as ``ParallelExecutor`` does, moves the module to this worker's device, and gives every worker the
+    weights of worker 0. After ``backward(loss)`` or a plain ``loss.backward()``, each ``.grad`` is the weighted mean
+    over the workers. If the exchange fails, the call raises and no weight, residual or counter has changed.
+    """
+
+    def __init__(self, module: nn.Module, config: DistributedConfig | Mapping[str, Any] | None = None) -> None:
+        executor = ParallelExecutor(config)
+        super().__init__(module.to(executor.device), Replica(executor.config, executor._courier))
+        self.executor = executor
+        self.config = executor.config
+        self._loaders: list[WorkerLoader] = []
+
+    @property
+    def did_update(self) -> bool:
+        """Whether the last ``optimizer.step()`` changed the weights. Step a scheduler only if it did."""
+        return self._live.did_update
+
+    def setup_optimizer(self, optimizer: AnyOptimizer, scaler: torch.amp.GradScaler | None = None) -> AnyOptimizer:
+        """Returns ``optimizer``, whose ``step`` now accumulates, clips, scales the rate and commits residuals.
+
+        Pass the ``GradScaler``, if the loop has one.
+        """
+        replica = self._live
+        if scaler is not None and replica.scaler not in (None, scaler):
+            raise ConfigurationError("All optimizers of one module must share one GradScaler.")
+        replica.add_optimizer(optimizer)
+        if scaler is not None and replica.scaler is None:
+            replica.scaler = scaler
+            _route_through(scaler, replica)
+        return optimizer
+
+    def setup_dataloader(self, dataloader: Any, use_distributed_sampler: bool = True) -> WorkerLoader:
+        """This worker's share of ``dataloader``. Pass False if it holds only this worker's data already."""
+        self._loaders.append(WorkerLoader(dataloader, self._live, use_distributed_sampler))
+        return self._loaders[-1]
+
+    def set_batch_weight(self, weight: float | Tensor) -> None:
+        """What the current micro-batch's loss is a mean over, such as a token count. The default is the batch size."""
+        self._live.weights.set(weight)
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> dict[str, Tensor] | None:
+        """Returns the averaged gradients by name (the ``.grad`` tensors themselves), or None while accumulating."""
+        if not self._live.backward(lambda: loss.backward(**kwargs)):
+            return None
+        return {name: entry.grad for name, entry in self.module.named_parameters() if entry.grad is not None}
+
+    def sync_parameters(self) -> None:
+        """Gives every worker the parameters and buffers of worker 0."""
+        self._live.sync_parameters()
+
+    def training_state(self) -> dict[str, Any]:
+        """What a resume needs besides the weights: the optimizers, residuals, loaders' places and random generators.
+
+        Every worker must call it. Save worker 0's result: only that one is whole.
+        """
+        replica = self._live
+        return worker_state.save(replica.courier) | {
+            "optimizers": [each.state_dict() | {state.KEY: replica.whole_state(each)} for each in replica.updates],
+            "loaders": [loader.state_dict() for loader in self._loaders],
+        }
+
+    def load_training_state(self, saved: dict[str, Any]) -> None:
+        """On every worker, after the same optimizers and loaders have been set up in the same order."""
+        replica = self._live
+        state.check_format(saved)
+        parts: dict[str, list[Any]] = {"optimizers": list(replica.updates), "loaders": self._loaders}
+        for kind, owners in parts.items():
+            if len(saved[kind]) != len(owners):
+                raise CheckpointError(
+                    f"The state has {len(saved[kind])} {kind}, but {len(owners)} have been set up.", on_all_workers=True
+                )
+        for kind, owners in parts.items():
+            for owner, part in zip(owners, saved[kind], strict=True):
+                owner.load_state_dict(part)
+        replica.refresh()
+        worker_state.restore_random(saved, replica.courier)
+
+
+def _route_through(scaler: torch.amp.GradScaler, replica: Replica) -> None:
+    """A held micro-batch must not reach the scaler: it would judge this worker's own gradients."""
+    reached = False
+
+    def step(original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        def scaler_step() -> Any:
+            nonlocal reached
+            reached = True
+            return original(optimizer, *args, **kwargs)
+
+        return replica.scaled_step(optimizer, scaler_step, None) if optimizer in replica.updates else scaler_step()
+
+    def update(original: Callable[..., None], new_scale: Any = None) -> None:
+        nonlocal reached
+        original(new_scale if reached or new_scale is not None else scaler.get_scale())
+        reached = False
+
+    replace_method(scaler, "step", step)
+    replace_method(scaler, "update", update)

@@ -1,0 +1,216 @@
+"""One pass over the training data, in which every worker takes the same number of steps.
+
+A worker that runs out of data first repeats a batch as a stand-in with weight 0. So the user's step, with all of its
+collectives, optimizers and schedulers, still runs everywhere, and no sample counts twice.
+"""
+
+import copy
+import itertools
+from collections.abc import Iterable, Iterator, MutableMapping
+from contextlib import ExitStack
+from typing import Any
+
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.log import log
+from lightning_distrain.training import random_state
+from lightning_distrain.training.loader import batch_size_of_loader, is_indexed, length_of, shards_of
+from lightning_distrain.training.replica import Replica
+from lightning_distrain.training.weights import batch_size_of
+
+_END = object()
+_NOTHING = object()
+
+
+class Epoch:
+    """``source`` yields the batches of ``loaders``: it is the one loader, or Lightning's combination of them."""
+
+    def __init__(self, replica: Replica, source: Iterable[Any], loaders: list[Any], steps: int | None = None) -> None:
+        """``steps`` is the agreed length, if that is reliable. Without it the workers vote before each step."""
+        self.position = 0
+        self._replica, self._courier = replica, replica.courier
+        self._source, self._loaders = source, loaders
+        self._shards = shards_of(loaders[0]) if len(loaders) == 1 else None
+        self._counted = self._shards is not None and has_exact_length(loaders[0]) and length_of(loaders[0]) is not None
+        self._steps = self._shards.steps() if self._shards is not None and self._counted else steps
+        self._offset = 0
+        self._first_position = 0
+        self._taken = 0
+        self._batches: Iterator[Any] | None = None
+        self._next: Any = _NOTHING
+        self._last: Any = _NOTHING
+        self._agreed_more: bool | None = None
+        self._before_lookahead: dict[str, Any] | None = None
+        self._random_at_start: dict[str, Any] | None = None
+        self._resumed: dict[str, Any] | None = None
+
+    @property
+    def owes_first_step(self) -> bool:
+        """Nothing has been drawn yet, and other workers are known to have a batch."""
+        return self.position == self._first_position and self._steps is not None and self.position < self._steps
+
+    def has_own_batch(self) -> bool:
+        if self._next is _NOTHING:
+            self._next = self._fetch()
+        return self._next is not _END
+
+    def has_more(self, lookahead: bool = False) -> bool:
+        """Whether any worker has another batch. ``lookahead``: a checkpoint may come before that batch is drawn."""
+        if self._steps is not None:
+            return self.position < self._steps
+        if self._agreed_more is None:
+            if lookahead and self._next is _NOTHING:
+                self._before_lookahead = {"loaders": self._loader_states(), "random": random_state.capture()}
+            self._agreed_more = any(self._courier.share("the vote on the epoch's end", self.has_own_batch()))
+        return self._agreed_more
+
+    def draw(self) -> Any:
+        if self.has_own_batch():
+            batch, self._next = self._next, _NOTHING
+            self._last = _copy_containers(batch)
+            size = self._size_of(batch)
+            self._taken += 1
+        else:
+            batch, size = _copy_containers(self._stand_in()), 0
+        self.position += 1
+        self._agreed_more = self._before_lookahead = None
+        self._replica.weights.note_batch(self, size)
+        return batch
+
+    def close(self) -> None:
+        self._replica.weights.note_epoch_end(self)
+        self._batches = iter(())
+        self._next = self._last = _NOTHING
+
+    def state(self) -> dict[str, Any]:
+        """This worker's place."""
+        if self._resumed is not None:
+            return self._resumed
+        ahead = self._before_lookahead or {"loaders": self._loader_states(), "random": None}
+        items = None
+        if self._shards is not None:
+            items = self._offset + (self.position - self._first_position) * self._shards.items_per_step
+        return {
+            "position": self.position,
+            "items": items,
+            "taken": self._taken,
+            "random_at_start": self._random_at_start,
+            "random_at_next": ahead["random"],
+            "loaders": ahead["loaders"],
+        }
+
+    def resume(self, states: list[dict[str, Any]]) -> None:
+        """Goes on from the workers' ``state``. If their number has changed, the rest is shared out anew."""
+        same_workers = len(states) == self._courier.world_size
+        state = states[self._courier.rank if same_workers else 0]
+        if self._shards is not None and state["items"] is not None:
+            self._offset = state["items"]
+            self.position = state["position"]
+            if self._counted:
+                self.position = max(0, self._shards.steps() - self._shards.steps(self._offset))
+            self._first_position = self.position
+            self._resumed = state | {"position": self.position} | ({} if same_workers else {"random_at_next": None})
+        elif same_workers:
+            self.position, self._taken, self._resumed = state["position"], state["taken"], state
+        elif self._courier.rank == 0:
+            log.warning(
+                f"The checkpoint is from {len(states)} workers that sharded their data themselves, so its place in "
+                f"the epoch means nothing to {self._courier.world_size}. The epoch starts again."
+            )
+
+    def skip(self, steps: int) -> None:
+        """Goes on after ``steps``, which is all that a checkpoint of another strategy says."""
+        items = None if self._shards is None else steps * self._shards.items_per_step
+        state = {"position": steps, "items": items, "taken": steps, "loaders": None}
+        self.resume([state | {"random_at_start": None, "random_at_next": None}] * self._courier.world_size)
+
+    def move_to(self, position: int) -> None:
+        """Gives the place that was resumed another index."""
+        if self._steps is not None and self._counted:
+            self._steps += position - self.position
+        self.position = self._first_position = position
+
+    def _fetch(self) -> Any:
+        resumed, self._resumed = self._resumed, None
+        if self._batches is None:
+            self._batches = self._open() if resumed is None else self._reopen(resumed)
+        if resumed is None or resumed["random_at_next"] is None:
+            return next(self._batches, _END)
+        with random_state.preserved():
+            random_state.restore(resumed["random_at_next"])
+            return next(self._batches, _END)
+
+    def _open(self) -> Iterator[Any]:
+        self._random_at_start = random_state.capture()
+        return iter(self._source)
+
+    def _reopen(self, state: dict[str, Any]) -> Iterator[Any]:
+        """Skips by index if the sampler is ours, by the loaders' own state if they have one, else by reading."""
+        with random_state.preserved(), ExitStack() as stack:
+            if state["random_at_start"] is not None:
+                random_state.restore(state["random_at_start"])
+            if self._shards is not None and state["items"] is not None:
+                self._shards.offset = self._offset
+                stack.callback(setattr, self._shards, "offset", 0)
+                return self._open()
+            if state["loaders"] is not None and self._are_stateful():
+                for loader, saved in zip(self._loaders, state["loaders"], strict=True):
+                    loader.load_state_dict(saved)
+                return self._open()
+            batches = self._open()
+            for _ in itertools.islice(batches, state["taken"]):
+                pass
+            return batches
+
+    def _are_stateful(self) -> bool:
+        (loader, *others) = self._loaders
+        # Several loaders may cycle, and their own states do not say where in the combination they were.
+        return (
+            not others and self._shards is None and hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        )
+
+    def _loader_states(self) -> list[Any] | None:
+        started = self._batches is not None
+        return (
+            [copy.deepcopy(loader.state_dict()) for loader in self._loaders]
+            if started and self._are_stateful()
+            else None
+        )
+
+    def _size_of(self, batch: Any) -> int | None:
+        """By count where we can: the first dimension of a batch is not always its size."""
+        shards = self._shards
+        if shards is None or not self._counted or batch_size_of_loader(self._loaders[0]) is None:
+            return batch_size_of(batch) or None
+        left = shards.remaining(self._offset) - (self.position - self._first_position) * shards.items_per_step
+        return len(range(shards.rank, min(left, shards.items_per_step), shards.world_size)) or None
+
+    def _stand_in(self) -> Any:
+        if self._last is _NOTHING:
+            with ExitStack() as stack:
+                for shards in map(shards_of, self._loaders):
+                    if shards is not None:
+                        shards.stand_in = True
+                        stack.callback(setattr, shards, "stand_in", False)
+                self._last = next(iter(self._source), _NOTHING)
+        if self._last is _NOTHING:
+            raise ConfigurationError(
+                f"Worker {self._courier.rank}'s training loader gives no batch at all, while others have data. "
+                "Every worker needs at least one."
+            )
+        return self._last
+
+
+def has_exact_length(loader: object) -> bool:
+    """A stream's or a custom batch sampler's ``len`` may be an estimate."""
+    return is_indexed(loader) and (getattr(loader, "batch_sampler", None) is None or bool(batch_size_of_loader(loader)))
+
+
+def _copy_containers(batch: Any, depth: int = 3) -> Any:
+    """A step may change its batch's containers, as with ``batch.pop("labels")``. The tensors are shared."""
+    if depth and isinstance(batch, MutableMapping):
+        twin = copy.copy(batch)
+        twin.update({key: _copy_containers(part, depth - 1) for key, part in batch.items()})
+        return twin
+    if depth and type(batch) in (list, tuple):
+        return type(batch)(_copy_containers(part, depth - 1) for part in batch)
+    return batch

@@ -1,0 +1,127 @@
+"""The parameters of one optimizer on their way through a backward pass."""
+
+import zlib
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_distrain.errors import ReplicaError
+from lightning_distrain.sync.all_reduce import AllReduce, Exchange, Report
+from lightning_distrain.training.accumulation import LocalGradients
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One backward pass."""
+
+    weight: float | None
+    """None: this worker has no pass, and only joins the others' exchange."""
+    loss_scale: float = 1.0
+    gain: float = 1.0
+    """What the loss was divided by, and must not be."""
+
+    @property
+    def factor(self) -> float:
+        """Turns the pass's gradient into its term of the weighted sum."""
+        return (self.weight or 0.0) * self.gain / self.loss_scale
+
+
+class Lane:
+    """Each optimizer has a lane, as each has its own window and residuals. One more takes the other parameters."""
+
+    def __init__(self, sync: AllReduce, optimizer: Optimizer | None, micro_batches: int = 1) -> None:
+        self.sync = sync
+        self.optimizer = optimizer
+        self.parameters: dict[str, Tensor] = {}
+        self.borrowed: list[str] = []
+        """The optimizer's parameters that are in a later optimizer's lane."""
+        self.local = LocalGradients(sync.feedback)
+        self.micro_batches = micro_batches
+        self.micro_batch = 0
+        self.is_averaged = False
+        """Whether ``.grad`` is what a step may apply."""
+        self.active: dict[str, Tensor] = {}
+        self.exchange: Exchange | None = None
+        self._pass = Pass(None)
+        self.weight = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return self.micro_batch + 1 >= self.micro_batches
+
+    def begin(self, backward: Pass, exchanged: bool) -> None:
+        self._pass = backward
+        self.active = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
+        self.local.begin_pass(self.active)
+        self.weight = self.local.total_weight(backward.weight)
+        self.exchange = Exchange(self.sync, self.active, self.weight) if exchanged and self.active else None
+
+    def offer(self, name: str, fresh: Tensor | None) -> None:
+        assert self.exchange is not None
+        fresh = fresh.detach() if fresh is not None and self._pass.weight else None
+        if (offer := self.local.offer(name, fresh, self._pass.factor, self.weight)) is not None:
+            self.exchange.offer(name, offer)
+
+    def report(self, demanded: bool) -> Report:
+        assert self.exchange is not None
+        touched = demanded or self.local.pending or any(entry.grad is not None for entry in self.active.values())
+        for name in self.local.pending.keys() | self.local.held.keys():
+            if name in self.active and not self.exchange.has_offer(name):
+                self.offer(name, None)
+        report = self.exchange.report()
+        if not touched:
+            report["untouched"] = True
+        if self.optimizer is not None:
+            report["rates"] = zlib.crc32(repr(self.rates()).encode())
+        return report
+
+    def rates(self) -> list[float | None]:
+        groups = self.optimizer.param_groups if self.optimizer is not None else []
+        return [None if group.get("lr") is None else float(group["lr"]) for group in groups]
+
+    def check_all_used(self, reports: list[Report]) -> None:
+        assert self.exchange is not None
+        for rank, report in enumerate(reports):
+            missing = self.exchange.missing(report)
+            if missing and report.get("weight"):
+                names = [name for name in self.active if name in missing]
+                more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+                raise ReplicaError(
+                    f"Worker {rank} has no gradient for {', '.join(names[:5])}{more}, and find_unused_parameters is "
+                    "false. Use or freeze them, or leave that option out.",
+                    on_all_workers=True,
+                )
+
+    def end(self) -> None:
+        exchange, self.exchange = self.exchange, None
+        if exchange is None:
+            self.local.end_local_pass(self.active, self._pass.weight, self._pass.factor)
+            self.is_averaged &= not self.active or self._pass.weight is None
+            return
+        self.local.end_exchanged_pass(self.active, exchange.read(self._destination))
+        self.is_averaged = True
+        if self.optimizer is None:
+            self.local.close_window()
+
+    def end_untouched(self) -> None:
+        """No worker's pass reached these parameters, as when another optimizer has its turn."""
+        self.exchange = None
+        self.local.end_local_pass(self.active, None, 0.0)
+
+    def hold(self) -> None:
+        self.local.hold()
+        self.is_averaged = False
+
+    def close_window(self, applied: bool) -> None:
+        if applied:
+            self.sync.feedback.commit()
+        self.local.close_window()
+        self.micro_batch = 0
+        self.is_averaged = False
+
+    def _destination(self, name: str) -> Tensor:
+        """The pass's own gradient has been sent, so its memory can take the result."""
+        grad = self.active[name].grad
+        return torch.empty_like(self.active[name]) if grad is None or grad.is_sparse or grad.requires_grad else grad

@@ -1,0 +1,91 @@
+"""Makes a copy of a ``DataLoader`` that yields this worker's share, at the configured batch size."""
+
+import copy
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+
+from lightning_distrain.comm.courier import Courier
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.training.sampler import ShardSampler
+
+
+def length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def shards_of(loader: object) -> ShardSampler | None:
+    sampler = getattr(loader, "sampler", None)
+    return sampler if isinstance(sampler, ShardSampler) else None
+
+
+def batch_size_of_loader(loader: object) -> int | None:
+    """None unless the loader makes batches of one fixed size itself."""
+    if not isinstance(loader, DataLoader):
+        return None
+    return loader.batch_sampler.batch_size if type(loader.batch_sampler) is BatchSampler else loader.batch_size
+
+
+def is_indexed(loader: object) -> bool:
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def altered(loader: DataLoader[Any], **attributes: object) -> DataLoader[Any]:
+    """A copy, not a new instance: a subclass's constructor may take any arguments."""
+    twin = copy.copy(loader)
+    vars(twin).update(attributes, _iterator=None)
+    return twin
+
+
+def with_sampler(loader: DataLoader[Any], sampler: Any, batch_size: int | None = None) -> DataLoader[Any]:
+    """For a loader without a custom batch sampler."""
+    if loader.batch_sampler is None:
+        return altered(loader, sampler=sampler)
+    batches = copy.copy(loader.batch_sampler)
+    batch_size = batch_size or batch_size_of_loader(loader)
+    vars(batches).update(sampler=sampler, batch_size=batch_size)
+    return altered(loader, sampler=sampler, batch_sampler=batches, batch_size=batch_size)
+
+
+def resized(loader: Any, batch_size: int | None) -> Any:
+    if batch_size is None:
+        return loader
+    if batch_size_of_loader(loader) is None:
+        kind = "makes its batches in its own way" if isinstance(loader, DataLoader) else f"is a {type(loader).__name__}"
+        raise ConfigurationError(
+            f"batch_size_per_worker={batch_size} needs a DataLoader with a batch_size, but this loader {kind}. "
+            "Leave the option out, and set the size where the batches are made.",
+            on_all_workers=True,
+        )
+    return with_sampler(loader, loader.batch_sampler.sampler, batch_size)
+
+
+def sharded(loader: Any, courier: Courier, seed: int | None = None, by_batch: bool = False) -> Any:
+    """Streams, other iterables and loaders with a ``DistributedSampler`` are the user's to shard."""
+    if not is_indexed(loader) or shards_of(loader) is not None:
+        return loader
+    batches = loader.batch_sampler
+    if any(isinstance(each, DistributedSampler) for each in (loader.sampler, getattr(batches, "sampler", None))):
+        return loader
+    proposals = courier.share("the set-up of a loader", (seed or torch.initial_seed(), length_of(loader.dataset)))
+    sizes = [size for _, size in proposals]
+    if len(set(sizes)) > 1:
+        raise ConfigurationError(
+            f"A loader's data set has different sizes on the workers ({sizes}), so it cannot be shared out. "
+            "If each worker already has its own part, pass use_distributed_sampler=False.",
+            on_all_workers=True,
+        )
+
+    def shards(source: Any, items_per_batch: int = 1, drop_last: bool = False) -> ShardSampler:
+        return ShardSampler(source, courier.rank, courier.world_size, proposals[0][0], items_per_batch, drop_last)
+
+    if batches is None:
+        return with_sampler(loader, shards(loader.sampler))
+    if (batch_size := batch_size_of_loader(loader)) is not None and not by_batch:
+        return with_sampler(loader, shards(batches.sampler, batch_size, batches.drop_last))
+    whole_batches = shards(batches)
+    return altered(loader, sampler=whole_batches, batch_sampler=whole_batches)

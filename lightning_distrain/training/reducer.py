@@ -1,0 +1,138 @@
+"""Runs a backward pass through the lanes: buckets leave as gradients arrive, and one header settles the rest."""
+
+import json
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_distrain.comm.courier import Courier
+from lightning_distrain.errors import ReplicaError
+from lightning_distrain.log import log
+from lightning_distrain.sync.all_reduce import Report
+from lightning_distrain.sync.buckets import LABEL
+from lightning_distrain.training.buffers import Buffers
+from lightning_distrain.training.lane import Lane, Pass
+
+
+class Reducer:
+    def __init__(self, courier: Courier, buffers: Buffers, find_unused_parameters: bool) -> None:
+        self.requests: set[str] = set()
+        """Added on any worker, as by a signal handler, they reach ``agreed`` on all at the same exchange."""
+        self.agreed: set[str] = set()
+        self._courier, self._buffers = courier, buffers
+        self._find_unused_parameters = find_unused_parameters
+        self._lanes: list[Lane] = []
+        self._exchanging: list[Lane] = []
+        self._pass: Pass | None = None
+        self._warned_of_rates = False
+        self.saw_gradient = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._pass is not None
+
+    def begin(self, backward: Pass, lanes: list[Lane], exchanged: Callable[[Lane], bool]) -> None:
+        self._pass, self._lanes, self.saw_gradient = backward, lanes, False
+        for lane in lanes:
+            lane.begin(backward, exchanged(lane))
+        self._exchanging = [lane for lane in lanes if lane.exchange is not None]
+
+    def take_gradient(self, lane: Lane, name: str, parameter: Tensor) -> None:
+        self.saw_gradient = True
+        if lane.exchange is None or name not in lane.active:
+            return
+        lane.offer(name, parameter.grad)
+        # One order on every worker: a lane's buckets start only after all those of the lanes before it.
+        for each in self._exchanging:
+            if each.exchange is not None and not each.exchange.start_ready():
+                break
+
+    @torch.no_grad()
+    def finish(self, demanded: Collection[Lane] = ()) -> bool:
+        """Leaves the averages in ``.grad``, and returns whether there were any.
+
+        A ``demanded`` lane is exchanged even if the pass did not reach it.
+        """
+        try:
+            averaged = self._exchange(demanded) if self._exchanging else []
+        except BaseException:
+            self.abandon()
+            raise
+        self._pass = None
+        for lane in self._lanes:
+            if lane.exchange is None or lane in averaged:
+                lane.end()
+            else:
+                lane.end_untouched()
+        return bool(averaged)
+
+    @torch.no_grad()
+    def abandon(self) -> None:
+        """Puts the gradients back as they were before the pass."""
+        if self._pass is not None:
+            self._pass = None
+            for lane in self._lanes:
+                lane.end_untouched()
+
+    def _exchange(self, demanded: Collection[Lane]) -> list[Lane]:
+        assert self._pass is not None
+        headers = self._share_header(demanded)
+        touched = []
+        for index, lane in enumerate(self._exchanging):
+            reports = [header["lanes"][index] for header in headers]
+            if not all(report.get("untouched") for report in reports):
+                touched.append((lane, reports))
+
+        for lane, reports in touched:
+            assert lane.exchange is not None
+            lane.exchange.start_rest(reports)
+        for lane, _ in touched:
+            assert lane.exchange is not None
+            lane.exchange.wait(self._pass.loss_scale)
+        for lane, reports in touched:
+            if not self._find_unused_parameters:
+                lane.check_all_used(reports)
+            self._equalise_rates(lane, reports)
+        source = next((rank for rank, header in enumerate(headers) if not header.get("no_data")), 0)
+        self._buffers.synchronise([header.get("buffers", []) for header in headers], source)
+        self.agreed.update(*(header.get("requests", ()) for header in headers))
+        self.requests -= self.agreed
+        return [lane for lane, _ in touched]
+
+    def _share_header(self, demanded: Collection[Lane]) -> list[dict[str, Any]]:
+        assert self._pass is not None
+        header = {
+            "lanes": [lane.report(lane in demanded) for lane in self._exchanging],
+            "buffers": self._buffers.newly_changed(),
+            "no_data": not self._pass.weight,
+            "requests": sorted(self.requests),
+        }
+        body = json.dumps({key: value for key, value in header.items() if value}, separators=(",", ":")).encode()
+        headers = [json.loads(body or b"") for body in self._courier.post(LABEL, body).wait()]
+        trainable = [[report.get("names") for report in header["lanes"]] for header in headers]
+        if any(names != trainable[0] for names in trainable):
+            lists = self._courier.share(LABEL, {name for lane in self._exchanging for name in lane.active})
+            rank = next((rank for rank, names in enumerate(lists) if names != lists[0]), 0)
+            name = min(lists[0] ^ lists[rank], default="the order of the parameters")
+            raise ReplicaError(
+                f"Workers 0 and {rank} disagree on {name}: it is being trained on one and not on the other. "
+                "Freeze and unfreeze the same parameters on every worker.",
+                on_all_workers=True,
+            )
+        return headers
+
+    def _equalise_rates(self, lane: Lane, reports: list[Report]) -> None:
+        """A scheduler that is stepped with a metric of its own worker would pull the replicas apart."""
+        if lane.optimizer is None or len({report["rates"] for report in reports}) == 1:
+            return
+        rates = self._courier.share("the agreement on learning rates", lane.rates())[0]
+        for group, rate in zip(lane.optimizer.param_groups, rates, strict=True):
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+        if not self._warned_of_rates and self._courier.rank == 0:
+            log.warning(
+                "The workers' learning rates differ, so all take worker 0's. "
+                "Step schedulers on every worker, with metrics that are reduced over all of them."
+            )
+        self._warned_of_rates = True

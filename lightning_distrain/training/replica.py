@@ -1,0 +1,250 @@
+"""One worker's copy of the job: its modules and optimizers, tied to the parts that keep them in step.
+
+``DistributedDataParallel`` and both strategies are thin faces on this.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_distrain.comm.courier import Courier
+from lightning_distrain.config import DistributedConfig, compressor_for
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.log import log
+from lightning_distrain.patching import replace_method
+from lightning_distrain.sync.all_reduce import AllReduce
+from lightning_distrain.training import consistency, state, summary
+from lightning_distrain.training.buffers import Buffers
+from lightning_distrain.training.hooks import BackwardHooks, after_this_backward, inside_backward
+from lightning_distrain.training.lane import Lane, Pass
+from lightning_distrain.training.reducer import Reducer
+from lightning_distrain.training.registry import ParameterRegistry
+from lightning_distrain.training.update import Update
+from lightning_distrain.training.weights import BatchWeights
+
+
+class Replica:
+    def __init__(self, config: DistributedConfig, courier: Courier, micro_batches: int | None = None) -> None:
+        """``micro_batches`` replaces ``gradient_accumulation_steps`` where the caller counts the windows itself."""
+        self.config, self.courier = config, courier
+        self.weights = BatchWeights()
+        self.scaler: torch.amp.GradScaler | None = None
+        self.updates: dict[Optimizer, Update] = {}
+        self.did_update = False
+        self.passes = 0
+        self.loader_batch_sizes: list[int | None] = []
+        self.accumulation = config.gradient_accumulation_steps or 1
+        """For the summary."""
+        self._micro_batches = micro_batches or self.accumulation
+        consistency.check_same_settings(courier, config)
+        self._channel = courier.open_channel()
+        self._buffers = Buffers(courier)
+        self.reducer = Reducer(courier, self._buffers, config.find_unused_parameters)
+        self._hooks = BackwardHooks(self._begin_from_hook, self._take_gradient)
+        self._registry = ParameterRegistry(Lane(AllReduce(courier, self._channel, None), None), self._hooks)
+        self._unsynchronised: Counter[nn.Module] = Counter()
+        self._states_to_restore: dict[Update, dict[str, Any]] = {}
+        self._patches: dict[Optimizer, ExitStack] = {}
+        self._closed = False
+        self._started = False
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return self._registry.modules
+
+    @property
+    def raw_bytes(self) -> int:
+        """The gradient bytes that this worker would have sent without compression."""
+        return sum(lane.sync.raw_bytes for lane in self._registry.lanes)
+
+    @property
+    def sent_bytes(self) -> int:
+        return self._channel.bytes_sent
+
+    def add_module(self, module: nn.Module) -> None:
+        consistency.check_same_model(self.courier, module)
+        consistency.broadcast_module(self.courier, module)
+        self._registry.add_module(module)
+        self._buffers.watch(self.modules)
+
+    def remove_module(self, module: nn.Module) -> None:
+        """The optimizers that only served it go too."""
+        for optimizer in self._registry.remove_module(module):
+            self.remove_optimizer(optimizer)
+        self._buffers.watch(self.modules)
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        if getattr(optimizer, "_is_distrain_optimizer", False):
+            raise ConfigurationError(
+                "This optimizer has been set up already. If it spans several modules, wrap them in one."
+            )
+        sync = AllReduce(self.courier, self._channel, compressor_for(self.config))
+        update = Update(Lane(sync, optimizer, self._micro_batches), self.config, self.courier, self._average)
+        self.updates[optimizer] = update
+        self._registry.add_lane(update.lane)
+
+        def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self.recover()
+            try:
+                return update.step(original, *args, **kwargs)
+            finally:
+                self.did_update = update.did_update
+
+        def load_state_dict(original: Callable[..., Any], saved: dict[str, Any]) -> Any:
+            if state.KEY in saved:
+                self.load_state(optimizer, saved[state.KEY])
+            return original({key: value for key, value in saved.items() if key != state.KEY})
+
+        def state_dict(original: Callable[..., Any]) -> Any:
+            return original() | {state.KEY: state.replicated_state(update)}
+
+        optimizer._is_distrain_optimizer = True  # type: ignore[attr-defined]
+        patches = self._patches[optimizer] = ExitStack()
+        patches.callback(delattr, optimizer, "_is_distrain_optimizer")
+        for method in (step, load_state_dict, state_dict):
+            patches.callback(replace_method(optimizer, method.__name__, method))
+
+    def remove_optimizer(self, optimizer: Optimizer) -> None:
+        self._patches.pop(optimizer).close()
+        self._registry.remove_lane(self.updates.pop(optimizer).lane)
+
+    def scaled_step(self, optimizer: Optimizer, step: Callable[[], Any], closure: Callable[[], Any] | None) -> Any:
+        """Runs ``step``, which goes through a ``GradScaler`` or a precision plugin, unless the window goes on."""
+        update = self.updates[optimizer]
+        self.recover()
+        try:
+            if not update.lane.is_due:
+                return update.hold(closure)
+            if closure is None:
+                update.ensure_averaged()
+            return update.step_through(step)
+        finally:
+            self.did_update = update.did_update
+
+    def whole_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        self.refresh()
+        return state.whole_state(self.updates[optimizer], self.courier)
+
+    def load_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        """The rest is restored by ``refresh``: in Fabric, the module that names the parameters may come later."""
+        state.check_format(saved)
+        update = self.updates[optimizer]
+        update.updates, update.skipped = saved["updates"], saved["skipped"]
+        self._states_to_restore[update] = saved
+
+    def refresh(self) -> None:
+        """Takes note of new optimizers, parameter groups and loaded state."""
+        if newcomers := self._registry.refresh():
+            consistency.broadcast_tensors(self.courier, "the broadcast of new parameters", newcomers, source=0)
+        while self._states_to_restore:
+            state.restore(*self._states_to_restore.popitem(), self.config, self.courier)
+
+    def sync_parameters(self) -> None:
+        for module in self.modules:
+            consistency.broadcast_module(self.courier, module)
+        self._buffers.take_copy()
+
+    @contextmanager
+    def no_sync(self, module: nn.Module) -> Iterator[None]:
+        self._unsynchronised[module] += 1
+        try:
+            yield
+        finally:
+            self._unsynchronised -= Counter([module])
+
+    def hold(self) -> None:
+        """Ends a micro-batch of a window that the caller counts."""
+        for lane in self._registry.lanes:
+            lane.hold()
+        self.did_update = False
+
+    def before_forward(self, inputs: object) -> None:
+        if not inside_backward():
+            self.recover()
+            self.weights.note_input(inputs)
+
+    def after_forward(self, output: object) -> None:
+        self._hooks.watch_output(output)
+
+    def recover(self) -> None:
+        """A pass that began in a hook and then raised never finished."""
+        if not inside_backward():
+            self.reducer.abandon()
+
+    def backward(self, run: Callable[[], None], gain: float = 1.0, has_loss: bool = True) -> bool:
+        """Runs a backward pass. Returns whether gradients were exchanged."""
+        self.recover()
+        self._begin(self.weights.current if has_loss else 0.0, gain)
+        try:
+            run()
+        except BaseException:
+            self.reducer.abandon()
+            raise
+        return self._finish()
+
+    def start(self) -> None:
+        """Checks that every option has something to act on, and says what is in force."""
+        self.refresh()
+        if not self._started:
+            summary.check_options_apply(self.config, self._registry.lanes, self.loader_batch_sizes)
+            self._started = True
+            if self.courier.rank == 0:
+                updates = list(self.updates.values())
+                log.info(
+                    summary.describe(self.config, self.courier, updates, self.loader_batch_sizes, self.accumulation)
+                )
+
+    def close(self) -> None:
+        """Leaves the modules and optimizers as they were. The state can still be saved."""
+        if not self._closed:
+            self._closed = True
+            self._hooks.remove()
+            self.courier.close_channel(self._channel)
+            for patches in self._patches.values():
+                patches.close()
+
+    def _begin(self, weight: float | None, gain: float = 1.0) -> None:
+        self.start()
+        lanes = self._registry.lanes
+        any_due = any(lane.is_due for lane in lanes if lane.optimizer is not None) or not self.updates
+        blocked = self._registry.lanes_of(self._unsynchronised) if weight is not None else ()
+
+        def exchanged(lane: Lane) -> bool:
+            return lane not in blocked and (any_due if lane.optimizer is None else lane.is_due)
+
+        self.reducer.begin(Pass(weight, self._loss_scale(), gain), lanes, exchanged)
+
+    def _finish(self, demanded: Collection[Lane] = ()) -> bool:
+        self.passes += 1
+        self.weights.note_backward()
+        return self.reducer.finish(demanded)
+
+    def _average(self, lane: Lane) -> None:
+        self._begin(weight=None)
+        self._finish(demanded=[lane])
+
+    def _begin_from_hook(self) -> None:
+        if not self.reducer.is_open:
+            self._begin(self.weights.current)
+            after_this_backward(self._finish_from_hook)
+
+    def _finish_from_hook(self) -> None:
+        # torch.autograd.grad, as in a gradient penalty, runs our hooks but accumulates nothing.
+        if self.reducer.saw_gradient:
+            self._finish()
+        else:
+            self.reducer.abandon()
+
+    def _take_gradient(self, parameter: Tensor) -> None:
+        if self.reducer.is_open and (place := self._registry.place_of(parameter)):
+            self.reducer.take_gradient(*place, parameter)
+
+    def _loss_scale(self) -> float:
+        if self.scaler is None:
+            return 1.0
+        return float(self.scaler.scale(torch.ones((), device=self.courier.device)))

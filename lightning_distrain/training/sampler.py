@@ -1,0 +1,98 @@
+"""Deals one process's order of samples out to the workers, each sample once."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Sampler
+
+from lightning_distrain.training import random_state
+
+_ITEMS_PER_DRAW = 16384
+
+
+class ShardSampler(Sampler[Any]):
+    """Worker r of n takes items r, r + n, ... of ``source``: indices, or whole batches of a custom batch sampler.
+
+    So the workers' batches of one step are together the batch that one process would have had. Nothing is padded.
+    ``source`` draws from generators that are seeded alike on all workers, from ``seed`` and the epoch.
+    """
+
+    def __init__(
+        self, source: Iterable[Any], rank: int, world_size: int, seed: int, items_per_batch: int, drop_last: bool
+    ) -> None:
+        self.source = source
+        self.rank, self.world_size, self.seed = rank, world_size, seed
+        self.items_per_batch, self.drop_last = items_per_batch, drop_last
+        self.epoch = 0
+        self.offset = 0
+        """Items at the start of the epoch that were used before a resume."""
+        self.stand_in = False
+        """Yield the epoch's first batch: something to run on for a worker whose shard is empty."""
+
+    @property
+    def sampler(self) -> "ShardSampler":
+        """Where Lightning looks for ``set_epoch`` on a batch sampler."""
+        return self
+
+    @property
+    def items_per_step(self) -> int:
+        return self.world_size * self.items_per_batch
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        for part in self._parts():
+            if callable(getattr(part, "set_epoch", None)):
+                part.set_epoch(epoch)
+
+    def remaining(self, offset: int = 0) -> int:
+        """The items from ``offset`` on, of all workers together."""
+        items = max(0, len(self.source) - offset)  # type: ignore[arg-type]
+        return items - items % self.items_per_step if self.drop_last else items
+
+    def steps(self, offset: int = 0) -> int:
+        return math.ceil(self.remaining(offset) / self.items_per_step)
+
+    def __len__(self) -> int:
+        return len(range(self.rank, self.remaining(), self.world_size))
+
+    def __iter__(self) -> Iterator[Any]:
+        # Not a generator: a loader may read it only after these attributes have been set for something else.
+        order = self._order(self.epoch)
+        if self.stand_in:
+            return itertools.islice(order, self.items_per_batch)
+        return self._deal(itertools.islice(order, self.offset, None))
+
+    def _deal(self, order: Iterator[Any]) -> Iterator[Any]:
+        while step := list(itertools.islice(order, self.items_per_step)):
+            if len(step) == self.items_per_step or not self.drop_last:
+                yield from step[self.rank :: self.world_size]
+
+    def _order(self, epoch: int) -> Iterator[Any]:
+        """In runs, so that an endless sampler works too."""
+        generators = [
+            part.generator for part in self._parts() if isinstance(getattr(part, "generator", None), torch.Generator)
+        ]
+        items = None
+        for run in itertools.count():
+            entropy = [self.seed % 2**64, epoch % 2**64, run]
+            seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+            states = [generator.get_state() for generator in generators]
+            with random_state.preserved():
+                random_state.seed_all(seed)
+                for generator in generators:
+                    generator.manual_seed(seed)
+                items = iter(self.source) if items is None else items
+                drawn = list(itertools.islice(items, _ITEMS_PER_DRAW))
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+            yield from drawn
+            if len(drawn) < _ITEMS_PER_DRAW:
+                return
+
+    def _parts(self) -> list[Any]:
+        inner = getattr(self.source, "sampler", None)
+        return [self.source] if inner is None else [self.source, inner]

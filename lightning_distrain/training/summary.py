@@ -1,0 +1,66 @@
+"""At the start of training: are all options in force, and what do they come to?"""
+
+from lightning_distrain.comm.courier import Courier
+from lightning_distrain.config import DistributedConfig, compressor_for, rate_multiplier
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.log import log
+from lightning_distrain.training.lane import Lane
+from lightning_distrain.training.update import Update
+
+
+def check_options_apply(config: DistributedConfig, lanes: list[Lane], loader_batch_sizes: list[int | None]) -> None:
+    in_use = {
+        "lr_scaling": config.lr_scaling != "none",
+        "warmup_steps": config.warmup_steps > 0,
+        "max_grad_norm": config.max_grad_norm is not None,
+        "gradient_accumulation_steps": (config.gradient_accumulation_steps or 1) > 1,
+        "gradient_compression": compressor_for(config) is not None,
+    }
+    options = ", ".join(name for name, used in in_use.items() if used)
+    *owned, spare = lanes
+    if options and not owned:
+        raise ConfigurationError(
+            f"{options} cannot take effect: no optimizer was set up before the first backward pass. "
+            "Pass it to fabric.setup(), or to setup_optimizer() in a plain loop.",
+            on_all_workers=True,
+        )
+    left_out = [name for name, parameter in spare.parameters.items() if parameter.requires_grad]
+    if options and left_out and spare.sync.courier.rank == 0:
+        log.warning(
+            f"{len(left_out)} trainable parameter(s), first {left_out[0]}, are in no optimizer that was set up. "
+            f"Their gradients are averaged, but without {options}."
+        )
+    if config.batch_size_per_worker is not None and not loader_batch_sizes:
+        raise ConfigurationError(
+            "batch_size_per_worker cannot take effect: no loader was set up before the first backward pass. "
+            "Pass it to fabric.setup_dataloaders(), or to setup_dataloader() in a plain loop.",
+            on_all_workers=True,
+        )
+
+
+def describe(
+    config: DistributedConfig, courier: Courier, updates: list[Update], batch_sizes: list[int | None], accumulation: int
+) -> str:
+    workers, hosts = courier.world_size, courier.job.placement.num_hosts
+    lines = {"workers": f"{workers} on {hosts} host{'s' * (hosts > 1)} ({courier.device.type}, {courier.backend})"}
+
+    factors = f"{workers} worker{'s' * (workers > 1)}" + f" x {accumulation} micro-batches" * (accumulation > 1)
+    if batch_sizes and (size := batch_sizes[0]):
+        lines["global batch"] = f"{size * workers * accumulation} = {size} samples x {factors}"
+    else:
+        lines["global batch"] = f"one batch x {factors}"
+
+    multiplier = rate_multiplier(config, workers)
+    rates = [rate for update in updates for rate in update.lane.rates() if rate is not None]
+    if distinct := list(dict.fromkeys(rates)):
+        text = ", ".join(f"{rate * multiplier:.3g}" for rate in distinct[:4]) + ", ..." * (len(distinct) > 4)
+        text += f" (the optimizer's x {multiplier:.3g})" * (multiplier != 1)
+        lines["learning rate"] = text + f", warmed up over {config.warmup_steps} updates" * (config.warmup_steps > 0)
+    if config.max_grad_norm is not None:
+        lines["clipping"] = f"to norm {config.max_grad_norm:g}"
+
+    compressor = updates[0].lane.sync.compressor if updates else None
+    lines["compression"] = "off" if compressor is None else f"{compressor!r} with error feedback"
+    if compressor is not None and workers == 1:
+        lines["compression"] += " (one worker sends nothing, so it saves nothing)"
+    return "\n".join(["distrain", *(f"  {name:<14}{text}" for name, text in lines.items())])

@@ -1,0 +1,194 @@
+"""An optimizer's step: hold it or take it, clip, scale the rate, and commit."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from lightning_distrain.comm.courier import Courier
+from lightning_distrain.compression import working_dtype
+from lightning_distrain.config import DistributedConfig, rate_multiplier
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.log import log
+from lightning_distrain.training.consistency import check_drift
+from lightning_distrain.training.lane import Lane
+from lightning_distrain.training.registry import parameters_of
+
+DRIFT_CHECK_INTERVAL = 100
+
+
+class _StepRefused(Exception):
+    """Leaves ``optimizer.step`` from inside its closure, before it has changed anything."""
+
+
+class Update:
+    """Stands in for ``optimizer.step``. The optimizer's own ``lr`` is multiplied only while the step runs, so
+    schedulers and checkpoints never see the multiplied rate."""
+
+    def __init__(
+        self, lane: Lane, config: DistributedConfig, courier: Courier, average: Callable[[Lane], None]
+    ) -> None:
+        assert lane.optimizer is not None
+        self.lane = lane
+        self.optimizer: Optimizer = lane.optimizer
+        self.updates = 0
+        self.skipped = 0
+        self.did_update = False
+        self._config, self._courier, self._average = config, courier, average
+        self._own_rates: list[tuple[dict[str, Any], Any]] = []
+        self._reached = False
+        self._check_optimizer()
+
+    @property
+    def multiplier(self) -> float:
+        """Of the next update."""
+        warmup = min(1.0, (self.updates + 1) / max(1, self._config.warmup_steps))
+        return rate_multiplier(self._config, self._courier.world_size) * warmup
+
+    @contextmanager
+    def applied_rates(self) -> Iterator[None]:
+        self._multiply_rates()
+        try:
+            yield
+        finally:
+            self._restore_rates()
+
+    def step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
+        self._reached = True
+        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # Or a scheduler warns after a held step.
+        if not self.lane.is_due:
+            return self.hold(closure)
+        if closure is None and not self._admit():
+            return self._skip()
+
+        losses = []
+
+        def evaluate() -> Any:
+            assert closure is not None
+            self._restore_rates()  # The closure may set the rate itself.
+            losses.append(closure())
+            if not self._admit() and len(losses) == 1:
+                raise _StepRefused
+            self._multiply_rates()
+            return self._mean_loss(losses[-1]) if isinstance(self.optimizer, LBFGS) else losses[-1]
+
+        if closure is not None:
+            args, kwargs = ((evaluate, *args[1:]), kwargs) if args else (args, kwargs | {"closure": evaluate})
+        try:
+            with self.applied_rates():
+                result = original(*args, **kwargs)
+        except _StepRefused:
+            self._skip()
+            return losses[0]
+        self._commit()
+        return result
+
+    def step_through(self, step: Callable[[], Any]) -> Any:
+        """Runs a ``GradScaler``'s step, which on overflow never calls the optimizer's."""
+        self._reached = False
+        result = step()
+        if not self._reached:
+            self._skip()
+        return result
+
+    def hold(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self.lane.hold()
+        self.lane.micro_batch += 1
+        self.did_update = False
+        return loss
+
+    def ensure_averaged(self) -> None:
+        """For a worker that skipped backward, or ran it only under ``no_sync``."""
+        if not self.lane.is_averaged:
+            self._average(self.lane)
+
+    def gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in parameters_of(self.optimizer) if parameter.grad is not None]
+
+    @torch.no_grad()
+    def _admit(self) -> bool:
+        """Whether there is a finite gradient to apply; if so, it is clipped. All workers answer alike."""
+        self.ensure_averaged()
+        if self.lane.borrowed and (self.lane.micro_batches > 1 or self.lane.sync.compressor is not None):
+            raise ConfigurationError(
+                f"{self.lane.borrowed[0]} is stepped by two optimizers, so its residual or accumulated gradient has no "
+                "one step to go with. Give it to one, or do without compression and accumulation.",
+                on_all_workers=True,
+            )
+        self.lane.local.forget_cleared()
+        gradients = self.gradients()
+        if not gradients:
+            return False
+        values = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
+        norm = float(torch.nn.utils.get_total_norm([value.to(working_dtype(value.dtype)) for value in values]))
+        if not math.isfinite(norm):
+            return False
+        if (limit := self._config.max_grad_norm) is not None:
+            # A fused optimizer removes the loss scale itself, inside its step.
+            scale = getattr(self.optimizer, "grad_scale", None)
+            coefficient = limit / (norm / (1.0 if scale is None else float(scale)) + 1e-6)
+            if coefficient < 1:
+                torch._foreach_mul_(gradients, coefficient)
+        return True
+
+    def _commit(self) -> None:
+        self.lane.close_window(applied=True)
+        self.updates += 1
+        self.did_update = True
+        if self.updates == 1 or self.updates % DRIFT_CHECK_INTERVAL == 0:
+            check_drift(self._courier, self.lane.parameters, self.updates)
+
+    def _skip(self) -> None:
+        self.lane.close_window(applied=False)
+        self.did_update = False
+        if not self.gradients():
+            return
+        self.skipped += 1
+        if self._courier.rank == 0 and (self.skipped <= 10 or self.skipped % 100 == 0):
+            log.warning(
+                f"All workers skip a step of {type(self.optimizer).__name__} after {self.updates} update(s): "
+                f"the gradient is not finite ({self.skipped} skipped so far)."
+            )
+
+    def _multiply_rates(self) -> None:
+        if (multiplier := self.multiplier) != 1:
+            self._own_rates = [(group, group["lr"]) for group in self.optimizer.param_groups]
+            for group, rate in self._own_rates:
+                group["lr"] = rate * multiplier
+
+    def _restore_rates(self) -> None:
+        for group, rate in self._own_rates:
+            group["lr"] = rate
+        self._own_rates = []
+
+    def _mean_loss(self, loss: Tensor | None) -> Tensor:
+        """LBFGS decides from the loss how often to run the closure, so all workers need the same one."""
+        weight = 0.0 if loss is None else self.lane.weight
+        pairs = self._courier.share(
+            "the mean of the loss", (weight, float(loss.detach()) if loss is not None and weight else 0.0)
+        )
+        total = sum(weight for weight, _ in pairs)
+        return torch.tensor(sum(weight * value for weight, value in pairs) / (total or 1.0), dtype=torch.float64)
+
+    def _check_optimizer(self) -> None:
+        config, name = self._config, type(self.optimizer).__name__
+        changes_rate = config.lr_scaling != "none" or config.warmup_steps
+        if changes_rate and None in self.lane.rates():
+            raise ConfigurationError(
+                f"lr_scaling and warmup_steps multiply a parameter group's 'lr', but {name} has none.",
+                on_all_workers=True,
+            )
+        accumulates = (config.gradient_accumulation_steps or 1) > 1
+        if isinstance(self.optimizer, LBFGS) and (self.lane.sync.compressor is not None or accumulates):
+            raise ConfigurationError(
+                "LBFGS needs the exact gradient each time that it runs its closure, "
+                "so it does not work with compression or gradient accumulation.",
+                on_all_workers=True,
+            )

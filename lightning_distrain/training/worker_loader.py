@@ -1,0 +1,128 @@
+"""The loader of a hand-written loop, which does not say whether it is for training or for evaluation."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from lightning_distrain.training import state
+from lightning_distrain.training.epoch import Epoch, has_exact_length
+from lightning_distrain.training.loader import batch_size_of_loader, length_of, resized, sharded, shards_of
+from lightning_distrain.training.replica import Replica
+
+
+class WorkerLoader:
+    """Yields this worker's batches, and moves on to a new order after each pass.
+
+    Once a backward pass has run inside the loop it is a training loop, and stays level with the other workers.
+    Otherwise it yields each of its samples once. Other attributes are the ``DataLoader``'s.
+    """
+
+    def __init__(
+        self, loader: Any, replica: Replica, shard: bool, seed: int | None = None, heed_set_epoch: bool = True
+    ) -> None:
+        """``heed_set_epoch`` is False under Fabric, which sets its own count of passes, from 0 after a resume too."""
+        loader = resized(loader, replica.config.batch_size_per_worker)
+        loader = sharded(loader, replica.courier, seed) if shard else loader
+        replica.loader_batch_sizes.append(batch_size_of_loader(loader))
+        # Fabric copies these attributes to its own wrapper.
+        vars(self).update({name: value for name, value in getattr(loader, "__dict__", {}).items() if name[0] != "_"})
+        self._loader, self._replica = loader, replica
+        self._shards = shards_of(loader)
+        self._next_number = 0
+        self._heed_set_epoch = heed_set_epoch
+        self._number_seen = 0
+        self._running: tuple[int, Epoch] | None = None
+        self._saved: dict[str, Any] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        """The steps of a training epoch."""
+        return len(self._loader) if self._shards is None else self._shards.steps()
+
+    def __iter__(self) -> Iterator[Any]:
+        replica, earlier, saved = self._replica, self._running, self._saved
+        number, epoch = self._running = self._begin_epoch()
+        passes, finished = replica.passes, False
+        try:
+            while self._goes_on(epoch, trained=replica.passes > passes):
+                yield epoch.draw()
+            finished = True
+        except GeneratorExit:
+            if replica.passes == passes and not self._others_may_be_waiting(epoch):
+                # Only a look at a batch, which must not move the place that a checkpoint stores.
+                self._running, self._saved, self._next_number = earlier, saved, number
+                raise
+            if replica.passes > passes:
+                raise
+        finally:
+            epoch.close()
+        if finished:
+            self._running = None
+        if replica.passes == passes and self._shards_are_uneven():
+            replica.courier.idle_until_all_are()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The epoch and the place in it. Every worker must call it, and all get the same."""
+        if self._saved is not None:
+            return self._saved
+        number, epoch = self._running or (self._next_number, None)
+        places = self._replica.courier.share("a loader's state_dict", None if epoch is None else epoch.state())
+        return {
+            "format_version": state.FORMAT_VERSION,
+            "epoch": number,
+            "seed": None if self._shards is None else self._shards.seed,
+            "workers": None if None in places else places,
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        state.check_format(saved)
+        self._saved, self._running = saved, None
+
+    def _begin_epoch(self) -> tuple[int, Epoch]:
+        saved, self._saved = self._saved, None
+        sampler = next((each for each in self._samplers() if isinstance(getattr(each, "epoch", None), int)), None)
+        number = self._next_number
+        if sampler is not None and self._heed_set_epoch and sampler.epoch != self._number_seen:
+            number = sampler.epoch
+        if saved is not None:
+            number = saved["epoch"]
+            if self._shards is not None and saved["seed"] is not None:
+                self._shards.seed = saved["seed"]
+        if sampler is not None:
+            sampler.set_epoch(number)
+        self._number_seen, self._next_number = number, number + 1
+        epoch = Epoch(self._replica, self._loader, [self._loader])
+        if saved is not None and saved["workers"] is not None:
+            epoch.resume(saved["workers"])
+        return number, epoch
+
+    def _samplers(self) -> list[Any]:
+        found = (
+            getattr(self._loader, "sampler", None),
+            getattr(getattr(self._loader, "batch_sampler", None), "sampler", None),
+        )
+        return [sampler for sampler in found if callable(getattr(sampler, "set_epoch", None))]
+
+    def _goes_on(self, epoch: Epoch, trained: bool) -> bool:
+        if trained:
+            return epoch.has_more()
+        if epoch.has_own_batch():
+            return True
+        # A worker that starts with no batch has seen no backward pass to tell by.
+        about_to_train = torch.is_grad_enabled() and any(module.training for module in self._replica.modules)
+        return about_to_train and epoch.owes_first_step
+
+    def _shards_are_uneven(self) -> bool:
+        shards = self._shards
+        if shards is None or length_of(self._loader) is None or not has_exact_length(self._loader):
+            return shards is not None
+        return 0 < shards.remaining() % shards.items_per_step < shards.world_size
+
+    def _others_may_be_waiting(self, epoch: Epoch) -> bool:
+        """A loop that breaks in the last step has gone further than the workers that had no batch for it."""
+        return length_of(self._loader) is not None and self._shards_are_uneven() and epoch.position >= len(self)
