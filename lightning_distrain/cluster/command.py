@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
@@ -22,7 +23,7 @@ def hydra_job() -> tuple[str, object] | None:
     if not HydraConfig.initialized():
         return None
     hydra = HydraConfig.get()
-    return hydra.runtime.output_dir, getattr(hydra.job, "num", None)
+    return hydra.runtime.output_dir, _sweep_identity()
 
 
 def worker_command() -> tuple[list[str], str]:
@@ -51,6 +52,10 @@ def _hydra_arguments() -> list[str]:
         elif argument.partition("=")[0] in _HYDRA_FLAGS_WITH_VALUE:
             flags.append(argument)
     kept = [entry for entry in hydra.overrides.hydra if not entry.lstrip("+~").startswith(_HYDRA_SWEEP_KEYS)]
-    identity = [f"hydra.job.{key}={getattr(hydra.job, key)}" for key in ("num", "id") if hasattr(hydra.job, key)]
     folder = [f"hydra.run.dir={quote_for_hydra(hydra.runtime.output_dir)}", "hydra.output_subdir=null"]
-    return [*flags, *hydra.overrides.task, *kept, *identity, *folder, "hydra.mode=RUN"]
+    return [*flags, *hydra.overrides.task, *kept, *_sweep_identity(), *folder, "hydra.mode=RUN"]
+
+
+def _sweep_identity() -> list[str]:
+    job: Any = HydraConfig.get().job
+    return [f"hydra.job.{key}={job[key]}" for key in ("num", "id") if key in job]

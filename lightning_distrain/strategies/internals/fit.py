@@ -45,6 +45,7 @@ class Fit:
         patch(undo, loop, "_get_monitor_value", self._agreed_monitor_value)
         patch(undo, loop.automatic_optimization, "run", self._run_step)
         patch(undo, loop.val_loop, "run", self._validate)
+        patch(undo, trainer.fit_loop, "on_run_start", self._announce)
         patch(undo, trainer.fit_loop, "on_advance_end", self._end_epoch)
 
     def start(self) -> None:
@@ -53,9 +54,6 @@ class Fit:
         for callback in trainer.callbacks:
             if isinstance(callback, monitor):
                 patch(self._undo, callback, "_extract_stats", self._with_applied_rates)
-        if trainer.lightning_module.automatic_optimization:
-            replica.accumulation = trainer.accumulate_grad_batches
-        replica.start()
         if self._loaded is not None:
             worker_state.restore_random(self._loaded, replica.courier)
             self._loaded = None
@@ -80,6 +78,13 @@ class Fit:
             state.check_format(saved)
             self._loaded = saved
             self._feed.load([worker["data"] for worker in saved["workers"]])
+
+    def _announce(self, original: Callable[[], None]) -> None:
+        """Before the progress bar is drawn."""
+        if self._trainer.lightning_module.automatic_optimization:
+            self.replica.accumulation = self._trainer.accumulate_grad_batches
+        self.replica.start()
+        original()
 
     def _run_step(self, original: Callable[..., Any], *args: Any) -> Any:
         try:

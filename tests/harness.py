@@ -1,0 +1,157 @@
+"""Runs a function on real worker processes, or a script in a fresh interpreter, under a deadline."""
+
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+DEADLINE = 90
+
+# Importing Lightning takes seconds, so workers are forked from a server that has done it once.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["lightning_distrain", "pytest"])
+
+
+@dataclass
+class Raised:
+    kind: str
+    message: str
+    trace: str
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def torchrun_variables(size):
+    port = free_port()
+    shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    return [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(size)]
+
+
+def _work(function, args, kwargs, variables, folder, index):
+    from lightning_distrain.cluster import job, launcher
+
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    try:
+        result = function(*args, **kwargs)
+    except BaseException as error:
+        result = Raised(type(error).__name__, str(error), traceback.format_exc())
+        if (running := job.current_job()) and not isinstance(error, job.CommunicationError):
+            running.noticeboard.post_failure(error)
+    torch.save(result, Path(folder) / f"result{index}")
+    launcher.exit_now(0)
+
+
+def outcomes(size, function, *args, variables=None, **kwargs):
+    """Each worker's return value, or ``Raised``, or None if it died."""
+    with tempfile.TemporaryDirectory() as folder:
+        workers = [
+            _CONTEXT.Process(target=_work, args=(function, args, kwargs, own, folder, index))
+            for index, own in enumerate(variables or torchrun_variables(size))
+        ]
+        try:
+            for worker in workers:
+                worker.start()
+            deadline = time.monotonic() + DEADLINE
+            for worker in workers:
+                worker.join(max(0, deadline - time.monotonic()))
+            hanging = [index for index, worker in enumerate(workers) if worker.is_alive()]
+        finally:
+            for worker in workers:
+                worker.kill()
+                worker.join()
+        files = [Path(folder) / f"result{index}" for index in range(len(workers))]
+        results = [torch.load(file, weights_only=False) if file.exists() else None for file in files]
+    assert not hanging, f"workers {hanging} hang; the others gave {results}"
+    return results
+
+
+def run_workers(size, function, *args, **kwargs):
+    results = outcomes(size, function, *args, **kwargs)
+    traces = [f"worker {rank}: {result.trace}" for rank, result in enumerate(results) if isinstance(result, Raised)]
+    assert not traces, "\n".join(traces)
+    return results
+
+
+def run_alone(function, *args, **kwargs):
+    """In a process of its own that no launcher has started."""
+    return run_workers(1, function, *args, variables=[{}], **kwargs)[0]
+
+
+def messages(size, function, *args, **kwargs):
+    """The error message of each worker, all of which must fail."""
+    results = outcomes(size, function, *args, **kwargs)
+    assert all(isinstance(result, Raised) for result in results), results
+    return [result.message for result in results]
+
+
+class Program:
+    """A command whose descendants can all be found, by a mark in their environment."""
+
+    def __init__(self, *command, cwd, variables=None):
+        self._mark = uuid.uuid4().hex
+        self._log = Path(cwd) / f"{self._mark}.log"
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT / "tests"), "TEST_MARK": self._mark}
+        environment |= {name: str(value) for name, value in (variables or {}).items()}
+        with open(self._log, "wb") as log:
+            self.process = subprocess.Popen(
+                list(map(str, command)),
+                cwd=cwd,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes():
+            process.kill()
+        self.process.wait()
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    def processes(self):
+        found = psutil.process_iter(["environ", "status"])
+        marked = (each for each in found if (each.info["environ"] or {}).get("TEST_MARK") == self._mark)
+        return [each for each in marked if each.info["status"] != psutil.STATUS_ZOMBIE]
+
+    def wait_for(self, condition, seconds=DEADLINE):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, f"timed out; output so far:\n{self.output}"
+            time.sleep(0.05)
+
+    def finish(self, seconds=DEADLINE):
+        """The exit status. No process may be left behind."""
+        self.wait_for(lambda: self.process.poll() is not None, seconds)
+        self.wait_for(lambda: not self.processes(), 10)
+        return self.process.returncode
+
+
+def run_program(*command, cwd, variables=None, succeeds=True, seconds=DEADLINE):
+    with Program(*command, cwd=cwd, variables=variables) as program:
+        status = program.finish(seconds)
+        assert (status == 0) == succeeds, f"exit status {status}:\n{program.output}"
+        return program.output

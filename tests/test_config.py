@@ -1,0 +1,155 @@
+import dataclasses
+import math
+import pickle
+
+import pytest
+from hydra import compose, initialize
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import lightning_distrain
+from lightning_distrain import DistrainFabricStrategy, DistrainStrategy, DistributedConfig
+from lightning_distrain.config import compressor_for, resolve_config
+
+seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
+FIELDS = [field.name for field in dataclasses.fields(DistributedConfig)]
+COUNTS = ["num_workers", "batch_size_per_worker", "gradient_accumulation_steps", "sync_frequency"]
+POSITIVE = ["max_grad_norm", "compression_threshold", "lr_scaling"]
+
+
+def test_the_public_names():
+    assert lightning_distrain.__all__ == [
+        "Compressor",
+        "DistrainEnvironment",
+        "DistrainFabricStrategy",
+        "DistrainStrategy",
+        "DistributedConfig",
+        "DistributedDataParallel",
+        "ParallelExecutor",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "given_value", "value"),
+    [
+        ("sync_strategy", "AllReduce", "all_reduce"),
+        ("sync_strategy", "all-reduce", "all_reduce"),
+        ("lr_scaling", "SquareRoot", "sqrt"),
+        ("lr_scaling", "Linear", "linear"),
+        ("lr_scaling", None, "none"),
+        ("lr_scaling", "2.5", 2.5),
+        ("backend", " NCCL ", "nccl"),
+        ("compression_threshold", "1e-3", 0.001),
+        ("warmup_steps", "1e3", 1000),
+        ("warmup_steps", 0, 0),
+        ("gradient_compression", "Yes", True),
+        ("find_unused_parameters", "off", False),
+        ("device_ids", "0, 2", (0, 2)),
+        ("device_ids", [1, 0], (1, 0)),
+    ],
+)
+def test_usual_spellings(name, given_value, value):
+    assert getattr(DistributedConfig(**{name: given_value}), name) == value
+
+
+@pytest.mark.parametrize("name", COUNTS + POSITIVE)
+@pytest.mark.parametrize("value", [0, -1, math.nan, math.inf, "nan", "many", True, [1]])
+def test_bad_numbers_name_the_field(name, value):
+    with pytest.raises(ValueError, match=name):
+        DistributedConfig(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("given_settings", "message"),
+    [
+        ({"num_worker": 2}, "Did you mean 'num_workers'"),
+        ({"lr_scaling": "lineer"}, "Did you mean 'linear'"),
+        ({"backend": "glou"}, "Did you mean 'gloo'"),
+        ({"compressor": "quantiz"}, "Did you mean 'quantize'"),
+        ({"compressor": {"name": "quantize", "bit": 4}}, "Did you mean 'bits'"),
+        ({"compressor": {"name": "quantize", "bits": 3}}, "bits must be one of"),
+        ({"compressor": "threshold"}, "threshold must be a finite number"),
+        ({"compressor": {"_target_": "builtins.dict"}}, "does not give a Compressor"),
+        ({"timeouts": {"colective": 3}}, "Did you mean 'collective'"),
+        ({"timeouts": {"startup": 0}}, "timeouts.startup"),
+        ({"warmup_steps": -1}, "warmup_steps"),
+        ({"warmup_steps": 1.5}, "whole number"),
+        ({"num_workers": 10**6}, "at most 4096"),
+        ({"device_ids": [0, 0]}, "none twice"),
+        ({"device_ids": 2}, "must be a list"),
+        ({"sync_frequency": 4}, "not supported"),
+        ({"sync_strategy": "hierarchical"}, "not one of: all_reduce"),
+        ({"compression_threshold": 0.1, "gradient_compression": False}, "gradient_compression is false"),
+        ({"compressor": "quantize", "gradient_compression": False}, "gradient_compression is false"),
+        ({"compression_threshold": 0.1, "compressor": "quantize"}, "Remove one"),
+    ],
+)
+@pytest.mark.parametrize("owner", [DistributedConfig, DistrainStrategy, DistrainFabricStrategy])
+def test_mistakes_get_a_clear_message(owner, given_settings, message):
+    with pytest.raises(ValueError, match=message):
+        owner(**given_settings)
+
+
+@pytest.mark.parametrize(
+    ("given_settings", "compressor"),
+    [
+        ({}, "None"),
+        ({"gradient_compression": False}, "None"),
+        ({"gradient_compression": True}, "quantize(bits=2)"),
+        ({"compressor": {"name": "Quantise", "bits": "4"}}, "quantize(bits=4)"),
+        ({"compression_threshold": 0.5}, "threshold(threshold=0.5)"),
+        ({"compression_threshold": 0.5, "compressor": "Threshold"}, "threshold(threshold=0.5)"),
+    ],
+)
+def test_the_choice_of_compressor(given_settings, compressor):
+    assert repr(compressor_for(DistributedConfig(**given_settings))) == compressor
+
+
+@pytest.mark.parametrize("strategy", [DistrainStrategy, DistrainFabricStrategy])
+def test_keywords_win_over_the_config(strategy):
+    config = strategy(DistributedConfig(warmup_steps=5, max_grad_norm=1), warmup_steps=7).config
+    assert (config.warmup_steps, config.max_grad_norm) == (7, 1.0)
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=6)
+values = scalars | st.lists(scalars, max_size=3) | st.dictionaries(st.sampled_from(["name", "bits", "startup"]), scalars)
+
+
+@seeded
+@given(st.dictionaries(st.sampled_from(FIELDS), values, max_size=2))
+def test_any_input_is_refused_clearly_or_is_stable(given_settings):
+    try:
+        config = DistributedConfig(**given_settings)
+    except ValueError as error:
+        message = str(error)
+    else:
+        assert dataclasses.replace(config) == config == pickle.loads(pickle.dumps(config))
+        assert resolve_config(dataclasses.asdict(config)) == config
+        return
+    assert any(name in message for name in given_settings)
+
+
+def test_a_users_hydra_app_can_set_every_field():
+    overrides = {
+        "num_workers": "3",
+        "backend": "CPU",
+        "sync_strategy": "AllReduce",
+        "batch_size_per_worker": "4",
+        "sync_frequency": "1",
+        "lr_scaling": "1.5",
+        "gradient_compression": "yes",
+        "compression_threshold": "1e-3",
+        "max_grad_norm": "2",
+        "warmup_steps": "10",
+        "device_ids": "[0,1,2]",
+        "gradient_accumulation_steps": "2",
+        "find_unused_parameters": "false",
+        "compressor": "threshold",
+    }
+    assert [*overrides, "timeouts"] == FIELDS
+    arguments = [f"distributed.{name}={value}" for name, value in overrides.items()]
+    with initialize(version_base="1.3"):
+        defaults = compose(overrides=["+distributed=distrain"])
+        cfg = compose(overrides=["+distributed=distrain", *arguments, "distributed.timeouts.collective=5"])
+    assert DistributedConfig(**defaults.distributed) == DistributedConfig()
+    assert DistrainStrategy(cfg.distributed).config == DistributedConfig(**overrides, timeouts={"collective": 5})

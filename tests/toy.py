@@ -1,0 +1,136 @@
+"""A small problem, trained in each of the three ways, and by plain torch in one process as the answer."""
+
+import itertools
+import math
+import os
+
+import lightning as L
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_distrain import DistrainFabricStrategy, DistrainStrategy, DistributedDataParallel
+
+QUIET = {
+    "accelerator": "cpu",
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "num_sanity_val_steps": 0,
+}
+FRONT_ENDS = ["trainer", "fabric", "plain"]
+
+
+def rank():
+    return int(os.environ.get("RANK", 0))
+
+
+def data(size=24, dtype=torch.float64):
+    generator = torch.Generator().manual_seed(1)
+    return TensorDataset(*(torch.randn(size, width, generator=generator).to(dtype) for width in (32, 2)))
+
+
+def network(dtype=torch.float64, dropout=0.0):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(32, 48), nn.Tanh(), nn.Dropout(dropout), nn.Linear(48, 2)).to(dtype)
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.1, momentum=0.9)
+
+
+def loss_of(model, batch):
+    return nn.functional.mse_loss(model(batch[0]), batch[1])
+
+
+def weights(model):
+    return {name.removeprefix("net."): tensor.detach().clone() for name, tensor in model.state_dict().items()}
+
+
+def assert_identical(results):
+    for result in results[1:]:
+        torch.testing.assert_close(result, results[0], rtol=0, atol=0)
+
+
+def assert_match(results, expected, tolerance=1e-10):
+    """The workers agree to the bit, and with ``expected`` to rounding."""
+    assert_identical(results)
+    torch.testing.assert_close(results[0], expected, rtol=tolerance, atol=tolerance)
+
+
+def one_process(batches, model=None, optimizer=sgd, loss=loss_of, clip=None, multiplier=lambda step: 1.0):
+    model = model or network()
+    stepper = optimizer(model.parameters())
+    base = stepper.param_groups[0]["lr"]
+    for step, batch in enumerate(batches):
+        stepper.zero_grad()
+        loss(model, batch).backward()
+        if clip is not None:
+            nn.utils.clip_grad_norm_(model.parameters(), clip)
+        stepper.param_groups[0]["lr"] = base * multiplier(step)
+        stepper.step()
+    return weights(model)
+
+
+def combined(dataset, size, epochs=2):
+    return list(DataLoader(dataset, size)) * epochs
+
+
+class Module(L.LightningModule):
+    def __init__(self, net=None, optimizer=sgd, loss=loss_of):
+        super().__init__()
+        self.net, self.make_optimizer, self.loss = net or network(), optimizer, loss
+
+    def training_step(self, batch):
+        return self.loss(self.net, batch)
+
+    def configure_optimizers(self):
+        return self.make_optimizer(self.parameters())
+
+
+def trainer(settings=None, **options):
+    return L.Trainer(strategy=DistrainStrategy(settings), **(QUIET | options))
+
+
+def fabric(settings=None, **options):
+    launched = L.Fabric(strategy=DistrainFabricStrategy(settings), **({"accelerator": "cpu"} | options))
+    launched.launch()
+    return launched
+
+
+def set_up(front_end, settings, net, optimizer, loader, **loader_options):
+    """A hand-written loop's model, optimizer, loader, backward function, and the object that has ``did_update``."""
+    if front_end == "fabric":
+        launched = fabric(settings)
+        model, optimizer = launched.setup(net, optimizer)
+        loader = launched.setup_dataloaders(loader, **loader_options)
+        return model, optimizer, loader, launched.backward, launched.strategy
+    model = DistributedDataParallel(net, settings)
+    loader = model.setup_dataloader(loader, **loader_options)
+    return model, model.setup_optimizer(optimizer), loader, torch.Tensor.backward, model
+
+
+def train(front_end, settings=None, loader=None, net=network, optimizer=sgd, loss=loss_of, epochs=2, shard=True):
+    """Runs in a worker. ``loader`` and ``net`` are functions. A loss of None skips the batch."""
+    loader, net = loader() if loader else DataLoader(data(), 2), net()
+    if front_end == "trainer":
+        trainer(settings, max_epochs=epochs, use_distributed_sampler=shard).fit(Module(net, optimizer, loss), loader)
+        return weights(net)
+    parts = set_up(front_end, settings, net, optimizer(net.parameters()), loader, use_distributed_sampler=shard)
+    model, stepper, loader, backward, _ = parts
+    for batch in itertools.chain.from_iterable([loader] * epochs):
+        stepper.zero_grad()
+        if (value := loss(model, batch)) is not None:
+            backward(value)
+        stepper.step()
+    return weights(net)
+
+
+def warm_up(steps, scale=1.0):
+    return lambda step: scale * min(1, (step + 1) / steps)
+
+
+def distance(first, second):
+    return math.sqrt(sum(float((first[name].double() - second[name].double()).square().sum()) for name in first))
