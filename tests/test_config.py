@@ -112,7 +112,9 @@ def test_keywords_win_over_the_config(strategy):
 
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=6)
-values = scalars | st.lists(scalars, max_size=3) | st.dictionaries(st.sampled_from(["name", "bits", "startup"]), scalars)
+values = (
+    scalars | st.lists(scalars, max_size=3) | st.dictionaries(st.sampled_from(["name", "bits", "startup"]), scalars)
+)
 
 
 @seeded

@@ -67,7 +67,7 @@ class SometimesTwice(Awkward):
         rows = []
         for sample in x:
             hidden = self.first(sample)
-            if sample[0] < -1.6:
+            if sample[1] > 0.5:
                 hidden = checkpoint(self.middle, hidden, use_reentrant=True)
             rows.append(self.last(checkpoint(self.middle, self.never(self.other(hidden)), use_reentrant=True)))
         return torch.stack(rows)
@@ -79,8 +79,8 @@ def single_samples():
 
 @both_paths
 def test_a_gradient_that_arrives_after_its_bucket_has_left(settings):
-    first_inputs = data().tensors[0][:, 0]
-    assert first_inputs.min() < -1.6 < first_inputs[:2].min()
+    first_inputs = data().tensors[0][:, 1]
+    assert first_inputs[:2].max() < 0.5 < first_inputs.max()
     results = run_workers(2, train, "plain", settings, single_samples, partial(SometimesTwice, ""), decaying)
     assert_match(results, one_process(combined(data(), 2), SometimesTwice(""), decaying))
 
@@ -233,7 +233,9 @@ def hand_accumulation(front_end, settings, style):
         model, optimizer = fabric.setup(net, toy.sgd(net.parameters()))
         loader, no_sync = fabric.setup_dataloaders(DataLoader(data(), 2)), lambda: fabric.no_backward_sync(model)
     else:
-        model, optimizer, loader, *_ = toy.set_up("plain", settings, net, toy.sgd(net.parameters()), DataLoader(data(), 2))
+        model, optimizer, loader, *_ = toy.set_up(
+            "plain", settings, net, toy.sgd(net.parameters()), DataLoader(data(), 2)
+        )
         no_sync = model.no_sync
     for index, batch in enumerate(itertools.chain(loader, loader)):
         with no_sync() if style == "never" or (style == "last" and index % 3 < 2) else torch.enable_grad():
@@ -276,7 +278,9 @@ def with_penalty(model, batch):
 
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
 def test_a_gradient_penalty(front_end):
-    assert_match(run_workers(2, train, front_end, loss=with_penalty), one_process(combined(data(), 4), loss=with_penalty))
+    assert_match(
+        run_workers(2, train, front_end, loss=with_penalty), one_process(combined(data(), 4), loss=with_penalty)
+    )
 
 
 def compiled(front_end):
@@ -295,7 +299,9 @@ def test_torch_compile(front_end):
 
 def channels_last():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Unflatten(1, (2, 4, 4)), nn.Conv2d(2, 2, 4), nn.Flatten()).to(torch.float64, memory_format=torch.channels_last)
+    return nn.Sequential(nn.Unflatten(1, (2, 4, 4)), nn.Conv2d(2, 2, 4), nn.Flatten()).to(
+        torch.float64, memory_format=torch.channels_last
+    )
 
 
 @both_paths
@@ -322,7 +328,9 @@ def test_a_backward_that_raised_leaves_nothing_behind():
 
 def differing(what):
     own = rank()
-    net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2 + own * (what == "shape")), *[nn.PReLU()] * own * (what == "layers"))
+    net = nn.Sequential(
+        nn.Linear(2, 2), nn.Linear(2, 2 + own * (what == "shape")), *[nn.PReLU()] * own * (what == "layers")
+    )
     net[0].bias.requires_grad_(what != "frozen" or not own)
     model = DistributedDataParallel(net, {"warmup_steps": own if what == "settings" else 0})
     net[0].weight.requires_grad_(not own)

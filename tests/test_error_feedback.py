@@ -58,7 +58,9 @@ def simulate(compressor, size, workers, accumulation):
 
 
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
-@pytest.mark.parametrize("compressor", [QuantizeCompressor(), ThresholdCompressor(0.05), EveryOther(), Unchanged()], ids=repr)
+@pytest.mark.parametrize(
+    "compressor", [QuantizeCompressor(), ThresholdCompressor(0.05), EveryOther(), Unchanged()], ids=repr
+)
 @pytest.mark.parametrize(("size", "accumulation"), [(20, 1), (22, 2)])
 def test_equals_the_simulation(front_end, compressor, size, accumulation):
     settings = {"compressor": compressor, "gradient_accumulation_steps": accumulation}

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -79,17 +80,20 @@ class Recorded(toy.Module):
         return super().training_step(batch)
 
     def validation_step(self, batch):
-        torch.rand(3)
+        self.log("worsening", torch.rand(()) + 2 * self.current_epoch)
 
     def configure_optimizers(self):
         optimizer = super().configure_optimizers()
-        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.7)]
+        plateau = {"scheduler": ReduceLROnPlateau(optimizer, patience=0, factor=0.5), "monitor": "worsening"}
+        return [optimizer], [StepLR(optimizer, 1, 0.7), plateau | {"strict": bool(self.net[2].p)}]
 
 
 def fit(loader, settings, steps=STEPS, path=None, seed=0, callbacks=(), **options):
     L.seed_everything(seed + 100 * rank(), verbose=False)
     module = Recorded()
-    trainer = toy.trainer(settings, max_steps=steps, callbacks=list(callbacks), enable_checkpointing=bool(callbacks), **options)
+    trainer = toy.trainer(
+        settings, max_steps=steps, callbacks=list(callbacks), enable_checkpointing=bool(callbacks), **options
+    )
     trainer.fit(module, LOADERS[loader](), DataLoader(data(), 8), ckpt_path=path)
     return trainer, module
 
@@ -137,7 +141,12 @@ def hand_loop(front_end, loader, stop=None, resume=False, load_first=False):
         if load_first:
             fabric.load("stop.ckpt", {"model": net, "optimizer": optimizer})
         model, optimizer = fabric.setup(net, optimizer)
-        state = {"model": model, "optimizer": optimizer, "loader": fabric.setup_dataloaders(LOADERS[loader]()), "step": 0}
+        state = {
+            "model": model,
+            "optimizer": optimizer,
+            "loader": fabric.setup_dataloaders(LOADERS[loader]()),
+            "step": 0,
+        }
         batches = state["loader"]
         if resume:
             loaded = {key: state[key] for key in ("loader", "step")} if load_first else state
@@ -256,7 +265,9 @@ def resume_ours(path):
 @pytest.mark.parametrize("steps", [4, 6])
 def test_a_stock_ddp_checkpoint_resumes_under_ours(tmp_path, steps, monkeypatch):
     run_workers(2, fit_stock, tmp_path, "ddp", steps, None)
-    expected = toy.one_process(toy.combined(data(), 4), multiplier=lambda step: 1 if step < steps else min(1, (step + 1) / 8))
+    expected = toy.one_process(
+        toy.combined(data(), 4), multiplier=lambda step: 1 if step < steps else min(1, (step + 1) / 8)
+    )
     assert_match(run_workers(2, resume_ours, tmp_path / "stock.ckpt"), expected)
 
 

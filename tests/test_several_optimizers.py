@@ -26,7 +26,9 @@ def gan():
 
 
 def critic_losses(generator, critic, batch):
-    return nn.functional.softplus(-critic(batch[1])).mean(), nn.functional.softplus(critic(generator(batch[0]).detach())).mean()
+    return nn.functional.softplus(-critic(batch[1])).mean(), nn.functional.softplus(
+        critic(generator(batch[0]).detach())
+    ).mean()
 
 
 def generator_loss(generator, critic, batch):
@@ -107,7 +109,11 @@ def train_gan(front_end, settings):
 @pytest.mark.parametrize("accumulation", [1, 3])
 @pytest.mark.parametrize("compression", [{}, {"compression_threshold": 1e-300}], ids=["dense", "encoded"])
 def test_a_gan_with_clipping_accumulation_and_warm_up_for_each_optimizer(front_end, accumulation, compression):
-    settings = compression | {"max_grad_norm": CLIP, "warmup_steps": WARMUP, "gradient_accumulation_steps": accumulation}
+    settings = compression | {
+        "max_grad_norm": CLIP,
+        "warmup_steps": WARMUP,
+        "gradient_accumulation_steps": accumulation,
+    }
     assert_match(run_workers(2, train_gan, front_end, settings), gan_in_one_process(accumulation))
 
 

@@ -38,8 +38,12 @@ def own_part():
     return DataLoader(Subset(data(), UNEVEN[rank()]), 2)
 
 
-def list_of_batches():
-    return list(own_part())
+class Batches:
+    def __init__(self, batches=None):
+        self.batches = list(own_part()) if batches is None else batches
+
+    def __iter__(self):
+        return iter(self.batches)
 
 
 @both_paths
@@ -54,8 +58,8 @@ def test_five_batches_against_three(front_end, loader, settings):
     assert_match(results, one_process(uneven_steps() * 3))
 
 
-def test_a_plain_list_of_batches():
-    assert_match(run_workers(2, train, "trainer", None, list_of_batches), one_process(uneven_steps() * 2))
+def test_an_iterable_that_is_no_dataloader():
+    assert_match(run_workers(2, train, "trainer", None, Batches), one_process(uneven_steps() * 2))
 
 
 class Observed(toy.Module):
@@ -86,7 +90,9 @@ def uneven_with_everything(settings):
 
 @both_paths
 def test_uneven_shards_with_accumulation_validation_logging_and_checkpoints(settings):
-    weights, logged, steps = zip(*run_workers(2, uneven_with_everything, settings | {"gradient_accumulation_steps": 2}), strict=True)
+    weights, logged, steps = zip(
+        *run_workers(2, uneven_with_everything, settings | {"gradient_accumulation_steps": 2}), strict=True
+    )
     assert_match(weights, one_process(uneven_steps(4) * 3))
     assert steps == (9, 9)
     mean = float(samples(*range(16))[0].mean())
@@ -154,7 +160,9 @@ def skipping_loss(model, batch):
 def test_a_worker_without_a_loss_gets_the_others_average(front_end, settings, accumulation):
     settings = settings | {"gradient_accumulation_steps": accumulation, "warmup_steps": 4}
     results = run_workers(2, train, front_end, settings, partial(DataLoader, data(12), 1), loss=skipping_loss)
-    steps = [[index for index in step.tolist() if index not in SKIPPED] for step in torch.arange(12).split(2 * accumulation)]
+    steps = [
+        [index for index in step.tolist() if index not in SKIPPED] for step in torch.arange(12).split(2 * accumulation)
+    ]
     assert_match(results, one_process([samples(*step) for step in steps if step] * 2, multiplier=toy.warm_up(4)))
 
 
@@ -206,7 +214,10 @@ def two_loaders(batch_size=2):
 
 
 def test_several_loaders():
-    steps = [{"long": long, "short": short} for long, short in zip(combined(data(24), 4, 1), combined(data(8), 4, 3), strict=True)]
+    steps = [
+        {"long": long, "short": short}
+        for long, short in zip(combined(data(24), 4, 1), combined(data(8), 4, 3), strict=True)
+    ]
     results = run_workers(2, train, "trainer", None, two_loaders, loss=both_losses)
     assert_match(results, one_process(steps * 2, loss=both_losses))
 
@@ -263,11 +274,12 @@ def test_batch_size_per_worker_needs_a_loader_with_a_batch_size():
 
 
 def empty_on_one():
-    return [] if rank() else list_of_batches()
+    return Batches([] if rank() else None)
 
 
 def test_a_worker_with_no_batch_at_all_is_named():
-    assert all("Worker 1's training loader gives no batch" in each for each in messages(2, train, "trainer", None, empty_on_one))
+    for message in messages(2, train, "trainer", None, empty_on_one):
+        assert "Worker 1's training loader gives no batch" in message
 
 
 def test_compression_on_uneven_shards_keeps_the_workers_equal():

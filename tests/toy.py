@@ -28,7 +28,7 @@ def rank():
 
 def data(size=24, dtype=torch.float64):
     generator = torch.Generator().manual_seed(1)
-    return TensorDataset(*(torch.randn(size, width, generator=generator).to(dtype) for width in (32, 2)))
+    return TensorDataset(*(torch.randn(32, width, generator=generator)[:size].to(dtype) for width in (32, 2)))
 
 
 def network(dtype=torch.float64, dropout=0.0):

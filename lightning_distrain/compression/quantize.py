@@ -10,7 +10,7 @@ from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.parsing import parse_count
 
 # The distance between levels, in units of an entry's expected magnitude.
-_STEP = {1: 2.0, 2: 1.0, 4: 0.6}
+_STEP = {1: 2.0, 2: 1.0, 4: 0.45}
 _SCALE_DTYPE = torch.bfloat16
 _SMALLEST_SCALE = 1e-30
 _SHORTEST_SIDE = 16

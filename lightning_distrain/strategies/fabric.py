@@ -119,7 +119,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
             for key, optimizer in optimizers.items():
                 checkpoint.setdefault(key, {})[KEY] = replica.whole_state(optimizer)
             if optimizers:
-                checkpoint[KEY] = worker_state.save(courier)
+                checkpoint[KEY] = worker_state.save(replica)
         checkpoints.write_checkpoint(checkpoint, path, storage_options, self.checkpoint_io, self.global_rank, courier)
 
     def load_checkpoint(

@@ -111,7 +111,7 @@ class DistributedDataParallel(ReplicatedModule):
         Every worker must call it. Save worker 0's result: only that one is whole.
         """
         replica = self._live
-        return worker_state.save(replica.courier) | {
+        return worker_state.save(replica) | {
             "optimizers": [each.state_dict() | {state.KEY: replica.whole_state(each)} for each in replica.updates],
             "loaders": [loader.state_dict() for loader in self._loaders],
         }

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.training import random_state
@@ -32,6 +34,10 @@ class Epoch:
         self._shards = shards_of(loaders[0]) if len(loaders) == 1 else None
         self._counted = self._shards is not None and has_exact_length(loaders[0]) and length_of(loaders[0]) is not None
         self._steps = self._shards.steps() if self._shards is not None and self._counted else steps
+        # Several loaders may cycle, and their own states do not say where in the combination they were.
+        has_state = all(hasattr(loaders[0], method) for method in ("state_dict", "load_state_dict"))
+        self._stateful = loaders[0] if has_state and len(loaders) == 1 and self._shards is None else None
+        self._exhausted = False
         self._offset = 0
         self._first_position = 0
         self._taken = 0
@@ -41,7 +47,12 @@ class Epoch:
         self._agreed_more: bool | None = None
         self._before_lookahead: dict[str, Any] | None = None
         self._random_at_start: dict[str, Any] | None = None
+        self._random_before_stand_ins: dict[str, Any] | None = None
         self._resumed: dict[str, Any] | None = None
+
+    @property
+    def is_resumed(self) -> bool:
+        return self._resumed is not None
 
     @property
     def owes_first_step(self) -> bool:
@@ -59,7 +70,8 @@ class Epoch:
             return self.position < self._steps
         if self._agreed_more is None:
             if lookahead and self._next is _NOTHING:
-                self._before_lookahead = {"loaders": self._loader_states(), "random": random_state.capture()}
+                before = {"loader": self._loader_state(), "random": random_state.capture()}
+                self._before_lookahead = before if self.has_own_batch() else None
             self._agreed_more = any(self._courier.share("the vote on the epoch's end", self.has_own_batch()))
         return self._agreed_more
 
@@ -70,6 +82,12 @@ class Epoch:
             size = self._size_of(batch)
             self._taken += 1
         else:
+            # Which batch stands in differs after a resume, so what it draws at random must not count.
+            replica = self._replica
+            self._random_before_stand_ins = self._random_before_stand_ins or random_state.capture(
+                replica.courier.device
+            )
+            replica.random_to_save = self._random_before_stand_ins
             batch, size = _copy_containers(self._stand_in()), 0
         self.position += 1
         self._agreed_more = self._before_lookahead = None
@@ -77,15 +95,19 @@ class Epoch:
         return batch
 
     def close(self) -> None:
+        """The place can still be saved."""
         self._replica.weights.note_epoch_end(self)
+        if self._random_before_stand_ins is not None:
+            random_state.restore(self._random_before_stand_ins, self._courier.device)
+            self._random_before_stand_ins = self._replica.random_to_save = None
         self._batches = iter(())
         self._next = self._last = _NOTHING
 
     def state(self) -> dict[str, Any]:
-        """This worker's place."""
+        """This worker's place. ``loader`` is of use after the epoch's end too."""
         if self._resumed is not None:
             return self._resumed
-        ahead = self._before_lookahead or {"loaders": self._loader_states(), "random": None}
+        ahead = self._before_lookahead or {"loader": self._loader_state(), "random": None}
         items = None
         if self._shards is not None:
             items = self._offset + (self.position - self._first_position) * self._shards.items_per_step
@@ -93,9 +115,10 @@ class Epoch:
             "position": self.position,
             "items": items,
             "taken": self._taken,
+            "exhausted": self._exhausted,
             "random_at_start": self._random_at_start,
             "random_at_next": ahead["random"],
-            "loaders": ahead["loaders"],
+            "loader": ahead["loader"],
         }
 
     def resume(self, states: list[dict[str, Any]]) -> None:
@@ -108,20 +131,30 @@ class Epoch:
             if self._counted:
                 self.position = max(0, self._shards.steps() - self._shards.steps(self._offset))
             self._first_position = self.position
-            self._resumed = state | {"position": self.position} | ({} if same_workers else {"random_at_next": None})
+            self._resumed = state | {"position": self.position}
+            if not same_workers:
+                self._resumed |= {"exhausted": False, "random_at_next": None}
         elif same_workers:
             self.position, self._taken, self._resumed = state["position"], state["taken"], state
+            if self._stateful is not None and state["loader"] is not None:
+                self._stateful.load_state_dict(state["loader"])
         elif self._courier.rank == 0:
             log.warning(
                 f"The checkpoint is from {len(states)} workers that sharded their data themselves, so its place in "
                 f"the epoch means nothing to {self._courier.world_size}. The epoch starts again."
             )
 
+    def follow(self, states: list[dict[str, Any]]) -> None:
+        """Starts after the epoch whose last ``state`` these are: a stream's state may outlast an epoch."""
+        if len(states) == self._courier.world_size and self._stateful is not None:
+            saved = states[self._courier.rank]["loader"]
+            if saved is not None and states[self._courier.rank]["exhausted"]:
+                self._stateful.load_state_dict(saved)
+
     def skip(self, steps: int) -> None:
         """Goes on after ``steps``, which is all that a checkpoint of another strategy says."""
         items = None if self._shards is None else steps * self._shards.items_per_step
-        state = {"position": steps, "items": items, "taken": steps, "loaders": None}
-        self.resume([state | {"random_at_start": None, "random_at_next": None}] * self._courier.world_size)
+        self.resume([self.state() | {"position": steps, "items": items, "taken": steps}] * self._courier.world_size)
 
     def move_to(self, position: int) -> None:
         """Gives the place that was resumed another index."""
@@ -131,50 +164,51 @@ class Epoch:
 
     def _fetch(self) -> Any:
         resumed, self._resumed = self._resumed, None
-        if self._batches is None:
-            self._batches = self._open() if resumed is None else self._reopen(resumed)
-        if resumed is None or resumed["random_at_next"] is None:
-            return next(self._batches, _END)
-        with random_state.preserved():
-            random_state.restore(resumed["random_at_next"])
-            return next(self._batches, _END)
+        with ExitStack() as stack:
+            if resumed is not None:
+                self._batches = self._reopen(resumed)
+                if self._shards is not None:
+                    # Only afterwards: a loader without worker processes first reads its sampler for its first batch.
+                    stack.callback(setattr, self._shards, "offset", 0)
+                if resumed["random_at_next"] is not None:
+                    stack.enter_context(random_state.preserved())
+                    random_state.restore(resumed["random_at_next"])
+            elif self._batches is None:
+                self._batches = self._open()
+            batch = next(self._batches, _END)
+        self._exhausted = batch is _END
+        return batch
 
     def _open(self) -> Iterator[Any]:
         self._random_at_start = random_state.capture()
-        return iter(self._source)
+        if self._stateful is None:
+            return iter(self._source)
+        # After `load_state_dict` such a loader draws more seeds than otherwise. One draw stands for them all.
+        with random_state.preserved():
+            batches = iter(self._source)
+        torch.empty((), dtype=torch.int64).random_()
+        return batches
 
     def _reopen(self, state: dict[str, Any]) -> Iterator[Any]:
-        """Skips by index if the sampler is ours, by the loaders' own state if they have one, else by reading."""
-        with random_state.preserved(), ExitStack() as stack:
+        """Skips by index if the sampler is ours, by the loader's own state if it has one, else by reading."""
+        skipped = state["taken"]
+        with random_state.preserved():
             if state["random_at_start"] is not None:
                 random_state.restore(state["random_at_start"])
             if self._shards is not None and state["items"] is not None:
-                self._shards.offset = self._offset
-                stack.callback(setattr, self._shards, "offset", 0)
-                return self._open()
-            if state["loaders"] is not None and self._are_stateful():
-                for loader, saved in zip(self._loaders, state["loaders"], strict=True):
-                    loader.load_state_dict(saved)
-                return self._open()
-            batches = self._open()
-            for _ in itertools.islice(batches, state["taken"]):
+                self._shards.offset, skipped = self._offset, 0
+            elif self._stateful is not None and state["loader"] is not None:
+                skipped = 0
+            batches = iter(()) if state["exhausted"] else self._open()
+            for _ in itertools.islice(batches, skipped):
                 pass
-            return batches
+        return batches
 
-    def _are_stateful(self) -> bool:
-        (loader, *others) = self._loaders
-        # Several loaders may cycle, and their own states do not say where in the combination they were.
-        return (
-            not others and self._shards is None and hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-        )
-
-    def _loader_states(self) -> list[Any] | None:
-        started = self._batches is not None
-        return (
-            [copy.deepcopy(loader.state_dict()) for loader in self._loaders]
-            if started and self._are_stateful()
-            else None
-        )
+    def _loader_state(self) -> Any:
+        if self._stateful is None or self._batches is None:
+            return None
+        with random_state.preserved():
+            return copy.deepcopy(self._stateful.state_dict())
 
     def _size_of(self, batch: Any) -> int | None:
         """By count where we can: the first dimension of a batch is not always its size."""
@@ -191,6 +225,8 @@ class Epoch:
                     if shards is not None:
                         shards.stand_in = True
                         stack.callback(setattr, shards, "stand_in", False)
+                if (saved := self._loader_state()) is not None and self._stateful is not None:
+                    stack.callback(self._stateful.load_state_dict, saved)
                 self._last = next(iter(self._source), _NOTHING)
         if self._last is _NOTHING:
             raise ConfigurationError(

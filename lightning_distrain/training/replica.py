@@ -38,6 +38,8 @@ class Replica:
         self.did_update = False
         self.passes = 0
         self.loader_batch_sizes: list[int | None] = []
+        self.random_to_save: dict[str, Any] | None = None
+        """The generators' state that training will go on from, while that is not their present one."""
         self.accumulation = config.gradient_accumulation_steps or 1
         """For the summary."""
         self._micro_batches = micro_batches or self.accumulation

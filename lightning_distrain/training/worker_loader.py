@@ -33,6 +33,7 @@ class WorkerLoader:
         self._heed_set_epoch = heed_set_epoch
         self._number_seen = 0
         self._running: tuple[int, Epoch] | None = None
+        self._is_between_epochs = True
         self._saved: dict[str, Any] | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -47,22 +48,23 @@ class WorkerLoader:
     def __iter__(self) -> Iterator[Any]:
         replica, earlier, saved = self._replica, self._running, self._saved
         number, epoch = self._running = self._begin_epoch()
-        passes, finished = replica.passes, False
+        was_between, self._is_between_epochs = self._is_between_epochs, False
+        passes, finished, resumed = replica.passes, False, epoch.is_resumed
         try:
-            while self._goes_on(epoch, trained=replica.passes > passes):
+            while self._goes_on(epoch, trained=resumed or replica.passes > passes):
                 yield epoch.draw()
             finished = True
         except GeneratorExit:
             if replica.passes == passes and not self._others_may_be_waiting(epoch):
                 # Only a look at a batch, which must not move the place that a checkpoint stores.
                 self._running, self._saved, self._next_number = earlier, saved, number
+                self._is_between_epochs = was_between
                 raise
             if replica.passes > passes:
                 raise
         finally:
             epoch.close()
-        if finished:
-            self._running = None
+        self._is_between_epochs = finished
         if replica.passes == passes and self._shards_are_uneven():
             replica.courier.idle_until_all_are()
 
@@ -74,7 +76,8 @@ class WorkerLoader:
         places = self._replica.courier.share("a loader's state_dict", None if epoch is None else epoch.state())
         return {
             "format_version": state.FORMAT_VERSION,
-            "epoch": number,
+            "epoch": self._next_number if self._is_between_epochs else number,
+            "between_epochs": self._is_between_epochs,
             "seed": None if self._shards is None else self._shards.seed,
             "workers": None if None in places else places,
         }
@@ -98,7 +101,7 @@ class WorkerLoader:
         self._number_seen, self._next_number = number, number + 1
         epoch = Epoch(self._replica, self._loader, [self._loader])
         if saved is not None and saved["workers"] is not None:
-            epoch.resume(saved["workers"])
+            (epoch.follow if saved["between_epochs"] else epoch.resume)(saved["workers"])
         return number, epoch
 
     def _samplers(self) -> list[Any]:

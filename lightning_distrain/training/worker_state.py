@@ -4,11 +4,13 @@ from typing import Any
 
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.training import random_state, state
+from lightning_distrain.training.replica import Replica
 
 
-def save(courier: Courier, **own: Any) -> dict[str, Any]:
+def save(replica: Replica, **own: Any) -> dict[str, Any]:
     """The random generators, and whatever else is in ``own``. Every worker must call it; only worker 0's is whole."""
-    own.setdefault("random", random_state.capture(courier.device))
+    courier = replica.courier
+    own["random"] = replica.random_to_save or random_state.capture(courier.device)
     workers = courier.collect("the collection of the workers' state for a checkpoint", own)
     return {"format_version": state.FORMAT_VERSION, "workers": workers or []}
 

@@ -20,7 +20,7 @@ class _Batches:
 
     def __iter__(self) -> Iterator[Any]:
         iter(self._combined)
-        # Bound now: the combined loader keeps only its latest iterator, and its `__iter__` starts afresh.
+        # Not `for ... in combined`, which would start its loaders a second time.
         return (batch for batch, _, _ in iter(self._combined.__next__, None))
 
 
@@ -30,10 +30,9 @@ class TrainingFeed:
     def __init__(self, trainer: Any, replica: Replica, undo: ExitStack) -> None:
         self._trainer, self._replica = trainer, replica
         self._epoch: Epoch | None = None
-        self._number = 0
-        self._finished = False
-        self._to_resume: list[dict[str, Any]] | None = None
-        self._seeds_to_resume: list[int | None] = []
+        self._loaded: list[dict[str, Any]] | None = None
+        self._reenters = False
+        self._seed: int | None = None
         adapt_setup(trainer, trainer.fit_loop, replica.courier, self._prepare, undo)
         patch(undo, trainer.fit_loop.epoch_loop, "on_run_start", self._start_epoch)
         # Lightning would give every worker the state of worker 0's loader.
@@ -45,64 +44,47 @@ class TrainingFeed:
         limit = self._trainer.fit_loop.max_batches
         while epoch.position < limit and epoch.has_more():
             batch = epoch.draw()
-            fetcher.done = self._finished = epoch.position >= limit or not epoch.has_more(lookahead=True)
+            fetcher.done = epoch.position >= limit or not epoch.has_more(lookahead=True)
             yield batch, epoch.position - 1, 0
 
     def end_epoch(self) -> None:
-        """What is logged from here on is not about a batch, stand-in or not."""
         if self._epoch is not None:
-            self._replica.weights.note_epoch_end(self._epoch)
+            self._epoch.close()
 
     def reset(self) -> None:
         """Lightning's fetcher calls it at teardown."""
-        if self._epoch is not None:
-            self._epoch.close()
+        self.end_epoch()
         self._trainer.fit_loop._combined_loader.reset()
 
     def state(self) -> dict[str, Any]:
+        if self._loaded is not None:
+            return self._loaded[self._replica.courier.rank % len(self._loaded)]
         combined = self._trainer.fit_loop._combined_loader
         shards = [shards_of(loader) for loader in combined.flattened] if combined is not None else []
-        place = None if self._epoch is None or self._finished else self._epoch.state()
-        seeds = [None if each is None else each.seed for each in shards]
-        return {"epoch": self._number, "place": place, "seeds": seeds}
+        return {
+            "place": None if self._epoch is None else self._epoch.state(),
+            "seeds": [None if each is None else each.seed for each in shards],
+        }
 
-    def load(self, states: list[dict[str, Any]]) -> None:
-        """Lightning's loops have been restored by now."""
-        self._seeds_to_resume = states[0]["seeds"]
-        places = [state["place"] for state in states]
-        if None in places or not places[0]["position"]:
-            return
-        self._to_resume, loop = places, self._trainer.fit_loop
-        # A run that `max_steps` ended in mid-epoch has counted that epoch as over.
-        for progress in (loop.epoch_progress.current, loop.epoch_progress.total):
-            progress.ready = progress.started = states[0]["epoch"] + 1
-            progress.processed = progress.completed = states[0]["epoch"]
-        loop.restarting = True
+    def load(self, states: list[dict[str, Any]], reenters: bool) -> None:
+        """``reenters``: the next epoch to start is the one that ``states`` are from."""
+        self._loaded, self._reenters = states, reenters
 
     def _prepare(self, loader: Any) -> Any:
         loader = resized(loader, self._replica.config.batch_size_per_worker)
         self._replica.loader_batch_sizes.append(batch_size_of_loader(loader))
-        return sharded(loader, self._replica.courier) if wants_sharding(self._trainer) else loader
+        return sharded(loader, self._replica.courier, self._seed) if wants_sharding(self._trainer) else loader
 
     def _start_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         loop = self._trainer.fit_loop
         combined, progress = loop._combined_loader, loop.epoch_loop.batch_progress
         loaders = combined.flattened
-        for loader, seed in zip(loaders, self._seeds_to_resume, strict=False):
-            if seed is not None and (shards := shards_of(loader)) is not None:
-                shards.seed = seed
         exact = all(map(has_exact_length, loaders)) and math.isfinite(loop.max_batches)
-        if self._epoch is not None:
-            self._epoch.close()
         self._epoch = Epoch(self._replica, _Batches(combined), loaders, loop.max_batches if exact else None)
-        self._number, self._finished = self._trainer.current_epoch, False
-
-        places, self._to_resume = self._to_resume, None
-        if places is not None:
-            self._epoch.resume(places)
-            self._move_progress(progress, min(self._epoch.position, loop.max_batches - 1))
+        if self._loaded is not None:
+            self._resume(self._epoch, self._loaded, loaders)
+            self._loaded = None
         elif progress.current.ready:
-            self._finished = progress.is_last_batch or progress.current.ready >= loop.max_batches
             self._epoch.skip(progress.current.ready)
 
         fetcher.prefetch_batches = 0
@@ -110,9 +92,21 @@ class TrainingFeed:
         iter(fetcher)
         original(fetcher)
 
-    def _move_progress(self, progress: Any, position: int) -> None:
-        """On another number of workers the same place in the epoch has another index."""
-        assert self._epoch is not None
-        self._epoch.move_to(position)
+    def _resume(self, epoch: Epoch, states: list[dict[str, Any]], loaders: list[Any]) -> None:
+        for loader, seed in zip(loaders, states[0]["seeds"], strict=False):
+            if seed is not None and (shards := shards_of(loader)) is not None:
+                # Also for the loaders of later epochs, if they are reloaded.
+                shards.seed = self._seed = seed
+        places = [state["place"] for state in states]
+        if None in places:
+            return
+        if not self._reenters:
+            epoch.follow(places)
+            return
+        epoch.resume(places)
+        # On another number of workers the same place in the epoch has another index.
+        loop = self._trainer.fit_loop
+        progress = loop.epoch_loop.batch_progress
+        epoch.move_to(min(epoch.position, loop.max_batches - (not progress.is_last_batch)))
         for counter in ("ready", "started", "processed", "completed"):
-            setattr(progress.current, counter, position)
+            setattr(progress.current, counter, epoch.position)

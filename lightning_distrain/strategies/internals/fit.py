@@ -15,6 +15,7 @@ from lightning_distrain.strategies.collectives import Collectives
 from lightning_distrain.strategies.internals.feed import TrainingFeed
 from lightning_distrain.strategies.internals.logged import LoggedValues
 from lightning_distrain.strategies.internals.names import module_beside, patch
+from lightning_distrain.strategies.internals.resume import LoopPoint
 from lightning_distrain.training import random_state, state, worker_state
 from lightning_distrain.training.replica import Replica
 
@@ -28,12 +29,12 @@ class Fit:
         self.stopped_together = False
         self.step_has_no_loss = False
         self._trainer, self._collectives, self._undo = trainer, collectives, undo
-        self._random_before_validation: dict[str, Any] | None = None
         self._loaded: dict[str, Any] | None = None
-        undo.callback(setattr, self, "running", False)
 
         loop, signals = trainer.fit_loop.epoch_loop, trainer._signal_connector
         self._feed = TrainingFeed(trainer, replica, undo)
+        undo.callback(self._end)
+        self._point = LoopPoint(trainer, undo)
         self._logged = LoggedValues(trainer, loop._results, replica.courier, collectives, undo)
         self._requeue = signals._slurm_sigusr_handler_fn
         # Lightning's handlers and its check before each batch run collectives that the other workers may not be in.
@@ -45,6 +46,7 @@ class Fit:
         patch(undo, loop, "_get_monitor_value", self._agreed_monitor_value)
         patch(undo, loop.automatic_optimization, "run", self._run_step)
         patch(undo, loop.val_loop, "run", self._validate)
+        patch(undo, trainer.fit_loop, "on_save_checkpoint", self._without_drawing)
         patch(undo, trainer.fit_loop, "on_run_start", self._announce)
         patch(undo, trainer.fit_loop, "on_advance_end", self._end_epoch)
 
@@ -64,8 +66,7 @@ class Fit:
         return torch.zeros((), device=self.replica.courier.device)
 
     def state(self) -> dict[str, Any]:
-        random = self._random_before_validation or random_state.capture(self.replica.courier.device)
-        return worker_state.save(self.replica.courier, random=random, data=self._feed.state())
+        return worker_state.save(self.replica, data=self._feed.state(), loop=self._point.state())
 
     def load(self, checkpoint: Mapping[str, Any]) -> None:
         optimizers = self._trainer.optimizers
@@ -77,7 +78,20 @@ class Fit:
         if (saved := checkpoint.get(state.KEY)) is not None:
             state.check_format(saved)
             self._loaded = saved
-            self._feed.load([worker["data"] for worker in saved["workers"]])
+            workers = saved["workers"]
+            reenters = self._point.load(workers[self.replica.courier.rank % len(workers)]["loop"])
+            self._feed.load([worker["data"] for worker in workers], reenters)
+
+    def _end(self) -> None:
+        """A checkpoint may still be saved, after a test or anything else that draws random numbers."""
+        self.running = False
+        self._feed.end_epoch()
+        self.replica.random_to_save = random_state.capture(self.replica.courier.device)
+
+    def _without_drawing(self, original: Callable[[], Any]) -> Any:
+        """A stateful loader that is asked for its state may start an iterator, which draws a seed."""
+        with random_state.preserved():
+            return original()
 
     def _announce(self, original: Callable[[], None]) -> None:
         """Before the progress bar is drawn."""
@@ -95,11 +109,13 @@ class Fit:
 
     def _validate(self, original: Callable[[], Any]) -> Any:
         """Validation draws random numbers, and a resume may repeat or skip it. So training does not see its draws."""
-        with random_state.preserved(self.replica.courier.device) as self._random_before_validation:
+        replica, earlier = self.replica, self.replica.random_to_save
+        with random_state.preserved(replica.courier.device) as before:
+            replica.random_to_save = earlier or before
             try:
                 return original()
             finally:
-                self._random_before_validation = None
+                replica.random_to_save = earlier
 
     def _reset(self, original: Callable[[], None]) -> None:
         with warnings.catch_warnings():

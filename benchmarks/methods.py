@@ -1,0 +1,145 @@
+"""The reference jobs, and the ways of training them that are compared. Runs in a worker."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.utils.data import DataLoader, DistributedSampler
+
+from benchmarks.hosts import bytes_sent
+from lightning_distrain import DistrainStrategy, DistributedDataParallel
+from lightning_distrain.app.text import ByteTransformer, TextData
+from lightning_distrain.app.vision import ConvNet, FashionMNISTData
+
+WARMUP_STEPS = 30
+UNTIMED_STEPS = 3
+"""Both sides learn their bucket order in the first step, and torch's PowerSGD hook starts in the third."""
+
+SETTINGS: dict[str, dict[str, Any]] = {"distrain": {}, "distrain_compressed": {"gradient_compression": True}}
+
+
+@dataclass
+class Job:
+    model: type[ByteTransformer | ConvNet]
+    data: TextData | FashionMNISTData
+
+    @classmethod
+    def named(cls, name: str, fashion_mnist: str) -> "Job":
+        return cls(ByteTransformer, TextData()) if name == "text" else cls(ConvNet, FashionMNISTData(fashion_mnist))
+
+    def loader(self, seed: int) -> DataLoader[Any]:
+        """Every method gets the same samples in the same order."""
+        plain = self.data.train_dataloader()
+        sampler: DistributedSampler[Any] = DistributedSampler(plain.dataset, seed=seed, drop_last=True)
+        return DataLoader(plain.dataset, plain.batch_size, sampler=sampler, collate_fn=plain.collate_fn, drop_last=True)
+
+
+def loss_of(logits: Tensor, targets: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(logits.flatten(0, -2), targets.flatten())
+
+
+class Loop:
+    """A plain torch loop."""
+
+    def __init__(self, method: str, job: Job, seed: int, total_steps: int) -> None:
+        torch.manual_seed(seed)
+        self._job, self._module = job, job.model()
+        self._optimizer = self._module.make_optimizer()
+        self._model = self._wrap(method)
+        self._schedule = torch.optim.lr_scheduler.LambdaLR(
+            self._optimizer, lambda step: min(1, (step + 1) / WARMUP_STEPS) * max(0, 1 - step / total_steps)
+        )
+        self._batches = _endless(job.loader(seed))
+
+    def train(self, steps: int) -> None:
+        for inputs, targets in itertools.islice(self._batches, steps):
+            self._optimizer.zero_grad()
+            loss_of(self._model(inputs), targets).backward()
+            self._optimizer.step()
+            self._schedule.step()
+
+    def measure(self, steps: int) -> tuple[float, float]:
+        """Seconds and bytes for each step."""
+        meter = Meter()
+        self.train(steps)
+        return meter.read(steps)
+
+    @torch.no_grad()
+    def evaluate(self) -> dict[str, float]:
+        self._module.eval()
+        pairs = [(self._module(inputs), targets) for inputs, targets in self._job.data.val_dataloader()]
+        logits, targets = (torch.cat(parts) for parts in zip(*pairs, strict=True))
+        return {
+            "loss": float(loss_of(logits, targets)),
+            "accuracy": float((logits.argmax(-1) == targets).float().mean()),
+        }
+
+    def _wrap(self, method: str) -> nn.Module:
+        if method == "no_communication":
+            return self._module
+        if method in SETTINGS:
+            ours = DistributedDataParallel(self._module, SETTINGS[method])
+            ours.setup_optimizer(self._optimizer)
+            return ours
+        # With more than one bucket, the PowerSGD hook hangs on gloo.
+        stock = nn.parallel.DistributedDataParallel(self._module, bucket_cap_mb=1000 if method == "powersgd" else None)
+        if method == "fp16":
+            stock.register_comm_hook(None, default_hooks.fp16_compress_hook)
+        elif method == "powersgd":
+            state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
+            stock.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        return stock
+
+
+class TrainerRun(pl.Callback):
+    """``Trainer.fit`` with only ``strategy=`` changed. Each measurement is a short fit of its own."""
+
+    def __init__(self, method: str, job: Job) -> None:
+        self._method, self._job, self._module = method, job, job.model()
+
+    def measure(self, steps: int) -> tuple[float, float]:
+        self._steps = steps
+        pl.Trainer(
+            strategy=DistrainStrategy(SETTINGS[self._method]) if self._method in SETTINGS else self._method,
+            accelerator="cpu",
+            num_nodes=dist.get_world_size(),
+            max_steps=UNTIMED_STEPS + steps,
+            limit_val_batches=0,
+            callbacks=[self],
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        ).fit(self._module, self._job.data.train_dataloader())
+        return self._result
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: object) -> None:  # type: ignore[override]
+        if trainer.global_step == UNTIMED_STEPS:
+            self._meter = Meter()
+        elif trainer.global_step == trainer.max_steps:
+            self._result = self._meter.read(self._steps)
+
+
+class Meter:
+    """From a barrier to a barrier, so that it times the slowest worker."""
+
+    def __init__(self) -> None:
+        dist.barrier()
+        self._bytes, self._time = bytes_sent(), time.perf_counter()
+
+    def read(self, steps: int) -> tuple[float, float]:
+        dist.barrier()
+        return (time.perf_counter() - self._time) / steps, (bytes_sent() - self._bytes) / steps
+
+
+def _endless(loader: DataLoader[Any]) -> Iterator[Any]:
+    for epoch in itertools.count():
+        loader.sampler.set_epoch(epoch)  # type: ignore[attr-defined]
+        yield from loader

@@ -1,0 +1,62 @@
+"""One host's part of a benchmark. It gets its task as JSON, and worker 0 writes the result."""
+
+import gc
+import json
+import logging
+import random
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.methods import UNTIMED_STEPS, Job, Loop, TrainerRun
+from lightning_distrain import ParallelExecutor
+
+
+def measure_speed(job: Job, methods: list[str], rounds: int, steps: int) -> dict[str, list[tuple[float, float]]]:
+    """Many short rounds in shuffled order, so that the machine's moods fall on all methods alike."""
+    runs: dict[str, Loop | TrainerRun] = {}
+    for method in methods:
+        if method.startswith("trainer_"):
+            runs[method] = TrainerRun(method.removeprefix("trainer_"), job)
+        else:
+            runs[method] = loop = Loop(method, job, seed=0, total_steps=10 * rounds * steps)
+            loop.train(UNTIMED_STEPS)
+    # A full collection over all these models and imports would fall into one method's round.
+    gc.collect()
+    gc.freeze()
+    results: dict[str, list[tuple[float, float]]] = {method: [] for method in methods}
+    for index in range(rounds):
+        for method in random.Random(index).sample(methods, len(methods)):
+            if isinstance(run := runs[method], Loop):
+                run.train(1)  # Its weights have left the caches.
+            results[method].append(run.measure(steps))
+    return results
+
+
+def measure_quality(job: Job, methods: list[str], seeds: int, steps: int) -> dict[str, list[dict[str, float]]]:
+    results: dict[str, list[dict[str, float]]] = {method: [] for method in methods}
+    for seed in range(seeds):
+        for method in methods:
+            loop = Loop(method, job, seed, steps)
+            _, sent = loop.measure(steps)
+            results[method].append(loop.evaluate() | {"bytes": sent})
+    return results
+
+
+def main(task: dict[str, Any]) -> None:
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
+    executor = ParallelExecutor({"backend": "cpu"})
+    measure: Any = {"speed": measure_speed, "quality": measure_quality}[task["part"]]
+    result = measure(Job.named(task["job"], task["fashion_mnist"]), **task["arguments"])
+    executor.barrier()
+    if executor.is_master:
+        Path(task["output"]).write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))
