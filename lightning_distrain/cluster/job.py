@@ -10,6 +10,7 @@ import socket
 import sys
 import traceback
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from types import TracebackType
@@ -91,7 +92,8 @@ class Job:
             return free.pop()
         slack = _BACKEND_SLACK_SECONDS if backend == "gloo" else 0
         try:
-            group = dist.new_group(backend=backend, timeout=timedelta(seconds=timeout + slack))
+            with network.unhurried_threads() if backend == "gloo" else nullcontext():
+                group = dist.new_group(backend=backend, timeout=timedelta(seconds=timeout + slack))
         except RuntimeError as error:
             raise self._not_connected(error) from error
         self._groups.append(group)

@@ -1,11 +1,14 @@
-"""The sockets and interfaces that a job listens on."""
+"""The sockets, interfaces and threads that carry a job's traffic."""
 
 import errno
 import ipaddress
+import os
 import socket
 import struct
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from lightning_distrain.cluster.membership import Placement
 from lightning_distrain.errors import CommunicationError, ConfigurationError
@@ -62,3 +65,18 @@ def interface_of(address: str) -> str | None:
             if socket.inet_ntoa(reply[20:24]) == address:
                 return name
     return None
+
+
+@contextmanager
+def unhurried_threads() -> Iterator[None]:
+    """Threads that start inside do not preempt others when they wake (Linux's ``SCHED_BATCH``; their share is the same).
+
+    gloo's socket thread spins while another thread holds a connection's lock. On busy cores it often wakes by
+    preempting that very thread, and then spins for a whole time slice: a millisecond or more for each collective.
+    """
+    with ExitStack() as undo:
+        with suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield

@@ -14,6 +14,7 @@ from lightning_distrain.errors import CommunicationError
 # Signal handlers, Ctrl-C among them, run only between the slices of a wait.
 _SLICE = timedelta(seconds=0.2)
 _POST_AFTER_SECONDS = 5.0
+_DIRECT_GATHER_BYTES = 1 << 20
 
 
 @dataclass
@@ -58,10 +59,18 @@ class Channel:
         return self._start(label, tensor, sent, "all_reduce", tensor, op=op)
 
     def all_gather(self, rows: Tensor, tensor: Tensor, label: str) -> Transfer:
-        """Fills ``rows[rank]`` with each worker's ``tensor``."""
-        if self.size == 1:
-            rows[0].copy_(tensor)
-        return self._start(label, tensor, tensor.nbytes * (self.size - 1), "all_gather", list(rows), tensor)
+        """Fills ``rows[rank]`` with each worker's ``tensor``, which has one dimension."""
+        sent = tensor.nbytes * (self.size - 1)
+        if not tensor.is_cpu and self.size > 1:
+            return self._start(label, tensor, sent, "all_gather", list(rows), tensor)
+        # gloo's all-gather goes round a ring, and through a temporary. Sending to each peer directly takes one hop.
+        if self.size <= 2:
+            rows[self.rank].copy_(tensor)
+            lengths = [0 if rank == self.rank else len(tensor) for rank in range(self.size)]
+            return self._start(label, tensor, sent, "all_to_all_single", rows[-1 - self.rank], tensor, lengths, lengths)
+        if sent <= _DIRECT_GATHER_BYTES:
+            return self._start(label, tensor, sent, "all_to_all_single", rows, tensor.repeat(self.size, 1))
+        return self._start(label, tensor, sent, "all_gather", list(rows), tensor)
 
     def broadcast(self, tensor: Tensor, source: int, label: str) -> Transfer:
         sent = tensor.nbytes * (self.size - 1) if self.rank == source else 0

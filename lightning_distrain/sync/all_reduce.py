@@ -1,6 +1,5 @@
 """The weighted mean of named tensors over all workers, sent bucket by bucket as the tensors become ready."""
 
-import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -27,8 +26,9 @@ class AllReduce:
         self.feedback = ErrorFeedback()
         self.compressor = compressor
         self.order: dict[str, int] = {}
-        """The order in which worker 0's tensors were first ready. It decides how sums are rounded, so it is saved."""
-        self.unit = 1.0
+        """The order in which worker 0's tensors were first ready."""
+        self.unit = 0.0
+        """The last total weight. Like ``order`` it decides how sums are rounded, so checkpoints store both."""
         self.repeated: set[str] = set()
         """Names that this worker has offered twice in one exchange. Their buckets wait until the end."""
         self.raw_bytes = 0
@@ -37,7 +37,8 @@ class AllReduce:
         self._sparse: set[str] = set()
         self._plans: dict[tuple[str, ...], list[Bucket]] = {}
 
-    def restore(self, order: Iterable[str], compressor: Compressor | None) -> None:
+    def restore(self, order: Iterable[str], unit: float, compressor: Compressor | None) -> None:
+        self.unit = unit
         self.order = {name: index for index, name in enumerate(order)}
         self.compressor = compressor
         self._plans.clear()
@@ -147,10 +148,9 @@ class Exchange:
         if not (self._dense or self._sparse):
             return
 
-        # A power of two, so that its value changes no rounding and a resume need not know it.
-        self._sync.unit = 2.0 ** math.ceil(math.log2(sum(self._weights)))
+        self._sync.unit = sum(self._weights)
+        self._inputs.unit = self._inputs.unit or self._sync.unit
         if self._plan is None:
-            self._inputs.unit = self._sync.unit
             self._plan = self._sync.make_plan(self._likes, reports[0].get("arrivals", ()), self._sparse)
         self._sync.note_sparse(self._sparse)
 
@@ -181,19 +181,18 @@ class Exchange:
         ring_share = 2 * (courier.world_size - 1) / courier.world_size
         self._sync.raw_bytes += round(dense_bytes * ring_share)
 
-    def read(self, destination: Callable[[str], Tensor]) -> dict[str, Tensor]:
-        """The means of the names that any worker offered, dense ones in ``destination(name)``. Stages residuals."""
+    def read(self, spare: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """The means of the names that any worker offered; ``spare(name)`` is memory for one. Stages residuals."""
         means = dict(self._sparse_means)
         for bucket in self._started:
             finite = bucket.is_finite()
             for name in bucket.likes:
                 if name not in self._dense:
                     continue
-                means[name] = out = destination(name)
                 if not finite:
-                    out.fill_(torch.nan)
+                    means[name] = spare(name).fill_(torch.nan)
                     continue
-                bucket.read(name, out, self._weights, self._multiplier)
+                means[name] = bucket.read(name, spare, self._weights, self._multiplier)
                 if name in bucket.residuals:
                     self._sync.feedback.stage(name, bucket.residuals[name])
             bucket.residuals = {}

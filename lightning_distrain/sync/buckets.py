@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ class Inputs:
 
     weight: float
     unit: float = 1.0
-    """An agreed constant near the total weight, which is not known when the first bucket leaves."""
+    """The previous exchange's total weight. This one's is not known when the first bucket leaves."""
     offers: dict[str, Offer] = field(default_factory=dict)
 
 
@@ -57,21 +57,19 @@ class Bucket(ABC):
         return True
 
     @abstractmethod
-    def read(self, name: str, out: Tensor, weights: list[float], multiplier: float) -> None:
-        """Writes ``multiplier`` times the weighted mean into ``out``."""
+    def read(self, name: str, spare: Callable[[str], Tensor], weights: list[float], multiplier: float) -> Tensor:
+        """``multiplier`` times the weighted mean, once. ``spare(name)`` is memory for it, in the right layout."""
 
 
 class DenseBucket(Bucket):
-    def __init__(self, likes: Mapping[str, Tensor], channel: Channel, feedback: ErrorFeedback) -> None:
-        super().__init__(likes, channel, feedback)
-        sizes = [like.numel() for like in likes.values()]
-        self._buffer = next(iter(likes.values())).new_empty(sum(sizes))
-        slots = self._buffer.split(sizes)
-        self._slots = {name: slot.view(like.shape) for (name, like), slot in zip(likes.items(), slots, strict=True)}
-        self._unit = 1.0
+    """Each exchange has a new buffer, whose parts are handed out as the results. That saves copying them back."""
 
     def start(self, inputs: Inputs) -> None:
         self._unit, self.residuals = inputs.unit, {}
+        sizes = [like.numel() for like in self.likes.values()]
+        buffer = next(iter(self.likes.values())).new_empty(sum(sizes))
+        parts = zip(self.likes.items(), buffer.split(sizes), strict=True)
+        self._slots = {name: part.view(like.shape) for (name, like), part in parts}
         share = inputs.weight / inputs.unit
         for name, slot in self._slots.items():
             offer = inputs.offers.get(name)
@@ -83,10 +81,13 @@ class DenseBucket(Bucket):
             if share and (residual := self._feedback.current(name)) is not None:
                 slot.add_(residual, alpha=share)
                 self.residuals[name] = None
-        self._transfer = self._channel.all_reduce(self._buffer, LABEL)
+        self._transfer = self._channel.all_reduce(buffer, LABEL)
 
-    def read(self, name: str, out: Tensor, weights: list[float], multiplier: float) -> None:
-        torch.mul(self._slots[name], multiplier * self._unit / sum(weights), out=out)
+    def read(self, name: str, spare: Callable[[str], Tensor], weights: list[float], multiplier: float) -> Tensor:
+        slot, factor = self._slots.pop(name), multiplier * self._unit / sum(weights)
+        if not self.likes[name].is_contiguous():
+            return torch.mul(slot, factor, out=spare(name))
+        return slot if factor == 1 else slot.mul_(factor)
 
 
 class EncodedBucket(Bucket):
@@ -100,13 +101,13 @@ class EncodedBucket(Bucket):
         self._index = {name: index for index, name in enumerate(likes)}
         self._first_lengths: list[int] | None = None
 
-    def read(self, name: str, out: Tensor, weights: list[float], multiplier: float) -> None:
+    def read(self, name: str, spare: Callable[[str], Tensor], weights: list[float], multiplier: float) -> Tensor:
+        out = spare(name)
         direct = out.is_contiguous() and out.dtype == working_dtype(out.dtype)
         total = out.zero_() if direct else out.new_zeros(out.shape, dtype=working_dtype(out.dtype))
         for payload, weight in self._received(self._index[name], weights):
             self._compressor.add_decoded(payload, total, multiplier * weight / sum(weights))
-        if not direct:
-            out.copy_(total)
+        return out if direct else out.copy_(total)
 
     @abstractmethod
     def _received(self, index: int, weights: list[float]) -> list[tuple[Tensor, float]]:

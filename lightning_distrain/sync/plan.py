@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 # Enough buckets that transfer starts early in backward, few enough that their latency does not count.
-_TARGET_BUCKETS = 8
+_TARGET_BUCKETS = 4
 _SMALLEST_BUCKET_BYTES = 1 << 20
 _LARGEST_BUCKET_BYTES = 25 << 20
 

@@ -100,7 +100,7 @@ class Lane:
             self.local.end_local_pass(self.active, self._pass.weight, self._pass.factor)
             self.is_averaged &= not self.active or self._pass.weight is None
             return
-        self.local.end_exchanged_pass(self.active, exchange.read(self._destination))
+        self.local.end_exchanged_pass(self.active, exchange.read(self._spare))
         self.is_averaged = True
         if self.optimizer is None:
             self.local.close_window()
@@ -121,7 +121,7 @@ class Lane:
         self.micro_batch = 0
         self.is_averaged = False
 
-    def _destination(self, name: str) -> Tensor:
+    def _spare(self, name: str) -> Tensor:
         """The pass's own gradient has been sent, so its memory can take the result."""
         grad = self.active[name].grad
         return torch.empty_like(self.active[name]) if grad is None or grad.is_sparse or grad.requires_grad else grad

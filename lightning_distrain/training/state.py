@@ -38,6 +38,7 @@ def replicated_state(update: Update) -> dict[str, Any]:
         "skipped": update.skipped,
         "compressor": None if sync.compressor is None else describe_compressor(sync.compressor),
         "order": list(sync.order),
+        "total_weight": sync.unit,
     }
 
 
@@ -69,7 +70,7 @@ def restore(update: Update, state: Mapping[str, Any], config: DistributedConfig,
     residuals, held = _placed(own["residuals"], lane.parameters), _placed(own["held"], lane.parameters)
 
     lane.close_window(applied=False)
-    lane.sync.restore(state["order"], compressor)
+    lane.sync.restore(state["order"], state["total_weight"], compressor)
     lane.sync.feedback.load(residuals)
     lane.local.held, lane.local.held_weight = held, own["held_weight"]
     lane.micro_batch = own["micro_batch"]

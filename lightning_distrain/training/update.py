@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from lightning_distrain.comm.courier import Courier
-from lightning_distrain.compression import working_dtype
 from lightning_distrain.config import DistributedConfig, rate_multiplier
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
@@ -126,8 +125,7 @@ class Update:
         gradients = self.gradients()
         if not gradients:
             return False
-        values = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
-        norm = float(torch.nn.utils.get_total_norm([value.to(working_dtype(value.dtype)) for value in values]))
+        norm = float(torch.nn.utils.get_total_norm(list(map(_values_for_norm, gradients))))
         if not math.isfinite(norm):
             return False
         if (limit := self._config.max_grad_norm) is not None:
@@ -192,3 +190,8 @@ class Update:
                 "so it does not work with compression or gradient accumulation.",
                 on_all_workers=True,
             )
+
+
+def _values_for_norm(grad: Tensor) -> Tensor:
+    values = grad.coalesce().values() if grad.is_sparse else grad
+    return values if values.itemsize >= 4 else values.float()
