@@ -6,14 +6,14 @@ from functools import partial
 
 import pytest
 import torch
+import toy
+from harness import messages, run_alone, run_workers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
-
-import toy
-from harness import messages, run_alone, run_workers
-from lightning_distrain import DistributedDataParallel
 from toy import FRONT_ENDS, assert_identical, assert_match, combined, data, one_process, rank, train
+
+from lightning_distrain import DistributedDataParallel
 
 COMPRESSION = [{}, {"compression_threshold": 1e-300}]  # The second takes the encoded path and loses nothing.
 both_paths = pytest.mark.parametrize("settings", COMPRESSION, ids=["dense", "encoded"])

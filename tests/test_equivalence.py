@@ -4,10 +4,9 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
-
 import toy
 from harness import run_workers
+from torch.utils.data import DataLoader
 from toy import FRONT_ENDS, assert_identical, assert_match, combined, data, one_process, train
 
 each_front_end = pytest.mark.parametrize("front_end", FRONT_ENDS)

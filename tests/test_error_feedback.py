@@ -4,14 +4,14 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
-
 import toy
 from harness import messages, run_workers
+from torch.utils.data import DataLoader
+from toy import FRONT_ENDS, assert_match, data, train
+
 from lightning_distrain import Compressor, DistributedDataParallel
 from lightning_distrain.compression.quantize import QuantizeCompressor
 from lightning_distrain.compression.threshold import ThresholdCompressor
-from toy import FRONT_ENDS, assert_match, data, train
 
 
 class EveryOther(Compressor):

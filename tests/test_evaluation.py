@@ -6,14 +6,13 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
+import toy
+from harness import messages, run_workers
 from lightning.pytorch.callbacks import BasePredictionWriter, EarlyStopping, ModelCheckpoint
 from torch.utils.data import DataLoader
 from torchmetrics import CatMetric, MeanMetric
 from torchmetrics.classification import MulticlassAUROC
 from torchmetrics.retrieval import RetrievalMAP
-
-import toy
-from harness import messages, run_workers
 from toy import rank
 
 

@@ -4,8 +4,8 @@ import time
 
 import pytest
 import torch
-
 from harness import Raised, messages, outcomes, run_alone, run_workers, torchrun_variables
+
 from lightning_distrain import ParallelExecutor
 
 SIZES = [1, 5000]  # One travels inside the opening message, the other after it.

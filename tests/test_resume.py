@@ -9,15 +9,15 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
+import toy
+from harness import messages, run_alone, run_workers
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
-
-import toy
-from harness import messages, run_alone, run_workers
-from lightning_distrain import DistributedDataParallel
 from toy import assert_identical, assert_match, data, rank
+
+from lightning_distrain import DistributedDataParallel
 
 SETTINGS = {"gradient_compression": True, "warmup_steps": 9, "lr_scaling": "sqrt", "max_grad_norm": 2}
 STEPS = 14

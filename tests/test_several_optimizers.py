@@ -7,14 +7,14 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
+import toy
+from harness import messages, run_workers
 from lightning.pytorch.callbacks import BaseFinetuning
 from torch import nn
 from torch.utils.data import DataLoader
-
-import toy
-from harness import messages, run_workers
-from lightning_distrain import DistributedDataParallel
 from toy import FRONT_ENDS, assert_identical, assert_match, combined, data, one_process, rank
+
+from lightning_distrain import DistributedDataParallel
 
 CLIP, WARMUP = 0.4, 3
 

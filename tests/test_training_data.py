@@ -4,11 +4,10 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset
-from torchmetrics import SumMetric
-
 import toy
 from harness import messages, run_workers
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset
+from torchmetrics import SumMetric
 from toy import FRONT_ENDS, assert_identical, assert_match, combined, data, one_process, rank, train
 
 each_front_end = pytest.mark.parametrize("front_end", FRONT_ENDS)

@@ -6,6 +6,8 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
+import toy
+from harness import messages, run_workers
 from lightning.fabric.plugins import MixedPrecision as FabricMixedPrecision
 from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.loggers import CSVLogger
@@ -13,11 +15,9 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
-
-import toy
-from harness import messages, run_workers
-from lightning_distrain import DistributedDataParallel
 from toy import FRONT_ENDS, assert_identical, assert_match, combined, data, one_process, rank, train
+
+from lightning_distrain import DistributedDataParallel
 
 SCHEDULERS = {
     "step": (partial(lr_scheduler.StepLR, step_size=1, gamma=0.5), "epoch"),

@@ -1,26 +1,31 @@
 """From Hydra's config to objects, with a clear error for each mistake."""
 
 import inspect
+import pydoc
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import lightning.pytorch as pl
 from hydra import compose, initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
-from hydra.utils import get_object, instantiate
+from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_distrain.cluster.membership import Request, place
 from lightning_distrain.config import DistributedConfig, resolve_config
 from lightning_distrain.errors import ConfigurationError, DistrainError
-from lightning_distrain.parsing import check_keys, suggest
+from lightning_distrain.parsing import check_keys, parse_count, suggest
 
 Built = TypeVar("Built")
 _DEFAULT_WORKERS = 2
 _TOP_KEYS = ("distributed", "model", "data", "trainer", "seed", "resume_from")
 _TRAINER_KEYS = [name for name in inspect.signature(pl.Trainer).parameters if name != "strategy"]
+_DATA_OF_MODEL = {"text": "text", "vision": "fashion_mnist"}
+_NAME = re.compile(r"[\w-]+")
 _GROUPS = ("distributed", "distributed/compressor", "model", "data", "trainer")
 
 
@@ -31,7 +36,7 @@ def check_overrides(arguments: list[str], config_module: str) -> None:
     overrides = [argument.partition("=")[::2] for argument in arguments if "=" in argument]
     with initialize_config_module(config_module, version_base="1.3"):
         loader = GlobalHydra.instance().config_loader()
-        choices = [(key, value) for key, value in overrides if key.lstrip("+") in _GROUPS and value.isidentifier()]
+        choices = [(key, value) for key, value in overrides if key.lstrip("+") in _GROUPS and _NAME.fullmatch(value)]
         for key, value in choices:
             options = loader.get_group_options(key.lstrip("+"))
             if value not in (*options, "null"):
@@ -40,7 +45,7 @@ def check_overrides(arguments: list[str], config_module: str) -> None:
             known = list(_dotted_keys(compose("config", [f"{key}={value}" for key, value in choices])))
         except HydraException:
             return
-    swept = {key for key, value in overrides if key in _GROUPS and not value.isidentifier()}
+    swept = {key for key, value in overrides if key in _GROUPS and not _NAME.fullmatch(value)}
     for key, _ in overrides:
         group, _, name = key.partition(".")
         is_hydras = key.startswith(("+", "~", "hydra")) or "@" in key
@@ -62,11 +67,20 @@ def check_job(cfg: DictConfig) -> None:
     check_keys(cfg, _TOP_KEYS, "The config")
     if missing := explained("config", lambda: sorted(OmegaConf.missing_keys(cfg))):
         raise ConfigurationError(f"{missing[0]} needs a value.")
+    choices = HydraConfig.get().runtime.choices
+    model, data = choices.get("model"), choices.get("data")
+    if model in _DATA_OF_MODEL and data in _DATA_OF_MODEL.values() and data != _DATA_OF_MODEL[model]:
+        raise ConfigurationError(
+            f"model={model} goes with data={_DATA_OF_MODEL[model]}, not data={data}. Set both of them."
+        )
 
 
 def trainer_options(cfg: DictConfig) -> dict[str, Any]:
     check_keys(cfg.trainer, _TRAINER_KEYS, "trainer")
     options: dict[str, Any] = explained("trainer", lambda: instantiate(cfg.trainer, _convert_="all"))
+    for name in ("max_steps", "max_epochs"):
+        if options.get(name) not in (None, -1):
+            options[name] = parse_count(f"trainer.{name}", options[name])
     return options
 
 
@@ -86,7 +100,13 @@ def build(cfg: DictConfig, group: str, kind: type[Built]) -> Built:
     node = cfg[group]
     if not isinstance(node, DictConfig) or "_target_" not in node:
         raise ConfigurationError(f"{group} needs a _target_: the class or function that makes it.")
-    parameters = inspect.signature(explained(group, lambda: get_object(node._target_))).parameters
+    try:
+        target: Any = pydoc.locate(str(node._target_))
+    except pydoc.ErrorDuringImport as error:
+        raise error.value or error from None
+    if not callable(target):
+        raise ConfigurationError(f"{group}._target_={node._target_} names no class or function that can be imported.")
+    parameters = inspect.signature(target).parameters
     if not any(entry.kind is entry.VAR_KEYWORD for entry in parameters.values()):
         check_keys([key for key in node if not str(key).startswith("_")], parameters, f"{group} ({node._target_})")
     # Plain containers: a DictConfig among the hyperparameters would stop a checkpoint from loading with weights_only.

@@ -1,6 +1,7 @@
 """Makes the strategies known to Lightning, under both of its import names."""
 
 import sys
+from importlib import import_module
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
@@ -33,7 +34,7 @@ def _register_with_standalone(package: Any) -> None:
     """It is a copy of the same code with classes of its own, whose isinstance checks a virtual subclass passes."""
     package.strategies.DDPStrategy.register(DistrainStrategy)
     package.strategies.StrategyRegistry.register(NAME, DistrainStrategy, description=_DESCRIPTION, override=True)
-    package.plugins.environments.ClusterEnvironment.register(DistrainEnvironment)
+    import_module(f"{_STANDALONE}.plugins.environments").ClusterEnvironment.register(DistrainEnvironment)
 
 
 class _RegisterOnImport(MetaPathFinder):

@@ -1,0 +1,213 @@
+"""``distrain-train``."""
+
+import csv
+import gzip
+import logging
+import re
+import struct
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+import toy
+from harness import ROOT, free_port, outcomes, run_program
+
+from lightning_distrain.app import train
+from lightning_distrain.app.text import TextData
+from lightning_distrain.app.vision import FashionMNISTData
+
+SMALL = ["model.layers=1", "model.width=64", "trainer.enable_progress_bar=false"]
+TEXT = "def grüße():\n    return 1\n" * 40
+
+
+def figure(output, name):
+    return re.search(rf"^{name} +(.*)$", output, re.MULTILINE)[1]
+
+
+def test_the_main_job_cut_short(tmp_path):
+    output = run_program("distrain-train", "trainer.max_steps=40", cwd=tmp_path)
+    assert "2 on 1 host" in output
+    assert "40/" in output, "the progress bar"
+    assert float(figure(output, "val_loss")) < 3.5
+    assert float(re.search(r"\((.*)x fewer", figure(output, "bytes saved"))[1]) > 12
+    (folder,) = tmp_path.glob("outputs/*/*")
+    assert Path(figure(output, "checkpoint")) == folder / "checkpoints" / "final.ckpt"
+    checkpoint = torch.load(figure(output, "checkpoint"), weights_only=True)
+    assert [bool(each["residuals"]) for each in checkpoint["optimizer_states"][0]["distrain"]["workers"]] == [True] * 2
+    assert [row["step"] for row in csv.DictReader((folder / "metrics.csv").read_text().splitlines())][:2] == ["9", "19"]
+
+
+def test_a_sweep_over_the_number_of_workers(tmp_path):
+    arguments = ["-m", "distributed.num_workers=1,2", "trainer.max_steps=3", 'hydra.sweep.dir="a sweep, ü"', *SMALL]
+    output = run_program("distrain-train", *arguments, cwd=tmp_path)
+    assert re.findall(r"workers +(\d) on", output) == ["1", "2"]
+    assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["a sweep, ü"]
+    for number, workers in enumerate([1, 2]):
+        assert (
+            len(torch.load(tmp_path / f"a sweep, ü/{number}/checkpoints/final.ckpt")["distrain"]["workers"]) == workers
+        )
+
+
+OWN_MODULE = """
+import lightning as L, toy
+from torch.utils.data import DataLoader
+
+class Data(L.LightningDataModule):
+    def __init__(self, size):
+        super().__init__()
+        self.size = size
+
+    def train_dataloader(self):
+        return DataLoader(toy.data(self.size), 2)
+"""
+
+
+def test_a_users_own_module_and_data_under_torchrun_in_one_folder(tmp_path):
+    (tmp_path / "mine.py").write_text(OWN_MODULE)
+    torchrun = [
+        "torchrun",
+        "--nproc-per-node=3",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+        "--no-python",
+    ]
+    own = ["model=custom", "model._target_=toy.Module", "data=custom", "data._target_=mine.Data", "+data.size=24"]
+    settings = ["distributed.gradient_compression=false", "distributed.warmup_steps=0", "trainer.max_steps=8"]
+    run_program(*torchrun, "distrain-train", *own, *settings, cwd=tmp_path)
+    (folder,) = tmp_path.glob("outputs/*/*")
+    saved = torch.load(folder / "checkpoints/final.ckpt")["state_dict"]
+    weights = {name.removeprefix("net."): tensor for name, tensor in saved.items()}
+    toy.assert_match([weights], toy.one_process(toy.combined(toy.data(), 6)))
+
+
+def in_process(*arguments):
+    """The exit status and the output of ``distrain-train``, without the seconds that a fresh interpreter takes."""
+    sys.argv = ["distrain-train", *map(str, arguments)]
+    with open("output", "w") as sys.stdout:
+        sys.stderr, status = sys.stdout, 0
+        try:
+            train.main()
+        except SystemExit as stop:
+            status = stop.code
+        logging.shutdown()
+    sys.stdout = sys.stderr = sys.__stderr__
+    return status, Path("output").read_text()
+
+
+def run_in_process(*arguments):
+    (result,) = outcomes(1, in_process, *arguments, variables=[{}])
+    assert isinstance(result, tuple), result
+    return result
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["distributed.num_worker=2"], "Did you mean 'distributed.num_workers'"),
+        (["+distributed.num_worker=2"], "Did you mean 'num_workers'"),
+        (["+trainer.max_step=2"], "Did you mean 'max_steps'"),
+        (["trainer.fast_dev_run=true"], "Add it as +trainer.fast_dev_run"),
+        (["+model.widht=2"], "Did you mean 'width'"),
+        (["+sed=2"], "Did you mean 'seed'"),
+        (["data=fashion-mnist"], "Did you mean 'fashion_mnist'"),
+        (["distributed.lr_scaling=sqr"], "Did you mean 'sqrt'"),
+        (["distributed.num_workers=0"], "num_workers must be a whole number, 1 or more"),
+        (["distributed.max_grad_norm=nan"], "max_grad_norm must be a finite number"),
+        (["distributed.backend=gpu"], "needs CUDA devices"),
+        (["distributed.gradient_compression=false", "distributed.compression_threshold=1e-3"], "Remove one"),
+        (["distributed/compressor=threshold"], "distributed.compressor.threshold needs a value"),
+        (["distributed.max_grad_norm=1", "trainer.gradient_clip_val=1"], "Clipping is set twice"),
+        (["distributed.num_workers=3", "trainer.devices=2"], "num_workers=3, devices=2"),
+        (["trainer.precision=12"], "Precision 12 is invalid"),
+        (["trainer.max_steps=0"], "trainer.max_steps"),
+        (["model.lr=-1"], "model.lr must be a finite number above 0"),
+        (["model=custom"], "model._target_ needs a value"),
+        (["model._target_=nowhere.Net"], "nowhere"),
+        (["data.path=nowhere"], "data.path=nowhere does not exist"),
+        (["data=fashion_mnist", "model=vision", "data.path=nowhere"], "data.path=nowhere is not a folder"),
+        (["model=vision"], "model=vision goes with data=fashion_mnist"),
+        (["resume_from=nowhere.ckpt"], "resume_from=nowhere.ckpt is not a file"),
+    ],
+)
+def test_bad_input_gets_one_clear_message(arguments, message):
+    status, output = run_in_process(*arguments)
+    assert status == 1
+    assert message in output
+    assert output.count("Error") == 1, output
+    assert "Traceback" not in output
+
+
+def test_a_compressor_from_the_config_group_and_a_resume(tmp_path):
+    (tmp_path / "my text.txt").write_text(TEXT)
+    arguments = [*SMALL, "distributed.num_workers=1", f"data.path='{tmp_path}/my text.txt'", "data.context=8"]
+    arguments += ["distributed/compressor=quantize", "distributed.compressor.bits=4", "trainer.max_steps=6"]
+    every_step = "+trainer.callbacks=[{_target_:lightning.pytorch.callbacks.ModelCheckpoint,every_n_train_steps:4}]"
+    _, whole = run_in_process(*arguments, every_step, f"hydra.run.dir={tmp_path}/whole")
+    assert "quantize(bits=4)" in whole
+    (middle,) = (tmp_path / "whole").rglob("*step=4.ckpt")
+    _, resumed = run_in_process(*arguments, f"resume_from='{middle}'", f"hydra.run.dir={tmp_path}/resumed")
+    toy.assert_identical([torch.load(figure(output, "checkpoint"))["state_dict"] for output in (whole, resumed)])
+
+
+def write_idx(folder, rename=lambda name: name + ".gz", pack=gzip.compress):
+    """Each image is as bright as its label."""
+    labels = bytes(range(10)) * 13
+    images = b"".join(bytes([25 * label]) * 784 for label in labels)
+    for split in ("train", "t10k"):
+        (folder / rename(f"{split}-images-idx3-ubyte")).write_bytes(
+            pack(struct.pack(">4I", 0x803, 130, 28, 28) + images)
+        )
+        (folder / rename(f"{split}-labels-idx1-ubyte")).write_bytes(pack(struct.pack(">2I", 0x801, 130) + labels))
+
+
+def test_the_vision_job(tmp_path):
+    write_idx(tmp_path)
+    arguments = ["model=vision", "data=fashion_mnist", f"data.path={tmp_path}", "distributed.num_workers=1"]
+    status, output = run_in_process(*arguments, "trainer.max_steps=40", "trainer.enable_progress_bar=false")
+    assert status == 0
+    assert float(figure(output, "val_loss")) < 1.8
+
+
+def test_idx_files_unpacked_and_renamed_or_cut_short(tmp_path):
+    write_idx(tmp_path, lambda name: name.replace("-idx", ".idx").upper(), bytes)
+    image, label = FashionMNISTData(tmp_path).training_set[3]
+    assert (image.unique().tolist(), int(label)) == ([75], 3)
+    file = tmp_path / "T10K-IMAGES.IDX3-UBYTE"
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(ValueError, match="is not a whole IDX file"):
+        FashionMNISTData(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_text_is_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    (tmp_path / "saved").mkdir()
+    (tmp_path / "clean.txt").write_text(TEXT, "utf-8")
+    (tmp_path / "saved" / "NOTES.TXT").write_text(TEXT, encoding, newline=newline)
+    clean, saved = TextData(tmp_path / "clean.txt"), TextData(tmp_path / "saved")
+    assert torch.equal(saved.training_set.tensors[0], clean.training_set.tensors[0])
+
+
+def test_too_little_and_too_much_text(tmp_path):
+    file = tmp_path / "text.txt"
+    file.write_text("short")
+    with pytest.raises(ValueError, match="5 bytes of text, and 130 are needed"):
+        TextData(file)
+    with open(file, "ab") as sparse:
+        sparse.truncate(2**31)
+    with pytest.raises(ValueError, match="the limit is"):
+        TextData(file)
+
+
+def test_the_wheel_has_every_module_and_config(tmp_path):
+    sources = [ROOT / name for name in ("pyproject.toml", "README.md", "lightning_distrain", "conf")]
+    subprocess.run(["cp", "-r", *sources, tmp_path], check=True)
+    build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
+    run_program(sys.executable, "-c", build, cwd=tmp_path)
+    (wheel,) = tmp_path.glob("dist/*.whl")
+    modules = {path.relative_to(ROOT).as_posix() for path in (ROOT / "lightning_distrain").rglob("*.py")}
+    configs = {f"lightning_distrain/{path.relative_to(ROOT).as_posix()}" for path in (ROOT / "conf").rglob("*.yaml")}
+    assert modules | configs <= set(zipfile.ZipFile(wheel).namelist())

@@ -1,0 +1,68 @@
+"""The same answers on GPUs. With one GPU, the workers share it over gloo."""
+
+from functools import partial
+
+import pytest
+import torch
+import toy
+from harness import run_workers, torchrun_variables
+from test_error_feedback import simulate
+from torch.utils.data import DataLoader
+
+from lightning_distrain import ParallelExecutor
+from lightning_distrain.compression.quantize import QuantizeCompressor
+from lightning_distrain.compression.threshold import ThresholdCompressor
+
+pytestmark = pytest.mark.cuda
+
+
+def on_gpus(function, backend, *args):
+    if torch.cuda.device_count() >= 2:
+        return run_workers(2, function, backend, *args)
+    if backend != "gloo":
+        pytest.skip("NCCL needs a GPU for each worker")
+    as_hosts = [
+        variables | {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "GROUP_RANK": rank}
+        for rank, variables in enumerate(torchrun_variables(2))
+    ]
+    return run_workers(2, function, backend, *args, variables=as_hosts)
+
+
+def fit(backend, settings, precision=None):
+    dtype = torch.float32 if precision else torch.float64
+    module = toy.Module(toy.network(dtype))
+    trainer = toy.trainer(settings | {"backend": backend}, accelerator="cuda", max_epochs=2, precision=precision)
+    trainer.fit(module, DataLoader(toy.data(21, dtype), 2))
+    trainer.save_checkpoint("gpu.ckpt")
+    return toy.weights(module)
+
+
+each_backend = pytest.mark.parametrize("backend", ["gloo", "nccl", "mixed"])
+
+
+@each_backend
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-9), ("16-mixed", 0.02)])
+def test_equals_one_process(backend, precision, tolerance):
+    results = on_gpus(fit, backend, {"max_grad_norm": 0.3, "gradient_accumulation_steps": 2}, precision)
+    dtype = results[0]["0.bias"].dtype
+    expected = toy.one_process(toy.combined(toy.data(21, dtype), 8), toy.network(dtype), clip=0.3)
+    toy.assert_match(results, expected, tolerance)
+
+
+@each_backend
+@pytest.mark.parametrize("compressor", [QuantizeCompressor(), ThresholdCompressor(0.05)], ids=repr)
+def test_compression_equals_its_simulation(backend, compressor):
+    toy.assert_match(on_gpus(fit, backend, {"compressor": compressor}), simulate(compressor, 21, 2, 1), 1e-6)
+
+
+def collectives(backend):
+    executor = ParallelExecutor({"backend": backend} | ({"device_ids": [0]} if torch.cuda.device_count() < 2 else {}))
+    full = partial(torch.full, fill_value=executor.rank + 1.0, device=executor.device)
+    handles = [executor.all_reduce(full((size,)), async_op=True) for size in (1, 9000)]
+    gathered = executor.all_gather(full((9000 * (executor.rank + 1),)))
+    return [float(handle.wait().mean()) for handle in handles] + [float(part.sum()) for part in gathered]
+
+
+@each_backend
+def test_the_executor(backend):
+    assert on_gpus(collectives, backend) == [[3, 3, 9000, 36000]] * 2

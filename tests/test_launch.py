@@ -1,0 +1,151 @@
+"""Real scripts under each launcher give the weights of one process."""
+
+import json
+import shutil
+import socket
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import toy
+from harness import ROOT, Program, free_port, outcomes, run_program, run_workers
+
+from benchmarks import hosts
+
+SCRIPTS = Path(__file__).parent / "scripts"
+needs_hosts = pytest.mark.skipif(hosts.unavailable() is not None, reason=str(hosts.unavailable()))
+
+
+def job(front_end, *options, **settings):
+    return [SCRIPTS / "job.py", front_end, f"settings={json.dumps(settings)}", *options]
+
+
+def assert_trained(folder, workers):
+    results = [torch.load(file) for file in sorted(folder.glob("weights*.pt"))]
+    assert len(results) == workers
+    toy.assert_match(results, toy.one_process(toy.combined(toy.data(), 2 * workers)))
+
+
+@pytest.mark.parametrize(("front_end", "workers"), [("trainer", 3), ("fabric", 2), ("plain", 2)])
+def test_a_script_starts_its_own_workers_and_listens_on_loopback_only(tmp_path, front_end, workers):
+    with Program(sys.executable, *job(front_end, "pause=0.2", num_workers=workers), cwd=tmp_path) as program:
+        program.wait_for((tmp_path / "pid0").exists)
+        sockets = [each for process in program.processes() for each in process.net_connections()]
+        assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        assert program.finish() == 0, program.output
+    assert program.output.count("global batch") == 1
+    assert_trained(tmp_path, workers)
+
+
+def torchrun(workers):
+    return ["torchrun", f"--nproc-per-node={workers}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+
+
+def test_torchrun(tmp_path):
+    run_program(*torchrun(2), *job("trainer"), cwd=tmp_path)
+    assert_trained(tmp_path, 2)
+
+
+@needs_hosts
+@pytest.mark.skipif(shutil.which("mpirun") is None, reason="needs Open MPI")
+def test_mpirun(tmp_path):
+    with hosts.Hosts(1) as cluster:  # mpirun listens on every interface.
+        mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
+        run_program(*cluster.prefix(0, tmp_path), *mpirun, sys.executable, *job("fabric"), cwd=tmp_path)
+    assert_trained(tmp_path, 2)
+
+
+@pytest.mark.parametrize("front_end", toy.FRONT_ENDS)
+def test_the_variables_that_srun_sets(front_end):
+    shared = {"SLURM_NTASKS": 3, "SLURM_NTASKS_PER_NODE": 3, "SLURM_NNODES": 1, "SLURM_NODEID": 0}
+    shared |= {"SLURM_JOB_ID": free_port(), "SLURM_JOB_NAME": "train", "SLURM_NODELIST": "localhost"}
+    variables = [shared | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in range(3)]
+    results = run_workers(3, toy.train, front_end, variables=variables)
+    toy.assert_match(results, toy.one_process(toy.combined(toy.data(), 6)))
+
+
+def on_hosts(folder, commands):
+    with hosts.Hosts(len(commands)) as cluster, ExitStack() as stack:
+        programs = [
+            stack.enter_context(
+                Program(*cluster.prefix(index, folder), *command, cwd=folder, variables=cluster.variables(index))
+            )
+            for index, command in enumerate(commands)
+        ]
+        return [(program.finish(150), program.output) for program in programs]
+
+
+@needs_hosts
+def test_two_hosts_with_two_workers_each(tmp_path):
+    results = on_hosts(tmp_path, [[sys.executable, *job("trainer", num_workers=4)]] * 2)
+    assert [status for status, _ in results] == [0, 0], results
+    assert "4 on 2 hosts" in results[0][1]
+    assert_trained(tmp_path, 4)
+
+
+def test_torchrun_hosts_of_unequal_size():
+    shared = {"WORLD_SIZE": 3, "GROUP_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    places = [(0, 0, 1), (1, 0, 2), (1, 1, 2)]
+    variables = [
+        shared | {"RANK": rank, "GROUP_RANK": host, "LOCAL_RANK": local, "LOCAL_WORLD_SIZE": size}
+        for rank, (host, local, size) in enumerate(places)
+    ]
+    results = run_workers(3, toy.train, "trainer", variables=variables)
+    toy.assert_match(results, toy.one_process(toy.combined(toy.data(), 6)))
+
+
+def test_two_hosts_with_one_node_rank():
+    shared = {"NNODES": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    results = outcomes(3, toy.train, "fabric", variables=[shared | {"NODE_RANK": rank} for rank in (0, 1, 1)])
+    assert all("Two workers claim rank 1" in result.message for result in results)
+
+
+def test_a_notebook(tmp_path):
+    assert "the notebook is done" in run_program(
+        sys.executable, "-c", (SCRIPTS / "notebook.py").read_text(), cwd=tmp_path
+    )
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_pytorch_lightning(tmp_path, order):
+    output = run_program(sys.executable, SCRIPTS / "standalone.py", order, cwd=tmp_path)
+    assert "worker 0 is done" in output
+    assert "worker 1 is done" in output
+
+
+def test_a_sweep_of_a_users_hydra_app_gives_each_job_its_workers_and_one_folder(tmp_path):
+    overrides = ["+distributed=distrain", "distributed.num_workers=2,1,3", "hydra.job.chdir=true"]
+    run_program(sys.executable, SCRIPTS / "own_app.py", "-m", *overrides, cwd=tmp_path)
+    (sweep,) = tmp_path.glob("multirun/*/*")
+    assert not (tmp_path / "outputs").exists()
+    for number, workers in enumerate([2, 1, 3]):
+        assert_trained(sweep / str(number), workers)
+
+
+def test_a_busy_port_is_refused_before_any_worker_starts(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        command = [sys.executable, *job("trainer", num_workers=2)]
+        output = run_program(*command, cwd=tmp_path, variables={"MASTER_PORT": port}, succeeds=False)
+    assert output.count(f"Port {port} is in use") == 1
+
+
+@pytest.mark.parametrize("name", ["trainer_script", "fabric_script", "plain_loop"])
+def test_an_example_learns(tmp_path, name):
+    output = run_program(sys.executable, ROOT / "examples" / f"{name}.py", cwd=tmp_path)
+    assert float(output.rpartition("accuracy ")[2][:5]) > 0.9
+
+
+@needs_hosts
+def test_the_benchmark_runs_and_counts_bytes_on_the_interface(tmp_path):
+    options = ["--jobs=text", "--links=1gbit", "--rounds=1", "--round-steps=2", "--seeds=1", "--quality-steps=3"]
+    command = [sys.executable, "-m", "benchmarks", *options, "--json=result.json"]
+    output = run_program(*command, cwd=tmp_path, variables={"PYTHONPATH": ROOT}, seconds=200)
+    assert "| distrain, compressed |" in output
+    speed = json.loads((tmp_path / "result.json").read_text())["speed"]["text"]["1gbit"]
+    sent = {method: rounds[0][1] for method, rounds in speed.items()}
+    assert sent["distrain"] == pytest.approx(sent["ddp"], rel=0.02)
+    assert sent["distrain_compressed"] < sent["ddp"] / 12
