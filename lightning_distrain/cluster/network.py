@@ -69,7 +69,7 @@ def interface_of(address: str) -> str | None:
 
 @contextmanager
 def unhurried_threads() -> Iterator[None]:
-    """Threads that start inside do not preempt others when they wake (Linux's ``SCHED_BATCH``; their share is the same).
+    """Threads that start inside do not preempt others when they wake (Linux's ``SCHED_BATCH``).
 
     gloo's socket thread spins while another thread holds a connection's lock. On busy cores it often wakes by
     preempting that very thread, and then spins for a whole time slice: a millisecond or more for each collective.

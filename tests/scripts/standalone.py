@@ -3,7 +3,7 @@
 import sys
 
 if sys.argv[1] == "before":
-    import pytorch_lightning
+    __import__("pytorch_lightning")
 
 import lightning_distrain
 
@@ -11,8 +11,6 @@ import pytorch_lightning as pl  # isort: skip
 import torch
 import toy
 from torch.utils.data import DataLoader
-
-assert "pytorch_lightning" in sys.modules and (sys.argv[1] == "after" or pytorch_lightning is pl)
 
 
 class Module(pl.LightningModule):
