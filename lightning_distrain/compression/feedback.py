@@ -25,6 +25,9 @@ class ErrorFeedback:
     def current(self, name: str) -> Tensor | None:
         return self._staged[name] if name in self._staged else self.residuals.get(name)
 
+    def is_staged(self, name: str) -> bool:
+        return name in self._staged
+
     def corrected(self, name: str, like: Tensor, tensor: Tensor | None, factor: float) -> Tensor:
         """``tensor * factor`` plus the residual, contiguous, in memory that the caller owns."""
         out = self._spares.pop(name, None)

@@ -73,6 +73,8 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             micro_batches = 1 if trainer.lightning_module.automatic_optimization else None
             self._replica = Replica(self.config, courier, micro_batches)
             self._replica.scaler = getattr(self.precision_plugin, "scaler", None)
+            # Outside training_step, as for a saliency map in a callback, a backward pass is the worker's own.
+            self._replica.heeds_plain_backward = False
             self._undo.callback(self._replica.close)
             self._fit = Fit(trainer, self._replica, self._collectives, self._undo)
 
@@ -110,7 +112,11 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         assert self._fit is not None
         module = self._trainer.lightning_module
         with metrics.metrics_unchanged(module) if self.is_stand_in_batch else nullcontext():
-            output = super().training_step(*args, **kwargs)
+            self._fit.replica.heeds_plain_backward = True
+            try:
+                output = super().training_step(*args, **kwargs)
+            finally:
+                self._fit.replica.heeds_plain_backward = False
         return self._fit.no_loss() if output is None and module.automatic_optimization else output
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:

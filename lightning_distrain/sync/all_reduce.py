@@ -73,8 +73,8 @@ class AllReduce:
 
 
 class Exchange:
-    """One averaging. The calls come in this order: ``offer`` and ``start_ready`` as tensors arrive; ``report``;
-    then, with every worker's report, ``start_rest``, ``wait`` and ``read``.
+    """One averaging. The calls come in this order: ``note_arrival``, ``offer`` and ``start_ready`` as tensors arrive;
+    ``report``; then, with every worker's report, ``start_rest``, ``wait`` and ``read``.
 
     Buckets start in the plan's order on every worker. One whose tensors have all arrived starts early; the others wait
     for the reports, and are left out if no worker has anything for them. Nothing is changed before ``read``.
@@ -86,7 +86,7 @@ class Exchange:
         self._plan = sync.known_plan(likes)
         self._started: list[Bucket] = []
         self._early = 0
-        self._arrived = 0
+        self._arrivals: dict[str, None] = {}
         self._sent: set[str] = set()
         self._late: set[str] = set()
         self._dense: set[str] = set()
@@ -99,11 +99,15 @@ class Exchange:
 
     def offer(self, name: str, offer: Offer) -> None:
         """A second offer for a name replaces the first."""
-        if name in self._inputs.offers:
-            self._sync.repeated.add(name)
-            if name in self._sent:
-                self._late.add(name)
+        if name in self._sent:
+            self._late.add(name)
         self._inputs.offers[name] = offer
+
+    def note_arrival(self, name: str) -> None:
+        """Its bucket need not wait for it any more, whether or not there is an offer."""
+        if name in self._arrivals:
+            self._sync.repeated.add(name)
+        self._arrivals[name] = None
 
     def start_ready(self) -> bool:
         """Starts the buckets whose turn has come. Returns whether all have started."""
@@ -112,14 +116,24 @@ class Exchange:
         while self._early < len(self._plan):
             bucket = self._plan[self._early]
             # Most calls find the bucket far from full, so count before looking at each name.
-            if len(self._inputs.offers) < self._arrived + len(bucket.likes) or not all(
-                map(self._is_final, bucket.likes)
-            ):
+            if len(self._arrivals) < len(self._sent) + len(bucket.likes) or not all(map(self._is_final, bucket.likes)):
                 return False
             self._start(bucket)
             self._early += 1
-            self._arrived += len(bucket.likes)
         return True
+
+    def start_all(self) -> None:
+        """Without waiting for the reports. A GPU collective that another worker has started can block that worker's
+        backward pass, which must end before it reports."""
+        offers = self._inputs.offers
+        for bucket in (self._plan or [])[self._early :]:
+            sparse = {
+                name: offers.pop(name) for name in bucket.likes if name in offers and offers[name].tensor.is_sparse
+            }
+            self._start(bucket)
+            self._early += 1
+            offers.update(sparse)
+            self._late.update(sparse)
 
     def report(self) -> Report:
         offers = self._inputs.offers
@@ -129,9 +143,10 @@ class Exchange:
             "missing": self._bits(name for name in self._likes if name not in offers),
             "sparse": self._bits(name for name, offer in offers.items() if offer.tensor.is_sparse),
             "late": self._bits(self._late),
+            "started": self._early,
         }
         if self._plan is None:
-            report["arrivals"] = list(offers) if self._sync.courier.rank == 0 else []
+            report["arrivals"] = list(self._arrivals) if self._sync.courier.rank == 0 else []
         return {key: value for key, value in report.items() if value}
 
     def missing(self, report: Report) -> set[str]:
@@ -145,21 +160,25 @@ class Exchange:
             self._sparse |= sparse
             self._late |= self._names(report.get("late"))
         self._sparse -= self._dense
-        if not (self._dense or self._sparse):
-            return
-
-        self._sync.unit = sum(self._weights)
-        self._inputs.unit = self._inputs.unit or self._sync.unit
-        if self._plan is None:
-            self._plan = self._sync.make_plan(self._likes, reports[0].get("arrivals", ()), self._sparse)
-        self._sync.note_sparse(self._sparse)
+        if self._dense or self._sparse:
+            self._sync.unit = sum(self._weights)
+            self._inputs.unit = self._inputs.unit or self._sync.unit
+            if self._plan is None:
+                self._plan = self._sync.make_plan(self._likes, reports[0].get("arrivals", ()), self._sparse)
+            self._sync.note_sparse(self._sparse)
 
         offers = self._inputs.offers
         self._sparse_offers = {name: offers.pop(name, None) for name in self._likes if name in self._sparse}
         offers.update({name: Offer(o.tensor.to_dense(), o.factor) for name, o in offers.items() if o.tensor.is_sparse})
-        for bucket in self._plan[self._early :]:
-            if not self._dense.isdisjoint(bucket.likes):
+        started_anywhere = max(report.get("started", 0) for report in reports)
+        for index, bucket in enumerate((self._plan or [])[self._early :], start=self._early):
+            if index < started_anywhere or not self._dense.isdisjoint(bucket.likes):
                 self._start(bucket)
+
+    def discard(self) -> None:
+        """Instead of all that follows the reports, if no worker's pass has reached these tensors."""
+        for bucket in self._started:
+            bucket.wait()
 
     def wait(self, multiplier: float) -> None:
         """Completes all transfers. The results will be ``multiplier`` times the mean."""
@@ -174,7 +193,7 @@ class Exchange:
                 bucket.start(self._inputs)
                 bucket.wait()
         courier = self._sync.courier
-        for name, offer in self._sparse_offers.items() if self._sparse else ():
+        for name, offer in self._sparse_offers.items():
             like = self._likes[name]
             self._sparse_means[name] = average_sparse(courier, name, like, offer, self._weights, multiplier)
         dense_bytes = sum(like.nbytes for bucket in self._started for like in bucket.likes.values())
@@ -200,7 +219,8 @@ class Exchange:
 
     def _is_final(self, name: str) -> bool:
         offer = self._inputs.offers.get(name)
-        return offer is not None and not offer.tensor.is_sparse and name not in self._sync.repeated
+        is_sparse = offer is not None and offer.tensor.is_sparse
+        return name in self._arrivals and not is_sparse and name not in self._sync.repeated
 
     def _start(self, bucket: Bucket) -> None:
         bucket.start(self._inputs)

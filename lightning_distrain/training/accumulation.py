@@ -25,6 +25,27 @@ def add(total: Tensor | None, term: Tensor) -> Tensor:
     return term + total if total.is_sparse and not term.is_sparse else total.add_(term)
 
 
+class _Shown:
+    """A gradient as we left it in ``.grad``, by which we see what the user has done to it since."""
+
+    def __init__(self, parameter: Tensor, grad: Tensor, may_be_zero: bool) -> None:
+        self.parameter, self._grad, self._version = parameter, grad, grad._version
+        self._sum = grad.sum() if may_be_zero and not grad.is_sparse else None
+
+    @property
+    def is_changed(self) -> bool:
+        return self.parameter.grad is not self._grad or self._grad._version != self._version
+
+    @property
+    def is_zero(self) -> bool:
+        grad = self.parameter.grad
+        return grad is None or not (grad.coalesce().values() if grad.is_sparse else grad).any()
+
+    @property
+    def had_values(self) -> bool:
+        return self._sum is None or bool(self._sum != 0)
+
+
 class LocalGradients:
     def __init__(self, feedback: ErrorFeedback) -> None:
         self.held: dict[str, Tensor] = {}
@@ -35,26 +56,43 @@ class LocalGradients:
         self._held_is_settled: set[str] = set()
         self._settled: dict[str, Tensor] = {}
         self._earlier: dict[str, Tensor] = {}
-        self._shown: dict[str, tuple[Tensor, Tensor, int]] = {}
-        """The parameter, the gradient that we left in it and its version: from these we see that it was cleared."""
+        self._shown: dict[str, _Shown] = {}
+        self._factor_per_weight = 1.0
         self._feedback = feedback
 
-    def forget_cleared(self) -> None:
-        for name, (parameter, shown, version) in list(self._shown.items()):
-            grad = parameter.grad
-            if grad is shown and shown._version == version:
-                continue
-            if grad is not None and (grad.coalesce().values() if grad.is_sparse else grad).any():
-                continue
+    def forget_cleared(self) -> bool:
+        """Drops what the user has cleared. Returns whether that was everything in ``.grad``."""
+        cleared = [name for name, shown in self._shown.items() if shown.parameter.grad is None]
+        # Writes through `.data` leave no trace, so pending gradients are always looked at.
+        touched = [
+            name
+            for name, shown in self._shown.items()
+            if shown.parameter.grad is not None and (shown.is_changed or name in self.pending)
+        ]
+        # A compressor may send nothing. That zero, even after clipping has written to it, is no sign of zero_grad.
+        if all(self._shown[name].is_zero for name in touched) and any(self._shown[name].had_values for name in touched):
+            cleared += touched
+        for name in cleared:
             del self._shown[name]
             self._settled.pop(name, None)
             self._held_is_settled.discard(name)
             self._feedback.drop(name)
             if self.pending.pop(name, None) is not None and not self.pending:
                 self._pending_weights.clear()
+        return bool(cleared) and not self._shown
+
+    def adopt_edits(self) -> None:
+        """What the user has done to an unsynchronised ``.grad``, such as masking it, goes into the pending sum."""
+        for name in self.pending:
+            shown = self._shown[name]
+            if shown.is_changed and (grad := shown.parameter.grad) is not None:
+                local = grad - self._settled[name] if name in self._settled else grad
+                self.pending[name] = _weighted(local, fmean(self._pending_weights) * self._factor_per_weight)
+
+    def is_changed(self) -> bool:
+        return any(shown.is_changed for shown in self._shown.values())
 
     def begin_pass(self, parameters: Mapping[str, Tensor]) -> None:
-        self.forget_cleared()
         for name, parameter in parameters.items():
             if (grad := parameter.grad) is not None:
                 self._earlier[name] = grad
@@ -105,16 +143,16 @@ class LocalGradients:
         self._earlier.clear()
         if weight is not None:
             self._last_weight = weight
+            self._factor_per_weight = factor / weight if weight else self._factor_per_weight
             if touched:
                 self._pending_weights.append(weight)
 
     def hold(self) -> None:
         """Ends a micro-batch that is not the last of its window."""
-        self.forget_cleared()
         self.held_weight = self.total_weight(None if self._pending_weights else self._last_weight)
         for name, term in self.pending.items():
             self.held[name] = add(self.held.get(name), term)
-            self._shown[name][0].grad = self._settled.get(name)
+            self._shown[name].parameter.grad = self._settled.get(name)
         self._forget_passes()
 
     def close_window(self) -> None:
@@ -130,7 +168,7 @@ class LocalGradients:
     def _show(self, name: str, parameter: Tensor, grad: Tensor | None) -> None:
         parameter.grad = grad
         if grad is not None:
-            self._shown[name] = (parameter, grad, grad._version)
+            self._shown[name] = _Shown(parameter, grad, self._feedback.is_staged(name))
 
 
 def _weighted(grad: Tensor, factor: float) -> Tensor:

@@ -49,7 +49,7 @@ class ReplicatedModule(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as an average of the weights, is an ordinary module."""
-        return {**super().__getstate__(), "_replica": None, "executor": None}
+        return {**super().__getstate__(), "_replica": None, "executor": None, "_loaders": []}
 
 
 class DistributedDataParallel(ReplicatedModule):
@@ -150,5 +150,11 @@ def _route_through(scaler: torch.amp.GradScaler, replica: Replica) -> None:
         original(new_scale if reached or new_scale is not None else scaler.get_scale())
         reached = False
 
+    def unscale(original: Callable[..., None], optimizer: Optimizer) -> None:
+        if (own := replica.updates.get(optimizer)) is not None and own.lane.is_due:
+            own.ensure_averaged()
+        original(optimizer)
+
+    replace_method(scaler, "unscale_", unscale)
     replace_method(scaler, "step", step)
     replace_method(scaler, "update", update)

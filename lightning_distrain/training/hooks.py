@@ -33,6 +33,13 @@ class BackwardHooks:
         ]
         parameter.requires_grad_(trainable)
 
+    def run_last(self) -> None:
+        """A bucket may leave from our hook, so a hook that the user has added since, such as a mask, must go first."""
+        for parameter, handles in self._handles.items():
+            if parameter.requires_grad and next(reversed(parameter._post_accumulate_grad_hooks)) != handles[1].id:
+                handles.pop().remove()
+                handles.append(parameter.register_post_accumulate_grad_hook(self._on_gradient))
+
     def watch_output(self, output: object) -> None:
         """Under reentrant checkpointing a parameter's hook runs in an inner pass, but an output's in the outermost."""
         for leaf in tree_leaves(output):

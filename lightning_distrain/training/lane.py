@@ -42,6 +42,10 @@ class Lane:
         self.micro_batch = 0
         self.is_averaged = False
         """Whether ``.grad`` is what a step may apply."""
+        self.steps = 0
+        """Calls of ``step``, which the workers compare."""
+        self.reference_rank: int | None = None
+        """If some workers joined the last exchange only from ``step``: one that did not."""
         self.active: dict[str, Tensor] = {}
         self.exchange: Exchange | None = None
         self._pass = Pass(None)
@@ -51,26 +55,39 @@ class Lane:
     def is_due(self) -> bool:
         return self.micro_batch + 1 >= self.micro_batches
 
+    def catch_up(self) -> None:
+        """Takes note of what the user has done to the gradients."""
+        if self.local.forget_cleared():
+            self.is_averaged = False
+        # In a window that we count, the loop also clips the micro-batches that it means to add up. That is ignored.
+        if self.micro_batches == 1:
+            self.local.adopt_edits()
+
     def begin(self, backward: Pass, exchanged: bool) -> None:
         self._pass = backward
         self.active = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
+        self.catch_up()
         self.local.begin_pass(self.active)
         self.weight = self.local.total_weight(backward.weight)
         self.exchange = Exchange(self.sync, self.active, self.weight) if exchanged and self.active else None
 
     def offer(self, name: str, fresh: Tensor | None) -> None:
         assert self.exchange is not None
+        if fresh is not None:
+            self.exchange.note_arrival(name)
         fresh = fresh.detach() if fresh is not None and self._pass.weight else None
         if (offer := self.local.offer(name, fresh, self._pass.factor, self.weight)) is not None:
             self.exchange.offer(name, offer)
 
-    def report(self, demanded: bool) -> Report:
+    def report(self, demanded: bool, on_device: bool) -> Report:
         assert self.exchange is not None
         touched = demanded or self.local.pending or any(entry.grad is not None for entry in self.active.values())
         for name in self.local.pending.keys() | self.local.held.keys():
             if name in self.active and not self.exchange.has_offer(name):
                 self.offer(name, None)
-        report = self.exchange.report()
+        if on_device:
+            self.exchange.start_all()
+        report = self.exchange.report() | {"steps": self.steps}
         if not touched:
             report["untouched"] = True
         if self.optimizer is not None:
@@ -111,6 +128,7 @@ class Lane:
         self.local.end_local_pass(self.active, None, 0.0)
 
     def hold(self) -> None:
+        self.catch_up()
         self.local.hold()
         self.is_averaged = False
 
@@ -118,8 +136,9 @@ class Lane:
         if applied:
             self.sync.feedback.commit()
         self.local.close_window()
+        self.steps += 1
         self.micro_batch = 0
-        self.is_averaged = False
+        self.is_averaged, self.reference_rank = False, None
 
     def _spare(self, name: str) -> Tensor:
         """The pass's own gradient has been sent, so its memory can take the result."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_distrain.cluster.noticeboard import describe_places
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import ReplicaError
 from lightning_distrain.log import log
@@ -28,6 +29,8 @@ class Reducer:
         self._pass: Pass | None = None
         self._warned_of_rates = False
         self.saw_gradient = False
+        self.saw_forward = False
+        self.starts_before_header = courier.backend != "gloo"
 
     @property
     def is_open(self) -> bool:
@@ -88,10 +91,15 @@ class Reducer:
         for lane, reports in touched:
             assert lane.exchange is not None
             lane.exchange.start_rest(reports)
-        for lane, _ in touched:
+        for lane in self._exchanging:
             assert lane.exchange is not None
-            lane.exchange.wait(self._pass.loss_scale)
+            if any(lane is each for each, _ in touched):
+                lane.exchange.wait(self._pass.loss_scale)
+            else:
+                lane.exchange.discard()
+        with_pass = [rank for rank, header in enumerate(headers) if "forward" in header]
         for lane, reports in touched:
+            lane.reference_rank = with_pass[0] if 0 < len(with_pass) < len(headers) else None
             if not self._find_unused_parameters:
                 lane.check_all_used(reports)
             self._equalise_rates(lane, reports)
@@ -103,14 +111,37 @@ class Reducer:
 
     def _share_header(self, demanded: Collection[Lane]) -> list[dict[str, Any]]:
         assert self._pass is not None
-        header = {
-            "lanes": [lane.report(lane in demanded) for lane in self._exchanging],
+        header: dict[str, Any] = {
+            "lanes": [lane.report(lane in demanded, self.starts_before_header) for lane in self._exchanging],
             "buffers": self._buffers.newly_changed(),
             "no_data": not self._pass.weight,
             "requests": sorted(self.requests),
         }
-        body = json.dumps({key: value for key, value in header.items() if value}, separators=(",", ":")).encode()
+        header = {key: value for key, value in header.items() if value}
+        if self._pass.weight is not None:
+            header["forward"], self.saw_forward = self.saw_forward, False
+        body = json.dumps(header, separators=(",", ":")).encode()
         headers = [json.loads(body or b"") for body in self._courier.post(LABEL, body).wait()]
+        self._check_same_parameters(headers)
+        self._check_same_step(headers)
+        return headers
+
+    def _check_same_step(self, headers: list[dict[str, Any]]) -> None:
+        steps = [[report["steps"] for report in header["lanes"]] for header in headers]
+        forwards = {header["forward"] for header in headers if "forward" in header}
+        if len(forwards) > 1 or any(counts != steps[0] for counts in steps):
+            places = [
+                f"after {counts} optimizer steps"
+                + ", in a pass that bypassed the model" * (not header.get("forward", 1))
+                for counts, header in zip(steps, headers, strict=True)
+            ]
+            raise ReplicaError(
+                f"The workers' backward passes do not belong together: {describe_places(places)}. Every worker must "
+                "call step. For a gradient that only one worker wants, use torch.autograd.grad.",
+                on_all_workers=True,
+            )
+
+    def _check_same_parameters(self, headers: list[dict[str, Any]]) -> None:
         trainable = [[report.get("names") for report in header["lanes"]] for header in headers]
         if any(names != trainable[0] for names in trainable):
             lists = self._courier.share(LABEL, {name for lane in self._exchanging for name in lane.active})
@@ -121,7 +152,6 @@ class Reducer:
                 "Freeze and unfreeze the same parameters on every worker.",
                 on_all_workers=True,
             )
-        return headers
 
     def _equalise_rates(self, lane: Lane, reports: list[Report]) -> None:
         """A scheduler that is stepped with a metric of its own worker would pull the replicas apart."""

@@ -36,7 +36,10 @@ class Replica:
         self.scaler: torch.amp.GradScaler | None = None
         self.updates: dict[Optimizer, Update] = {}
         self.did_update = False
-        self.passes = 0
+        self.activity = 0
+        """Grows with every backward pass and every optimizer step."""
+        self.heeds_plain_backward = True
+        """Whether a backward pass that does not come through ``backward`` is part of training."""
         self.loader_batch_sizes: list[int | None] = []
         self.random_to_save: dict[str, Any] | None = None
         """The generators' state that training will go on from, while that is not their present one."""
@@ -95,7 +98,7 @@ class Replica:
             try:
                 return update.step(original, *args, **kwargs)
             finally:
-                self.did_update = update.did_update
+                self._note_step(update)
 
         def load_state_dict(original: Callable[..., Any], saved: dict[str, Any]) -> Any:
             if state.KEY in saved:
@@ -126,7 +129,7 @@ class Replica:
                 update.ensure_averaged()
             return update.step_through(step)
         finally:
-            self.did_update = update.did_update
+            self._note_step(update)
 
     def whole_state(self, optimizer: Optimizer) -> dict[str, Any]:
         self.refresh()
@@ -169,6 +172,7 @@ class Replica:
         if not inside_backward():
             self.recover()
             self.weights.note_input(inputs)
+            self.reducer.saw_forward = True
 
     def after_forward(self, output: object) -> None:
         self._hooks.watch_output(output)
@@ -210,8 +214,13 @@ class Replica:
             for patches in self._patches.values():
                 patches.close()
 
+    def _note_step(self, update: Update) -> None:
+        self.did_update = update.did_update
+        self.activity += 1
+
     def _begin(self, weight: float | None, gain: float = 1.0) -> None:
         self.start()
+        self._hooks.run_last()
         lanes = self._registry.lanes
         any_due = any(lane.is_due for lane in lanes if lane.optimizer is not None) or not self.updates
         blocked = self._registry.lanes_of(self._unsynchronised) if weight is not None else ()
@@ -222,7 +231,7 @@ class Replica:
         self.reducer.begin(Pass(weight, self._loss_scale(), gain), lanes, exchanged)
 
     def _finish(self, demanded: Collection[Lane] = ()) -> bool:
-        self.passes += 1
+        self.activity += 1
         self.weights.note_backward()
         return self.reducer.finish(demanded)
 
@@ -231,7 +240,7 @@ class Replica:
         self._finish(demanded=[lane])
 
     def _begin_from_hook(self) -> None:
-        if not self.reducer.is_open:
+        if self.heeds_plain_backward and not self.reducer.is_open:
             self._begin(self.weights.current)
             after_this_backward(self._finish_from_hook)
 

@@ -13,7 +13,7 @@ from lightning_distrain.comm.courier import Courier
 from lightning_distrain.config import DistributedConfig, rate_multiplier
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
-from lightning_distrain.training.consistency import check_drift
+from lightning_distrain.training.consistency import broadcast_tensors, check_drift
 from lightning_distrain.training.lane import Lane
 from lightning_distrain.training.registry import parameters_of
 
@@ -100,11 +100,13 @@ class Update:
             loss = None if closure is None else closure()
         self.lane.hold()
         self.lane.micro_batch += 1
+        self.lane.steps += 1
         self.did_update = False
         return loss
 
     def ensure_averaged(self) -> None:
         """For a worker that skipped backward, or ran it only under ``no_sync``."""
+        self.lane.catch_up()
         if not self.lane.is_averaged:
             self._average(self.lane)
 
@@ -121,8 +123,9 @@ class Update:
                 "one step to go with. Give it to one, or do without compression and accumulation.",
                 on_all_workers=True,
             )
-        self.lane.local.forget_cleared()
         gradients = self.gradients()
+        if (source := self.lane.reference_rank) is not None:
+            self._follow_edits(source, gradients)
         if not gradients:
             return False
         norm = float(torch.nn.utils.get_total_norm(list(map(_values_for_norm, gradients))))
@@ -135,6 +138,14 @@ class Update:
             if coefficient < 1:
                 torch._foreach_mul_(gradients, coefficient)
         return True
+
+    def _follow_edits(self, source: int, gradients: list[Tensor]) -> None:
+        """A worker that skipped backward got its gradients only now, after the loop's own clipping has run."""
+        label = "the step after a skipped backward pass"
+        self.lane.reference_rank = None
+        if self._courier.share(label, self.lane.local.is_changed())[source]:
+            values = [grad._values() if grad.is_sparse else grad for grad in gradients]
+            broadcast_tensors(self._courier, label, values, source)
 
     def _commit(self) -> None:
         self.lane.close_window(applied=True)

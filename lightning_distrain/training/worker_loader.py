@@ -5,10 +5,16 @@ from typing import Any
 
 import torch
 
+from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.training import state
 from lightning_distrain.training.epoch import Epoch, has_exact_length
 from lightning_distrain.training.loader import batch_size_of_loader, length_of, resized, sharded, shards_of
 from lightning_distrain.training.replica import Replica
+
+_READS_AHEAD = (
+    "This worker has run out of batches before the others, and the loop reads ahead of the batch that it trains on, "
+    "so a stand-in batch could not be told from a real one. Use drop_last=True, or train on each batch as it comes."
+)
 
 
 class WorkerLoader:
@@ -49,23 +55,30 @@ class WorkerLoader:
         replica, earlier, saved = self._replica, self._running, self._saved
         number, epoch = self._running = self._begin_epoch()
         was_between, self._is_between_epochs = self._is_between_epochs, False
-        passes, finished, resumed = replica.passes, False, epoch.is_resumed
+        activity, finished, resumed = replica.activity, False, epoch.is_resumed
+        at_last_draw, began_ahead = None, False
         try:
-            while self._goes_on(epoch, trained=resumed or replica.passes > passes):
+            while self._goes_on(epoch, trained=resumed or replica.activity > activity):
+                # Two batches in a row with no training between them: the first of the epoch, or the latest.
+                reads_ahead = replica.activity == at_last_draw
+                began_ahead |= reads_ahead and replica.activity == activity
+                if (reads_ahead or began_ahead) and not epoch.has_own_batch():
+                    raise ConfigurationError(_READS_AHEAD)
+                at_last_draw = replica.activity
                 yield epoch.draw()
             finished = True
         except GeneratorExit:
-            if replica.passes == passes and not self._others_may_be_waiting(epoch):
+            if replica.activity == activity and not self._others_may_be_waiting(epoch):
                 # Only a look at a batch, which must not move the place that a checkpoint stores.
                 self._running, self._saved, self._next_number = earlier, saved, number
                 self._is_between_epochs = was_between
                 raise
-            if replica.passes > passes:
+            if replica.activity > activity:
                 raise
         finally:
             epoch.close()
         self._is_between_epochs = finished
-        if replica.passes == passes and self._shards_are_uneven():
+        if replica.activity == activity and self._shards_are_uneven():
             replica.courier.idle_until_all_are()
 
     def state_dict(self) -> dict[str, Any]:

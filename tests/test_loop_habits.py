@@ -1,0 +1,213 @@
+"""What hand-written loops do to their gradients, on a weight whose gradient is its input."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+import toy
+from harness import messages, run_workers
+from test_data_parallel import Awkward, Lookup, decaying, plain_sgd, sparse_adam
+from test_several_optimizers import gan_in_one_process, train_gan
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+from toy import assert_match, combined, data, one_process, rank
+
+from lightning_distrain import DistributedDataParallel
+
+
+def zero_weight():
+    net = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(net.weight)
+    return net
+
+
+def set_up(settings=None, scaler=None):
+    model = DistributedDataParallel(zero_weight(), settings)
+    return model, model.setup_optimizer(torch.optim.SGD(model.parameters(), lr=1), scaler)
+
+
+def slope(model, value):
+    return model(torch.full((1, 1), float(value))).sum()
+
+
+def small_gradients(set_to_none):
+    model, optimizer = set_up({"compression_threshold": 1})
+    for _ in range(12):
+        slope(model, 0.25).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1e9)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none)
+    return model.module.weight.item()
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_clipping_a_gradient_that_waits_in_the_residual_does_not_discard_it(set_to_none):
+    assert run_workers(2, small_gradients, set_to_none) == [-3, -3]
+
+
+def skip_and_clip(scaled):
+    scaler = torch.amp.GradScaler("cpu", enabled=scaled)
+    model, optimizer = set_up(scaler=scaler)
+    for step in range(3):
+        optimizer.zero_grad(set_to_none=False)
+        if (step, rank()) != (1, 1):
+            scaler.scale(slope(model, 10)).backward()
+        if scaled:
+            scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        scaler.step(optimizer) if scaled else optimizer.step()
+        scaler.update()
+    return model.module.weight.item()
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_worker_that_skipped_backward_applies_the_clipped_gradient(scaled):
+    assert run_workers(2, skip_and_clip, scaled) == [pytest.approx(-3)] * 2
+
+
+def skip_after_a_discarded_pass(set_to_none):
+    model, optimizer = set_up()
+    slope(model, 100).backward()
+    optimizer.zero_grad(set_to_none)
+    if rank() == 0:
+        slope(model, 2).backward()
+    optimizer.step()
+    return model.module.weight.item()
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_discarded_pass_does_not_excuse_a_worker_from_the_next_exchange(set_to_none):
+    assert run_workers(2, skip_after_a_discarded_pass, set_to_none) == [-2, -2]
+
+
+def stray_backward():
+    model, _ = set_up()
+    slope(model.module if rank() else model, 1).backward()
+
+
+def test_a_backward_pass_on_one_worker_is_not_averaged_into_training():
+    assert all("worker 1 is after [0] optimizer steps, in a pass that" in each for each in messages(2, stray_backward))
+
+
+class Saliency(toy.Module):
+    def on_train_epoch_end(self):
+        if self.global_rank == 0:
+            self.net(data().tensors[0]).sum().backward()
+
+
+def fit_with_saliency():
+    module = Saliency()
+    toy.trainer(max_epochs=2).fit(module, DataLoader(data(), 2))
+    return toy.weights(module)
+
+
+def test_in_trainer_a_backward_pass_outside_the_step_stays_on_its_worker():
+    assert_match(run_workers(2, fit_with_saliency), one_process(combined(data(), 4)))
+
+
+def read_ahead():
+    model, optimizer = set_up()
+    batches = iter(model.setup_dataloader(DataLoader(torch.ones(7, 1), 1)))
+    while window := list(itertools.islice(batches, 2)):
+        for batch in window:
+            model(batch).sum().backward()
+        optimizer.step()
+
+
+def test_reading_ahead_into_a_stand_in_is_refused():
+    assert all("reads ahead" in each for each in messages(2, read_ahead))
+
+
+def masked_by_a_later_hook():
+    model, optimizer = set_up()
+    model.module.weight.register_post_accumulate_grad_hook(lambda weight: (weight.grad.mul_(0.5), None)[1])
+    for _ in range(3):
+        optimizer.zero_grad()
+        slope(model, 2).backward()
+        optimizer.step()
+    return model.module.weight.item()
+
+
+def test_the_users_own_gradient_hook_takes_effect():
+    assert run_workers(2, masked_by_a_later_hook) == [-3, -3]
+
+
+def edit_between_passes(how):
+    model, optimizer = set_up()
+    with model.no_sync():
+        slope(model, 100 + 100 * rank()).backward()
+    grad = model.module.weight.grad
+    grad.data.zero_() if how == "cleared" else grad.mul_(0.5)
+    slope(model, 1).backward()
+    optimizer.step()
+    return model.module.weight.item()
+
+
+@pytest.mark.parametrize(("how", "weight"), [("cleared", -1), ("halved", -76)])
+def test_edits_to_an_unsynchronised_gradient_count(how, weight):
+    assert run_workers(2, edit_between_passes, how) == [weight] * 2
+
+
+def copy_the_model():
+    model, _ = set_up()
+    model.setup_dataloader(DataLoader(torch.ones(4, 1)))
+    twin = copy.deepcopy(model)
+    slope(twin, rank()).backward()
+    return twin.module.weight.grad.item()
+
+
+def test_a_copy_is_an_ordinary_module():
+    assert run_workers(2, copy_the_model) == [0, 1]
+
+
+class Ones(IterableDataset):
+    def __iter__(self):
+        return iter(torch.ones(4, 1))
+
+
+def skip_the_first_batch():
+    model, optimizer = set_up({"gradient_accumulation_steps": 2})
+    for index, batch in enumerate(model.setup_dataloader(DataLoader(Ones()))):
+        if index or not rank():
+            model(batch).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.module.weight.item()
+
+
+def test_a_held_step_without_backward_keeps_its_worker_in_the_epoch():
+    assert run_workers(2, skip_the_first_batch) == [-2, -2]
+
+
+def in_nccls_order(function, *args, **kwargs):
+    """Every bucket leaves before the header, as it does on GPUs."""
+    from lightning_distrain.training.reducer import Reducer
+
+    Reducer.starts_before_header = property(lambda _: True, lambda *_: None)
+    return function(*args, **kwargs)
+
+
+def awkward():
+    return Awkward("branches")
+
+
+def sparse():
+    return Lookup(tied=False)
+
+
+def sparse_and_dense():
+    return Lookup(tied=True)
+
+
+@pytest.mark.parametrize(
+    ("net", "optimizer"), [(awkward, decaying), (sparse, sparse_adam), (sparse_and_dense, plain_sgd)]
+)
+def test_the_order_for_gpus_gives_the_same_weights(net, optimizer):
+    results = run_workers(2, in_nccls_order, toy.train, "plain", net=net, optimizer=optimizer)
+    assert_match(results, one_process(combined(data(), 4), net(), optimizer), 1e-8)
+
+
+def test_the_order_for_gpus_with_two_optimizers():
+    settings = {"max_grad_norm": 0.4, "warmup_steps": 3, "gradient_accumulation_steps": 3}
+    assert_match(run_workers(2, in_nccls_order, train_gan, "trainer", settings), gan_in_one_process(3))
