@@ -6,6 +6,7 @@ complete a round together, read each other's labels, and fail at once instead of
 
 import struct
 import zlib
+from typing import Self
 
 import torch
 
@@ -17,6 +18,24 @@ INLINE_BYTES = 372
 _LABEL_BYTES = 128
 _ENVELOPE = struct.Struct(f"<IQ{_LABEL_BYTES}s{INLINE_BYTES}s")
 _IDLE = "its wait for the others' remaining evaluation batches"
+_QUESTION = b"\0?"
+
+
+class _Round:
+    def __init__(self, channel: Channel, label: str, text: bytes, body: bytes) -> None:
+        self._channel, self._label = channel, label
+        self._envelope = byte_tensor(_ENVELOPE.pack(zlib.crc32(text), len(body), text, body))
+        self._rows = torch.empty((channel.size, _ENVELOPE.size), dtype=torch.uint8, device="cpu")
+        self.again()
+
+    def again(self) -> Self:
+        self._transfer = self._channel.all_gather(self._rows, self._envelope, self._label)
+        return self
+
+    def wait(self) -> list[tuple[int, int, bytes, bytes]]:
+        """By rank: the label's checksum, the body's length, and the beginnings of both."""
+        self._transfer.wait()
+        return list(_ENVELOPE.iter_unpack(self._rows.numpy().tobytes()))
 
 
 class Message:
@@ -24,15 +43,13 @@ class Message:
 
     def __init__(self, channel: Channel, label: str, body: bytes, idle_allowed: bool = False) -> None:
         self._channel, self._label, self._body, self._idle_allowed = channel, label, body, idle_allowed
-        text = label.encode(errors="replace")
-        envelope = byte_tensor(_ENVELOPE.pack(zlib.crc32(text), len(body), text, body))
-        self._rows = torch.empty((channel.size, _ENVELOPE.size), dtype=torch.uint8, device="cpu")
-        self._transfer = channel.all_gather(self._rows, envelope, label)
+        self._round = _Round(channel, label, label.encode(errors="replace"), body)
 
     def wait(self) -> list[bytes | None]:
         """Each worker's body by rank; None for an idle worker."""
-        self._transfer.wait()
-        envelopes = list(_ENVELOPE.iter_unpack(self._rows.numpy().tobytes()))
+        envelopes = self._round.wait()
+        while any(label.startswith(_QUESTION) for _, _, label, _ in envelopes):
+            envelopes = self._round.again().wait()
         idle = zlib.crc32(_IDLE.encode())
         calls = {call for call, *_ in envelopes}
         if len(calls - {idle} if self._idle_allowed else calls) > 1:
@@ -55,3 +72,9 @@ def idle_until_all_are(channel: Channel) -> None:
     """Lets the others' messages complete without this worker, until they all have come here too."""
     while any(body is not None for body in Message(channel, _IDLE, b"", idle_allowed=True).wait()):
         pass
+
+
+def all_are_in(channel: Channel, label: str) -> bool:
+    """Whether every worker is asking this same question. One that is sending a message sends it again."""
+    envelopes = _Round(channel, label, _QUESTION + label.encode(), b"").wait()
+    return len({call for call, *_ in envelopes}) == 1

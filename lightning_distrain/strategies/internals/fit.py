@@ -19,7 +19,7 @@ from lightning_distrain.strategies.internals.resume import LoopPoint
 from lightning_distrain.training import random_state, state, worker_state
 from lightning_distrain.training.replica import Replica
 
-_STOP, _REQUEUE = "stop", "requeue"
+_STOP, _REQUEUE, _FINISH = "stop", "requeue", "finish"
 
 
 class Fit:
@@ -30,6 +30,7 @@ class Fit:
         self.step_has_no_loss = False
         self._trainer, self._collectives, self._undo = trainer, collectives, undo
         self._loaded: dict[str, Any] | None = None
+        self._all_should_stop = False
 
         loop, signals = trainer.fit_loop.epoch_loop, trainer._signal_connector
         self._feed = TrainingFeed(trainer, replica, undo)
@@ -124,7 +125,9 @@ class Fit:
 
     def _end_batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         trainer, agreed = self._trainer, self.replica.reducer.agreed
+        self._agree_on_should_stop("a batch")
         original(fetcher)
+        self._agree_on_should_stop("a validation")
         if _REQUEUE in agreed:
             agreed.discard(_REQUEUE)
             self._requeue(trainer._accelerator_connector.cluster_environment.requeue_signal, None)
@@ -143,6 +146,19 @@ class Fit:
         self._feed.end_epoch()
         self._logged.settle()
         original()
+        self._agree_on_should_stop("an epoch")
+
+    def _agree_on_should_stop(self, point: str) -> None:
+        """If only some workers have set it, it is taken back and travels in the next exchange. So no step votes."""
+        trainer, reducer = self._trainer, self.replica.reducer
+        if _FINISH in reducer.agreed:
+            reducer.agreed.discard(_FINISH)
+            trainer.should_stop = True
+        elif trainer.should_stop and not self._all_should_stop:
+            trainer.should_stop = self.replica.courier.all_are_in(f"the agreement to stop after {point}")
+            if not trainer.should_stop:
+                reducer.requests.add(_FINISH)
+        self._all_should_stop = trainer.should_stop
 
     def _agreed_monitor_value(self, original: Callable[[str], Any], key: str) -> float | None:
         """``ReduceLROnPlateau`` gets one value on all workers, even if the metric was not synchronised."""
