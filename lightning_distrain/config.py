@@ -3,9 +3,16 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any, Self
 
-from lightning_distrain.compression import Compressor, ThresholdCompressor, build_compressor, default_compressor
+from lightning_distrain.compression import (
+    CompressionSchedule,
+    Compressor,
+    ThresholdCompressor,
+    build_compressor,
+    default_compressor,
+)
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.parsing import as_number, check_keys, parse_choice, parse_count, parse_flag, parse_positive
 
@@ -76,6 +83,12 @@ class DistributedConfig:
     compressor: str | Mapping[str, Any] | Compressor | None = None
     """A name, a mapping with ``name`` (or Hydra's ``_target_``) and settings, or a ``Compressor``."""
 
+    compression_schedule: CompressionSchedule = field(default_factory=CompressionSchedule)
+    """When compression starts. Takes a mapping, such as ``{"start": 100, "ramp": 300}``."""
+
+    shared_memory: bool | None = None
+    """Whether CPU workers on one host communicate through shared memory. None: if they can. True: or fail."""
+
     timeouts: Timeouts = field(default_factory=Timeouts)
     """Deadlines. Takes a mapping, such as ``{"collective": 60}``."""
 
@@ -96,7 +109,13 @@ class DistributedConfig:
             raise ConfigurationError(
                 f"{chosen[0]} turns compression on, but gradient_compression is false. Remove one of the two."
             )
-        compressor_for(self)
+        compressor = compressor_for(self)
+        if compressor is None and self.compression_schedule != CompressionSchedule():
+            raise ConfigurationError("compression_schedule is set, but compression is off. Set gradient_compression.")
+        if compressor is not None and self.compression_schedule.ramp and compressor.gentler() is None:
+            raise ConfigurationError(
+                f"compression_schedule.ramp cannot take effect: {compressor!r} has no gentler setting to start from."
+            )
 
 
 def resolve_config(config: DistributedConfig | Mapping[str, Any] | None, **overrides: Any) -> DistributedConfig:
@@ -165,13 +184,14 @@ def _parse_compressor(name: str, value: object) -> Mapping[str, Any] | Compresso
     return {key: entry.lower() if key == "name" and isinstance(entry, str) else entry for key, entry in value.items()}
 
 
-def _parse_timeouts(name: str, value: object) -> Timeouts:
-    if isinstance(value, Timeouts):
+def _parse_group(kind: type, name: str, value: object) -> object:
+    if isinstance(value, kind):
         return value
+    known = [setting.name for setting in fields(kind)]
     if not isinstance(value, Mapping):
-        raise ConfigurationError(f"{name} must be a mapping such as {{'collective': 60}}, got {value!r}.")
-    check_keys(value, [setting.name for setting in fields(Timeouts)], name)
-    return Timeouts(**value)
+        raise ConfigurationError(f"{name} must be a mapping such as {{'{known[-1]}': 60}}, got {value!r}.")
+    check_keys(value, known, name)
+    return kind(**value)
 
 
 _PARSERS: dict[str, Callable[[str, object], object]] = {
@@ -189,5 +209,7 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     "gradient_accumulation_steps": parse_count,
     "find_unused_parameters": parse_flag,
     "compressor": _parse_compressor,
-    "timeouts": _parse_timeouts,
+    "compression_schedule": partial(_parse_group, CompressionSchedule),
+    "shared_memory": parse_flag,
+    "timeouts": partial(_parse_group, Timeouts),
 }

@@ -9,6 +9,7 @@ import tempfile
 import time
 import traceback
 import uuid
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 DEADLINE = 90
+TRANSPORTS = ["memory", "gloo"]
 
 # Importing Lightning takes seconds, so workers are forked from a server that has done it once.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -41,9 +43,18 @@ def torchrun_variables(size):
     return [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(size)]
 
 
-def _work(function, args, kwargs, variables, folder, index):
-    from lightning_distrain.cluster import job, launcher
+def _usual_transport():
+    """Half of the tests, by name, run as if there were no shared memory. TEST_TRANSPORT chooses for all."""
+    checksum = zlib.crc32(os.environ.get("PYTEST_CURRENT_TEST", "").rpartition("::")[2].encode())
+    return os.environ.get("TEST_TRANSPORT", TRANSPORTS[checksum % 2])
 
+
+def _work(function, args, kwargs, variables, transport, folder, index):
+    from lightning_distrain.cluster import job, launcher
+    from lightning_distrain.comm import segment
+
+    if transport == "gloo":
+        segment.MAX_WORKERS = 0
     os.environ.update({name: str(value) for name, value in variables.items()})
     os.chdir(folder)
     torch.set_num_threads(1)
@@ -57,11 +68,12 @@ def _work(function, args, kwargs, variables, folder, index):
     launcher.exit_now(0)
 
 
-def outcomes(size, function, *args, variables=None, **kwargs):
+def outcomes(size, function, *args, variables=None, transport=None, **kwargs):
     """Each worker's return value, or ``Raised``, or None if it died."""
+    transport = transport or _usual_transport()
     with tempfile.TemporaryDirectory() as folder:
         workers = [
-            _CONTEXT.Process(target=_work, args=(function, args, kwargs, own, folder, index))
+            _CONTEXT.Process(target=_work, args=(function, args, kwargs, own, transport, folder, index))
             for index, own in enumerate(variables or torchrun_variables(size))
         ]
         try:

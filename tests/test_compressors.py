@@ -1,13 +1,34 @@
+import math
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lightning_distrain.compression import COMPRESSORS, CompressionSchedule, build_compressor, describe_compressor
+from lightning_distrain.compression.built_in import Packed
+from lightning_distrain.compression.half import BFloat16Compressor, Float16Compressor
+from lightning_distrain.compression.positions import PositionCode
+from lightning_distrain.compression.powersgd import PowerSGDCompressor
 from lightning_distrain.compression.quantize import QuantizeCompressor
+from lightning_distrain.compression.randomk import RandomKCompressor
 from lightning_distrain.compression.threshold import ThresholdCompressor
+from lightning_distrain.compression.topk import TopKCompressor
 
-seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
-quantizers = st.sampled_from([1, 2, 4]).map(QuantizeCompressor)
+seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
+FAMILY = [
+    *map(QuantizeCompressor, [1, 2, 4, 8]),
+    Float16Compressor(),
+    BFloat16Compressor(),
+    TopKCompressor(0.1),
+    TopKCompressor(count=7),
+    RandomKCompressor(0.3),
+    ThresholdCompressor(1.5),
+    PowerSGDCompressor(2),
+]
+each_compressor = pytest.mark.parametrize("compressor", FAMILY, ids=repr)
+each_packed = pytest.mark.parametrize("compressor", [each for each in FAMILY if isinstance(each, Packed)], ids=repr)
 thresholds = st.sampled_from([1e-6, 0.5, 2.0, 1e6]).map(ThresholdCompressor)
 
 
@@ -24,8 +45,9 @@ def round_trip(compressor, tensor):
     return compressor.decode(compressor.encode(tensor), torch.full_like(tensor, torch.nan))
 
 
+@each_compressor
 @seeded
-@given(quantizers | thresholds, tensors())
+@given(tensors())
 def test_the_contract(compressor, tensor):
     before = tensor.clone()
     payload = compressor.encode(tensor)
@@ -37,7 +59,7 @@ def test_the_contract(compressor, tensor):
     assert torch.equal(compressor.decode(payload.clone(), tensor), decoded)
     residual = tensor.clone()
     compressor.add_decoded(payload, residual, -1.0)
-    torch.testing.assert_close(decoded + residual, tensor, rtol=0, atol=1e-5 * float(tensor.abs().max()))
+    torch.testing.assert_close(decoded + residual, tensor, rtol=0, atol=1e-5 * float(tensor.abs().max()) + 1e-44)
     if compressor.fixed_size:
         assert len(payload) == len(compressor.encode(torch.ones_like(tensor)))
 
@@ -49,7 +71,7 @@ def test_threshold_sends_exactly_the_large_entries_and_never_grows(compressor, t
     assert compressor.encode(tensor).nbytes <= tensor.nbytes
 
 
-@pytest.mark.parametrize(("bits", "error"), [(1, 0.62), (2, 0.38), (4, 0.15)])
+@pytest.mark.parametrize(("bits", "error"), [(1, 0.62), (2, 0.38), (4, 0.15), (8, 0.03)])
 def test_quiet_rows_and_columns_are_as_accurate_as_loud_ones(bits, error):
     torch.manual_seed(0)
     scale = torch.logspace(-6, 0, 200)[:, None] * torch.logspace(-3, 0, 300)
@@ -82,16 +104,119 @@ def test_the_residual_stays_bounded_on_heavy_tails(bits):
     assert sum(norms[500:]) < 1.25 * sum(norms[200:300])
 
 
-@pytest.mark.parametrize("compressor", [QuantizeCompressor(), ThresholdCompressor(1.5)])
-def test_a_payload_of_the_wrong_size_is_an_error(compressor):
-    tensor = torch.randn(32, 32)
-    with pytest.raises(ValueError, match="payload for the shape"):
-        compressor.decode(compressor.encode(tensor)[:-1], tensor)
+@each_packed
+@pytest.mark.parametrize("shape", [(), (1031,), (3, 411), (33, 17, 3), (701, 613), (300_007,)])
+def test_the_fast_path_sends_and_keeps_the_input_in_blocks_of_any_size(compressor, shape, monkeypatch):
+    tensor = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    residual, payload = tensor.clone(), torch.full_like(compressor.encode(tensor), 255)
+    compressor.pack(residual, payload, subtract=True)
+    assert torch.equal(payload, compressor.encode(tensor))
+    decoded = compressor.decode(payload, tensor)
+    torch.testing.assert_close(decoded + residual, tensor)
+    monkeypatch.setattr("lightning_distrain.compression.workspace._BLOCK_BYTES", 50_000)
+    assert torch.equal(compressor.decode(payload, tensor), decoded)
 
 
-@pytest.mark.parametrize("compressor", [QuantizeCompressor(), ThresholdCompressor(1.5)])
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_non_finite_input_still_gives_a_payload(compressor, value):
-    tensor = torch.randn(32, 32)
-    tensor[3, 4] = value
+@pytest.mark.parametrize("compressor", [each for each in FAMILY if each.name != "threshold"], ids=repr)
+def test_the_host_never_reads_a_value(compressor):
+    """A meta tensor has no values, so whatever would wait for a GPU raises."""
+    tensor = torch.empty(65, 48, device="meta")
+    compressor.add_decoded(compressor.encode(tensor), tensor, -1.0)
     assert round_trip(compressor, tensor).shape == tensor.shape
+
+
+@pytest.mark.parametrize(("compressor", "error"), [(Float16Compressor(), 2**-11), (BFloat16Compressor(), 2**-8)])
+@pytest.mark.parametrize("size", [1e-25, 1.0, 1e6, 3e38])
+def test_half_precision_has_the_same_relative_error_at_any_size(compressor, error, size):
+    tensor = torch.logspace(-6, 0, 999) * size
+    torch.testing.assert_close(round_trip(compressor, tensor), tensor, rtol=error * 1.001, atol=0)
+
+
+@seeded
+@given(st.integers(1, 50_000), st.floats(1e-4, 1), st.sampled_from([1, 3, 17]))
+def test_top_k_sends_the_largest_entries_even_if_its_sample_misleads(size, density, period):
+    tensor = torch.randn(size, generator=torch.Generator().manual_seed(size), dtype=torch.float64)
+    tensor[::period] *= 100
+    largest = tensor.abs().topk(math.ceil(density * size))
+    expected = torch.zeros_like(tensor).index_copy_(0, largest.indices, tensor[largest.indices])
+    decoded = round_trip(TopKCompressor(density), tensor)
+    assert torch.equal(decoded != 0, expected != 0)
+    torch.testing.assert_close(decoded, expected, rtol=1e-9, atol=float(largest.values[0] - largest.values[-1]) / 254)
+
+
+@seeded
+@given(
+    st.sampled_from([1, 255, 256, 257, 70_000, 2**33]).flatmap(
+        lambda size: st.tuples(st.just(size), st.sets(st.integers(0, size - 1), min_size=1))
+    )
+)
+def test_positions_come_back(case):
+    size, positions = case[0], torch.tensor(sorted(case[1]))
+    code = PositionCode(len(positions), size)
+    code.write(positions, data := torch.empty(code.nbytes, dtype=torch.uint8))
+    assert torch.equal(code.read(data), positions)
+
+
+def test_top_k_takes_under_18_bits_for_an_entry_at_one_percent():
+    assert TopKCompressor().encode(torch.randn(1_000_000)).nbytes * 8 / 10_000 < 18
+
+
+@seeded
+@given(st.integers(1, 3000), st.floats(0.02, 1), st.integers(0, 10**6))
+def test_random_k_sends_every_entry_in_each_sweep(size, density, sweep):
+    count = math.ceil(density * size)
+    updates = math.ceil(size / count)
+    compressors = [RandomKCompressor(density).at_update(sweep * updates + index) for index in range(updates)]
+    sent = torch.stack([round_trip(each, torch.ones(size)) for each in compressors])
+    assert sent.max() == 1
+    assert (sent.sum(1) == count).all()
+    assert sent.any(0).all()
+
+
+def test_powersgd_is_exact_for_a_matrix_of_its_rank():
+    tensor = torch.randn(40, 3, dtype=torch.float64) @ torch.randn(3, 50, dtype=torch.float64)
+    torch.testing.assert_close(round_trip(PowerSGDCompressor(3), tensor.view(40, 5, 10)), tensor.view(40, 5, 10))
+
+
+@each_compressor
+@pytest.mark.parametrize("change", [lambda payload: payload[:-1], lambda payload: torch.cat([payload, payload[:1]])])
+def test_a_payload_of_the_wrong_size_is_an_error(compressor, change):
+    tensor = torch.randn(32, 32)
+    payload = change(compressor.encode(tensor))
+    for read in (compressor.decode, partial(compressor.add_decoded, alpha=1.0)):
+        with pytest.raises(ValueError, match="payload for the shape"):
+            read(payload, tensor)
+
+
+@each_packed
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("rest", [torch.randn, torch.zeros])
+def test_input_that_is_not_finite_stays_so(compressor, value, rest):
+    tensor = rest(32, 32)
+    tensor[3, 4] = value
+    assert not round_trip(compressor, tensor).isfinite().all()
+
+
+@each_compressor
+def test_a_description_builds_the_same_compressor(compressor):
+    assert build_compressor(describe_compressor(compressor)).settings() == compressor.settings()
+
+
+def test_the_family_above_is_whole():
+    assert {compressor.name for compressor in FAMILY} == COMPRESSORS.keys()
+
+
+@pytest.mark.parametrize(
+    ("compressor", "stages"),
+    [
+        (QuantizeCompressor(2), [(70, "bits=2"), (40, "bits=4"), (10, "bits=8")]),
+        (TopKCompressor(0.01), [(70, "=0.01"), (50, "=0.04"), (30, "=0.16"), (10, "=0.64")]),
+        (PowerSGDCompressor(1), [(70, "rank=1"), (50, "rank=2"), (30, "rank=4"), (10, "rank=8")]),
+    ],
+)
+def test_the_stages_of_a_ramp(compressor, stages):
+    *found, first = CompressionSchedule(start=10, ramp=60).stages(compressor)
+    assert first == (0, None)
+    for (start, stage), (expected_start, setting) in zip(found, stages, strict=True):
+        assert start == expected_start
+        assert setting in repr(stage)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import lightning_distrain
 from lightning_distrain import DistrainFabricStrategy, DistrainStrategy, DistributedConfig
+from lightning_distrain.compression import COMPRESSORS
 from lightning_distrain.config import compressor_for, resolve_config
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
@@ -68,6 +69,13 @@ def test_bad_numbers_name_the_field(name, value):
         ({"compressor": "quantiz"}, "Did you mean 'quantize'"),
         ({"compressor": {"name": "quantize", "bit": 4}}, "Did you mean 'bits'"),
         ({"compressor": {"name": "quantize", "bits": 3}}, "bits must be one of"),
+        ({"compressor": {"name": "TopK", "density": 0.1, "count": 5}}, "a density or a count, not both"),
+        ({"compressor": {"name": "random-k", "density": 5}}, "density must be at most 1"),
+        ({"compressor": {"name": "powersgd", "rank": 0}}, "rank must be a whole number"),
+        ({"compression_schedule": {"start": 5}}, "compression is off"),
+        ({"compression_schedule": {"strat": 5}}, "Did you mean 'start'"),
+        ({"compression_schedule": {"ramp": -1}, "compressor": "topk"}, "ramp must be a whole number"),
+        ({"compression_schedule": {"ramp": 5}, "compressor": "half"}, "fp16 has no gentler setting"),
         ({"compressor": "threshold"}, "threshold must be a finite number"),
         ({"compressor": {"_target_": "builtins.dict"}}, "does not give a Compressor"),
         ({"timeouts": {"colective": 3}}, "Did you mean 'collective'"),
@@ -147,11 +155,24 @@ def test_a_users_hydra_app_can_set_every_field():
         "gradient_accumulation_steps": "2",
         "find_unused_parameters": "false",
         "compressor": "threshold",
+        "shared_memory": "off",
     }
-    assert [*overrides, "timeouts"] == FIELDS
+    groups = {"compression_schedule": {"ramp": 9}, "timeouts": {"collective": 5}}
+    assert {*overrides, *groups} == set(FIELDS)
     arguments = [f"distributed.{name}={value}" for name, value in overrides.items()]
+    arguments += ["distributed.compression_schedule.ramp=9", "distributed.timeouts.collective=5"]
     with initialize(version_base="1.3"):
         defaults = compose(overrides=["+distributed=distrain"])
-        cfg = compose(overrides=["+distributed=distrain", *arguments, "distributed.timeouts.collective=5"])
+        cfg = compose(overrides=["+distributed=distrain", *arguments])
     assert DistributedConfig(**defaults.distributed) == DistributedConfig()
-    assert DistrainStrategy(cfg.distributed).config == DistributedConfig(**overrides, timeouts={"collective": 5})
+    assert DistrainStrategy(cfg.distributed).config == DistributedConfig(**overrides, **groups)
+
+
+@pytest.mark.parametrize("name", COMPRESSORS)
+def test_every_compressor_is_in_the_hydra_group(name):
+    required = ["distributed.compressor.threshold=1"] * (name == "threshold")
+    choice = [f"+distributed/compressor={name}", "distributed.compressor.min_elements=7", *required]
+    with initialize(version_base="1.3"):
+        cfg = compose(overrides=["+distributed=distrain", *choice])
+    compressor = compressor_for(resolve_config(cfg.distributed))
+    assert (compressor.name, compressor.min_elements) == (name, 7)

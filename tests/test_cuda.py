@@ -5,11 +5,13 @@ from functools import partial
 import pytest
 import torch
 import toy
-from harness import run_workers, torchrun_variables
-from test_error_feedback import simulate
+from harness import run_alone, run_workers, torchrun_variables
+from test_compressors import each_compressor, round_trip
+from test_error_feedback import each_encodes, power_iteration, simulate
 from torch.utils.data import DataLoader
 
 from lightning_distrain import ParallelExecutor
+from lightning_distrain.compression.powersgd import PowerSGDCompressor
 from lightning_distrain.compression.quantize import QuantizeCompressor
 from lightning_distrain.compression.threshold import ThresholdCompressor
 
@@ -50,9 +52,27 @@ def test_equals_one_process(backend, precision, tolerance):
 
 
 @each_backend
-@pytest.mark.parametrize("compressor", [QuantizeCompressor(), ThresholdCompressor(0.05)], ids=repr)
+@pytest.mark.parametrize(
+    "compressor", [QuantizeCompressor(), ThresholdCompressor(0.05), PowerSGDCompressor()], ids=repr
+)
 def test_compression_equals_its_simulation(backend, compressor):
-    toy.assert_match(on_gpus(fit, backend, {"compressor": compressor}), simulate(compressor, 21, 2, 1), 1e-6)
+    rule = power_iteration if compressor.name == "powersgd" else each_encodes
+    toy.assert_match(on_gpus(fit, backend, {"compressor": compressor}), simulate(rule(compressor), 21, 2), 1e-6)
+
+
+def round_trip_on_gpu(compressor, tensor):
+    tensor = tensor.cuda()
+    round_trip(compressor, tensor)
+    torch.cuda.set_sync_debug_mode("default" if compressor.name == "threshold" else "error")
+    decoded = round_trip(compressor, tensor)
+    torch.cuda.set_sync_debug_mode("default")
+    return decoded.cpu()
+
+
+@each_compressor
+def test_a_codec_gives_the_cpus_answer_without_waiting_for_the_gpu(compressor):
+    tensor = torch.randn(65, 48, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(run_alone(round_trip_on_gpu, compressor, tensor), round_trip(compressor, tensor))
 
 
 def collectives(backend):

@@ -6,12 +6,17 @@ import pytest
 import torch
 import toy
 from harness import messages, run_workers
+from test_compressors import round_trip
 from torch.utils.data import DataLoader
 from toy import FRONT_ENDS, assert_match, data, train
 
 from lightning_distrain import Compressor, DistributedDataParallel
+from lightning_distrain.compression.half import Float16Compressor
+from lightning_distrain.compression.powersgd import PowerSGDCompressor
 from lightning_distrain.compression.quantize import QuantizeCompressor
+from lightning_distrain.compression.randomk import RandomKCompressor
 from lightning_distrain.compression.threshold import ThresholdCompressor
+from lightning_distrain.compression.topk import TopKCompressor
 
 
 class EveryOther(Compressor):
@@ -36,36 +41,106 @@ class Unchanged(Compressor):
         return payload.view_as(like)
 
 
-def simulate(compressor, size, workers, accumulation):
-    """Each worker sends C(g + e) and keeps the rest; the update is the mean of what was sent, by sample count."""
+def each_encodes(compressor):
+    """Each worker sends C(g + e) and keeps the rest; the update is the weighted mean of what was sent."""
+
+    def rule(name, gradients, residuals, shares, update):
+        active = compressor(update) if callable(compressor) else compressor
+        mean = 0
+        for gradient, residual, share in zip(gradients, residuals, shares, strict=False):
+            sent = corrected = gradient + residual
+            if active is not None and corrected.numel() >= active.min_elements:
+                sent = round_trip(active, corrected)
+            residual.copy_(corrected - sent)
+            mean = mean + sent * share
+        return mean
+
+    return rule
+
+
+def in_shards(compressor):
+    """Three owners of 16 rows each get the others' C(g + e), add their own g and last error, and send C of that."""
+
+    def rule(name, gradients, residuals, shares, update):
+        if name != "0.weight":
+            return each_encodes(None)(name, gradients, residuals, shares, update)
+        means = []
+        for owner, rows in enumerate(torch.arange(48).split(16)):
+            total = residuals[owner][rows].clone()
+            for worker, (gradient, share) in enumerate(zip(gradients, shares, strict=True)):
+                sent = gradient[rows]
+                if worker != owner:
+                    sent = round_trip(compressor, gradient[rows] + residuals[worker][rows])
+                    residuals[worker][rows] += gradient[rows] - sent
+                total += 3 * share * sent
+            means.append(round_trip(compressor, total) / 3)
+            residuals[owner][rows] = total - 3 * means[-1]
+        return torch.cat(means)
+
+    return rule
+
+
+def power_iteration(compressor):
+    """Algorithms 1 and 2 of the PowerSGD paper."""
+    previous = {}
+
+    def rule(name, gradients, residuals, shares, update):
+        if name != "0.weight":
+            return each_encodes(None)(name, gradients, residuals, shares, update)
+        matrices = [gradient + residual for gradient, residual in zip(gradients, residuals, strict=False)]
+        mean = sum(matrix * share for matrix, share in zip(matrices, shares, strict=True))
+        basis = torch.linalg.qr(mean @ compressor.guess(mean, previous.get(name)).T).Q
+        previous[name] = basis.T @ mean
+        for matrix, residual in zip(matrices, residuals, strict=False):
+            residual.copy_(matrix - basis @ basis.T @ matrix)
+        return basis @ previous[name]
+
+    return rule
+
+
+def simulate(rule, size, workers, accumulation=1):
     net = toy.network()
-    optimizer, parameters = toy.sgd(net.parameters()), list(net.parameters())
-    residuals = [[torch.zeros_like(each) for each in parameters] for _ in range(workers)]
-    for inputs, targets in toy.combined(data(size), 2 * workers * accumulation):
-        means = [torch.zeros_like(each) for each in parameters]
-        for worker in range(min(workers, len(inputs))):
-            batch = inputs[worker::workers], targets[worker::workers]
-            for index, gradient in enumerate(torch.autograd.grad(toy.loss_of(net, batch), parameters)):
-                sent = corrected = gradient + residuals[worker][index]
-                if corrected.numel() >= compressor.min_elements:
-                    sent = compressor.decode(compressor.encode(corrected), corrected)
-                residuals[worker][index] = corrected - sent
-                means[index] += sent * len(batch[0]) / len(inputs)
-        for parameter, mean in zip(parameters, means, strict=True):
-            parameter.grad = mean
+    optimizer, parameters = toy.sgd(net.parameters()), dict(net.named_parameters())
+    residuals = {name: [torch.zeros_like(each) for _ in range(workers)] for name, each in parameters.items()}
+    for update, (inputs, targets) in enumerate(toy.combined(data(size), 2 * workers * accumulation)):
+        batches = [(inputs[worker::workers], targets[worker::workers]) for worker in range(min(workers, len(inputs)))]
+        shares = [len(batch[0]) / len(inputs) for batch in batches]
+        by_worker = [torch.autograd.grad(toy.loss_of(net, batch), list(parameters.values())) for batch in batches]
+        for (name, parameter), *gradients in zip(parameters.items(), *by_worker, strict=True):
+            parameter.grad = rule(name, gradients, residuals[name], shares, update)
         optimizer.step()
     return toy.weights(net)
 
 
-@pytest.mark.parametrize("front_end", FRONT_ENDS)
+CASES = [
+    (QuantizeCompressor(), 2, each_encodes),
+    (QuantizeCompressor(), 3, in_shards),
+    (Float16Compressor(), 3, in_shards),
+    (TopKCompressor(0.1), 3, each_encodes),
+    (RandomKCompressor(0.3), 3, lambda compressor: each_encodes(compressor.at_update)),
+    (ThresholdCompressor(0.05), 3, each_encodes),
+    (PowerSGDCompressor(2), 3, power_iteration),
+    (EveryOther(), 3, each_encodes),
+    (Unchanged(), 3, each_encodes),
+]
+
+
+@pytest.mark.parametrize(("compressor", "workers", "rule"), CASES, ids=[f"{each!r}-{n}" for each, n, _ in CASES])
 @pytest.mark.parametrize(
-    "compressor", [QuantizeCompressor(), ThresholdCompressor(0.05), EveryOther(), Unchanged()], ids=repr
+    ("front_end", "size", "accumulation", "transport"),
+    [("trainer", 22, 2, "memory"), ("fabric", 20, 1, "memory"), ("plain", 20, 1, "gloo")],
 )
-@pytest.mark.parametrize(("size", "accumulation"), [(20, 1), (22, 2)])
-def test_equals_the_simulation(front_end, compressor, size, accumulation):
+def test_equals_the_simulation(front_end, compressor, workers, rule, size, accumulation, transport):
     settings = {"compressor": compressor, "gradient_accumulation_steps": accumulation}
-    results = run_workers(3, train, front_end, settings, partial(DataLoader, data(size), 2))
-    assert_match(results, simulate(compressor, size, 3, accumulation))
+    results = run_workers(workers, train, front_end, settings, partial(DataLoader, data(size), 2), transport=transport)
+    assert_match(results, simulate(rule(compressor), size, workers, accumulation))
+
+
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_a_late_start_and_a_ramp(front_end):
+    settings = {"compressor": {"name": "quantize", "bits": 1}, "compression_schedule": {"start": 2, "ramp": 6}}
+    stages = [None, None, *(QuantizeCompressor(bits) for bits in (8, 8, 4, 4, 2, 2, 1, 1, 1, 1))]
+    assert_match(run_workers(2, train, front_end, settings), simulate(each_encodes(stages.__getitem__), 24, 2))
 
 
 def discard_a_pass(discard):

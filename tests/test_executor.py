@@ -4,7 +4,7 @@ import time
 
 import pytest
 import torch
-from harness import Raised, messages, outcomes, run_alone, run_workers, torchrun_variables
+from harness import TRANSPORTS, Raised, messages, outcomes, run_alone, run_workers, torchrun_variables
 
 from lightning_distrain import ParallelExecutor
 
@@ -115,9 +115,9 @@ def one_stays_away(async_op):
         time.sleep(0.5)  # Keeps the store up while the other waiter reads it.
 
 
-@pytest.mark.parametrize("async_op", [False, True])
-def test_the_deadline_says_who_was_where(async_op):
-    first, _, last = outcomes(3, one_stays_away, async_op)
+@pytest.mark.parametrize(("async_op", "transport"), [(False, "memory"), (False, "gloo"), (True, "memory")])
+def test_the_deadline_says_who_was_where(async_op, transport):
+    first, _, last = outcomes(3, one_stays_away, async_op, transport=transport)
     for result in (first, last):
         assert "timeouts.collective=2 s" in result.message
         assert "workers 0, 2 are in all_reduce" in result.message
@@ -136,8 +136,9 @@ def one_dies():
     return "noticed"
 
 
-def test_a_death_is_an_error_and_stays_one():
-    assert outcomes(2, one_dies) == ["noticed", None]
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_death_is_an_error_and_stays_one(transport):
+    assert outcomes(2, one_dies, transport=transport) == ["noticed", None]
 
 
 def bad_arguments():

@@ -133,7 +133,7 @@ def test_a_busy_port_is_refused_before_any_worker_starts(tmp_path):
     assert output.count(f"Port {port} is in use") == 1
 
 
-@pytest.mark.parametrize("name", ["trainer_script", "fabric_script", "plain_loop"])
+@pytest.mark.parametrize("name", ["trainer_script", "fabric_script", "plain_loop", "own_compressor"])
 def test_an_example_learns(tmp_path, name):
     output = run_program(sys.executable, ROOT / "examples" / f"{name}.py", cwd=tmp_path)
     assert float(output.rpartition("accuracy ")[2][:5]) > 0.9
@@ -142,9 +142,12 @@ def test_an_example_learns(tmp_path, name):
 @needs_hosts
 def test_the_benchmark_runs_and_counts_bytes_on_the_interface(tmp_path):
     options = ["--jobs=text", "--links=1gbit", "--rounds=1", "--round-steps=2", "--seeds=1", "--quality-steps=3"]
+    methods = ["no_communication", "ddp", "powersgd", "distrain", "distrain_compressed"]
+    options += ["--parts", "speed", "quality", "--methods", *methods, "--plot=quality.png"]
     command = [sys.executable, "-m", "benchmarks", *options, "--json=result.json"]
     output = run_program(*command, cwd=tmp_path, variables={"PYTHONPATH": ROOT}, seconds=200)
-    assert "| distrain, compressed |" in output
+    assert "| quantize, 2 bits (the default) |" in output
+    assert (tmp_path / "quality.png").read_bytes().startswith(b"\x89PNG")
     speed = json.loads((tmp_path / "result.json").read_text())["speed"]["text"]["1gbit"]
     sent = {method: rounds[0][1] for method, rounds in speed.items()}
     assert sent["distrain"] == pytest.approx(sent["ddp"], rel=0.02)

@@ -14,6 +14,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from types import TracebackType
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -37,6 +38,8 @@ class Job:
         self.hydra_job = command.hydra_job()
         self.pid = os.getpid()
         self.connected = False
+        self.shared_memories: dict[dist.ProcessGroup, Any] = {}
+        """For each group that has asked: its shared memory, which ends with the job, or why it has none."""
         self._listener: socket.socket | None = None
         self._siblings: launcher.Siblings | None = None
         self._owns_default_group = False
@@ -117,6 +120,9 @@ class Job:
                 else:
                     dist.destroy_process_group(owned)
         self.connected = False
+        while self.shared_memories:
+            if not isinstance(memory := self.shared_memories.popitem()[1], str):
+                memory.close()
         self._groups.clear()
         self._shared_groups.clear()
         self._free_groups.clear()

@@ -1,16 +1,27 @@
 """One process group, with a deadline and a count on every collective."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_distrain.cluster.job import Job
 from lightning_distrain.cluster.rendezvous import first_line
+from lightning_distrain.comm.shared_memory import SharedMemory
 from lightning_distrain.errors import CommunicationError
 
+REDUCTIONS: dict[str, tuple[dist.ReduceOp.RedOpType, Callable[..., Tensor]]] = {
+    "sum": (dist.ReduceOp.SUM, torch.add),
+    "mean": (dist.ReduceOp.SUM, torch.add),
+    "min": (dist.ReduceOp.MIN, torch.minimum),
+    "max": (dist.ReduceOp.MAX, torch.maximum),
+    "product": (dist.ReduceOp.PRODUCT, torch.mul),
+}
 # Signal handlers, Ctrl-C among them, run only between the slices of a wait.
 _SLICE = timedelta(seconds=0.2)
 _POST_AFTER_SECONDS = 5.0
@@ -31,49 +42,71 @@ class Traffic:
 class Transfer:
     """A collective in flight."""
 
-    def __init__(self, channel: "Channel", label: str, work: dist.Work | None, on_host: bool) -> None:
-        self._channel, self._label, self._work, self._on_host = channel, label, work, on_host
+    def __init__(self, finish: Callable[[], None] | None = None, work: dist.Work | None = None) -> None:
+        self._finish, self._work = finish, work
+
+    def is_done(self) -> bool:
+        """Whether ``wait`` is sure to return at once."""
+        return self._finish is None or (self._work is not None and self._work.is_completed())
 
     def wait(self) -> None:
-        work, self._work = self._work, None
-        if work is not None:
-            self._channel.finish(work, self._label, self._on_host)
+        finish, self._finish, self._work = self._finish, None, None
+        if finish is not None:
+            finish()
 
 
 class Channel:
     """Starts collectives without checking them: every worker must make the same calls in the same order.
 
-    After a failure the channel refuses all further calls, as its workers are no longer in step.
+    Tensors are contiguous. After a failure the channel refuses all further calls, as its workers are no longer in step.
     """
 
     def __init__(self, job: Job, group: dist.ProcessGroup, timeout: float, traffic: Traffic) -> None:
         self.group = group
+        self.memory: SharedMemory | None = None
+        """If set, it takes the group's place for collectives of CPU tensors."""
         self.rank, self.size = job.placement.rank, job.placement.world_size
         self.in_flight = 0
         self.bytes_sent = 0
         self._job, self._timeout, self._traffic = job, timeout, traffic
         self._failure: str | None = None
 
-    def all_reduce(self, tensor: Tensor, label: str, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Transfer:
-        sent = 2 * tensor.nbytes * (self.size - 1) // self.size
-        return self._start(label, tensor, sent, "all_reduce", tensor, op=op)
+    def all_reduce(self, tensor: Tensor, label: str, op: str = "sum") -> Transfer:
+        sent, (torch_op, combine) = 2 * tensor.nbytes * (self.size - 1) // self.size, REDUCTIONS[op]
+        if memory := self._memory_for(tensor):
+            return self._queue(label, sent, memory, partial(memory.all_reduce, tensor.view(-1), combine))
+        return self._start(label, tensor, sent, "all_reduce", tensor, op=torch_op)
 
     def all_gather(self, rows: Tensor, tensor: Tensor, label: str) -> Transfer:
         """Fills ``rows[rank]`` with each worker's ``tensor``, which has one dimension."""
         sent = tensor.nbytes * (self.size - 1)
+        if memory := self._memory_for(tensor):
+            return self._queue(label, sent, memory, partial(memory.all_gather, rows, tensor))
         if not tensor.is_cpu and self.size > 1:
             return self._start(label, tensor, sent, "all_gather", list(rows), tensor)
         # gloo's all-gather goes round a ring, and through a temporary. Sending to each peer directly takes one hop.
         if self.size <= 2:
             rows[self.rank].copy_(tensor)
-            lengths = [0 if rank == self.rank else len(tensor) for rank in range(self.size)]
+            lengths = self._but_own([len(tensor)] * self.size)
             return self._start(label, tensor, sent, "all_to_all_single", rows[-1 - self.rank], tensor, lengths, lengths)
         if sent <= _DIRECT_GATHER_BYTES:
             return self._start(label, tensor, sent, "all_to_all_single", rows, tensor.repeat(self.size, 1))
         return self._start(label, tensor, sent, "all_gather", list(rows), tensor)
 
+    def to_owners(self, mine: Tensor, theirs: Tensor, lengths: list[int], label: str) -> Transfer:
+        """``theirs`` has ``lengths[rank]`` bytes for each other rank. ``mine`` gets a row from each."""
+        own = self._but_own([lengths[self.rank]] * self.size)
+        return self._all_to_all(mine.view(-1), own, theirs, self._but_own(lengths), label)
+
+    def from_owners(self, theirs: Tensor, mine: Tensor, lengths: list[int], label: str) -> Transfer:
+        """The reverse of ``to_owners``."""
+        own = self._but_own([lengths[self.rank]] * self.size)
+        return self._all_to_all(theirs, self._but_own(lengths), mine.view(-1), own, label)
+
     def broadcast(self, tensor: Tensor, source: int, label: str) -> Transfer:
         sent = tensor.nbytes * (self.size - 1) if self.rank == source else 0
+        if memory := self._memory_for(tensor):
+            return self._queue(label, sent, memory, partial(memory.broadcast, tensor.view(-1), source))
         return self._start(label, tensor, sent, "broadcast", tensor, src=source)
 
     def send(self, tensor: Tensor, destination: int, label: str) -> Transfer:
@@ -82,37 +115,39 @@ class Channel:
     def receive(self, tensor: Tensor, source: int, label: str) -> Transfer:
         return self._start(label, tensor, 0, "irecv", tensor, src=source)
 
-    def finish(self, work: dist.Work, label: str, on_host: bool) -> None:
-        start = time.monotonic()
-        try:
-            if on_host:
-                self._wait_in_slices(work, label, start)
-            else:
-                work.wait()  # Orders the stream without blocking; NCCL's watchdog enforces the deadline.
-        except CommunicationError:
-            raise
-        except RuntimeError as error:
-            raise self._lost(label, error) from error
-        except BaseException:
-            self.fail(f"{label} was interrupted.")
-            raise
-        finally:
-            self._traffic.seconds_waited += time.monotonic() - start
-        self.in_flight -= 1
-
     def fail(self, message: str, on_all_workers: bool = False) -> CommunicationError:
         self._failure = message
         self._job.failed = True
         return CommunicationError(message, on_all_workers=on_all_workers)
 
-    def _start(self, label: str, tensor: Tensor, sent: int, function: str, *args: object, **kwargs: object) -> Transfer:
+    def _but_own(self, lengths: list[int]) -> list[int]:
+        return [0 if rank == self.rank else length for rank, length in enumerate(lengths)]
+
+    def _all_to_all(self, into: Tensor, received: list[int], out: Tensor, sent: list[int], label: str) -> Transfer:
+        if memory := self._memory_for(out):
+            parts = list(into.split(received)), list(out.split(sent))
+            return self._queue(label, sum(sent), memory, partial(memory.all_to_all, *parts, max(received + sent)))
+        return self._start(label, out, sum(sent), "all_to_all_single", into, out, received, sent)
+
+    def _memory_for(self, tensor: Tensor) -> SharedMemory | None:
+        return self.memory if tensor.is_cpu and tensor.numel() else None
+
+    def _count(self, label: str, sent: int) -> None:
         if self._failure is not None:
             raise CommunicationError(f"Cannot start {label} after an earlier failure: {self._failure}")
         self._traffic.collectives += 1
-        if self.size == 1 or tensor.numel() == 0:
-            return Transfer(self, label, None, on_host=True)
         self.bytes_sent += sent
         self._traffic.bytes_sent += sent
+
+    def _queue(self, label: str, sent: int, memory: SharedMemory, collective: Callable[[], None]) -> Transfer:
+        self._count(label, sent)
+        self.in_flight += 1
+        return Transfer(partial(self._finish, label, partial(memory.run_until, memory.submit(collective))))
+
+    def _start(self, label: str, tensor: Tensor, sent: int, function: str, *args: object, **kwargs: object) -> Transfer:
+        self._count(label, sent)
+        if self.size == 1 or tensor.numel() == 0:
+            return Transfer()
         paired = function in ("isend", "irecv")
         try:
             work = getattr(dist, function)(*args, group=self.group, **kwargs, **({} if paired else {"async_op": True}))
@@ -120,18 +155,15 @@ class Channel:
             raise self._lost(label, error) from error
         self.in_flight += 1
         # A timed wait on gloo's send or receive closes the connection, so those rely on the group's own deadline.
-        return Transfer(self, label, work, on_host=tensor.is_cpu and not paired)
+        # On a GPU, waiting orders the stream without blocking, and NCCL's watchdog enforces the deadline.
+        wait = partial(_wait_in_slices, work) if tensor.is_cpu and not paired else lambda _: work.wait()
+        return Transfer(partial(self._finish, label, wait), work)
 
-    def _wait_in_slices(self, work: dist.Work, label: str, start: float) -> None:
-        board, posted = self._job.noticeboard, False
-        while True:
-            try:
-                work.wait(_SLICE)
-                break
-            except RuntimeError:
-                if work.is_completed():
-                    work.wait()  # Raises unless it was only the slice that ran out.
-                    break
+    def _finish(self, label: str, wait: Callable[[Callable[[], None]], object]) -> None:
+        start, board, posted = time.monotonic(), self._job.noticeboard, False
+
+        def on_slice() -> None:
+            nonlocal posted
             waited = time.monotonic() - start
             if not posted and waited > min(_POST_AFTER_SECONDS, self._timeout / 4):
                 board.post_waiting(label)
@@ -142,9 +174,34 @@ class Channel:
                     f"Worker {self.rank} waited in {label} for more than timeouts.collective={self._timeout:g} s: "
                     f"{places}."
                 )
+
+        try:
+            wait(on_slice)
+        except CommunicationError:
+            raise
+        except RuntimeError as error:
+            raise self._lost(label, error) from error
+        except BaseException:
+            self.fail(f"{label} was interrupted.")
+            raise
+        finally:
+            self._traffic.seconds_waited += time.monotonic() - start
+        self.in_flight -= 1
         if posted:
             board.post_waiting("")
 
     def _lost(self, label: str, error: Exception) -> CommunicationError:
         cause = self._job.noticeboard.first_failure() or f"Another worker has ended or is cut off ({first_line(error)})"
         return self.fail(f"Worker {self.rank} could not finish {label}. {cause}")
+
+
+def _wait_in_slices(work: dist.Work, on_slice: Callable[[], None]) -> None:
+    while True:
+        try:
+            work.wait(_SLICE)
+            return
+        except RuntimeError:
+            if work.is_completed():
+                work.wait()  # Raises unless it was only the slice that ran out.
+                return
+        on_slice()

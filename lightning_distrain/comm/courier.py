@@ -1,7 +1,7 @@
 """The checked collectives behind ``ParallelExecutor``, and the messages that the package sends for itself."""
 
 import json
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,35 +9,32 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_distrain.cluster.job import Job
-from lightning_distrain.comm import control, wire
-from lightning_distrain.comm.channel import Channel, Traffic
+from lightning_distrain.comm import control, segment, wire
+from lightning_distrain.comm.channel import REDUCTIONS, Channel, Traffic
 from lightning_distrain.comm.handle import CallQueue
-from lightning_distrain.config import Timeouts
-from lightning_distrain.errors import CommunicationError
+from lightning_distrain.comm.shared_memory import SharedMemory
+from lightning_distrain.config import DistributedConfig
+from lightning_distrain.errors import CommunicationError, ConfigurationError
 
-REDUCTIONS: dict[str, tuple[dist.ReduceOp.RedOpType, Callable[[Tensor, Tensor], Tensor]]] = {
-    "sum": (dist.ReduceOp.SUM, torch.add),
-    "mean": (dist.ReduceOp.SUM, torch.add),
-    "min": (dist.ReduceOp.MIN, torch.minimum),
-    "max": (dist.ReduceOp.MAX, torch.maximum),
-    "product": (dist.ReduceOp.PRODUCT, torch.mul),
-}
 _SMALL_BYTES = control.INLINE_BYTES - 100
 
 
 class Courier:
     """Each call opens with a labelled message, which carries a small tensor along and vouches for a large one."""
 
-    def __init__(self, job: Job, backend: str, device: torch.device, timeouts: Timeouts) -> None:
-        job.connect(backend, device, timeouts)
+    def __init__(self, job: Job, backend: str, device: torch.device, config: DistributedConfig) -> None:
+        job.connect(backend, device, config.timeouts)
         self.job = job
         self.device = device
         self.backend = backend
         self.traffic = Traffic()
         self.queue = CallQueue()
-        self._timeout = timeouts.collective
+        self.transport = backend
+        """For the summary."""
+        self._timeout, self._shared_memory = config.timeouts.collective, config.shared_memory
         self._control = self._channel(job.shared_group("control", "gloo", self._timeout))
-        self._data = self._channel(job.shared_group("data", backend, self._timeout))
+        self._add_shared_memory(self._control)
+        self._data = self._add_shared_memory(self._channel(job.shared_group("data", backend, self._timeout)))
 
     @property
     def rank(self) -> int:
@@ -49,7 +46,7 @@ class Courier:
 
     def open_channel(self) -> Channel:
         """A group of its own, for gradients. Every worker must ask at the same point."""
-        return self._channel(self.job.lease_group(self.backend, self._timeout))
+        return self._add_shared_memory(self._channel(self.job.lease_group(self.backend, self._timeout)))
 
     def close_channel(self, channel: Channel) -> None:
         if channel.in_flight:
@@ -97,14 +94,14 @@ class Courier:
 
     def all_reduce(self, label: str, tensor: Tensor, op: str, abstain: bool = False) -> Tensor:
         """In place, over the workers that are not idle and do not ``abstain``."""
-        torch_op, combine = REDUCTIONS[op]
+        _, combine = REDUCTIONS[op]
         label = f"{label} [{op} of {_describe(tensor)}]"
         _, parts = self._announce(label, tensor, abstain)
         if parts == []:
             return tensor
         if parts is None:
             staged = self._staged(tensor)
-            self._data.all_reduce(staged, label, torch_op).wait()
+            self._data.all_reduce(staged, label, op).wait()
         else:
             staged = parts[0]
             for part in parts[1:]:
@@ -179,6 +176,23 @@ class Courier:
         """``tensor``, or a copy of it that the backend can carry."""
         device = self.device if self.backend == "nccl" else tensor.device
         return tensor.detach().to(device).contiguous()
+
+    def _add_shared_memory(self, channel: Channel) -> Channel:
+        if self._shared_memory is False or self.world_size == 1:
+            return channel
+        hosts, memories = self.job.placement.num_hosts, self.job.shared_memories
+        applies = (self.device.type, hosts, self.backend) == ("cpu", 1, "gloo")
+        if applies and channel.group not in memories:
+            share = partial(self.share, "the set-up of shared memory")
+            memories[channel.group] = segment.connect(self.rank, self.world_size, share)
+        outcome = memories[channel.group] if applies else "it is for CPU workers on one host, with the gloo backend"
+        if isinstance(outcome, SharedMemory):
+            channel.memory, self.transport = outcome, "shared memory"
+        elif self._shared_memory:
+            raise ConfigurationError(f"shared_memory=true cannot take effect: {outcome}.", on_all_workers=True)
+        elif applies:
+            self.transport = f"gloo; no shared memory: {outcome}"
+        return channel
 
     def _channel(self, group: dist.ProcessGroup) -> Channel:
         if not self.job.connected:

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_distrain.cluster import devices, job
-from lightning_distrain.comm.channel import Traffic
-from lightning_distrain.comm.courier import REDUCTIONS, Courier
+from lightning_distrain.comm.channel import REDUCTIONS, Traffic
+from lightning_distrain.comm.courier import Courier
 from lightning_distrain.comm.handle import Handle
 from lightning_distrain.config import DistributedConfig, resolve_config
 from lightning_distrain.errors import ConfigurationError
@@ -27,7 +27,7 @@ def connect(config: DistributedConfig) -> Courier:
     device = devices.host_devices(config, placement, device_type, torch.cuda.device_count())[placement.local_rank]
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    return Courier(job.start_job(placement), backend, device, config.timeouts)
+    return Courier(job.start_job(placement), backend, device, config)
 
 
 def parse_reduction(op: object) -> str:

@@ -9,10 +9,12 @@ from lightning_distrain.compression.registry import (
     describe_compressor,
     settings_of,
 )
+from lightning_distrain.compression.schedule import CompressionSchedule
 from lightning_distrain.compression.threshold import ThresholdCompressor
 
 __all__ = [
     "COMPRESSORS",
+    "CompressionSchedule",
     "Compressor",
     "ErrorFeedback",
     "ThresholdCompressor",

@@ -43,5 +43,9 @@ class Compressor(ABC):
         """``total += alpha * decode(payload)``. Override it where that can be done without a temporary."""
         torch.add(total, self.decode(payload, total), alpha=alpha, out=total)
 
+    def gentler(self) -> "Compressor | None":
+        """The stage before this one in a ramp: a compressor that sends more, if there is one."""
+        return None
+
     def __repr__(self) -> str:
         return type(self).__name__

@@ -19,6 +19,9 @@ class ErrorFeedback:
 
     def __init__(self) -> None:
         self.residuals: dict[str, Tensor] = {}
+        self.warm_starts: dict[str, Tensor] = {}
+        """What a compressor has learnt about each tensor. The same on all workers, and staged like a residual."""
+        self._staged_warm_starts: dict[str, Tensor] = {}
         self._staged: dict[str, Tensor | None] = {}
         self._spares: dict[str, Tensor] = {}
 
@@ -42,27 +45,36 @@ class ErrorFeedback:
 
     def stage(self, name: str, residual: Tensor | None) -> None:
         """None means that nothing is left over."""
+        self.recycle(name, self._staged.get(name))
         self._staged[name] = residual
 
+    def stage_warm_start(self, name: str, warm_start: Tensor) -> None:
+        self._staged_warm_starts[name] = warm_start
+
     def drop(self, name: str) -> None:
-        self._recycle(name, self._staged.pop(name, None))
+        self.recycle(name, self._staged.pop(name, None))
+        self._staged_warm_starts.pop(name, None)
 
     def drop_all(self) -> None:
         for name in list(self._staged):
             self.drop(name)
+        self._staged_warm_starts.clear()
 
     def commit(self) -> None:
+        self.warm_starts |= self._staged_warm_starts
+        self._staged_warm_starts.clear()
         for name, residual in self._staged.items():
             replaced = self.residuals.pop(name, None)
             if residual is not None:
                 self.residuals[name] = residual
-                self._recycle(name, replaced)
+                self.recycle(name, replaced)
         self._staged.clear()
 
-    def load(self, residuals: Mapping[str, Tensor]) -> None:
+    def load(self, residuals: Mapping[str, Tensor], warm_starts: Mapping[str, Tensor]) -> None:
         self.drop_all()
-        self.residuals = dict(residuals)
+        self.residuals, self.warm_starts = dict(residuals), dict(warm_starts)
 
-    def _recycle(self, name: str, tensor: Tensor | None) -> None:
+    def recycle(self, name: str, tensor: Tensor | None) -> None:
+        """Takes back memory that ``corrected`` gave out."""
         if tensor is not None:
             self._spares[name] = tensor

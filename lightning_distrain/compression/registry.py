@@ -8,12 +8,27 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from lightning_distrain.compression.base import Compressor
+from lightning_distrain.compression.built_in import BuiltIn
+from lightning_distrain.compression.half import BFloat16Compressor, Float16Compressor
+from lightning_distrain.compression.powersgd import PowerSGDCompressor
 from lightning_distrain.compression.quantize import QuantizeCompressor
+from lightning_distrain.compression.randomk import RandomKCompressor
 from lightning_distrain.compression.threshold import ThresholdCompressor
+from lightning_distrain.compression.topk import TopKCompressor
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.parsing import check_keys, parse_choice
 
-COMPRESSORS: dict[str, type[Compressor]] = {"quantize": QuantizeCompressor, "threshold": ThresholdCompressor}
+_KINDS: list[type[BuiltIn]] = [
+    QuantizeCompressor,
+    Float16Compressor,
+    BFloat16Compressor,
+    TopKCompressor,
+    RandomKCompressor,
+    ThresholdCompressor,
+    PowerSGDCompressor,
+]
+COMPRESSORS = {kind.name: kind for kind in _KINDS}
+_ALIASES = {"quantise": "quantize", "half": "fp16", "float16": "fp16", "bfloat16": "bf16"}
 
 
 def default_compressor() -> Compressor:
@@ -32,7 +47,7 @@ def build_compressor(choice: str | Mapping[str, Any] | Compressor) -> Compressor
     settings = {"name": choice} if isinstance(choice, str) else dict(choice)
     if "_target_" in settings:
         return _instantiate(settings)
-    name = parse_choice("compressor", settings.pop("name", None), COMPRESSORS, {"quantise": "quantize"})
+    name = parse_choice("compressor", settings.pop("name", None), COMPRESSORS, _ALIASES)
     defaults = settings_of(COMPRESSORS[name])
     check_keys(settings, defaults, f"The {name} compressor")
     return COMPRESSORS[name](**(defaults | settings))
@@ -40,9 +55,8 @@ def build_compressor(choice: str | Mapping[str, Any] | Compressor) -> Compressor
 
 def describe_compressor(compressor: Compressor) -> dict[str, Any]:
     """What a checkpoint stores. For a built-in compressor, ``build_compressor`` takes it back."""
-    for name, built_in in COMPRESSORS.items():
-        if type(compressor) is built_in:
-            return {"name": name} | {setting: getattr(compressor, setting) for setting in settings_of(built_in)}
+    if isinstance(compressor, BuiltIn) and type(compressor) in _KINDS:
+        return {"name": compressor.name} | compressor.settings()
     return {"class": type(compressor).__qualname__}
 
 

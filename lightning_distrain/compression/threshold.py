@@ -3,25 +3,31 @@
 import torch
 from torch import Tensor
 
-from lightning_distrain.compression.base import Compressor
+from lightning_distrain.compression.built_in import BuiltIn
+from lightning_distrain.compression.positions import positions_from
 from lightning_distrain.parsing import parse_positive
 
 
-class ThresholdCompressor(Compressor):
+class ThresholdCompressor(BuiltIn):
     """Sends, exactly, each entry whose magnitude is at least ``threshold``.
 
     The payload is the values followed by their positions, or the dense tensor where that is no longer.
     """
 
-    def __init__(self, threshold: float) -> None:
+    name = "threshold"
+
+    def __init__(self, threshold: float, min_elements: int = 0) -> None:
+        super().__init__(min_elements)
         self.threshold = parse_positive("compressor.threshold", threshold)
+
+    def gentler(self) -> "ThresholdCompressor":
+        return self.but(threshold=self.threshold / 2)
 
     def encode(self, tensor: Tensor) -> Tensor:
         flat = tensor.view(-1)
-        large = flat.abs() >= self.threshold
-        positions = large.nonzero().view(-1).to(_position_dtype(flat))
+        positions = positions_from(flat, self.threshold).to(_position_dtype(flat))
         if len(positions) * (flat.itemsize + positions.itemsize) >= flat.nbytes:
-            return (flat * large).view(torch.uint8)
+            return (flat * (flat.abs() >= self.threshold)).view(torch.uint8)
         return torch.cat([flat[positions].view(torch.uint8), positions.view(torch.uint8)])
 
     def decode(self, payload: Tensor, like: Tensor) -> Tensor:
@@ -40,9 +46,6 @@ class ThresholdCompressor(Compressor):
         elif count:
             values, positions = payload.tensor_split([count * flat.itemsize])
             flat.index_add_(0, positions.clone().view(position_dtype).long(), values.view(flat.dtype), alpha=alpha)
-
-    def __repr__(self) -> str:
-        return f"threshold(threshold={self.threshold:g})"
 
 
 def _position_dtype(flat: Tensor) -> torch.dtype:

@@ -143,7 +143,7 @@ class StrategyCore:
         self.accelerator.setup_device(self.root_device)
         running = job.start_job(self._placement)
         if self._courier is None or self._courier.job is not running:
-            self._courier = Courier(running, self._backend, self.root_device, self.config.timeouts)
+            self._courier = Courier(running, self._backend, self.root_device, self.config)
         return self._courier
 
     def _run_forked(self, work: Callable[[], Any]) -> list[Any]:

@@ -4,14 +4,12 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from lightning_distrain.comm.channel import Channel
-from lightning_distrain.comm.courier import Courier
-from lightning_distrain.compression import Compressor, ErrorFeedback
-from lightning_distrain.sync.buckets import Bucket, DenseBucket, GatheredBucket, Inputs, Offer, SummedBucket
-from lightning_distrain.sync.plan import plan_buckets
+from lightning_distrain.compression import CompressionSchedule, Compressor, ErrorFeedback
+from lightning_distrain.sync.buckets import Bucket, Inputs, Offer
+from lightning_distrain.sync.link import Link
+from lightning_distrain.sync.plan import make_bucket, plan_buckets
 from lightning_distrain.sync.sparse import average_sparse
 
 Report = dict[str, Any]
@@ -21,8 +19,12 @@ Report = dict[str, Any]
 class AllReduce:
     """What lasts between the exchanges of one set of tensors: buckets, residuals and what was learnt about them."""
 
-    def __init__(self, courier: Courier, channel: Channel, compressor: Compressor | None) -> None:
-        self.courier = courier
+    def __init__(
+        self, link: Link, compressor: Compressor | None = None, schedule: CompressionSchedule | None = None
+    ) -> None:
+        self.link, self.courier = link, link.courier
+        self.updates = 0
+        """How many of the results have been applied."""
         self.feedback = ErrorFeedback()
         self.compressor = compressor
         self.order: dict[str, int] = {}
@@ -33,17 +35,23 @@ class AllReduce:
         """Names that this worker has offered twice in one exchange. Their buckets wait until the end."""
         self.raw_bytes = 0
         """The dense tensors' bytes that this worker would have sent without compression."""
-        self._channel = channel
+        self._schedule = schedule or CompressionSchedule()
+        self._stages = self._schedule.stages(compressor)
+        self._in_force: Compressor | None = None
         self._sparse: set[str] = set()
         self._plans: dict[tuple[str, ...], list[Bucket]] = {}
 
     def restore(self, order: Iterable[str], unit: float, compressor: Compressor | None) -> None:
         self.unit = unit
         self.order = {name: index for index, name in enumerate(order)}
-        self.compressor = compressor
+        self.compressor, self._stages = compressor, self._schedule.stages(compressor)
         self._plans.clear()
 
     def known_plan(self, likes: Mapping[str, Tensor]) -> list[Bucket] | None:
+        due = next(compressor for start, compressor in self._stages if start <= self.updates)
+        if due is not self._in_force:
+            self._in_force = due
+            self._plans.clear()
         return self._plans.get(tuple(likes))
 
     def make_plan(self, likes: Mapping[str, Tensor], arrivals: Iterable[str], sparse: set[str]) -> list[Bucket]:
@@ -51,7 +59,7 @@ class AllReduce:
             self.order.setdefault(name, len(self.order))
         self._sparse |= sparse
         dense = sorted((name for name in likes if name not in self._sparse), key=self.order.__getitem__)
-        groups = plan_buckets({name: likes[name] for name in dense}, self._is_encoded)
+        groups = plan_buckets({name: likes[name] for name in dense}, self._in_force)
         self._plans = {names: plan for names, plan in self._plans.items() if likes.keys().isdisjoint(names)}
         self._plans[tuple(likes)] = [self.bucket({name: likes[name] for name in names}) for names in groups]
         return self._plans[tuple(likes)]
@@ -62,14 +70,7 @@ class AllReduce:
             self._plans.clear()
 
     def bucket(self, likes: Mapping[str, Tensor]) -> Bucket:
-        if self.compressor is None or not self._is_encoded(next(iter(likes.values()))):
-            return DenseBucket(likes, self._channel, self.feedback)
-        kind = SummedBucket if self.compressor.summable else GatheredBucket
-        return kind(likes, self._channel, self.feedback, self.compressor)
-
-    def _is_encoded(self, like: Tensor) -> bool:
-        compressor = self.compressor
-        return compressor is not None and like.is_floating_point() and like.numel() >= max(1, compressor.min_elements)
+        return make_bucket(likes, self.link, self.feedback, self._in_force)
 
 
 class Exchange:
@@ -82,7 +83,7 @@ class Exchange:
 
     def __init__(self, sync: AllReduce, likes: Mapping[str, Tensor], weight: float) -> None:
         self._sync, self._likes = sync, likes
-        self._inputs = Inputs(weight, sync.unit)
+        self._inputs = Inputs(weight, sync.unit, sync.updates)
         self._plan = sync.known_plan(likes)
         self._started: list[Bucket] = []
         self._early = 0
@@ -113,6 +114,7 @@ class Exchange:
         """Starts the buckets whose turn has come. Returns whether all have started."""
         if self._plan is None:
             return False
+        self._sync.link.poll()
         while self._early < len(self._plan):
             bucket = self._plan[self._early]
             # Most calls find the bucket far from full, so count before looking at each name.
@@ -179,6 +181,7 @@ class Exchange:
         """Instead of all that follows the reports, if no worker's pass has reached these tensors."""
         for bucket in self._started:
             bucket.wait()
+            bucket.release_residuals()
 
     def wait(self, multiplier: float) -> None:
         """Completes all transfers. The results will be ``multiplier`` times the mean."""
@@ -187,9 +190,11 @@ class Exchange:
         for name in self._likes if not self._dense <= self._sent else ():
             if name in self._dense and name not in self._sent:
                 self._start(self._sync.bucket({name: self._likes[name]}))
+        self._sync.link.flush()
         for bucket in self._started:
             bucket.wait()
             if not self._late.isdisjoint(bucket.likes):
+                bucket.release_residuals()
                 bucket.start(self._inputs)
                 bucket.wait()
         courier = self._sync.courier
@@ -204,17 +209,13 @@ class Exchange:
         """The means of the names that any worker offered; ``spare(name)`` is memory for one. Stages residuals."""
         means = dict(self._sparse_means)
         for bucket in self._started:
-            finite = bucket.is_finite()
             for name in bucket.likes:
                 if name not in self._dense:
                     continue
-                if not finite:
-                    means[name] = spare(name).fill_(torch.nan)
-                    continue
                 means[name] = bucket.read(name, spare, self._weights, self._multiplier)
                 if name in bucket.residuals:
-                    self._sync.feedback.stage(name, bucket.residuals[name])
-            bucket.residuals = {}
+                    self._sync.feedback.stage(name, bucket.residuals.pop(name))
+            bucket.release_residuals()
         return means
 
     def _is_final(self, name: str) -> bool:
@@ -223,6 +224,7 @@ class Exchange:
         return name in self._arrivals and not is_sparse and name not in self._sync.repeated
 
     def _start(self, bucket: Bucket) -> None:
+        self._sync.link.before_start()
         bucket.start(self._inputs)
         self._started.append(bucket)
         self._sent.update(bucket.likes)

@@ -18,6 +18,7 @@ from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.patching import replace_method
 from lightning_distrain.sync.all_reduce import AllReduce
+from lightning_distrain.sync.link import Link
 from lightning_distrain.training import consistency, state, summary
 from lightning_distrain.training.buffers import Buffers
 from lightning_distrain.training.hooks import BackwardHooks, after_this_backward, inside_backward
@@ -47,11 +48,11 @@ class Replica:
         """For the summary."""
         self._micro_batches = micro_batches or self.accumulation
         consistency.check_same_settings(courier, config)
-        self._channel = courier.open_channel()
+        self._link = Link(courier, two_rounds=compressor_for(config) is not None)
         self._buffers = Buffers(courier)
         self.reducer = Reducer(courier, self._buffers, config.find_unused_parameters)
         self._hooks = BackwardHooks(self._begin_from_hook, self._take_gradient)
-        self._registry = ParameterRegistry(Lane(AllReduce(courier, self._channel, None), None), self._hooks)
+        self._registry = ParameterRegistry(Lane(AllReduce(self._link), None), self._hooks)
         self._unsynchronised: Counter[nn.Module] = Counter()
         self._states_to_restore: dict[Update, dict[str, Any]] = {}
         self._patches: dict[Optimizer, ExitStack] = {}
@@ -69,7 +70,7 @@ class Replica:
 
     @property
     def sent_bytes(self) -> int:
-        return self._channel.bytes_sent
+        return self._link.bytes_sent
 
     def add_module(self, module: nn.Module) -> None:
         consistency.check_same_model(self.courier, module)
@@ -88,7 +89,7 @@ class Replica:
             raise ConfigurationError(
                 "This optimizer has been set up already. If it spans several modules, wrap them in one."
             )
-        sync = AllReduce(self.courier, self._channel, compressor_for(self.config))
+        sync = AllReduce(self._link, compressor_for(self.config), self.config.compression_schedule)
         update = Update(Lane(sync, optimizer, self._micro_batches), self.config, self.courier, self._average)
         self.updates[optimizer] = update
         self._registry.add_lane(update.lane)
@@ -210,7 +211,7 @@ class Replica:
         if not self._closed:
             self._closed = True
             self._hooks.remove()
-            self.courier.close_channel(self._channel)
+            self._link.close()
             for patches in self._patches.values():
                 patches.close()
 

@@ -39,6 +39,7 @@ def replicated_state(update: Update) -> dict[str, Any]:
         "compressor": None if sync.compressor is None else describe_compressor(sync.compressor),
         "order": list(sync.order),
         "total_weight": sync.unit,
+        "warm_starts": _copy(sync.feedback.warm_starts),
     }
 
 
@@ -71,7 +72,7 @@ def restore(update: Update, state: Mapping[str, Any], config: DistributedConfig,
 
     lane.close_window(applied=False)
     lane.sync.restore(state["order"], state["total_weight"], compressor)
-    lane.sync.feedback.load(residuals)
+    lane.sync.feedback.load(residuals, _fitting(state["warm_starts"], lane.parameters))
     lane.local.held, lane.local.held_weight = held, own["held_weight"]
     lane.micro_batch = own["micro_batch"]
 
@@ -111,4 +112,12 @@ def _placed(tensors: Mapping[str, Tensor], parameters: Mapping[str, Tensor]) -> 
     return {
         name: tensor.to(parameters[name].device, working_dtype(parameters[name].dtype), copy=True)
         for name, tensor in tensors.items()
+    }
+
+
+def _fitting(warm_starts: Mapping[str, Tensor], parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: tensor.to(parameter.device, working_dtype(parameter.dtype), copy=True)
+        for name, tensor in warm_starts.items()
+        if (parameter := parameters.get(name)) is not None and tensor.shape[1] == parameter.shape[1:].numel()
     }

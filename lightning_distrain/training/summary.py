@@ -42,7 +42,7 @@ def describe(
     config: DistributedConfig, courier: Courier, updates: list[Update], batch_sizes: list[int | None], accumulation: int
 ) -> str:
     workers, hosts = courier.world_size, courier.job.placement.num_hosts
-    lines = {"workers": f"{workers} on {hosts} host{'s' * (hosts > 1)} ({courier.device.type}, {courier.backend})"}
+    lines = {"workers": f"{workers} on {hosts} host{'s' * (hosts > 1)} ({courier.device.type}, {courier.transport})"}
 
     factors = f"{workers} worker{'s' * (workers > 1)}" + f" x {accumulation} micro-batches" * (accumulation > 1)
     if batch_sizes and (size := batch_sizes[0]):
@@ -61,6 +61,9 @@ def describe(
 
     compressor = updates[0].lane.sync.compressor if updates else None
     lines["compression"] = "off" if compressor is None else f"{compressor!r} with error feedback"
+    schedule = config.compression_schedule
+    lines["compression"] += f", after {schedule.start} updates" * (schedule.start > 0)
+    lines["compression"] += f", ramped in over {schedule.ramp} updates" * (schedule.ramp > 0)
     if compressor is not None and workers == 1:
         lines["compression"] += " (one worker sends nothing, so it saves nothing)"
     return "\n".join(["distrain", *(f"  {name:<14}{text}" for name, text in lines.items())])

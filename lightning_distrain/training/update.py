@@ -34,13 +34,20 @@ class Update:
         assert lane.optimizer is not None
         self.lane = lane
         self.optimizer: Optimizer = lane.optimizer
-        self.updates = 0
         self.skipped = 0
         self.did_update = False
         self._config, self._courier, self._average = config, courier, average
         self._own_rates: list[tuple[dict[str, Any], Any]] = []
         self._reached = False
         self._check_optimizer()
+
+    @property
+    def updates(self) -> int:
+        return self.lane.sync.updates
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        self.lane.sync.updates = count
 
     @property
     def multiplier(self) -> float:

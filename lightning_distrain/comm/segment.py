@@ -1,0 +1,82 @@
+"""Sets up memory and pipes that the workers of one host share. Linux only.
+
+Neither has a name, so nothing can be left behind. A worker opens the others' through ``/proc``, which the kernel allows
+only to the same user.
+"""
+
+import mmap
+import os
+import secrets
+from collections.abc import Callable
+from contextlib import ExitStack
+from io import FileIO
+from typing import Any
+
+from lightning_distrain.comm.shared_memory import SharedMemory, memory_bytes
+
+FOLDER = "/dev/shm"
+MAX_WORKERS = 32
+"""Each pair of workers has pipes of its own."""
+_LARGEST_SHARE = 1 / 8
+"""Of the folder's free space. DataLoader workers need it too."""
+
+
+def connect(rank: int, size: int, share: Callable[[Any], list[Any]]) -> SharedMemory | str:
+    """The memory, or why there is none. ``share`` gathers a value from every worker, and all get the same answer."""
+    if size > MAX_WORKERS:
+        return f"it is for up to {MAX_WORKERS} workers"
+    if not hasattr(os, "O_TMPFILE"):
+        return "it needs Linux"
+    peers = [peer for peer in range(size) if peer != rank]
+    with ExitStack() as during_set_up, ExitStack() as kept:
+        offer: Any
+        try:
+            pipes = {peer: os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC) for peer in peers}
+            inboxes = {peer: kept.enter_context(FileIO(ends[0], "r")) for peer, ends in pipes.items()}
+            offer = {peer: _address(during_set_up.enter_context(FileIO(ends[1], "w"))) for peer, ends in pipes.items()}
+            if rank == 0:
+                offer["token"] = secrets.token_bytes(16)
+                offer["memory"] = _address(_reserve(memory_bytes(size), offer["token"], during_set_up))
+        except OSError as error:
+            offer = str(error)
+        offers = share(offer)
+        if problem := next((each for each in offers if isinstance(each, str)), None):
+            return problem
+
+        try:
+            file = during_set_up.enter_context(_open(offers[0]["memory"], os.O_RDWR))
+            if os.pread(file.fileno(), 16, 0) != offers[0]["token"]:
+                raise OSError("the workers are not on one machine")
+            memory = mmap.mmap(file.fileno(), memory_bytes(size))
+            outboxes = [kept.enter_context(_open(offers[peer][rank], os.O_WRONLY)) for peer in peers]
+        except OSError as error:
+            problem = f"worker {rank} cannot open the others' files ({error})"
+        if problem := next(filter(None, share(problem)), None):
+            return problem
+        kept.pop_all()
+        return SharedMemory(rank, size, memory, inboxes, outboxes)
+
+
+def _reserve(length: int, token: bytes, cleanup: ExitStack) -> FileIO:
+    """Allocated at once: a page that is missing later would end the process with SIGBUS."""
+    space = os.statvfs(FOLDER)
+    if length > (free := space.f_bavail * space.f_frsize) * _LARGEST_SHARE:
+        raise OSError(f"{FOLDER} has only {free / 1e6:.1f} MB free")
+    file = cleanup.enter_context(FileIO(os.open(FOLDER, os.O_TMPFILE | os.O_EXCL | os.O_RDWR, 0o600), "r+"))
+    os.posix_fallocate(file.fileno(), 0, length)
+    file.write(token)
+    return file
+
+
+def _address(file: FileIO) -> tuple[str, int, int]:
+    status = os.fstat(file.fileno())
+    return f"/proc/{os.getpid()}/fd/{file.fileno()}", status.st_dev, status.st_ino
+
+
+def _open(address: tuple[str, int, int], mode: int) -> FileIO:
+    """In another container, the same path can be another process's file."""
+    path, device, inode = address
+    status = os.stat(path)
+    if (status.st_dev, status.st_ino) != (device, inode):
+        raise OSError("the workers do not see each other's processes")
+    return FileIO(os.open(path, mode | os.O_NONBLOCK), "r+" if mode == os.O_RDWR else "w")

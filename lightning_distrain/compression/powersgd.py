@@ -1,0 +1,75 @@
+"""Low-rank approximation by one step of power iteration (Vogels, Karimireddy and Jaggi, arXiv 1905.13727)."""
+
+from functools import lru_cache
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from lightning_distrain.compression.built_in import MIN_ELEMENTS, BuiltIn
+from lightning_distrain.parsing import parse_count
+
+
+class PowerSGDCompressor(BuiltIn):
+    """Sends a matrix M as ``left.T @ right``, two factors of ``rank`` rows each.
+
+    Between workers there are two sums: of ``guess @ M.T``, which is made orthonormal to give ``left``, and then of
+    ``right = left @ M``. The next guess is that ``right``. ``encode`` does the same for one tensor, from a cold start.
+    """
+
+    name = "powersgd"
+    fixed_size = True
+
+    def __init__(self, rank: int = 4, min_elements: int = MIN_ELEMENTS) -> None:
+        super().__init__(min_elements)
+        self.rank = parse_count("compressor.rank", rank, maximum=4096)
+
+    def gentler(self) -> Self | None:
+        return self.but(rank=2 * self.rank) if self.rank <= 2048 else None
+
+    def pays_for(self, tensor: Tensor) -> bool:
+        rows, columns = as_matrix_shape(tensor)
+        return 2 * self.rank * (rows + columns) < rows * columns
+
+    def guess(self, matrix: Tensor, previous: Tensor | None) -> Tensor:
+        """A little noise stays in it, or a direction in which the gradient was once zero would be lost for ever."""
+        noise = _noise(self.rank, matrix.shape[1], matrix.dtype, matrix.device)
+        if previous is None or previous.shape[0] < self.rank:
+            return noise
+        previous = previous[: self.rank]
+        largest = previous.abs().amax(1, keepdim=True).clamp_min_(torch.finfo(matrix.dtype).tiny)
+        return torch.add(previous / largest, noise, alpha=1e-4)
+
+    def encode(self, tensor: Tensor) -> Tensor:
+        if not self.pays_for(tensor):
+            return tensor.flatten().clone()
+        matrix = tensor.view(as_matrix_shape(tensor))
+        left = orthonormal_rows(self.guess(matrix, None) @ matrix.T)
+        return torch.cat([left.flatten(), (left @ matrix).flatten()])
+
+    def decode(self, payload: Tensor, like: Tensor) -> Tensor:
+        if not self.pays_for(like):
+            self.check_length(payload, like.numel(), like)
+            return payload.view(like.shape).clone()
+        rows, columns = as_matrix_shape(like)
+        self.check_length(payload, self.rank * (rows + columns), like)
+        left, right = payload.split([self.rank * rows, self.rank * columns])
+        return (left.view(self.rank, rows).T @ right.view(self.rank, columns)).view(like.shape)
+
+
+def as_matrix_shape(tensor: Tensor) -> tuple[int, int]:
+    rows = tensor.shape[0] if tensor.dim() else 1
+    return rows, tensor.numel() // rows
+
+
+def orthonormal_rows(factor: Tensor) -> Tensor:
+    """Householder's method gives orthonormal rows even where those of ``factor`` are zero or parallel."""
+    rows: Tensor = torch.linalg.qr(factor.T).Q.T
+    return rows
+
+
+@lru_cache(maxsize=256)
+def _noise(rank: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        generator = torch.Generator().manual_seed(0)
+        return torch.randn(rank, columns, generator=generator, dtype=dtype, device="cpu").to(device)

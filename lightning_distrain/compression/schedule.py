@@ -1,0 +1,33 @@
+"""When compression starts, and how it ramps in."""
+
+from dataclasses import dataclass, fields
+
+from lightning_distrain.compression.base import Compressor
+from lightning_distrain.parsing import parse_count
+
+_RAMP_STAGES = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompressionSchedule:
+    """In applied updates of each optimizer."""
+
+    start: int = 0
+    """So many updates are not compressed."""
+
+    ramp: int = 0
+    """The next so many pass through gentler settings of the compressor, for equal times."""
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            count = parse_count(f"compression_schedule.{setting.name}", getattr(self, setting.name), minimum=0)
+            object.__setattr__(self, setting.name, count)
+
+    def stages(self, compressor: Compressor | None) -> list[tuple[int, Compressor | None]]:
+        """Each stage's first update and compressor, the last stage first."""
+        chain = [compressor]
+        while self.ramp and len(chain) <= _RAMP_STAGES and chain[-1] is not None and (gentler := chain[-1].gentler()):
+            chain.append(gentler)
+        gentle = max(1, len(chain) - 1)
+        starts = [self.start + self.ramp * (gentle - index) // gentle for index in range(len(chain))]
+        return [*zip(starts, chain, strict=True), (0, None)]

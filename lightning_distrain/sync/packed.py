@@ -1,0 +1,71 @@
+"""Buckets whose payloads are written straight into messages that last from step to step."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from lightning_distrain.compression import ErrorFeedback
+from lightning_distrain.compression.built_in import Packed
+from lightning_distrain.sync.buckets import LABEL, CompressedBucket, Inputs
+from lightning_distrain.sync.link import Link
+
+_ALIGNMENT = 8
+
+
+class Layout:
+    """Where the parts of a message lie."""
+
+    def __init__(self, lengths: list[int]) -> None:
+        self._spans = [span for length in lengths for span in (length, -length % _ALIGNMENT)]
+        self.nbytes = sum(self._spans)
+
+    def parts(self, message: Tensor) -> tuple[Tensor, ...]:
+        return message.split(self._spans)[::2] if self._spans else ()
+
+
+class PackedBucket(CompressedBucket):
+    def __init__(self, likes: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback, compressor: Packed) -> None:
+        super().__init__(likes, link, feedback)
+        self._compressor = compressor
+        self._is_allocated = False
+
+    def start(self, inputs: Inputs) -> None:
+        # A pass that raised has left its transfer behind, and that still owns the old messages.
+        if not self._is_allocated or self._transfer is not None:
+            self._allocate()
+            self._is_allocated = True
+        self._send(inputs)
+
+    @abstractmethod
+    def _allocate(self) -> None: ...
+
+    @abstractmethod
+    def _send(self, inputs: Inputs) -> None: ...
+
+    def _new_bytes(self, *shape: int) -> Tensor:
+        return next(iter(self.likes.values())).new_zeros(shape, dtype=torch.uint8)
+
+
+class DirectBucket(PackedBucket):
+    """Every worker sends its whole message to every other."""
+
+    def _allocate(self) -> None:
+        layout = Layout([self._compressor.payload_bytes(like.shape) for like in self.likes.values()])
+        self._message, self._rows = self._new_bytes(layout.nbytes), self._new_bytes(self._channel.size, layout.nbytes)
+        self._own = layout.parts(self._message)
+        self._received = dict(zip(self.likes, zip(*map(layout.parts, self._rows), strict=True), strict=True))
+
+    def _send(self, inputs: Inputs) -> None:
+        if inputs.weight:
+            for name, payload in zip(self.likes, self._own, strict=True):
+                self._compressor.pack(self._corrected(name, inputs), payload, subtract=True)
+        else:
+            self.residuals = {}
+        self._transfer = self._channel.all_gather(self._rows, self._message, LABEL)
+
+    def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
+        senders = [(payload, weight) for payload, weight in zip(self._received[name], weights, strict=True) if weight]
+        for index, (payload, weight) in enumerate(senders):
+            self._compressor.unpack(payload, total, multiplier * weight / sum(weights), add=index > 0)

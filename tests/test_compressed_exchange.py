@@ -1,0 +1,181 @@
+"""Every compressor with the other features, on a model of several buckets and awkward tensors."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import toy
+from harness import run_workers
+from hypothesis import given
+from hypothesis import strategies as st
+from test_compressors import seeded
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
+
+from lightning_distrain import DistributedDataParallel
+from lightning_distrain.sync import plan
+from lightning_distrain.sync.sharded import deal
+
+CHOICES = ["quantize", "bf16", "topk", "randomk", "powersgd", {"name": "threshold", "threshold": 2}]
+each_choice = pytest.mark.parametrize("choice", CHOICES, ids=str)
+SHAPES = [(64, 70), (0, 5), (1,), (2053,), (3, 999), (40, 8, 3, 3), (200, 33), (17, 100)]
+
+
+class Tensors(nn.Module):
+    """Its gradients are its input. A None leaves a parameter out."""
+
+    def __init__(self, shapes=SHAPES, dtype=torch.float64):
+        super().__init__()
+        tensors = [torch.zeros(shape, dtype=dtype) for shape in shapes]
+        self.tensors = nn.ParameterList(
+            each.contiguous(memory_format=torch.channels_last) if each.dim() == 4 else each for each in tensors
+        )
+
+    def forward(self, gradients):
+        return sum((own * given).sum() for own, given in zip(self.tensors, gradients, strict=True) if given is not None)
+
+
+def draw(step, rank=None):
+    generator = torch.Generator().manual_seed(100 * step + (toy.rank() if rank is None else rank))
+    return [torch.randn(shape, generator=generator, dtype=torch.float64) for shape in SHAPES]
+
+
+def set_up(settings, net=None):
+    plan._SMALLEST_BUCKET_BYTES = 1
+    net = net or Tensors()
+    model = DistributedDataParallel(net, settings)
+    return net, model, model.setup_optimizer(torch.optim.SGD(net.parameters(), lr=1))
+
+
+def take_step(model, optimizer, *losses, weight=1):
+    optimizer.zero_grad()
+    for loss in losses:
+        model.set_batch_weight(weight)
+        loss().backward()
+    optimizer.step()
+
+
+def awkward_gradients(step, rank):
+    """Unused on one worker, all zero, and tiny."""
+    gradients = draw(step, rank)
+    if step == 2 and rank == 1:
+        gradients[6] = None
+    return [None if each is None else each * {0: 0, 3: 1e-35}.get(step, 1) for each in gradients]
+
+
+def applied_and_unsent(choice, in_lockstep):
+    net, model, optimizer = set_up({"compressor": choice})
+    if in_lockstep:  # As on NCCL.
+        replica = model._replica
+        replica._link._in_lockstep = replica.reducer.starts_before_header = True
+        replica._link.second = replica._link.first
+    for step in range(6):
+        forward = partial(model, awkward_gradients(step, toy.rank()))
+        if step == 4:
+            take_step(model, optimizer, forward, forward)
+        elif step == 5:
+            # Each parameter's hook fires twice, the second time after its bucket has left.
+            inner = partial(checkpoint, lambda one, f=forward: f() * one, use_reentrant=True)
+            one = torch.ones((), requires_grad=True)
+            take_step(model, optimizer, lambda inner=inner, one=one, f=forward: inner(one) + inner(one) + 0 * f())
+        else:
+            take_step(model, optimizer, forward)
+    return toy.weights(net), model.training_state()["optimizers"][0]["distrain"].get("workers")
+
+
+@each_choice
+@pytest.mark.parametrize(
+    ("workers", "transport", "in_lockstep"),
+    [(2, "gloo", False), (4, "memory", False), (3, "gloo", False), (3, "gloo", True)],
+)
+def test_what_was_applied_and_what_is_unsent_add_up_to_the_gradients(choice, workers, transport, in_lockstep):
+    results = run_workers(workers, applied_and_unsent, choice, in_lockstep, transport=transport)
+    toy.assert_identical([weights for weights, _ in results])
+    weights, states = results[0]
+    assert states[0]["residuals"]["tensors.0"].any()
+    for index, (name, applied) in enumerate(weights.items()):
+        terms = [(step, awkward_gradients(step, rank)[index]) for step in range(6) for rank in range(workers)]
+        total = sum(term * (2 if step >= 4 else 1) for step, term in terms if term is not None)
+        unsent = sum(state["residuals"].get(name, 0) for state in states)
+        torch.testing.assert_close(unsent / workers - applied, total / workers)
+
+
+def with_mishaps(choice, schedule):
+    """The weights of a plain run, of one with steps that must leave no trace, and of one that is resumed."""
+    results = []
+    for mishap in (None, "not finite", "resume"):
+        settings = {"compressor": choice, "compression_schedule": schedule}
+        net, model, optimizer = set_up(settings)
+        for step in range(6):
+            if mishap == "not finite" and step in (1, 4):
+                poisoned = draw(9)
+                poisoned[6][150, 3] = 0 if toy.rank() != 1 else torch.nan if step == 1 else torch.inf
+                take_step(model, optimizer, partial(model, poisoned))
+            if mishap == "resume" and step in (2, 4):
+                state = model.training_state()
+                if toy.rank() == 0:
+                    torch.save(state, f"{step}.pt")
+                model.executor.barrier()
+                weights = copy.deepcopy(net.state_dict())
+                net, model, optimizer = set_up(settings)
+                net.load_state_dict(weights)
+                model.load_training_state(torch.load(f"{step}.pt", weights_only=True))
+            take_step(model, optimizer, partial(model, draw(step)))
+        results.append(toy.weights(net))
+    return results
+
+
+@each_choice
+def test_a_skipped_step_and_a_resume_inside_a_ramp_leave_no_trace(choice):
+    results = run_workers(3, with_mishaps, choice, {} if choice == "bf16" else {"start": 1, "ramp": 2})
+    toy.assert_identical([weights for runs in results for weights in runs])
+
+
+def bytes_of_a_step(settings):
+    _, model, optimizer = set_up(settings, Tensors([(1024, 1024)] * 4, torch.float32))
+    for _ in range(2):
+        before = model.executor.traffic.bytes_sent
+        take_step(model, optimizer, partial(model, [1.0] * 4))
+    return model.executor.traffic.bytes_sent - before
+
+
+@pytest.mark.parametrize("workers", [2, 5])
+def test_the_defaults_traffic_is_a_fifteenth_of_a_rings_on_any_number_of_workers(workers):
+    ring = 16 * 1024**2 * 2 * (workers - 1) / workers
+    for sent in run_workers(workers, bytes_of_a_step, {"gradient_compression": True}):
+        assert ring / 17 < sent < ring / 14
+
+
+def allocated_by_a_step(settings):
+    """Beyond the gradients themselves, as a share of the model's size."""
+    _, model, optimizer = set_up(settings, Tensors([(1024, 1024)] * 2, torch.float32))
+    gradients = [torch.randn(1024, 1024)] * 2
+    for _ in range(4):
+        optimizer.zero_grad()
+        loss = model(gradients)
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
+            loss.backward()
+            optimizer.step()
+    return sum(max(0, event.self_cpu_memory_usage) for event in recorded.events()) / (8 * 1024**2) - 1
+
+
+@pytest.mark.parametrize(
+    ("choice", "workers", "transport"),
+    [("quantize", 2, "memory"), ("quantize", 3, "gloo"), ("fp16", 2, None), ("powersgd", 2, None)],
+)
+def test_a_step_allocates_nothing_of_a_tensors_size(choice, workers, transport):
+    for share in run_workers(workers, allocated_by_a_step, {"compressor": choice}, transport=transport):
+        assert 0 <= share < 0.1
+
+
+@seeded
+@given(st.lists(st.lists(st.integers(1, 300), max_size=2), min_size=1, max_size=6), st.integers(3, 40))
+def test_every_entry_has_one_owner(shapes, owners):
+    counts = {str(index): torch.zeros(shape) for index, shape in enumerate(shapes)}
+    shards = deal(counts, owners)
+    for piece in (piece for shard in shards for piece in shard):
+        piece.of(counts[piece.name]).add_(1)
+    assert len(shards) == owners
+    assert all((each == 1).all() for each in counts.values())
