@@ -1,46 +1,17 @@
-"""Trains the reference jobs on two test hosts with distrain, stock DDP and torch's hooks, side by side."""
+"""Measures distrain beside stock DDP and torch's hooks, on test hosts."""
 
 import argparse
 import json
 import os
 import platform
-import subprocess
-import sys
-import tempfile
-import time
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from benchmarks import hosts, report
+from benchmarks import catalogue, hosts, report
+from benchmarks.launch import ONE_HOST, UNSHAPED, run_part
 
-ROOT = Path(__file__).resolve().parent.parent
-UNSHAPED = "unshaped"
-_DEADLINE_SECONDS = 4 * 3600
-
-
-def run_on_hosts(rate: str, task: dict[str, Any]) -> Any:
-    print(f"{task['part']}: {task['job']}, {rate}", file=sys.stderr, flush=True)
-    with tempfile.TemporaryDirectory() as folder, hosts.Hosts(2, None if rate == UNSHAPED else rate) as cluster:
-        output = Path(folder) / "result.json"
-        command = [sys.executable, "-m", "benchmarks.worker", json.dumps(task | {"output": str(output)})]
-        workers = []
-        try:
-            for index in range(cluster.count):
-                # In torchrun's terms, which the stock strategy reads too.
-                ranks = {"RANK": str(index), "WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-                environment = os.environ | cluster.variables(index) | ranks | {"OMP_NUM_THREADS": "1"}
-                workers.append(subprocess.Popen([*cluster.prefix(index, str(ROOT)), *command], env=environment))
-            deadline = time.monotonic() + _DEADLINE_SECONDS
-            while (statuses := [worker.poll() for worker in workers]) != [0, 0]:
-                if any(statuses) or time.monotonic() > deadline:
-                    sys.exit(f"The benchmark's workers failed or hang (exit statuses {statuses}).")
-                time.sleep(0.5)
-        finally:
-            for worker in workers:
-                worker.kill()
-                worker.wait()
-        return json.loads(output.read_text())
+PARTS = ["speed", "quality", "traffic", "codecs", "transport", "size"]
 
 
 def positive(text: str) -> int:
@@ -51,49 +22,94 @@ def positive(text: str) -> int:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=["speed", "quality"], default=["speed", "quality"])
-    parser.add_argument("--jobs", nargs="+", choices=["vision", "text"], default=["vision", "text"])
-    parser.add_argument("--methods", nargs="+", choices=report.NAMES, default=list(report.NAMES))
-    parser.add_argument("--links", nargs="+", default=[UNSHAPED, "1gbit", "100mbit"], help="rates in tc's terms")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument(
-        "--rounds", type=positive, default=30, help="a fifth as many below 1gbit, where steps are steady"
+        "--jobs", nargs="+", choices=["vision", "text"], default=["vision", "text"], help="for speed and quality"
     )
-    parser.add_argument("--round-steps", type=positive, default=5)
+    parser.add_argument("--methods", nargs="+", choices=catalogue.NAMES, help="for speed, quality and traffic")
+    parser.add_argument(
+        "--links", nargs="+", default=[ONE_HOST, UNSHAPED, "1gbit", "100mbit"], help="for speed; rates in tc's terms"
+    )
+    parser.add_argument("--rounds", type=positive, default=30, help="a third as many below 1gbit")
+    parser.add_argument("--round-steps", type=positive, default=4)
     parser.add_argument("--seeds", type=positive, default=3)
     parser.add_argument("--quality-steps", type=positive, default=600)
+    parser.add_argument("--quality-workers", type=positive, default=2)
     parser.add_argument("--fashion-mnist", type=Path, default="/usr/share/datasets/fashion-mnist", metavar="FOLDER")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement here")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the text job's quality against bytes")
     arguments = parser.parse_args()
+    methods = set(arguments.methods or catalogue.QUALITY["text"])
     if problem := hosts.unavailable():
         parser.error(problem)
-    if "vision" in arguments.jobs and not arguments.fashion_mnist.is_dir():
+    if (
+        "vision" in arguments.jobs
+        and {"speed", "quality"} & {*arguments.parts}
+        and not arguments.fashion_mnist.is_dir()
+    ):
         parser.error(
             f"{arguments.fashion_mnist} is no folder. Install Debian's dataset-fashion-mnist, or use --jobs text."
         )
+    if {"quality", "traffic"} & {*arguments.parts} and any(method.startswith("trainer_") for method in methods):
+        parser.error("The trainer_ methods are only for --parts speed.")
+    if arguments.plot and not (
+        "quality" in arguments.parts and "text" in arguments.jobs and {"ddp", "no_communication"} <= methods
+    ):
+        parser.error("--plot needs the quality of the text job, with the methods ddp and no_communication.")
+    for path in filter(None, (arguments.json, arguments.plot)):
+        if not path.parent.is_dir():
+            parser.error(f"{path.parent} is no folder.")
     return arguments
+
+
+def measure(part: str, arguments: argparse.Namespace) -> Any:
+    def job(name: str) -> list[str]:
+        return [name, str(arguments.fashion_mnist.resolve())]
+
+    def speed(name: str, link: str) -> Any:
+        is_fast = link in (ONE_HOST, UNSHAPED) or link.endswith("gbit")
+        rounds = arguments.rounds if is_fast else -(-arguments.rounds // 3)
+        methods = arguments.methods or catalogue.SPEED
+        return run_part(part, link, job=job(name), methods=methods, rounds=rounds, steps=arguments.round_steps)
+
+    def quality(name: str) -> Any:
+        seeds = dict.fromkeys(arguments.methods or catalogue.QUALITY[name], arguments.seeds)
+        seeds |= dict.fromkeys(catalogue.SURVEY if name == "text" and not arguments.methods else [], 1)
+        return run_part(
+            part, UNSHAPED, arguments.quality_workers, job=job(name), seeds=seeds, steps=arguments.quality_steps
+        )
+
+    match part:
+        case "speed":
+            return {name: {link: speed(name, link) for link in arguments.links} for name in arguments.jobs}
+        case "quality":
+            return {name: quality(name) for name in arguments.jobs}
+        case "traffic":
+            methods = arguments.methods or catalogue.TRAFFIC
+            return {count: run_part(part, UNSHAPED, count, job=job("text"), methods=methods) for count in (2, 4, 8)}
+        case "codecs":
+            return run_part(part, ONE_HOST, 1, methods=catalogue.CODECS)
+        case "transport":
+            return run_part(part, ONE_HOST, megabytes=[1, 25])
+    return {
+        width: {method: run_part(part, ONE_HOST, method=method, width=width) for method in catalogue.SIZE}
+        for width in (500, 1581, 5000)
+    }
 
 
 def main() -> None:
     arguments = parse_arguments()
-    machine = (
-        f"{os.cpu_count()} cores ({platform.machine()}), torch {version('torch')}, Lightning {version('lightning')}"
-    )
-    results: dict[str, Any] = {"machine": machine, "speed": {}, "quality": {}}
-    for job in arguments.jobs:
-        task = {"job": job, "fashion_mnist": str(arguments.fashion_mnist.resolve())}
-        for link in arguments.links if "speed" in arguments.parts else ():
-            rounds = arguments.rounds if link == UNSHAPED or link.endswith("gbit") else -(-arguments.rounds // 5)
-            settings = {"methods": arguments.methods, "rounds": rounds, "steps": arguments.round_steps}
-            results["speed"].setdefault(job, {})[link] = run_on_hosts(
-                link, task | {"part": "speed", "arguments": settings}
-            )
-        if "quality" in arguments.parts:
-            loops = [method for method in arguments.methods if not method.startswith("trainer_")]
-            settings = {"methods": loops, "seeds": arguments.seeds, "steps": arguments.quality_steps}
-            results["quality"][job] = run_on_hosts(UNSHAPED, task | {"part": "quality", "arguments": settings})
+    versions = f"torch {version('torch')}, Lightning {version('lightning')}"
+    results: dict[str, Any] = {"machine": f"{os.cpu_count()} cores ({platform.machine()}), {versions}"}
+    for part in arguments.parts:
+        results[part] = measure(part, arguments)
+        if arguments.json is not None:
+            arguments.json.write_text(json.dumps(results))
     print(report.render(results))
-    if arguments.json is not None:
-        arguments.json.write_text(json.dumps(results))
+    if arguments.plot is not None:
+        from benchmarks import plot  # Only this needs Matplotlib.
+
+        plot.draw(results["quality"]["text"], arguments.plot)
 
 
 if __name__ == "__main__":

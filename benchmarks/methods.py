@@ -1,6 +1,7 @@
 """The reference jobs, and the ways of training them that are compared. Runs in a worker."""
 
 import itertools
+import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.utils.data import DataLoader, DistributedSampler
 
+from benchmarks.catalogue import SETTINGS
 from benchmarks.hosts import bytes_sent
 from lightning_distrain import DistrainStrategy, DistributedDataParallel
 from lightning_distrain.app.text import ByteTransformer, TextData
@@ -21,8 +23,6 @@ from lightning_distrain.app.vision import ConvNet, FashionMNISTData
 WARMUP_STEPS = 30
 UNTIMED_STEPS = 3
 """Both sides learn their bucket order in the first step, and torch's PowerSGD hook starts in the third."""
-
-SETTINGS: dict[str, dict[str, Any]] = {"distrain": {}, "distrain_compressed": {"gradient_compression": True}}
 
 
 @dataclass
@@ -45,6 +45,23 @@ def loss_of(logits: Tensor, targets: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits.flatten(0, -2), targets.flatten())
 
 
+def wrap(method: str, module: nn.Module, optimizer: torch.optim.Optimizer) -> nn.Module:
+    if method == "no_communication":
+        return module
+    if method in SETTINGS:
+        ours = DistributedDataParallel(module, SETTINGS[method])
+        ours.setup_optimizer(optimizer)
+        return ours
+    # With more than one bucket, the PowerSGD hook hangs on gloo.
+    stock = nn.parallel.DistributedDataParallel(module, bucket_cap_mb=1000 if method == "powersgd" else None)
+    if method == "fp16":
+        stock.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    elif method == "powersgd":
+        state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
+        stock.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    return stock
+
+
 class Loop:
     """A plain torch loop."""
 
@@ -52,7 +69,7 @@ class Loop:
         torch.manual_seed(seed)
         self._job, self._module = job, job.model()
         self._optimizer = self._module.make_optimizer()
-        self._model = self._wrap(method)
+        self._model = wrap(method, self._module, self._optimizer)
         self._schedule = torch.optim.lr_scheduler.LambdaLR(
             self._optimizer, lambda step: min(1, (step + 1) / WARMUP_STEPS) * max(0, 1 - step / total_steps)
         )
@@ -81,22 +98,6 @@ class Loop:
             "accuracy": float((logits.argmax(-1) == targets).float().mean()),
         }
 
-    def _wrap(self, method: str) -> nn.Module:
-        if method == "no_communication":
-            return self._module
-        if method in SETTINGS:
-            ours = DistributedDataParallel(self._module, SETTINGS[method])
-            ours.setup_optimizer(self._optimizer)
-            return ours
-        # With more than one bucket, the PowerSGD hook hangs on gloo.
-        stock = nn.parallel.DistributedDataParallel(self._module, bucket_cap_mb=1000 if method == "powersgd" else None)
-        if method == "fp16":
-            stock.register_comm_hook(None, default_hooks.fp16_compress_hook)
-        elif method == "powersgd":
-            state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
-            stock.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-        return stock
-
 
 class TrainerRun(pl.Callback):
     """``Trainer.fit`` with only ``strategy=`` changed. Each measurement is a short fit of its own."""
@@ -109,7 +110,8 @@ class TrainerRun(pl.Callback):
         pl.Trainer(
             strategy=DistrainStrategy(SETTINGS[self._method]) if self._method in SETTINGS else self._method,
             accelerator="cpu",
-            num_nodes=dist.get_world_size(),
+            devices=(per_host := int(os.environ["LOCAL_WORLD_SIZE"])),
+            num_nodes=dist.get_world_size() // per_host,
             max_steps=UNTIMED_STEPS + steps,
             limit_val_batches=0,
             callbacks=[self],

@@ -4,17 +4,7 @@ import random
 from statistics import fmean, median
 from typing import Any
 
-NAMES = {
-    "no_communication": "No communication (the limit)",
-    "ddp": "Stock DDP",
-    "fp16": "torch's fp16 hook",
-    "powersgd": "torch's PowerSGD hook, rank 4",
-    "distrain": "distrain",
-    "distrain_compressed": "distrain, compressed",
-    "trainer_ddp": "Trainer: stock DDP",
-    "trainer_distrain": "Trainer: distrain",
-    "trainer_distrain_compressed": "Trainer: distrain, compressed",
-}
+from benchmarks.catalogue import NAMES
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -22,49 +12,107 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 
 
 def speed_table(by_link: dict[str, dict[str, list[list[float]]]]) -> str:
-    """Each cell: the median step time, and the step rate as a multiple of stock DDP's with its 95% interval."""
+    """Each cell: the median step time; the step rate as a multiple of stock DDP's, with its 95% interval; and as a
+    share of the rate without communication. Ratios are medians over the rounds."""
     rows = []
     for method in next(iter(by_link.values())):
         row = [NAMES[method]]
         baseline = "trainer_ddp" if method.startswith("trainer_") else "ddp"
         for results in by_link.values():
-            times = [seconds for seconds, _ in results[method]]
-            row.append(f"{1000 * median(times):.1f} ms")
+            cell = f"{1000 * median(seconds for seconds, _ in results[method]):.1f} ms"
             if method != baseline and baseline in results:
-                ratios = [stock / own for (stock, _), own in zip(results[baseline], times, strict=True)]
+                ratios = _ratios(results[baseline], results[method])
                 low, high = _interval_of_median(ratios)
-                row[-1] += f", {median(ratios):.2f}x ({low:.2f}-{high:.2f})"
-        sent = median(count for results in by_link.values() for _, count in results[method])
-        rows.append([*row, f"{sent / 1000:,.0f} kB"])
-    return table(["Method", *by_link, "Sent per step"], rows)
+                cell += f", {median(ratios):.2f}x ({low:.2f}-{high:.2f})"
+            if baseline == "ddp" and method != "no_communication" and "no_communication" in results:
+                cell += f", {median(_ratios(results['no_communication'], results[method])):.0%}"
+            row.append(cell)
+        rows.append(row)
+    return table(["Method", *by_link], rows)
+
+
+def mean_of(runs: list[dict[str, float]], figure: str) -> float:
+    return fmean(run[figure] for run in runs)
+
+
+def kept(results: dict[str, list[dict[str, float]]], method: str) -> float:
+    """The share of the loss that DDP gains over one worker alone, on the seeds that the method ran."""
+    seeds = len(results[method])
+    alone, ddp, own = (mean_of(results[each][:seeds], "loss") for each in ("no_communication", "ddp", method))
+    return (alone - own) / (alone - ddp)
+
+
+def fewer_bytes(results: dict[str, list[dict[str, float]]], method: str) -> float:
+    return mean_of(results["ddp"], "bytes") / mean_of(results[method], "bytes")
 
 
 def quality_table(results: dict[str, list[dict[str, float]]]) -> str:
-    """ "Kept" is the share of the loss that DDP gains over one worker alone."""
-
-    def mean(method: str, figure: str) -> float:
-        return fmean(run[figure] for run in results[method])
-
     rows = []
     for method, runs in results.items():
-        alone, fewer, kept = method == "no_communication", "", ""
-        if "ddp" in results and not alone:
-            fewer = f"{mean('ddp', 'bytes') / mean(method, 'bytes'):.1f}x"
-        if {"ddp", "no_communication"} <= results.keys():
-            baseline = mean("no_communication", "loss")
-            kept = f"{(baseline - mean(method, 'loss')) / (baseline - mean('ddp', 'loss')):.0%}"
-        losses = f"{mean(method, 'loss'):.3f} ({', '.join(format(run['loss'], '.3f') for run in runs)})"
+        alone = method == "no_communication"
         rows.append(
-            ["One worker alone" if alone else NAMES[method], fewer, losses, kept, f"{mean(method, 'accuracy'):.2%}"]
+            [
+                "One worker alone" if alone else NAMES[method],
+                f"{fewer_bytes(results, method):.1f}x" if "ddp" in results and not alone else "",
+                ", ".join(f"{run['loss']:.3f}" for run in runs),
+                f"{kept(results, method):.0%}" if {"ddp", "no_communication"} <= results.keys() else "",
+                f"{mean_of(runs, 'accuracy'):.2%}",
+            ]
         )
-    return table(["Method", "Fewer bytes", "Validation loss (by seed)", "Kept", "Accuracy"], rows)
+    return table(["Method", "Fewer bytes", "Validation loss by seed", "Kept", "Accuracy"], rows)
+
+
+def traffic_table(by_workers: dict[str, dict[str, float]]) -> str:
+    methods = next(iter(by_workers.values()))
+    rows = [[NAMES[each], *(f"{sent[each] / 1000:,.0f} kB" for sent in by_workers.values())] for each in methods]
+    return table(["Method", *(f"{count} workers" for count in by_workers)], rows)
+
+
+def codecs_table(seconds: dict[str, float]) -> str:
+    rows = [
+        [NAMES.get(name, "A copy"), f"{1000 * own:.1f} ms", f"{own / seconds['copy']:.1f}"]
+        for name, own in seconds.items()
+    ]
+    return table(["Codec", "Encode and decode", "Copies"], rows)
+
+
+def transport_table(by_size: dict[str, dict[str, float]]) -> str:
+    rows = [
+        [
+            f"{size} MB",
+            f"{1000 * own['gloo']:.2f} ms",
+            f"{1000 * own['distrain']:.2f} ms",
+            f"{own['gloo'] / own['distrain']:.1f}x",
+        ]
+        for size, own in by_size.items()
+    ]
+    return table(["All-reduce", "gloo", "Shared memory", "Faster"], rows)
+
+
+def size_table(by_width: dict[str, dict[str, dict[str, float]]]) -> str:
+    """Each cell: the step time, and the peak memory above an idle worker's in model sizes."""
+
+    def cell(run: dict[str, float]) -> str:
+        return f"{1000 * run['seconds']:,.0f} ms, {run['peak_bytes'] / (4 * run['parameters']):.2f}"
+
+    methods = next(iter(by_width.values()))
+    header = [f"{runs['ddp']['parameters'] / 1e6:.3g} M parameters" for runs in by_width.values()]
+    return table(
+        ["Method", *header], [[NAMES[each], *(cell(runs[each]) for runs in by_width.values())] for each in methods]
+    )
 
 
 def render(results: dict[str, Any]) -> str:
     sections = [f"{results['machine']}"]
     for part, make in (("speed", speed_table), ("quality", quality_table)):
-        sections += [f"### {part.capitalize()}: {job}\n\n{make(figures)}" for job, figures in results[part].items()]
+        sections += [f"### {part}: {job}\n\n{make(figures)}" for job, figures in results.get(part, {}).items()]
+    whole = {"traffic": traffic_table, "codecs": codecs_table, "transport": transport_table, "size": size_table}
+    sections += [f"### {part}\n\n{make(results[part])}" for part, make in whole.items() if part in results]
     return "\n\n".join(sections)
+
+
+def _ratios(baseline: list[list[float]], own: list[list[float]]) -> list[float]:
+    return [theirs / ours for (theirs, _), (ours, _) in zip(baseline, own, strict=True)]
 
 
 def _interval_of_median(values: list[float]) -> tuple[float, float]:

@@ -6,11 +6,14 @@ import logging
 import random
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from benchmarks import micro
 from benchmarks.methods import UNTIMED_STEPS, Job, Loop, TrainerRun
 from lightning_distrain import ParallelExecutor
 
@@ -36,14 +39,38 @@ def measure_speed(job: Job, methods: list[str], rounds: int, steps: int) -> dict
     return results
 
 
-def measure_quality(job: Job, methods: list[str], seeds: int, steps: int) -> dict[str, list[dict[str, float]]]:
-    results: dict[str, list[dict[str, float]]] = {method: [] for method in methods}
-    for seed in range(seeds):
-        for method in methods:
+def measure_quality(job: Job, seeds: dict[str, int], steps: int) -> dict[str, list[dict[str, float]]]:
+    results: dict[str, list[dict[str, float]]] = {method: [] for method in seeds}
+    for method, count in seeds.items():
+        for seed in range(count):
             loop = Loop(method, job, seed, steps)
             _, sent = loop.measure(steps)
             results[method].append(loop.evaluate() | {"bytes": sent})
+            if dist.get_rank() == 0:
+                print(f"  {method}, seed {seed}: {results[method][-1]}", file=sys.stderr, flush=True)
     return results
+
+
+def measure_traffic(job: Job, methods: list[str]) -> dict[str, float]:
+    """The bytes that the busiest worker sends in a step."""
+    results = {}
+    for method in methods:
+        loop = Loop(method, job, seed=0, total_steps=100)
+        loop.train(UNTIMED_STEPS)
+        sent = torch.tensor(loop.measure(3)[1])
+        dist.all_reduce(sent, dist.ReduceOp.MAX)
+        results[method] = float(sent)
+    return results
+
+
+_PARTS: dict[str, Callable[..., object]] = {
+    "speed": measure_speed,
+    "quality": measure_quality,
+    "traffic": measure_traffic,
+    "codecs": micro.measure_codecs,
+    "transport": micro.measure_transport,
+    "size": micro.measure_size,
+}
 
 
 def main(task: dict[str, Any]) -> None:
@@ -51,8 +78,10 @@ def main(task: dict[str, Any]) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     executor = ParallelExecutor({"backend": "cpu"})
-    measure: Any = {"speed": measure_speed, "quality": measure_quality}[task["part"]]
-    result = measure(Job.named(task["job"], task["fashion_mnist"]), **task["arguments"])
+    arguments = task["arguments"]
+    if "job" in arguments:
+        arguments["job"] = Job.named(*arguments["job"])
+    result = _PARTS[task["part"]](**arguments)
     executor.barrier()
     if executor.is_master:
         Path(task["output"]).write_text(json.dumps(result))
