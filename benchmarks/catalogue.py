@@ -10,7 +10,8 @@ def _compressor(name: str, **settings: object) -> dict[str, Any]:
 _OURS: dict[str, tuple[str, dict[str, Any]]] = {
     "distrain": ("distrain, uncompressed", {}),
     "distrain_compressed": ("quantize, 2 bits (the default)", {"gradient_compression": True}),
-    "quantize_1": ("quantize, 1 bit", _compressor("quantize", bits=1, min_elements=512)),
+    "quantize_1": ("quantize, 1 bit", _compressor("quantize", bits=1)),
+    "lowrank_quantize": ("lowrank_quantize", _compressor("lowrank_quantize")),
     "quantize_4": ("quantize, 4 bits", _compressor("quantize", bits=4)),
     "quantize_8": ("quantize, 8 bits", _compressor("quantize", bits=8)),
     "half_fp16": ("fp16", _compressor("fp16")),
@@ -38,9 +39,9 @@ SPEED = [
 ]
 QUALITY = {
     "vision": ["no_communication", "ddp", "distrain_compressed"],
-    "text": ["no_communication", "ddp", "powersgd", "distrain_compressed", "quantize_1", "powersgd_4"],
+    "text": ["no_communication", "ddp", "powersgd", "distrain_compressed", "lowrank_quantize", "powersgd_4"],
 }
-SURVEY = ["fp16", "half_fp16", "half_bf16", "quantize_8", "quantize_4", "topk", "randomk", "threshold"]
+SURVEY = ["fp16", "half_fp16", "half_bf16", "quantize_8", "quantize_4", "quantize_1", "topk", "randomk", "threshold"]
 """Also on the text job, with one seed."""
 TRAFFIC = ["ddp", "distrain_compressed", "topk", "powersgd_4"]
 CODECS = [method for method in _OURS if method not in ("distrain", "threshold")]

@@ -18,7 +18,7 @@ from lightning_distrain import DistributedDataParallel
 from lightning_distrain.sync import plan
 from lightning_distrain.sync.sharded import deal
 
-CHOICES = ["quantize", "bf16", "topk", "randomk", "powersgd", {"name": "threshold", "threshold": 2}]
+CHOICES = ["quantize", "lowrank_quantize", "bf16", "topk", "randomk", "powersgd", {"name": "threshold", "threshold": 2}]
 each_choice = pytest.mark.parametrize("choice", CHOICES, ids=str)
 SHAPES = [(64, 70), (0, 5), (1,), (2053,), (3, 999), (40, 8, 3, 3), (200, 33), (17, 100)]
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from lightning_distrain.compression import COMPRESSORS, CompressionSchedule, build_compressor, describe_compressor
 from lightning_distrain.compression.built_in import Packed
 from lightning_distrain.compression.half import BFloat16Compressor, Float16Compressor
+from lightning_distrain.compression.lowrank_quantize import LowRankQuantizeCompressor
 from lightning_distrain.compression.positions import PositionCode
 from lightning_distrain.compression.powersgd import PowerSGDCompressor
 from lightning_distrain.compression.quantize import QuantizeCompressor
@@ -19,6 +20,7 @@ from lightning_distrain.compression.topk import TopKCompressor
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 FAMILY = [
     *map(QuantizeCompressor, [1, 2, 4, 8]),
+    LowRankQuantizeCompressor(rank=1),
     Float16Compressor(),
     BFloat16Compressor(),
     TopKCompressor(0.1),
@@ -98,8 +100,8 @@ def test_the_residual_stays_bounded_on_heavy_tails(bits):
     torch.manual_seed(0)
     compressor, residual, norms = QuantizeCompressor(bits), torch.zeros(64, 64), []
     for _ in range(600):
-        residual += torch.randn(64, 64) ** 3
-        compressor.add_decoded(compressor.encode(residual), residual, -1.0)
+        gradient = torch.randn(64, 64) ** 3
+        residual += gradient - round_trip(compressor, gradient + compressor.feedback_share * residual)
         norms.append(float(residual.norm()))
     assert sum(norms[500:]) < 1.25 * sum(norms[200:300])
 
@@ -171,6 +173,13 @@ def test_random_k_sends_every_entry_in_each_sweep(size, density, sweep):
     assert sent.max() == 1
     assert (sent.sum(1) == count).all()
     assert sent.any(0).all()
+
+
+def test_with_a_low_rank_part_only_the_remainder_is_rounded():
+    torch.manual_seed(0)
+    noise = torch.randn(200, 300)
+    tensor = noise + 10 * torch.randn(200, 2) @ torch.randn(2, 300)
+    assert (round_trip(LowRankQuantizeCompressor(), tensor) - tensor).norm() < 0.65 * noise.norm()
 
 
 def test_powersgd_is_exact_for_a_matrix_of_its_rank():

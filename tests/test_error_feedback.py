@@ -12,6 +12,7 @@ from toy import FRONT_ENDS, assert_match, data, train
 
 from lightning_distrain import Compressor, DistributedDataParallel
 from lightning_distrain.compression.half import Float16Compressor
+from lightning_distrain.compression.lowrank_quantize import LowRankQuantizeCompressor
 from lightning_distrain.compression.powersgd import PowerSGDCompressor
 from lightning_distrain.compression.quantize import QuantizeCompressor
 from lightning_distrain.compression.randomk import RandomKCompressor
@@ -41,6 +42,10 @@ class Unchanged(Compressor):
         return payload.view_as(like)
 
 
+def fed_back(compressor):
+    return 0.5 if "quantize" in repr(compressor) else 1
+
+
 def each_encodes(compressor):
     """Each worker sends C(g + e) and keeps the rest; the update is the weighted mean of what was sent."""
 
@@ -48,10 +53,10 @@ def each_encodes(compressor):
         active = compressor(update) if callable(compressor) else compressor
         mean = 0
         for gradient, residual, share in zip(gradients, residuals, shares, strict=False):
-            sent = corrected = gradient + residual
-            if active is not None and corrected.numel() >= active.min_elements:
-                sent = round_trip(active, corrected)
-            residual.copy_(corrected - sent)
+            sent = gradient + residual
+            if active is not None and sent.numel() >= active.min_elements:
+                sent = round_trip(active, gradient + fed_back(active) * residual)
+            residual += gradient - sent
             mean = mean + sent * share
         return mean
 
@@ -66,15 +71,16 @@ def in_shards(compressor):
             return each_encodes(None)(name, gradients, residuals, shares, update)
         means = []
         for owner, rows in enumerate(torch.arange(48).split(16)):
-            total = residuals[owner][rows].clone()
+            total = fed_back(compressor) * residuals[owner][rows]
+            waiting = residuals[owner][rows] - total
             for worker, (gradient, share) in enumerate(zip(gradients, shares, strict=True)):
                 sent = gradient[rows]
                 if worker != owner:
-                    sent = round_trip(compressor, gradient[rows] + residuals[worker][rows])
+                    sent = round_trip(compressor, gradient[rows] + fed_back(compressor) * residuals[worker][rows])
                     residuals[worker][rows] += gradient[rows] - sent
                 total += 3 * share * sent
             means.append(round_trip(compressor, total) / 3)
-            residuals[owner][rows] = total - 3 * means[-1]
+            residuals[owner][rows] = waiting + total - 3 * means[-1]
         return torch.cat(means)
 
     return rule
@@ -115,6 +121,7 @@ def simulate(rule, size, workers, accumulation=1):
 CASES = [
     (QuantizeCompressor(), 2, each_encodes),
     (QuantizeCompressor(), 3, in_shards),
+    (LowRankQuantizeCompressor(rank=1), 2, each_encodes),
     (Float16Compressor(), 3, in_shards),
     (TopKCompressor(0.1), 3, each_encodes),
     (RandomKCompressor(0.3), 3, lambda compressor: each_encodes(compressor.at_update)),

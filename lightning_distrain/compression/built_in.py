@@ -54,6 +54,9 @@ class Packed(BuiltIn):
     shardable: ClassVar[bool] = True
     """Whether runs of a tensor's rows may be encoded apart, and their mean encoded again."""
 
+    feedback_share: ClassVar[float] = 1.0
+    """How much of the residual is added to a step. The rest waits."""
+
     @abstractmethod
     def payload_bytes(self, shape: torch.Size) -> int: ...
 

@@ -31,16 +31,20 @@ class ErrorFeedback:
     def is_staged(self, name: str) -> bool:
         return name in self._staged
 
-    def corrected(self, name: str, like: Tensor, tensor: Tensor | None, factor: float) -> Tensor:
-        """``tensor * factor`` plus the residual, contiguous, in memory that the caller owns."""
+    def corrected(self, name: str, like: Tensor, tensor: Tensor | None, factor: float, share: float) -> Tensor:
+        """``tensor * factor`` plus a ``share`` of the residual, contiguous, in memory that the caller owns."""
         out = self._spares.pop(name, None)
         if out is None:
             out = like.new_empty(like.shape, dtype=working_dtype(like.dtype))
         residual = self.current(name)
         if tensor is None:
-            return out.zero_() if residual is None else out.copy_(residual)
+            return out.zero_() if residual is None else torch.mul(residual, share, out=out)
         if residual is None:
             return out.copy_(tensor).mul_(factor)
+        if tensor.dtype != out.dtype or 1 not in (factor, share):
+            return out.copy_(tensor).mul_(factor).add_(residual, alpha=share)
+        if factor == 1:
+            return torch.add(tensor, residual, alpha=share, out=out)
         return torch.add(residual, tensor, alpha=factor, out=out)
 
     def stage(self, name: str, residual: Tensor | None) -> None:

@@ -28,7 +28,7 @@ class PowerSGDCompressor(BuiltIn):
         return self.but(rank=2 * self.rank) if self.rank <= 2048 else None
 
     def pays_for(self, tensor: Tensor) -> bool:
-        rows, columns = as_matrix_shape(tensor)
+        rows, columns = as_matrix_shape(tensor.shape)
         return 2 * self.rank * (rows + columns) < rows * columns
 
     def guess(self, matrix: Tensor, previous: Tensor | None) -> Tensor:
@@ -43,7 +43,7 @@ class PowerSGDCompressor(BuiltIn):
     def encode(self, tensor: Tensor) -> Tensor:
         if not self.pays_for(tensor):
             return tensor.flatten().clone()
-        matrix = tensor.view(as_matrix_shape(tensor))
+        matrix = tensor.view(as_matrix_shape(tensor.shape))
         left = orthonormal_rows(self.guess(matrix, None) @ matrix.T)
         return torch.cat([left.flatten(), (left @ matrix).flatten()])
 
@@ -51,15 +51,14 @@ class PowerSGDCompressor(BuiltIn):
         if not self.pays_for(like):
             self.check_length(payload, like.numel(), like)
             return payload.view(like.shape).clone()
-        rows, columns = as_matrix_shape(like)
+        rows, columns = as_matrix_shape(like.shape)
         self.check_length(payload, self.rank * (rows + columns), like)
         left, right = payload.split([self.rank * rows, self.rank * columns])
         return (left.view(self.rank, rows).T @ right.view(self.rank, columns)).view(like.shape)
 
 
-def as_matrix_shape(tensor: Tensor) -> tuple[int, int]:
-    rows = tensor.shape[0] if tensor.dim() else 1
-    return rows, tensor.numel() // rows
+def as_matrix_shape(shape: torch.Size) -> tuple[int, int]:
+    return shape[:1].numel(), shape[1:].numel()
 
 
 def orthonormal_rows(factor: Tensor) -> Tensor:

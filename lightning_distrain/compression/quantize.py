@@ -30,6 +30,8 @@ class QuantizeCompressor(Packed):
     """
 
     name = "quantize"
+    # Rounding noise that comes back whole makes the next gradient noisier, and Adam then takes smaller steps.
+    feedback_share = 0.5
 
     def __init__(self, bits: int = 2, min_elements: int = MIN_ELEMENTS) -> None:
         super().__init__(min_elements)

@@ -10,6 +10,7 @@ from hydra.utils import instantiate
 from lightning_distrain.compression.base import Compressor
 from lightning_distrain.compression.built_in import BuiltIn
 from lightning_distrain.compression.half import BFloat16Compressor, Float16Compressor
+from lightning_distrain.compression.lowrank_quantize import LowRankQuantizeCompressor
 from lightning_distrain.compression.powersgd import PowerSGDCompressor
 from lightning_distrain.compression.quantize import QuantizeCompressor
 from lightning_distrain.compression.randomk import RandomKCompressor
@@ -20,6 +21,7 @@ from lightning_distrain.parsing import check_keys, parse_choice
 
 _KINDS: list[type[BuiltIn]] = [
     QuantizeCompressor,
+    LowRankQuantizeCompressor,
     Float16Compressor,
     BFloat16Compressor,
     TopKCompressor,

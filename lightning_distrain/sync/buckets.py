@@ -106,8 +106,9 @@ class CompressedBucket(Bucket):
     def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
         """Overwrites ``total``, which is contiguous."""
 
-    def _corrected(self, name: str, inputs: Inputs) -> Tensor:
-        """The offer plus the residual. It becomes the new residual, so subtract from it what is sent."""
+    def _corrected(self, name: str, inputs: Inputs, share: float = 1.0) -> Tensor:
+        """The offer plus a share of the residual. It is the new residual, once what is sent has been subtracted and
+        the rest of the old one added."""
         tensor, factor = inputs.offers.get(name, (None, 0.0))
-        corrected = self.residuals[name] = self._feedback.corrected(name, self.likes[name], tensor, factor)
+        corrected = self.residuals[name] = self._feedback.corrected(name, self.likes[name], tensor, factor, share)
         return corrected

@@ -24,7 +24,7 @@ class LowRankBucket(CompressedBucket):
     def start(self, inputs: Inputs) -> None:
         self._unit, share = inputs.unit, inputs.weight / inputs.unit
         matrices = {
-            name: self._corrected(name, inputs).view(as_matrix_shape(like)) for name, like in self.likes.items()
+            name: self._corrected(name, inputs).view(as_matrix_shape(like.shape)) for name, like in self.likes.items()
         }
         first_sum, lefts = self._factors(matrices, side=0)
         second_sum, rights = self._factors(matrices, side=1)
@@ -44,7 +44,7 @@ class LowRankBucket(CompressedBucket):
 
     def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
         right, factor = self._rights[name], multiplier * self._unit / sum(weights)
-        torch.mm(self._lefts[name].T, right * factor, out=total.view(as_matrix_shape(total)))
+        torch.mm(self._lefts[name].T, right * factor, out=total.view(as_matrix_shape(total.shape)))
         self._feedback.stage_warm_start(name, right)
 
     def _factors(self, matrices: dict[str, Tensor], side: int) -> tuple[Tensor, dict[str, Tensor]]:

@@ -44,6 +44,10 @@ class PackedBucket(CompressedBucket):
     @abstractmethod
     def _send(self, inputs: Inputs) -> None: ...
 
+    def _add_what_waited(self, residual: Tensor, earlier: Tensor | None) -> None:
+        if earlier is not None and self._compressor.feedback_share != 1:
+            residual.add_(earlier, alpha=1 - self._compressor.feedback_share)
+
     def _new_bytes(self, *shape: int) -> Tensor:
         return next(iter(self.likes.values())).new_zeros(shape, dtype=torch.uint8)
 
@@ -60,7 +64,9 @@ class DirectBucket(PackedBucket):
     def _send(self, inputs: Inputs) -> None:
         if inputs.weight:
             for name, payload in zip(self.likes, self._own, strict=True):
-                self._compressor.pack(self._corrected(name, inputs), payload, subtract=True)
+                corrected = self._corrected(name, inputs, self._compressor.feedback_share)
+                self._compressor.pack(corrected, payload, subtract=True)
+                self._add_what_waited(corrected, self._feedback.current(name))
         else:
             self.residuals = {}
         self._transfer = self._channel.all_gather(self._rows, self._message, LABEL)

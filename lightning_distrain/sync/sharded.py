@@ -91,8 +91,8 @@ class ShardedBucket(PackedBucket):
 
     def _send(self, inputs: Inputs) -> None:
         messages, rank = self._messages, self._channel.rank
-        earlier = {piece.name: self._feedback.current(piece.name) for piece in self._shards[rank]}
-        corrected = {name: self._corrected(name, inputs) for name in self.likes}
+        earlier = {name: self._feedback.current(name) for name in self.likes}
+        corrected = {name: self._corrected(name, inputs, self._compressor.feedback_share) for name in self.likes}
         if not inputs.weight:
             messages.theirs.zero_()
         for owner, (weight, *payloads) in enumerate(messages.by_owner if inputs.weight else ()):
@@ -113,14 +113,18 @@ class ShardedBucket(PackedBucket):
         for index, piece in enumerate(self._shards[self._channel.rank], start=1):
             total = piece.of(corrected[piece.name]).mul_(own_share)
             if (residual := earlier[piece.name]) is not None:
-                total.addcmul_(piece.of(residual), 1 - own_share)  # It counts once, whatever this worker's weight.
+                # It counts once, whatever this worker's weight.
+                total.addcmul_(piece.of(residual), 1 - own_share, value=self._compressor.feedback_share)
             decoded = scratch("decoded", total.numel(), total).view(total.shape)
             for parts, share in zip(messages.by_sender, shares, strict=True):
                 self._compressor.unpack(parts[index], decoded, 1.0, add=False)
                 total.addcmul_(decoded, share)
             self._compressor.pack(total, messages.by_sender[0][index], subtract=True)
         messages.mine[1:].copy_(messages.mine[0])
-        return self._link.second.from_owners(messages.theirs, messages.mine, self._lengths, LABEL)
+        second = self._link.second.from_owners(messages.theirs, messages.mine, self._lengths, LABEL)
+        for name, residual in earlier.items():
+            self._add_what_waited(corrected[name], residual)
+        return second
 
     def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
         for piece, payload in self._results[name]:

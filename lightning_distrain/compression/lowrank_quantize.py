@@ -1,0 +1,79 @@
+"""A low-rank part and a quantised remainder."""
+
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from lightning_distrain.compression.built_in import Packed
+from lightning_distrain.compression.powersgd import PowerSGDCompressor, as_matrix_shape, orthonormal_rows
+from lightning_distrain.compression.quantize import QuantizeCompressor
+from lightning_distrain.compression.workspace import scratch
+
+_TOP_CODE = 127
+_SCALE_BYTES = 8
+
+
+class LowRankQuantizeCompressor(Packed):
+    """A few directions hold much of a gradient. With those sent apart, one bit is enough for the rest.
+
+    The payload is a scale for each direction (float64), both factors (int8), padding, then the remainder's payload.
+    """
+
+    name = "lowrank_quantize"
+    feedback_share = QuantizeCompressor.feedback_share
+
+    def __init__(self, rank: int = 2, bits: int = 1, min_elements: int = 128) -> None:
+        super().__init__(min_elements)
+        self._low_rank, self._remainder = PowerSGDCompressor(rank), QuantizeCompressor(bits)
+        self.rank, self.bits = self._low_rank.rank, self._remainder.bits
+
+    def gentler(self) -> Self | None:
+        return self.but(bits=2 * self.bits) if self.bits < 8 else None
+
+    def payload_bytes(self, shape: torch.Size) -> int:
+        return self._factor_bytes(shape) + self._remainder.payload_bytes(shape)
+
+    def pack(self, tensor: Tensor, payload: Tensor, subtract: bool) -> None:
+        if start := self._factor_bytes(tensor.shape):
+            if not subtract:
+                tensor = scratch("remainder", tensor.numel(), tensor).view(tensor.shape).copy_(tensor)
+            matrix = tensor.view(as_matrix_shape(tensor.shape))
+            self._write_factors(matrix, payload[:start].zero_())
+            matrix.addmm_(*self._read_factors(payload, matrix), alpha=-1)
+        self._remainder.pack(tensor, payload[start:], subtract)
+
+    def unpack(self, payload: Tensor, total: Tensor, alpha: float, add: bool) -> None:
+        start = self._factor_bytes(total.shape)
+        self._remainder.unpack(payload[start:], total, alpha, add)
+        if start:
+            matrix = total.view(as_matrix_shape(total.shape))
+            matrix.addmm_(*self._read_factors(payload, matrix), alpha=alpha)
+
+    def _factor_bytes(self, shape: torch.Size) -> int:
+        """0 where the factors would take more than a bit for each entry."""
+        length = self.rank * (_SCALE_BYTES + sum(as_matrix_shape(shape)))
+        return length + -length % 8 if 8 * length < shape.numel() else 0
+
+    def _write_factors(self, matrix: Tensor, payload: Tensor) -> None:
+        """Two steps of power iteration from a cold start, so that there is no state and any rows can be encoded."""
+        right = None
+        for _ in range(2):
+            left = orthonormal_rows(self._low_rank.guess(matrix, right) @ matrix.T)
+            right = left @ matrix
+        assert right is not None
+        scales, *stored = self._parts(payload, matrix)
+        scales.fill_(1)
+        for factor, codes in zip((left, right), stored, strict=True):
+            step = factor.abs().amax(1, keepdim=True).div_(_TOP_CODE).clamp_min_(torch.finfo(matrix.dtype).tiny)
+            codes.copy_((factor / step).round_())
+            scales.mul_(step)
+
+    def _read_factors(self, payload: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        scales, left, right = (part.to(matrix.dtype) for part in self._parts(payload, matrix))
+        return left.T, right.mul_(scales)
+
+    def _parts(self, payload: Tensor, matrix: Tensor) -> list[Tensor]:
+        lengths = [self.rank * length for length in (_SCALE_BYTES, *matrix.shape)]
+        parts = zip(payload[: sum(lengths)].split(lengths), (torch.float64, torch.int8, torch.int8), strict=True)
+        return [part.view(dtype).view(self.rank, -1) for part, dtype in parts]
