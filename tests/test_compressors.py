@@ -115,6 +115,9 @@ def test_the_fast_path_sends_and_keeps_the_input_in_blocks_of_any_size(compresso
     assert torch.equal(payload, compressor.encode(tensor))
     decoded = compressor.decode(payload, tensor)
     torch.testing.assert_close(decoded + residual, tensor)
+    total, rest = torch.ones_like(tensor), tensor.clone()
+    compressor.unpack_own(payload, total, 0.3, True, rest)
+    torch.testing.assert_close((total, rest), (1 + 0.3 * decoded, residual))
     monkeypatch.setattr("lightning_distrain.compression.workspace._BLOCK_BYTES", 50_000)
     assert torch.equal(compressor.decode(payload, tensor), decoded)
 

@@ -6,13 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import Raised, messages, outcomes, run_workers, torchrun_variables
+import toy
+from harness import Raised, messages, outcomes, run_alone, run_workers, torchrun_variables
+from torch import nn
 
 from lightning_distrain import ParallelExecutor
 from lightning_distrain.comm import segment
-from lightning_distrain.comm.shared_memory import SLOT_BYTES
 
-LENGTHS = [100, SLOT_BYTES // 4, SLOT_BYTES // 4 + 1, SLOT_BYTES + 13]
+SLOT_BYTES = segment._SMALLEST_SLOT_BYTES
+LENGTHS = [100, SLOT_BYTES // 4, SLOT_BYTES // 4 + 1, 5 * SLOT_BYTES + 13]
 COMBINE = {"sum": torch.add, "max": torch.maximum, "product": torch.mul}
 
 
@@ -21,6 +23,7 @@ def values(rank, length, dtype):
 
 
 def check_every_collective():
+    segment._WANTED_BYTES = 2 * SLOT_BYTES * int(os.environ["WORLD_SIZE"])
     executor = ParallelExecutor({"shared_memory": True})
     rank, ranks, checked = executor.rank, range(executor.world_size), 0
     for length in LENGTHS:
@@ -42,6 +45,24 @@ def check_every_collective():
 @pytest.mark.parametrize("workers", [2, 3, 7])
 def test_exact_results_in_rank_order_also_with_more_workers_than_cores(workers):
     assert run_workers(workers, check_every_collective, transport="memory") == [16] * workers
+
+
+def train_in_small_slots(settings, transport):
+    segment._WANTED_BYTES = 2 * SLOT_BYTES * 3
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(32, 901), nn.Tanh(), nn.Linear(901, 1003), nn.Linear(1003, 2)).double()
+    if transport is None:
+        return toy.one_process(toy.combined(toy.data(), 6, epochs=1), net)
+    return toy.train("plain", settings | {"shared_memory": transport == "memory"}, net=lambda: net, epochs=1)
+
+
+def test_buckets_that_are_larger_than_a_slot():
+    def train(settings, transport):
+        return run_workers(3, train_in_small_slots, settings, transport, transport=transport)
+
+    toy.assert_match(train({}, "memory"), run_alone(train_in_small_slots, {}, None), 1e-7)
+    compressed = {"compressor": {"name": "fp16", "min_elements": 0}}
+    toy.assert_identical(train(compressed, "memory") + train(compressed, "gloo"))
 
 
 def spoil(how):

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from lightning_distrain.cluster.job import Job
 from lightning_distrain.cluster.rendezvous import first_line
-from lightning_distrain.comm.shared_memory import SharedMemory
+from lightning_distrain.comm.shared_memory import Fill, SharedMemory
+from lightning_distrain.comm.wire import byte_tensor
 from lightning_distrain.errors import CommunicationError
 
 REDUCTIONS: dict[str, tuple[dist.ReduceOp.RedOpType, Callable[..., Tensor]]] = {
@@ -71,10 +72,11 @@ class Channel:
         self._job, self._timeout, self._traffic = job, timeout, traffic
         self._failure: str | None = None
 
-    def all_reduce(self, tensor: Tensor, label: str, op: str = "sum") -> Transfer:
+    def all_reduce(self, tensor: Tensor, label: str, op: str = "sum", fill: Fill | None = None) -> Transfer:
+        """``fill`` stands for the tensor's values, and saves a copy. It needs ``memory``, and runs during a wait."""
         sent, (torch_op, combine) = 2 * tensor.nbytes * (self.size - 1) // self.size, REDUCTIONS[op]
         if memory := self._memory_for(tensor):
-            return self._queue(label, sent, memory, partial(memory.all_reduce, tensor.view(-1), combine))
+            return self._queue(label, sent, memory, partial(memory.all_reduce, tensor.view(-1), combine, fill))
         return self._start(label, tensor, sent, "all_reduce", tensor, op=torch_op)
 
     def all_gather(self, rows: Tensor, tensor: Tensor, label: str) -> Transfer:
@@ -92,6 +94,17 @@ class Channel:
         if sent <= _DIRECT_GATHER_BYTES:
             return self._start(label, tensor, sent, "all_to_all_single", rows, tensor.repeat(self.size, 1))
         return self._start(label, tensor, sent, "all_gather", list(rows), tensor)
+
+    def gather_bytes(self, data: bytes, label: str) -> list[bytes]:
+        """Blocks. Each worker's ``data`` has the same length, of a few kilobytes at most."""
+        if self.memory is None:
+            rows = torch.empty((self.size, len(data)), dtype=torch.uint8, device="cpu")
+            self.all_gather(rows, byte_tensor(data), label).wait()
+            return [row.tobytes() for row in rows.numpy()]
+        gathered: list[bytes] = []
+        collective = partial(self.memory.gather_bytes, data, gathered)
+        self._queue(label, len(data) * (self.size - 1), self.memory, collective).wait()
+        return gathered
 
     def to_owners(self, mine: Tensor, theirs: Tensor, lengths: list[int], label: str) -> Transfer:
         """``theirs`` has ``lengths[rank]`` bytes for each other rank. ``mine`` gets a row from each."""

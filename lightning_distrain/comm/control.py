@@ -6,7 +6,6 @@ complete a round together, read each other's labels, and fail at once instead of
 
 import struct
 import zlib
-from typing import Self
 
 import torch
 
@@ -21,60 +20,43 @@ _IDLE = "its wait for the others' remaining evaluation batches"
 _QUESTION = b"\0?"
 
 
-class _Round:
-    def __init__(self, channel: Channel, label: str, text: bytes, body: bytes) -> None:
-        self._channel, self._label = channel, label
-        self._envelope = byte_tensor(_ENVELOPE.pack(zlib.crc32(text), len(body), text, body))
-        self._rows = torch.empty((channel.size, _ENVELOPE.size), dtype=torch.uint8, device="cpu")
-        self.again()
-
-    def again(self) -> Self:
-        self._transfer = self._channel.all_gather(self._rows, self._envelope, self._label)
-        return self
-
-    def wait(self) -> list[tuple[int, int, bytes, bytes]]:
-        """By rank: the label's checksum, the body's length, and the beginnings of both."""
-        self._transfer.wait()
-        return list(_ENVELOPE.iter_unpack(self._rows.numpy().tobytes()))
-
-
-class Message:
-    """One message from each worker, in flight. Nothing else may use the channel until ``wait`` has returned."""
-
-    def __init__(self, channel: Channel, label: str, body: bytes, idle_allowed: bool = False) -> None:
-        self._channel, self._label, self._body, self._idle_allowed = channel, label, body, idle_allowed
-        self._round = _Round(channel, label, label.encode(errors="replace"), body)
-
-    def wait(self) -> list[bytes | None]:
-        """Each worker's body by rank; None for an idle worker."""
-        envelopes = self._round.wait()
-        while any(label.startswith(_QUESTION) for _, _, label, _ in envelopes):
-            envelopes = self._round.again().wait()
-        idle = zlib.crc32(_IDLE.encode())
-        calls = {call for call, *_ in envelopes}
-        if len(calls - {idle} if self._idle_allowed else calls) > 1:
-            places = ["in " + label.rstrip(b"\0").decode(errors="replace") for _, _, label, _ in envelopes]
-            raise self._channel.fail(
-                f"The workers disagree on the next collective: {describe_places(places)}. "
-                "Every worker must make the same calls in the same order.",
-                on_all_workers=True,
-            )
-        longest = max(length for _, length, _, _ in envelopes)
-        bodies = [body for *_, body in envelopes]
-        if longest > INLINE_BYTES:
-            rows = torch.empty((self._channel.size, longest), dtype=torch.uint8, device="cpu")
-            self._channel.all_gather(rows, byte_tensor(self._body.ljust(longest, b"\0")), self._label).wait()
-            bodies = [row.numpy().tobytes() for row in rows]
-        return [None if call == idle else body[:size] for (call, size, *_), body in zip(envelopes, bodies, strict=True)]
+def exchange(channel: Channel, label: str, body: bytes, idle_allowed: bool = False) -> list[bytes | None]:
+    """Each worker's body by rank; None for an idle worker."""
+    while True:
+        envelopes = _round(channel, label, body)
+        if not any(text.startswith(_QUESTION) for _, _, text, _ in envelopes):
+            break
+    idle = zlib.crc32(_IDLE.encode())
+    calls = {call for call, *_ in envelopes}
+    if len(calls - {idle} if idle_allowed else calls) > 1:
+        places = ["in " + text.rstrip(b"\0").decode(errors="replace") for _, _, text, _ in envelopes]
+        raise channel.fail(
+            f"The workers disagree on the next collective: {describe_places(places)}. "
+            "Every worker must make the same calls in the same order.",
+            on_all_workers=True,
+        )
+    longest = max(length for _, length, _, _ in envelopes)
+    bodies = [beginning for *_, beginning in envelopes]
+    if longest > INLINE_BYTES:
+        rows = torch.empty((channel.size, longest), dtype=torch.uint8, device="cpu")
+        channel.all_gather(rows, byte_tensor(body.ljust(longest, b"\0")), label).wait()
+        bodies = [row.numpy().tobytes() for row in rows]
+    return [None if call == idle else each[:size] for (call, size, *_), each in zip(envelopes, bodies, strict=True)]
 
 
 def idle_until_all_are(channel: Channel) -> None:
     """Lets the others' messages complete without this worker, until they all have come here too."""
-    while any(body is not None for body in Message(channel, _IDLE, b"", idle_allowed=True).wait()):
+    while any(body is not None for body in exchange(channel, _IDLE, b"", idle_allowed=True)):
         pass
 
 
 def all_are_in(channel: Channel, label: str) -> bool:
     """Whether every worker is asking this same question. One that is sending a message sends it again."""
-    envelopes = _Round(channel, label, _QUESTION + label.encode(), b"").wait()
-    return len({call for call, *_ in envelopes}) == 1
+    return len({call for call, *_ in _round(channel, label, b"", _QUESTION)}) == 1
+
+
+def _round(channel: Channel, label: str, body: bytes, mark: bytes = b"") -> list[tuple[int, int, bytes, bytes]]:
+    """By rank: the label's checksum, the body's length, and the beginnings of both."""
+    text = mark + label.encode(errors="replace")
+    envelope = _ENVELOPE.pack(zlib.crc32(text), len(body), text, body)
+    return list(map(_ENVELOPE.unpack, channel.gather_bytes(envelope, label)))

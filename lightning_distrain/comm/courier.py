@@ -54,17 +54,17 @@ class Courier:
         elif self.job.connected:
             self.job.release_group(channel.group, self.backend, self._timeout)
 
-    def post(self, label: str, body: bytes, idle_allowed: bool = False) -> control.Message:
+    def post(self, label: str, body: bytes, idle_allowed: bool = False) -> list[bytes | None]:
         self.queue.drain()
-        return control.Message(self._control, label, body, idle_allowed)
+        return control.exchange(self._control, label, body, idle_allowed)
 
     def share(self, label: str, value: object) -> list[Any]:
         """Every worker's ``value`` (plain data), by rank."""
-        return [wire.loads(body or b"") for body in self.post(label, wire.dumps(value)).wait()]
+        return [wire.loads(body or b"") for body in self.post(label, wire.dumps(value))]
 
     def share_among_active(self, label: str, value: object) -> dict[int, Any]:
         """The same, but idle workers are left out instead of being a disagreement."""
-        bodies = self.post(label, wire.dumps(value), idle_allowed=True).wait()
+        bodies = self.post(label, wire.dumps(value), idle_allowed=True)
         return {rank: wire.loads(body) for rank, body in enumerate(bodies) if body is not None}
 
     def collect(self, label: str, value: object) -> list[Any] | None:
@@ -82,7 +82,7 @@ class Courier:
         return values
 
     def barrier(self, label: str) -> None:
-        self.post(label, b"", idle_allowed=True).wait()
+        self.post(label, b"", idle_allowed=True)
 
     def all_are_in(self, label: str) -> bool:
         self.queue.drain()
@@ -127,10 +127,10 @@ class Courier:
         label = f"{label} [{_describe(tensor)} from worker {source}]"
         if tensor.nbytes <= _SMALL_BYTES:
             body = wire.as_bytes(tensor).cpu().numpy().tobytes() if self.rank == source else b""
-            received = self.post(label, body).wait()[source] or b""
+            received = self.post(label, body)[source] or b""
             staged = wire.from_bytes(wire.byte_tensor(received), tensor.dtype, tensor.shape)
         else:
-            self.post(label, b"").wait()
+            self.post(label, b"")
             staged = self._staged(tensor)
             self._data.broadcast(wire.as_bytes(staged), source, label).wait()
         return tensor if self.rank == source else _write_back(tensor, staged)
@@ -138,14 +138,14 @@ class Courier:
     def broadcast_bytes(self, label: str, data: bytes, source: int) -> bytes:
         label = f"{label} from worker {source}"
         opening = len(data).to_bytes(8, "little") + (data if len(data) <= _SMALL_BYTES else b"")
-        bodies = self.post(label, opening, idle_allowed=True).wait()
+        bodies = self.post(label, opening, idle_allowed=True)
         if (body := bodies[source]) is None:
             raise CommunicationError(f"Worker {source} has no batch left, so it cannot take part in {label}.")
         length = int.from_bytes(body[:8], "little")
         if length <= _SMALL_BYTES:
             return body[8:]
         if None in bodies:
-            return self.post(label, data, idle_allowed=True).wait()[source] or b""
+            return self.post(label, data, idle_allowed=True)[source] or b""
         buffer = wire.byte_tensor(data) if self.rank == source else torch.empty(length, dtype=torch.uint8, device="cpu")
         self._control.broadcast(buffer, source, label).wait()
         return buffer.numpy().tobytes()
@@ -158,9 +158,7 @@ class Courier:
 
         def message(with_data: bool) -> list[bytes]:
             data = wire.as_bytes(tensor).cpu().numpy().tobytes() if with_data else b""
-            return [
-                body for body in self.post(label, b"" if abstain else layout + data, idle_allowed=True).wait() if body
-            ]
+            return [body for body in self.post(label, b"" if abstain else layout + data, idle_allowed=True) if body]
 
         bodies = message(with_data=tensor.nbytes <= _SMALL_BYTES)
         layouts = [json.loads(body.partition(b"\n")[0]) for body in bodies]

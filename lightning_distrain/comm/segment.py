@@ -12,12 +12,14 @@ from contextlib import ExitStack
 from io import FileIO
 from typing import Any
 
-from lightning_distrain.comm.shared_memory import SharedMemory, memory_bytes
+from lightning_distrain.comm.shared_memory import SharedMemory
 
 FOLDER = "/dev/shm"
 MAX_WORKERS = 32
 """Each pair of workers has pipes of its own."""
-_LARGEST_SHARE = 1 / 8
+_WANTED_BYTES = 8 << 20
+_SMALLEST_SLOT_BYTES = 1 << 17
+_LARGEST_SHARE = 1 / 16
 """Of the folder's free space. DataLoader workers need it too."""
 
 
@@ -36,7 +38,7 @@ def connect(rank: int, size: int, share: Callable[[Any], list[Any]]) -> SharedMe
             offer = {peer: _address(during_set_up.enter_context(FileIO(ends[1], "w"))) for peer, ends in pipes.items()}
             if rank == 0:
                 offer["token"] = secrets.token_bytes(16)
-                offer["memory"] = _address(_reserve(memory_bytes(size), offer["token"], during_set_up))
+                offer["memory"] = _address(_reserve(size, offer["token"], during_set_up))
         except OSError as error:
             offer = str(error)
         offers = share(offer)
@@ -47,7 +49,7 @@ def connect(rank: int, size: int, share: Callable[[Any], list[Any]]) -> SharedMe
             file = during_set_up.enter_context(_open(offers[0]["memory"], os.O_RDWR))
             if os.pread(file.fileno(), 16, 0) != offers[0]["token"]:
                 raise OSError("the workers are not on one machine")
-            memory = mmap.mmap(file.fileno(), memory_bytes(size))
+            memory = mmap.mmap(file.fileno(), 0)
             outboxes = [kept.enter_context(_open(offers[peer][rank], os.O_WRONLY)) for peer in peers]
         except OSError as error:
             problem = f"worker {rank} cannot open the others' files ({error})"
@@ -57,10 +59,11 @@ def connect(rank: int, size: int, share: Callable[[Any], list[Any]]) -> SharedMe
         return SharedMemory(rank, size, memory, inboxes, outboxes)
 
 
-def _reserve(length: int, token: bytes, cleanup: ExitStack) -> FileIO:
+def _reserve(size: int, token: bytes, cleanup: ExitStack) -> FileIO:
     """Allocated at once: a page that is missing later would end the process with SIGBUS."""
     space = os.statvfs(FOLDER)
-    if length > (free := space.f_bavail * space.f_frsize) * _LARGEST_SHARE:
+    free, unit = space.f_bavail * space.f_frsize, 2 * size * _SMALLEST_SLOT_BYTES
+    if not (length := int(min(_WANTED_BYTES, free * _LARGEST_SHARE)) // unit * unit):
         raise OSError(f"{FOLDER} has only {free / 1e6:.1f} MB free")
     file = cleanup.enter_context(FileIO(os.open(FOLDER, os.O_TMPFILE | os.O_EXCL | os.O_RDWR, 0o600), "r+"))
     os.posix_fallocate(file.fileno(), 0, length)

@@ -13,16 +13,14 @@ from io import FileIO
 import torch
 from torch import Tensor
 
-SLOT_BYTES = 1 << 19
 _SPIN_SECONDS = 0.002
+_ONE_ROUND_BYTES = 1 << 19
 _SLICE_MILLISECONDS = 200
 _SIGNAL = struct.Struct("<cQ")
 
 Combine = Callable[..., Tensor]
-
-
-def memory_bytes(size: int) -> int:
-    return 2 * size * SLOT_BYTES
+Fill = Callable[[int, Tensor], object]
+"""Writes a vector's entries, from a position on, into a tensor."""
 
 
 class SharedMemory:
@@ -37,8 +35,9 @@ class SharedMemory:
 
     def __init__(self, rank: int, size: int, memory: mmap.mmap, inboxes: dict[int, FileIO], outboxes: list[FileIO]):
         self._rank, self._size, self._inboxes, self._outboxes = rank, size, inboxes, outboxes
+        self._memory, self._slot_bytes = memory, len(memory) // (2 * size)
         with torch.inference_mode(False):
-            self._banks = list(torch.frombuffer(memory, dtype=torch.uint8).view(2, size, SLOT_BYTES))
+            self._banks = list(torch.frombuffer(memory, dtype=torch.uint8).view(2, size, self._slot_bytes))
         self._rounds = 0
         self._queue: deque[Callable[[], None]] = deque()
         self._finished = 0
@@ -68,13 +67,18 @@ class SharedMemory:
             pipe.close()
         self._banks = []
 
-    def all_reduce(self, flat: Tensor, combine: Combine) -> None:
-        """Every worker combines in the order of the ranks, and so gets the same bits."""
-        in_one_round = self._size == 2 or flat.nbytes * self._size <= SLOT_BYTES
-        for chunk in _chunks(flat, SLOT_BYTES):
-            slots = self._write(chunk, b"r", flat.nbytes)
+    def all_reduce(self, flat: Tensor, combine: Combine, fill: Fill | None) -> None:
+        """Of what ``fill`` writes, or else of ``flat``. All combine in rank order, and so get the same bits."""
+        in_one_round = self._size == 2 or flat.nbytes * self._size <= _ONE_ROUND_BYTES
+        for index, chunk in enumerate(_chunks(flat, self._slot_bytes)):
+            slots = list(self._slots_for(chunk))
+            if fill is None:
+                slots[self._rank].copy_(chunk)
+            else:
+                fill(index * self._slot_bytes // flat.itemsize, slots[self._rank])
+            self._meet(b"r", flat.nbytes)
             if in_one_round:
-                _fold([chunk if rank == self._rank < 2 else slot for rank, slot in enumerate(slots)], combine, chunk)
+                _fold(slots, combine, chunk)
                 continue
             results = self._bank().view(flat.dtype)
             parts = [slot.tensor_split(self._size)[self._rank] for slot in slots]
@@ -85,12 +89,23 @@ class SharedMemory:
 
     def all_gather(self, rows: Tensor, flat: Tensor) -> None:
         start = 0
-        for chunk in _chunks(flat, SLOT_BYTES):
-            rows.narrow(1, start, chunk.numel()).copy_(self._write(chunk, b"g", flat.nbytes))
+        for chunk in _chunks(flat, self._slot_bytes):
+            slots = self._slots_for(chunk)
+            slots[self._rank].copy_(chunk)
+            self._meet(b"g", flat.nbytes)
+            rows.narrow(1, start, chunk.numel()).copy_(slots)
             start += chunk.numel()
 
+    def gather_bytes(self, data: bytes, gathered: list[bytes]) -> None:
+        """For a few bytes, where handling tensors would take most of the time."""
+        first = self._rounds % 2 * self._size
+        starts = [(first + rank) * self._slot_bytes for rank in range(self._size)]
+        self._memory[starts[self._rank] : starts[self._rank] + len(data)] = data
+        self._meet(b"m", len(data))
+        gathered += [self._memory[start : start + len(data)] for start in starts]
+
     def broadcast(self, flat: Tensor, source: int) -> None:
-        for chunk in _chunks(flat, SLOT_BYTES):
+        for chunk in _chunks(flat, self._slot_bytes):
             slot = self._bank()[source, : chunk.nbytes].view(flat.dtype)
             if source == self._rank:
                 slot.copy_(chunk)
@@ -100,7 +115,7 @@ class SharedMemory:
 
     def all_to_all(self, incoming: list[Tensor], outgoing: list[Tensor], longest: int) -> None:
         """Bytes from and for each rank. ``longest`` is the most that any worker has for another."""
-        step = SLOT_BYTES // self._size
+        step = self._slot_bytes // self._size
         for start in range(0, longest, step):
             cells = self._bank()[:, : step * self._size].view(self._size, self._size, step)
             for cell, data in zip(cells[self._rank], outgoing, strict=True):
@@ -114,12 +129,8 @@ class SharedMemory:
     def _bank(self) -> Tensor:
         return self._banks[self._rounds % 2]
 
-    def _write(self, chunk: Tensor, kind: bytes, length: int) -> Tensor:
-        """One round. Returns every worker's chunk, as rows."""
-        slots = self._bank()[:, : chunk.nbytes].view(chunk.dtype)
-        slots[self._rank].copy_(chunk)
-        self._meet(kind, length)
-        return slots
+    def _slots_for(self, chunk: Tensor) -> Tensor:
+        return self._bank()[:, : chunk.nbytes].view(chunk.dtype)
 
     def _meet(self, kind: bytes, length: int) -> None:
         signal = _SIGNAL.pack(kind, length)

@@ -68,6 +68,11 @@ class Packed(BuiltIn):
     def unpack(self, payload: Tensor, total: Tensor, alpha: float, add: bool) -> None:
         """Adds ``alpha`` times the decoded tensor to ``total``, or overwrites ``total`` with that."""
 
+    def unpack_own(self, payload: Tensor, total: Tensor, alpha: float, add: bool, residual: Tensor) -> None:
+        """``unpack``, and subtracts the decoded tensor from ``residual``. A sender decodes its own payload anyway."""
+        self.unpack(payload, total, alpha, add)
+        self.unpack(payload, residual, -1.0, add=True)
+
     def encode(self, tensor: Tensor) -> Tensor:
         payload = tensor.new_empty(self.payload_bytes(tensor.shape), dtype=torch.uint8)
         self.pack(tensor, payload, subtract=False)

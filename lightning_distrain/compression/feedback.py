@@ -19,6 +19,8 @@ class ErrorFeedback:
 
     def __init__(self) -> None:
         self.residuals: dict[str, Tensor] = {}
+        self.may_send_nothing = True
+        """Whether a tensor that is not zero can decode to zero."""
         self.warm_starts: dict[str, Tensor] = {}
         """What a compressor has learnt about each tensor. The same on all workers, and staged like a residual."""
         self._staged_warm_starts: dict[str, Tensor] = {}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ _SCALE_DTYPE = torch.bfloat16
 _SMALLEST_SCALE = 1e-30
 _LARGEST_SCALE = 1e37
 _SHORTEST_SIDE = 16
+_WORD = 4
 
 
 class QuantizeCompressor(Packed):
@@ -25,8 +27,8 @@ class QuantizeCompressor(Packed):
     The spacing at (i, j) is ``row[i] * column[j]``, fitted to the mean magnitudes. Adam divides each entry by its
     own typical size, so an error that is small beside the whole tensor can still ruin a quiet row or column.
 
-    The payload is the row scales, the column scales (both bfloat16), then the codes. A byte holds one code from each
-    of several long runs, so that packing is a few vector operations.
+    The payload is the codes, then the row and column scales (bfloat16). A byte holds one code from each of several
+    long runs, so that packing is a few vector operations on whole words.
     """
 
     name = "quantize"
@@ -46,57 +48,59 @@ class QuantizeCompressor(Packed):
 
     def payload_bytes(self, shape: torch.Size) -> int:
         rows, columns = _matrix_shape(shape)
-        return (rows + columns) * _SCALE_DTYPE.itemsize - (-rows * columns // self._runs)
+        return _WORD * math.ceil(rows * columns / (self._runs * _WORD)) + (rows + columns) * _SCALE_DTYPE.itemsize
 
     def pack(self, tensor: Tensor, payload: Tensor, subtract: bool) -> None:
-        matrix = _as_matrix(tensor, keep_values=True)
+        matrix = _as_matrix(tensor, "padded", keep_values=True)
         rows, columns = matrix.shape
-        stored, packed = _parts(payload, matrix)
+        words, stored = _parts(payload, matrix)
         stored.copy_(self._fit_scales(matrix))
         # Codes are chosen against the rounded scales, which are the ones that the receivers see.
-        scales = stored.to(matrix.dtype)
-        inverse = scales.clamp_min(_SMALLEST_SCALE).reciprocal_()
-        column_scales, column_inverse = scales[rows:], inverse[rows:]
-        middle = matrix.new_full((columns,), (self._top_code + 1) / 2)
-
-        codes = scratch("codes", self._runs * packed.numel(), matrix, torch.int8)
+        inverse = stored.to(matrix.dtype).clamp_min_(_SMALLEST_SCALE).reciprocal_()
+        middle, column_inverse = matrix.new_full((columns,), (self._top_code + 1) / 2), inverse[rows:]
+        runs = scratch("codes", self._runs * words.numel(), words).view(self._runs, -1)
+        codes = runs.view(torch.int8).view(-1)
         codes[rows * columns :].zero_()
-        by_row = codes[: rows * columns].view(rows, columns), scales[:rows, None], inverse[:rows, None]
-        for work, block, block_codes, row_scales, row_inverse in _blocks(matrix, *by_row):
+        by_row = codes[: rows * columns].view(rows, columns), inverse[:rows, None]
+        for work, block, block_codes, row_inverse in _blocks(matrix, *by_row):
             torch.mul(block, row_inverse, out=work)
             torch.addcmul(middle, work, column_inverse, out=work).clamp_(0, self._top_code)
             # Only the conversion to signed bytes is vectorised.
             block_codes.copy_(work.floor_().sub_(128) if self.bits == 8 else work)
-            if subtract:
-                levels = work.add_(0.5) if self.bits == 8 else work.floor_().sub_(self._top_code / 2)
-                block.addcmul_(levels.mul_(row_scales), column_scales, value=-1)
-
-        first, *others = codes.view(self._runs, -1)
-        packed.copy_(first)
+        first, *others = runs
+        words.copy_(first)
         for index, run in enumerate(others, start=1):
-            packed.view(torch.uint8).add_(run.view(torch.uint8), alpha=1 << (index * self.bits))
+            words.add_(run, alpha=1 << (index * self.bits))
         if subtract:
+            self._spread(payload, runs, [(matrix, -1.0, True)])
             _write_back(matrix, tensor)
 
     def unpack(self, payload: Tensor, total: Tensor, alpha: float, add: bool) -> None:
-        matrix = _as_matrix(total, keep_values=add)
-        rows, columns = matrix.shape
-        stored, codes = _parts(payload, matrix)
-        scales = stored.to(matrix.dtype)
-        if self.bits < 8:
-            codes, alpha = self._half_steps(codes), alpha / 2
-        column_scales = scales[rows:] * alpha
-        by_row = codes[: rows * columns].view(rows, columns), scales[:rows, None]
-        for work, block, block_codes, row_scales in _blocks(matrix, *by_row):
-            levels = (work if add else block).copy_(block_codes)
-            if self.bits == 8:
-                levels.add_(0.5)
-            levels.mul_(row_scales)
-            if add:
-                block.addcmul_(levels, column_scales)
-            else:
-                levels.mul_(column_scales)
+        matrix = _as_matrix(total, "padded", keep_values=add)
+        self._spread(payload, self._runs_of(payload, matrix), [(matrix, alpha, add)])
         _write_back(matrix, total)
+
+    def unpack_own(self, payload: Tensor, total: Tensor, alpha: float, add: bool, residual: Tensor) -> None:
+        matrix, rest = _as_matrix(total, "padded", keep_values=add), _as_matrix(residual, "rest", keep_values=True)
+        self._spread(payload, self._runs_of(payload, matrix), [(rest, -1.0, True), (matrix, alpha, add)])
+        _write_back(matrix, total)
+        _write_back(rest, residual)
+
+    def _spread(self, payload: Tensor, runs: Tensor, targets: list[tuple[Tensor, float, bool]]) -> None:
+        """Decodes once for several matrices, each with its ``alpha`` and ``add``."""
+        matrices = [matrix for matrix, _, _ in targets]
+        rows, columns = matrices[0].shape
+        scales = _parts(payload, matrices[0])[1].to(matrices[0].dtype)
+        column_scales = scales[rows:]
+        offsets = column_scales * (0.5 if self.bits == 8 else -self._top_code / 2)
+        codes = runs.view(torch.int8).view(-1)[: rows * columns].view(rows, columns)
+        for work, *blocks, block_codes, row_scales in _blocks(*matrices, codes, scales[:rows, None]):
+            torch.addcmul(offsets, work.copy_(block_codes), column_scales, out=work)
+            for block, (_, alpha, add) in zip(blocks, targets, strict=True):
+                if add:
+                    block.addcmul_(work, row_scales * alpha)
+                else:
+                    torch.mul(work, row_scales * alpha, out=block)
 
     def _fit_scales(self, matrix: Tensor) -> Tensor:
         rows, columns = matrix.shape
@@ -109,12 +113,14 @@ class QuantizeCompressor(Packed):
         column_scales.div_(column_scales.mean().clamp_min_(_SMALLEST_SCALE).div_(_STEP[self.bits]))
         return scales.clamp_max_(_LARGEST_SCALE)
 
-    def _half_steps(self, packed: Tensor) -> Tensor:
-        """Each entry's signed distance from zero, in half steps."""
-        runs = scratch("codes", self._runs * packed.numel(), packed).view(self._runs, -1)
-        shifts = torch.arange(0, 8, self.bits, dtype=torch.int8, device=packed.device)
-        torch.bitwise_right_shift(packed, shifts[:, None], out=runs).bitwise_and_(self._top_code)
-        return runs.add_(runs).sub_(self._top_code).view(-1)
+    def _runs_of(self, payload: Tensor, matrix: Tensor) -> Tensor:
+        """Words with one code in each byte."""
+        words = _parts(payload, matrix)[0]
+        if self.bits == 8:
+            return words
+        runs = scratch("codes", self._runs * words.numel(), words).view(self._runs, -1)
+        shifts = torch.arange(0, 8, self.bits, dtype=words.dtype, device=words.device)
+        return torch.bitwise_right_shift(words, shifts[:, None], out=runs).bitwise_and_(self._top_code * 0x01010101)
 
 
 def _blocks(matrix: Tensor, *by_row: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -130,9 +136,10 @@ def _blocks(matrix: Tensor, *by_row: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 def _parts(payload: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
     scale_bytes = sum(matrix.shape) * _SCALE_DTYPE.itemsize
-    return payload[:scale_bytes].view(_SCALE_DTYPE), payload[scale_bytes:].view(torch.int8)
+    return payload[:-scale_bytes].view(torch.int32), payload[-scale_bytes:].view(_SCALE_DTYPE)
 
 
+@lru_cache(maxsize=4096)
 def _matrix_shape(shape: torch.Size) -> tuple[int, int]:
     """The tensor's own rows; for a vector or a thin matrix, whose scales would outweigh its codes, a square."""
     rows, count = shape[0] if shape else 1, shape.numel()
@@ -143,12 +150,12 @@ def _matrix_shape(shape: torch.Size) -> tuple[int, int]:
     return math.ceil(count / columns), columns
 
 
-def _as_matrix(tensor: Tensor, keep_values: bool) -> Tensor:
+def _as_matrix(tensor: Tensor, purpose: str, keep_values: bool) -> Tensor:
     """A view, or where no square fits, a padded copy."""
     rows, columns = _matrix_shape(tensor.shape)
     if rows * columns == tensor.numel():
         return tensor.view(rows, columns)
-    padded = scratch("padded", rows * columns, tensor)
+    padded = scratch(purpose, rows * columns, tensor)
     if keep_values:
         padded[: tensor.numel()].copy_(tensor.view(-1))
         padded[tensor.numel() :].zero_()

@@ -5,7 +5,7 @@ import threading
 import torch
 from torch import Tensor
 
-_BLOCK_BYTES = 1 << 19
+_BLOCK_BYTES = 1 << 20
 
 
 class _Pool(threading.local):

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_distrain.compression import CompressionSchedule, Compressor, ErrorFeedback
+from lightning_distrain.compression.built_in import Packed
 from lightning_distrain.sync.buckets import Bucket, Inputs, Offer
 from lightning_distrain.sync.link import Link
 from lightning_distrain.sync.plan import make_bucket, plan_buckets
@@ -51,6 +52,7 @@ class AllReduce:
         due = next(compressor for start, compressor in self._stages if start <= self.updates)
         if due is not self._in_force:
             self._in_force = due
+            self.feedback.may_send_nothing = not isinstance(due, Packed)
             self._plans.clear()
         return self._plans.get(tuple(likes))
 

@@ -62,16 +62,18 @@ class DirectBucket(PackedBucket):
         self._received = dict(zip(self.likes, zip(*map(layout.parts, self._rows), strict=True), strict=True))
 
     def _send(self, inputs: Inputs) -> None:
-        if inputs.weight:
-            for name, payload in zip(self.likes, self._own, strict=True):
-                corrected = self._corrected(name, inputs, self._compressor.feedback_share)
-                self._compressor.pack(corrected, payload, subtract=True)
-                self._add_what_waited(corrected, self._feedback.current(name))
-        else:
-            self.residuals = {}
+        self.residuals, corrected = {}, {}
+        for name, payload in zip(self.likes, self._own, strict=True) if inputs.weight else ():
+            corrected[name] = self._corrected(name, inputs, self._compressor.feedback_share)
+            self._compressor.pack(corrected[name], payload, subtract=False)
         self._transfer = self._channel.all_gather(self._rows, self._message, LABEL)
+        for name, residual in corrected.items():
+            self._add_what_waited(residual, self._feedback.current(name))
 
     def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
-        senders = [(payload, weight) for payload, weight in zip(self._received[name], weights, strict=True) if weight]
-        for index, (payload, weight) in enumerate(senders):
-            self._compressor.unpack(payload, total, multiplier * weight / sum(weights), add=index > 0)
+        for index, rank in enumerate(rank for rank, weight in enumerate(weights) if weight):
+            arguments = self._received[name][rank], total, multiplier * weights[rank] / sum(weights), index > 0
+            if rank == self._channel.rank and (residual := self.residuals[name]) is not None:
+                self._compressor.unpack_own(*arguments, residual)
+            else:
+                self._compressor.unpack(*arguments)

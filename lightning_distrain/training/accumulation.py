@@ -168,7 +168,9 @@ class LocalGradients:
     def _show(self, name: str, parameter: Tensor, grad: Tensor | None) -> None:
         parameter.grad = grad
         if grad is not None:
-            self._shown[name] = _Shown(parameter, grad, self._feedback.is_staged(name))
+            self._shown[name] = _Shown(
+                parameter, grad, self._feedback.may_send_nothing and self._feedback.is_staged(name)
+            )
 
 
 def _weighted(grad: Tensor, factor: float) -> Tensor:

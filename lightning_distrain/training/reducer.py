@@ -121,7 +121,7 @@ class Reducer:
         if self._pass.weight is not None:
             header["forward"], self.saw_forward = self.saw_forward, False
         body = json.dumps(header, separators=(",", ":")).encode()
-        headers = [json.loads(body or b"") for body in self._courier.post(LABEL, body).wait()]
+        headers = [json.loads(body or b"") for body in self._courier.post(LABEL, body)]
         self._check_same_parameters(headers)
         self._check_same_step(headers)
         return headers
