@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_distrain.cluster.job import Job
 from lightning_distrain.cluster.rendezvous import first_line
-from lightning_distrain.comm.shared_memory import Fill, SharedMemory
+from lightning_distrain.comm.shared_memory import SharedMemory
 from lightning_distrain.comm.wire import byte_tensor
 from lightning_distrain.errors import CommunicationError
 
@@ -72,11 +72,10 @@ class Channel:
         self._job, self._timeout, self._traffic = job, timeout, traffic
         self._failure: str | None = None
 
-    def all_reduce(self, tensor: Tensor, label: str, op: str = "sum", fill: Fill | None = None) -> Transfer:
-        """``fill`` stands for the tensor's values, and saves a copy. It needs ``memory``, and runs during a wait."""
+    def all_reduce(self, tensor: Tensor, label: str, op: str = "sum") -> Transfer:
         sent, (torch_op, combine) = 2 * tensor.nbytes * (self.size - 1) // self.size, REDUCTIONS[op]
         if memory := self._memory_for(tensor):
-            return self._queue(label, sent, memory, partial(memory.all_reduce, tensor.view(-1), combine, fill))
+            return self._queue(label, sent, memory, partial(memory.all_reduce, tensor.view(-1), combine))
         return self._start(label, tensor, sent, "all_reduce", tensor, op=torch_op)
 
     def all_gather(self, rows: Tensor, tensor: Tensor, label: str) -> Transfer:

@@ -1,6 +1,5 @@
 """The checked collectives behind ``ParallelExecutor``, and the messages that the package sends for itself."""
 
-import json
 from functools import partial
 from typing import Any
 
@@ -154,15 +153,15 @@ class Courier:
         self, label: str, tensor: Tensor, abstain: bool = False
     ) -> tuple[list[tuple[torch.dtype, list[int]]], list[Tensor] | None]:
         """Each active worker's dtype and shape; and their tensors, unless those are to go on the data channel."""
-        layout = json.dumps([wire.dtype_name(tensor.dtype), list(tensor.shape)]).encode() + b"\n"
+        layout = f"{wire.dtype_name(tensor.dtype)} {' '.join(map(str, tensor.shape))}\n".encode()
 
         def message(with_data: bool) -> list[bytes]:
             data = wire.as_bytes(tensor).cpu().numpy().tobytes() if with_data else b""
             return [body for body in self.post(label, b"" if abstain else layout + data, idle_allowed=True) if body]
 
         bodies = message(with_data=tensor.nbytes <= _SMALL_BYTES)
-        layouts = [json.loads(body.partition(b"\n")[0]) for body in bodies]
-        layouts = [(wire.named_dtype(name), shape) for name, shape in layouts]
+        words = (body.partition(b"\n")[0].decode().split() for body in bodies)
+        layouts = [(wire.named_dtype(name), list(map(int, shape))) for name, *shape in words]
         if any(dtype.itemsize * torch.Size(shape).numel() > _SMALL_BYTES for dtype, shape in layouts):
             if len(bodies) == self.world_size:
                 return layouts, None

@@ -31,6 +31,8 @@ def connect(config: DistributedConfig) -> Courier:
 
 
 def parse_reduction(op: object) -> str:
+    if isinstance(op, str) and op in REDUCTIONS:
+        return op
     name = (
         str(getattr(op, "op", op)).rpartition(".")[2] if isinstance(op, dist.ReduceOp | dist.ReduceOp.RedOpType) else op
     )

@@ -19,8 +19,6 @@ _SLICE_MILLISECONDS = 200
 _SIGNAL = struct.Struct("<cQ")
 
 Combine = Callable[..., Tensor]
-Fill = Callable[[int, Tensor], object]
-"""Writes a vector's entries, from a position on, into a tensor."""
 
 
 class SharedMemory:
@@ -67,17 +65,16 @@ class SharedMemory:
             pipe.close()
         self._banks = []
 
-    def all_reduce(self, flat: Tensor, combine: Combine, fill: Fill | None) -> None:
-        """Of what ``fill`` writes, or else of ``flat``. All combine in rank order, and so get the same bits."""
+    def all_reduce(self, flat: Tensor, combine: Combine) -> None:
+        """All combine in rank order, and so get the same bits."""
         in_one_round = self._size == 2 or flat.nbytes * self._size <= _ONE_ROUND_BYTES
-        for index, chunk in enumerate(_chunks(flat, self._slot_bytes)):
-            slots = list(self._slots_for(chunk))
-            if fill is None:
-                slots[self._rank].copy_(chunk)
-            else:
-                fill(index * self._slot_bytes // flat.itemsize, slots[self._rank])
+        for chunk in _chunks(flat, self._slot_bytes):
+            slots = list(self._slots_for(chunk).unbind())
+            slots[self._rank].copy_(chunk)
             self._meet(b"r", flat.nbytes)
             if in_one_round:
+                if self._rank < 2:
+                    slots[self._rank] = chunk  # It is slow to read memory that another core is reading.
                 _fold(slots, combine, chunk)
                 continue
             results = self._bank().view(flat.dtype)

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -72,11 +71,6 @@ class DenseBucket(Bucket):
         parts = zip(self.likes.items(), buffer.split(sizes), strict=True)
         self._slots = {name: part.view(like.shape) for (name, like), part in parts}
         share = inputs.weight / inputs.unit
-        offers = [inputs.offers.get(name) for name in self.likes]
-        plain = [offer for offer in offers if offer is not None and offer.tensor.is_contiguous()]
-        if self._channel.memory and buffer.is_cpu and len(plain) == len(offers) and not self._has_residual():
-            self._transfer = self._channel.all_reduce(buffer, LABEL, fill=partial(_fill, plain, share))
-            return
         for name, slot in self._slots.items():
             offer = inputs.offers.get(name)
             if offer is None:
@@ -94,21 +88,6 @@ class DenseBucket(Bucket):
         if not self.likes[name].is_contiguous():
             return torch.mul(slot, factor, out=spare(name))
         return slot if factor == 1 else slot.mul_(factor)
-
-    def _has_residual(self) -> bool:
-        return any(self._feedback.current(name) is not None for name in self.likes)
-
-
-def _fill(offers: list[Offer], share: float, start: int, out: Tensor) -> None:
-    """Writes a stretch of the offers, as they would lie end to end."""
-    offset, length = -start, out.numel()
-    for tensor, factor in offers:
-        first, last = max(0, offset), min(length, offset + tensor.numel())
-        if first < last:
-            flat = tensor.view(-1)
-            part = flat if last - first == flat.numel() else flat[first - offset : last - offset]
-            torch.mul(part, factor * share, out=out[first:last])
-        offset += tensor.numel()
 
 
 class CompressedBucket(Bucket):
