@@ -15,8 +15,9 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 from lightning_distrain import DistributedDataParallel
-from lightning_distrain.sync import plan
-from lightning_distrain.sync.sharded import deal
+from lightning_distrain.comm import channel
+from lightning_distrain.sync import packed, plan
+from lightning_distrain.sync.pieces import deal
 
 CHOICES = ["quantize", "lowrank_quantize", "bf16", "topk", "randomk", "powersgd", {"name": "threshold", "threshold": 2}]
 each_choice = pytest.mark.parametrize("choice", CHOICES, ids=str)
@@ -43,7 +44,7 @@ def draw(step, rank=None):
 
 
 def set_up(settings, net=None):
-    plan._SMALLEST_BUCKET_BYTES = 1
+    plan._SMALLEST_BUCKET_BYTES, packed._PART_BYTES, channel._SHORT_BYTES = 1, 20_000, 300
     net = net or Tensors()
     model = DistributedDataParallel(net, settings)
     return net, model, model.setup_optimizer(torch.optim.SGD(net.parameters(), lr=1))

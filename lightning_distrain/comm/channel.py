@@ -27,6 +27,7 @@ REDUCTIONS: dict[str, tuple[dist.ReduceOp.RedOpType, Callable[..., Tensor]]] = {
 _SLICE = timedelta(seconds=0.2)
 _POST_AFTER_SECONDS = 5.0
 _DIRECT_GATHER_BYTES = 1 << 20
+_SHORT_BYTES = 1 << 16
 
 
 @dataclass
@@ -44,14 +45,14 @@ class Transfer:
     """A collective in flight."""
 
     def __init__(self, finish: Callable[[], None] | None = None, work: dist.Work | None = None) -> None:
-        self._finish, self._work = finish, work
+        self._finish, self.work = finish, work
 
     def is_done(self) -> bool:
         """Whether ``wait`` is sure to return at once."""
-        return self._finish is None or (self._work is not None and self._work.is_completed())
+        return self._finish is None or (self.work is not None and self.work.is_completed())
 
     def wait(self) -> None:
-        finish, self._finish, self._work = self._finish, None, None
+        finish, self._finish, self.work = self._finish, None, None
         if finish is not None:
             finish()
 
@@ -70,6 +71,9 @@ class Channel:
         self.in_flight = 0
         self.bytes_sent = 0
         self._job, self._timeout, self._traffic = job, timeout, traffic
+        self._is_gloo = dist.get_backend(group) == "gloo"
+        self._swaps: dict[Transfer, list[dist.Work | None]] = {}
+        """gloo holds only weak references to what it sends and receives."""
         self._failure: str | None = None
 
     def all_reduce(self, tensor: Tensor, label: str, op: str = "sum") -> Transfer:
@@ -86,6 +90,9 @@ class Channel:
         if not tensor.is_cpu and self.size > 1:
             return self._start(label, tensor, sent, "all_gather", list(rows), tensor)
         # gloo's all-gather goes round a ring, and through a temporary. Sending to each peer directly takes one hop.
+        if tensor.nbytes > _SHORT_BYTES and self._is_gloo:
+            rows[self.rank].copy_(tensor)
+            return self._swap(list(rows), [tensor] * self.size, label)
         if self.size <= 2:
             rows[self.rank].copy_(tensor)
             lengths = self._but_own([len(tensor)] * self.size)
@@ -139,14 +146,41 @@ class Channel:
         if memory := self._memory_for(out):
             parts = list(into.split(received)), list(out.split(sent))
             return self._queue(label, sum(sent), memory, partial(memory.all_to_all, *parts, max(received + sent)))
+        if out.is_cpu and self._is_gloo and max(received + sent) > _SHORT_BYTES:
+            return self._swap(list(into.split(received)), list(out.split(sent)), label)
         return self._start(label, out, sum(sent), "all_to_all_single", into, out, received, sent)
+
+    def _swap(self, incoming: list[Tensor], outgoing: list[Tensor], label: str) -> Transfer:
+        """gloo's all-to-all says that it is ready to receive only behind its own data, so on a slow link the two
+        directions take turns. Here the receives go first. They cannot be polled or waited for in slices, but a tiny
+        collective that follows them on the same connections can."""
+        peers = [(self.rank + offset) % self.size for offset in range(1, self.size)]
+        self._refuse_after_failure(label)
+        try:
+            works = [dist.irecv(incoming[peer], peer, self.group) for peer in peers]
+            works += [dist.isend(outgoing[peer], peer, self.group) for peer in peers]
+        except RuntimeError as error:
+            raise self._lost(label, error) from error
+        marks = torch.zeros((2, self.size), dtype=torch.uint8, device="cpu")
+        fence = self._start(label, marks, sum(outgoing[peer].nbytes for peer in peers), "all_to_all_single", *marks)
+        self._swaps[fence] = works
+
+        def finish() -> None:
+            fence.wait()
+            self.in_flight += 1
+            self._finish(label, lambda _: [work.wait() for work in self._swaps.pop(fence) if work is not None])
+
+        return Transfer(finish, fence.work)
 
     def _memory_for(self, tensor: Tensor) -> SharedMemory | None:
         return self.memory if tensor.is_cpu and tensor.numel() else None
 
-    def _count(self, label: str, sent: int) -> None:
+    def _refuse_after_failure(self, label: str) -> None:
         if self._failure is not None:
             raise CommunicationError(f"Cannot start {label} after an earlier failure: {self._failure}")
+
+    def _count(self, label: str, sent: int) -> None:
+        self._refuse_after_failure(label)
         self._traffic.collectives += 1
         self.bytes_sent += sent
         self._traffic.bytes_sent += sent

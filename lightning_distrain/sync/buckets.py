@@ -3,15 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from lightning_distrain.comm.channel import Transfer
 from lightning_distrain.compression import ErrorFeedback, working_dtype
 from lightning_distrain.compression.workspace import scratch
-from lightning_distrain.sync.link import Link, Relay
+from lightning_distrain.sync.link import Link
 
 LABEL = "the gradient exchange"
 
@@ -35,13 +34,17 @@ class Inputs:
     offers: dict[str, Offer] = field(default_factory=dict)
 
 
+class InFlight(Protocol):
+    def wait(self) -> None: ...
+
+
 class Bucket(ABC):
     def __init__(self, likes: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback) -> None:
         self.likes = dict(likes)
         self.residuals: dict[str, Tensor | None] = {}
         """What this worker would have left over, if the exchange is used."""
         self._link, self._channel, self._feedback = link, link.first, feedback
-        self._transfer: Transfer | Relay | None = None
+        self._transfer: InFlight | None = None
 
     @abstractmethod
     def start(self, inputs: Inputs) -> None: ...

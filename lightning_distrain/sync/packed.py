@@ -1,28 +1,22 @@
 """Buckets whose payloads are written straight into messages that last from step to step."""
 
+import itertools
 from abc import abstractmethod
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_distrain.comm.channel import Transfer
 from lightning_distrain.compression import ErrorFeedback
 from lightning_distrain.compression.built_in import Packed
 from lightning_distrain.sync.buckets import LABEL, CompressedBucket, Inputs
 from lightning_distrain.sync.link import Link
+from lightning_distrain.sync.pieces import Layout, Piece, deal
 
-_ALIGNMENT = 8
-
-
-class Layout:
-    """Where the parts of a message lie."""
-
-    def __init__(self, lengths: list[int]) -> None:
-        self._spans = [span for length in lengths for span in (length, -length % _ALIGNMENT)]
-        self.nbytes = sum(self._spans)
-
-    def parts(self, message: Tensor) -> tuple[Tensor, ...]:
-        return message.split(self._spans)[::2] if self._spans else ()
+_PART_BYTES = 2 << 20
+_MOST_PARTS = 4
 
 
 class PackedBucket(CompressedBucket):
@@ -52,28 +46,51 @@ class PackedBucket(CompressedBucket):
         return next(iter(self.likes.values())).new_zeros(shape, dtype=torch.uint8)
 
 
+class _Part(NamedTuple):
+    pieces: list[tuple[Piece, Tensor]]
+    """Each with the place of its payload in ``message``."""
+    message: Tensor
+    rows: Tensor
+    """Every worker's message."""
+
+
+class _Transfers(list[Transfer]):
+    def wait(self) -> None:
+        for transfer in self:
+            transfer.wait()
+
+
 class DirectBucket(PackedBucket):
-    """Every worker sends its whole message to every other."""
+    """Every worker sends its payloads to every other. A large bucket leaves in parts, as they are encoded."""
 
     def _allocate(self) -> None:
-        layout = Layout([self._compressor.payload_bytes(like.shape) for like in self.likes.values()])
-        self._message, self._rows = self._new_bytes(layout.nbytes), self._new_bytes(self._channel.size, layout.nbytes)
-        self._own = layout.parts(self._message)
-        self._received = dict(zip(self.likes, zip(*map(layout.parts, self._rows), strict=True), strict=True))
+        count = min(_MOST_PARTS, sum(like.nbytes for like in self.likes.values()) // _PART_BYTES)
+        self._parts = []
+        self._received: dict[str, list[tuple[Piece, list[Tensor]]]] = {name: [] for name in self.likes}
+        for pieces in filter(None, deal(self.likes, max(1, count * self._compressor.shardable))):
+            layout = Layout([self._compressor.payload_bytes(piece.shape) for piece in pieces])
+            message, rows = self._new_bytes(layout.nbytes), self._new_bytes(self._channel.size, layout.nbytes)
+            self._parts.append(_Part(list(zip(pieces, layout.parts(message), strict=True)), message, rows))
+            for piece, *payloads in zip(pieces, *map(layout.parts, rows), strict=True):
+                self._received[piece.name].append((piece, payloads))
 
     def _send(self, inputs: Inputs) -> None:
         self.residuals, corrected = {}, {}
-        for name, payload in zip(self.likes, self._own, strict=True) if inputs.weight else ():
-            corrected[name] = self._corrected(name, inputs, self._compressor.feedback_share)
-            self._compressor.pack(corrected[name], payload, subtract=False)
-        self._transfer = self._channel.all_gather(self._rows, self._message, LABEL)
+        self._transfer = transfers = _Transfers()
+        for pieces, message, rows in self._parts:
+            for piece, payload in pieces if inputs.weight else ():
+                if piece.name not in corrected:
+                    corrected[piece.name] = self._corrected(piece.name, inputs, self._compressor.feedback_share)
+                self._compressor.pack(piece.of(corrected[piece.name]), payload, subtract=False)
+            transfers.append(self._channel.all_gather(rows, message, LABEL))
         for name, residual in corrected.items():
             self._add_what_waited(residual, self._feedback.current(name))
 
     def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
-        for index, rank in enumerate(rank for rank, weight in enumerate(weights) if weight):
-            arguments = self._received[name][rank], total, multiplier * weights[rank] / sum(weights), index > 0
+        senders = [rank for rank, weight in enumerate(weights) if weight]
+        for (piece, payloads), rank in itertools.product(self._received[name], senders):
+            arguments = payloads[rank], piece.of(total), multiplier * weights[rank] / sum(weights), rank != senders[0]
             if rank == self._channel.rank and (residual := self.residuals[name]) is not None:
-                self._compressor.unpack_own(*arguments, residual)
+                self._compressor.unpack_own(*arguments, piece.of(residual))
             else:
                 self._compressor.unpack(*arguments)

@@ -1,7 +1,5 @@
 """A compressed reduce-scatter and all-gather, so that a worker's traffic does not grow with the number of workers."""
 
-import itertools
-from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -11,40 +9,10 @@ from torch import Tensor
 from lightning_distrain.comm.channel import Transfer
 from lightning_distrain.compression.workspace import scratch
 from lightning_distrain.sync.buckets import LABEL, Inputs
-from lightning_distrain.sync.packed import Layout, PackedBucket
+from lightning_distrain.sync.packed import PackedBucket
+from lightning_distrain.sync.pieces import Layout, Piece, deal
 
 _WEIGHT_BYTES = 8
-# Fewer rows, or entries of a vector, would be outweighed by their scales.
-_FEWEST_ROWS, _FEWEST_ENTRIES = 16, 1024
-
-
-class Piece(NamedTuple):
-    name: str
-    rows: slice
-
-    def of(self, tensor: Tensor) -> Tensor:
-        return _by_rows(tensor)[self.rows]
-
-
-def deal(likes: Mapping[str, Tensor], owners: int) -> list[list[Piece]]:
-    """Each owner's pieces: a run of about equal length through the tensors, cut between rows."""
-    total, offset = sum(like.numel() for like in likes.values()), 0
-    shards: list[list[Piece]] = [[] for _ in range(owners)]
-    for name, like in likes.items():
-        matrix = _by_rows(torch.empty(like.shape, device="meta"))
-        rows, grain = len(matrix), _FEWEST_ROWS if matrix.dim() > 1 else _FEWEST_ENTRIES
-        ideal = [(total * owner / owners - offset) * rows / like.numel() for owner in range(1, owners)]
-        rounded = [max(0, round(cut / grain) * grain) for cut in ideal]
-        cuts = [rows if cut > rows - grain and exact > 0 else cut for cut, exact in zip(rounded, ideal, strict=True)]
-        for shard, (start, stop) in zip(shards, itertools.pairwise([0, *cuts, rows]), strict=True):
-            if start < stop:
-                shard.append(Piece(name, slice(start, stop)))
-        offset += like.numel()
-    return shards
-
-
-def _by_rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() > 1 and tensor.shape[0] >= _FEWEST_ROWS else tensor.view(-1)
 
 
 class _Messages(NamedTuple):
@@ -70,13 +38,8 @@ class ShardedBucket(PackedBucket):
     def _allocate(self) -> None:
         rank, size = self._channel.rank, self._channel.size
         self._shards = deal(self.likes, size)
-        shapes = {name: torch.empty(like.shape, device="meta") for name, like in self.likes.items()}
-        layouts = [
-            Layout(
-                [_WEIGHT_BYTES, *(self._compressor.payload_bytes(each.of(shapes[each.name]).shape) for each in shard)]
-            )
-            for shard in self._shards
-        ]
+        sizes = ([self._compressor.payload_bytes(piece.shape) for piece in shard] for shard in self._shards)
+        layouts = [Layout([_WEIGHT_BYTES, *payloads]) for payloads in sizes]
         self._lengths = [layout.nbytes for layout in layouts]
         theirs = self._new_bytes(sum(self._lengths) - self._lengths[rank])
         mine = self._new_bytes(size - 1, self._lengths[rank])

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from lightning_distrain.comm.courier import Courier
+from lightning_distrain.compression import working_dtype
 from lightning_distrain.config import DistributedConfig, rate_multiplier
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
@@ -135,6 +136,9 @@ class Update:
             self._follow_edits(source, gradients)
         if not gradients:
             return False
+        if self._config.max_grad_norm is None and all(grad.is_cpu and not grad.is_sparse for grad in gradients):
+            # There a sum takes half the time of a norm.
+            return bool(torch.stack([grad.sum(dtype=working_dtype(grad.dtype)) for grad in gradients]).isfinite().all())
         norm = float(torch.nn.utils.get_total_norm(list(map(_values_for_norm, gradients))))
         if not math.isfinite(norm):
             return False
