@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--links", nargs="+", default=[ONE_HOST, UNSHAPED, "1gbit", "100mbit"], help="for speed; rates in tc's terms"
     )
-    parser.add_argument("--rounds", type=positive, default=30, help="a third as many below 1gbit")
+    parser.add_argument("--rounds", type=positive, default=20, help="a third as many below 1gbit")
     parser.add_argument("--round-steps", type=positive, default=4)
     parser.add_argument("--seeds", type=positive, default=3)
     parser.add_argument("--quality-steps", type=positive, default=600)

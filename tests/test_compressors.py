@@ -119,6 +119,7 @@ def test_the_fast_path_sends_and_keeps_the_input_in_blocks_of_any_size(compresso
     compressor.unpack_own(payload, total, 0.3, True, rest)
     torch.testing.assert_close((total, rest), (1 + 0.3 * decoded, residual))
     monkeypatch.setattr("lightning_distrain.compression.workspace._BLOCK_BYTES", 50_000)
+    monkeypatch.setattr("lightning_distrain.compression.workspace._pool.prepared", {})
     assert torch.equal(compressor.decode(payload, tensor), decoded)
 
 

@@ -1,14 +1,14 @@
 """Low-bit quantisation with a scale for each row and each column."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from lightning_distrain.compression.built_in import MIN_ELEMENTS, Packed
-from lightning_distrain.compression.workspace import block_length, scratch
+from lightning_distrain.compression.workspace import block_length, prepared, scratch
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.parsing import parse_count
 
@@ -52,91 +52,93 @@ class QuantizeCompressor(Packed):
 
     def pack(self, tensor: Tensor, payload: Tensor, subtract: bool) -> None:
         matrix = _as_matrix(tensor, "padded", keep_values=True)
-        rows, columns = matrix.shape
-        words, stored = _parts(payload, matrix)
-        stored.copy_(self._fit_scales(matrix))
+        frame = prepared(_Frame, matrix, self.bits)
+        blocks, (words, stored) = frame.split(matrix), frame.parts(payload)
+        stored.copy_(self._fit_scales(blocks, frame))
         # Codes are chosen against the rounded scales, which are the ones that the receivers see.
-        inverse = stored.to(matrix.dtype).clamp_min_(_SMALLEST_SCALE).reciprocal_()
-        middle, column_inverse = matrix.new_full((columns,), (self._top_code + 1) / 2), inverse[rows:]
-        runs = scratch("codes", self._runs * words.numel(), words).view(self._runs, -1)
-        codes = runs.view(torch.int8).view(-1)
-        codes[rows * columns :].zero_()
-        by_row = codes[: rows * columns].view(rows, columns), inverse[:rows, None]
-        for work, block, block_codes, row_inverse in _blocks(matrix, *by_row):
+        frame.scales.copy_(stored).clamp_min_(_SMALLEST_SCALE).reciprocal_()
+        for block, (work, codes, row_inverse) in zip(blocks, frame.blocks, strict=True):
             torch.mul(block, row_inverse, out=work)
-            torch.addcmul(middle, work, column_inverse, out=work).clamp_(0, self._top_code)
+            torch.addcmul(frame.middle, work, frame.columns, out=work).clamp_(0, self._top_code)
             # Only the conversion to signed bytes is vectorised.
-            block_codes.copy_(work.floor_().sub_(128) if self.bits == 8 else work)
-        first, *others = runs
-        words.copy_(first)
-        for index, run in enumerate(others, start=1):
+            codes.copy_(work.floor_().sub_(128) if self.bits == 8 else work)
+        frame.padding.zero_()
+        words.copy_(frame.runs[0])
+        for index, run in enumerate(frame.runs[1:], start=1):
             words.add_(run, alpha=1 << (index * self.bits))
         if subtract:
-            self._spread(payload, runs, [(matrix, -1.0, True)])
+            self._spread(stored, frame, [(matrix, -1.0, True)])
             _write_back(matrix, tensor)
 
     def unpack(self, payload: Tensor, total: Tensor, alpha: float, add: bool) -> None:
         matrix = _as_matrix(total, "padded", keep_values=add)
-        self._spread(payload, self._runs_of(payload, matrix), [(matrix, alpha, add)])
+        self._spread(*self._open(payload, matrix), [(matrix, alpha, add)])
         _write_back(matrix, total)
 
     def unpack_own(self, payload: Tensor, total: Tensor, alpha: float, add: bool, residual: Tensor) -> None:
         matrix, rest = _as_matrix(total, "padded", keep_values=add), _as_matrix(residual, "rest", keep_values=True)
-        self._spread(payload, self._runs_of(payload, matrix), [(rest, -1.0, True), (matrix, alpha, add)])
+        self._spread(*self._open(payload, matrix), [(rest, -1.0, True), (matrix, alpha, add)])
         _write_back(matrix, total)
         _write_back(rest, residual)
 
-    def _spread(self, payload: Tensor, runs: Tensor, targets: list[tuple[Tensor, float, bool]]) -> None:
+    def _fit_scales(self, blocks: Sequence[Tensor], frame: "_Frame") -> Tensor:
+        columns = frame.columns.zero_()
+        for block, (work, _, sums) in zip(blocks, frame.blocks, strict=True):
+            torch.sum(torch.abs(block, out=work), 1, keepdim=True, out=sums)
+            columns.addmm_(sums.add(_SMALLEST_SCALE).reciprocal_().T, work)
+        # The rows hold sums, not means, which the columns make up for.
+        columns.div_(columns.sum().clamp_min_(_SMALLEST_SCALE).div_(_STEP[self.bits]))
+        return frame.scales.clamp_max_(_LARGEST_SCALE)
+
+    def _open(self, payload: Tensor, matrix: Tensor) -> tuple[Tensor, "_Frame"]:
+        """The stored scales, and the frame with the codes in it."""
+        frame = prepared(_Frame, matrix, self.bits)
+        words, stored = frame.parts(payload)
+        torch.bitwise_right_shift(words, frame.shifts, out=frame.words)
+        if self.bits < 8:
+            frame.words.bitwise_and_(self._top_code * 0x01010101)
+        return stored, frame
+
+    def _spread(self, stored: Tensor, frame: "_Frame", targets: list[tuple[Tensor, float, bool]]) -> None:
         """Decodes once for several matrices, each with its ``alpha`` and ``add``."""
-        matrices = [matrix for matrix, _, _ in targets]
-        rows, columns = matrices[0].shape
-        scales = _parts(payload, matrices[0])[1].to(matrices[0].dtype)
-        column_scales = scales[rows:]
-        offsets = column_scales * (0.5 if self.bits == 8 else -self._top_code / 2)
-        codes = runs.view(torch.int8).view(-1)[: rows * columns].view(rows, columns)
-        for work, *blocks, block_codes, row_scales in _blocks(*matrices, codes, scales[:rows, None]):
-            torch.addcmul(offsets, work.copy_(block_codes), column_scales, out=work)
+        frame.scales.copy_(stored)
+        offsets = frame.columns * (0.5 if self.bits == 8 else -self._top_code / 2)
+        by_block = zip(frame.blocks, *(frame.split(matrix) for matrix, _, _ in targets), strict=True)
+        for (work, codes, row_scales), *blocks in by_block:
+            torch.addcmul(offsets, work.copy_(codes), frame.columns, out=work)
             for block, (_, alpha, add) in zip(blocks, targets, strict=True):
                 if add:
                     block.addcmul_(work, row_scales * alpha)
                 else:
                     torch.mul(work, row_scales * alpha, out=block)
 
-    def _fit_scales(self, matrix: Tensor) -> Tensor:
-        rows, columns = matrix.shape
-        scales = matrix.new_zeros(rows + columns)
-        row_scales, column_scales = scales[:rows], scales[rows:]
-        for work, block, sums in _blocks(matrix, row_scales):
-            torch.sum(torch.abs(block, out=work), 1, out=sums)
-            column_scales.addmv_(work.T, sums.add(_SMALLEST_SCALE).reciprocal_())
-        row_scales.div_(columns)
-        column_scales.div_(column_scales.mean().clamp_min_(_SMALLEST_SCALE).div_(_STEP[self.bits]))
-        return scales.clamp_max_(_LARGEST_SCALE)
 
-    def _runs_of(self, payload: Tensor, matrix: Tensor) -> Tensor:
-        """Words with one code in each byte."""
-        words = _parts(payload, matrix)[0]
-        if self.bits == 8:
-            return words
-        runs = scratch("codes", self._runs * words.numel(), words).view(self._runs, -1)
-        shifts = torch.arange(0, 8, self.bits, dtype=words.dtype, device=words.device)
-        return torch.bitwise_right_shift(words, shifts[:, None], out=runs).bitwise_and_(self._top_code * 0x01010101)
+class _Frame:
+    """The scratch memory for a matrix of one shape, in all the views that are needed."""
 
+    def __init__(self, matrix: Tensor, bits: int) -> None:
+        (rows, columns), runs = matrix.shape, 8 // bits
+        self._length = block_length(matrix)
+        word_count = math.ceil(rows * columns / (runs * _WORD))
+        self._part_bytes = [word_count * _WORD, (rows + columns) * _SCALE_DTYPE.itemsize]
+        self.words = scratch("codes", runs * word_count, matrix, torch.int32).view(runs, word_count)
+        """One code in each byte."""
+        self.runs = self.words.unbind()
+        self.shifts = torch.arange(0, 8, bits, dtype=torch.int32, device=matrix.device)[:, None]
+        codes, self.padding = self.words.view(torch.int8).view(-1).tensor_split([rows * columns])
+        self.scales = matrix.new_empty(rows + columns)
+        self.columns = self.scales[None, rows:]
+        self.middle = torch.full_like(self.columns, 2**bits / 2)
+        work = scratch("block", self._length * columns, matrix).view(self._length, columns)
+        by_row = zip(self.split(codes.view(rows, columns)), self.split(self.scales[:rows, None]), strict=True)
+        self.blocks = [(work[: len(block_codes)], block_codes, row_scales) for block_codes, row_scales in by_row]
 
-def _blocks(matrix: Tensor, *by_row: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Scratch memory, a block of the matrix, and the same rows of the other tensors."""
-    (rows, columns), length = matrix.shape, block_length(matrix)
-    work = scratch("block", length * columns, matrix).view(length, columns)
-    if length == rows:
-        yield work, matrix, *by_row
-        return
-    for parts in zip(*(tensor.split(length) for tensor in (matrix, *by_row)), strict=True):
-        yield work if parts[0].shape[0] == length else work[: parts[0].shape[0]], *parts
+    def split(self, matrix: Tensor) -> Sequence[Tensor]:
+        return (matrix,) if matrix.shape[0] == self._length else matrix.split(self._length)
 
-
-def _parts(payload: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
-    scale_bytes = sum(matrix.shape) * _SCALE_DTYPE.itemsize
-    return payload[:-scale_bytes].view(torch.int32), payload[-scale_bytes:].view(_SCALE_DTYPE)
+    def parts(self, payload: Tensor) -> tuple[Tensor, Tensor]:
+        words, scales = payload.split_with_sizes(self._part_bytes)
+        return words.view(torch.int32), scales.view(_SCALE_DTYPE)
 
 
 @lru_cache(maxsize=4096)
@@ -153,6 +155,8 @@ def _matrix_shape(shape: torch.Size) -> tuple[int, int]:
 def _as_matrix(tensor: Tensor, purpose: str, keep_values: bool) -> Tensor:
     """A view, or where no square fits, a padded copy."""
     rows, columns = _matrix_shape(tensor.shape)
+    if tensor.shape == (rows, columns):
+        return tensor
     if rows * columns == tensor.numel():
         return tensor.view(rows, columns)
     padded = scratch(purpose, rows * columns, tensor)
