@@ -28,7 +28,7 @@ def plan_buckets(tensors: Mapping[str, Tensor], compressor: Compressor | None) -
     filling: dict[tuple[torch.dtype, torch.device, bool], tuple[list[str], int]] = {}
     buckets = []
     for name, tensor in tensors.items():
-        kind = (tensor.dtype, tensor.device, _is_compressed(tensor, compressor))
+        kind = (tensor.dtype, tensor.device, is_compressed(tensor, compressor))
         names, size = filling.pop(kind, ([], 0))
         names.append(name)
         if size + tensor.nbytes >= capacity:
@@ -43,7 +43,7 @@ def plan_buckets(tensors: Mapping[str, Tensor], compressor: Compressor | None) -
 def make_bucket(
     likes: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback, compressor: Compressor | None
 ) -> Bucket:
-    if compressor is None or not _is_compressed(next(iter(likes.values())), compressor):
+    if compressor is None or not is_compressed(next(iter(likes.values())), compressor):
         return DenseBucket(likes, link, feedback)
     if isinstance(compressor, PowerSGDCompressor):
         return LowRankBucket(likes, link, feedback, compressor)
@@ -54,7 +54,7 @@ def make_bucket(
     return (SummedBucket if compressor.summable else GatheredBucket)(likes, link, feedback, compressor)
 
 
-def _is_compressed(like: Tensor, compressor: Compressor | None) -> bool:
+def is_compressed(like: Tensor, compressor: Compressor | None) -> bool:
     if compressor is None or not like.is_floating_point() or like.numel() < max(1, compressor.min_elements):
         return False
     return not isinstance(compressor, PowerSGDCompressor) or compressor.pays_for(like)

@@ -4,6 +4,7 @@ from lightning_distrain.comm.courier import Courier
 from lightning_distrain.config import DistributedConfig, compressor_for, rate_multiplier
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
+from lightning_distrain.sync.plan import is_compressed
 from lightning_distrain.training.lane import Lane
 from lightning_distrain.training.update import Update
 
@@ -61,6 +62,10 @@ def describe(
 
     compressor = updates[0].lane.sync.compressor if updates else None
     lines["compression"] = "off" if compressor is None else f"{compressor!r} with error feedback"
+    if compressor is not None:
+        tensors = [tensor for update in updates for tensor in update.lane.parameters.values()]
+        covered = sum(tensor.numel() for tensor in tensors if is_compressed(tensor, compressor))
+        lines["compression"] += f", on {covered / max(1, sum(tensor.numel() for tensor in tensors)):.0%} of the entries"
     schedule = config.compression_schedule
     lines["compression"] += f", after {schedule.start} updates" * (schedule.start > 0)
     lines["compression"] += f", ramped in over {schedule.ramp} updates" * (schedule.ramp > 0)
