@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import toy
-from harness import run_workers
+from harness import outcomes, run_workers
 from hypothesis import given
 from hypothesis import strategies as st
 from test_compressors import seeded
@@ -132,6 +132,28 @@ def with_mishaps(choice, schedule):
 def test_a_skipped_step_and_a_resume_inside_a_ramp_leave_no_trace(choice):
     results = run_workers(3, with_mishaps, choice, {} if choice == "bf16" else {"start": 1, "ramp": 2})
     toy.assert_identical([weights for runs in results for weights in runs])
+
+
+def retry_a_pass(settings, failing_ranks):
+    net, model, optimizer = set_up(settings, Tensors([(64, 64)] * 4))
+    gradients = [draw(0)[0][:, :64]] * 4
+    for step in range(4):
+        if step == 2 and toy.rank() in failing_ranks:
+            hook = net.tensors[0].register_hook(lambda _: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                take_step(model, optimizer, partial(model, gradients))
+            hook.remove()
+        take_step(model, optimizer, partial(model, gradients))
+    assert model._replica._link.first.in_flight == model._replica._link.second.in_flight == 0
+    return toy.weights(net)
+
+
+@pytest.mark.parametrize("choice", [None, "quantize", "topk", "powersgd"])
+@pytest.mark.parametrize("transport", ["memory", "gloo"])
+def test_a_pass_that_raises_can_be_repeated_only_if_it_did_so_everywhere(choice, transport):
+    run = partial(outcomes, 3, retry_a_pass, {"compressor": choice}, transport=transport)
+    toy.assert_identical(run([]) + run([0, 1, 2]))
+    assert all("A backward pass raised on worker 1" in each.message for each in run([1]))
 
 
 def bytes_of_a_step(settings):

@@ -211,6 +211,14 @@ def test_input_that_is_not_finite_stays_so(compressor, value, rest):
 
 
 @each_compressor
+def test_autocast_changes_nothing(compressor):
+    tensor = torch.randn(64, 48)
+    with torch.autocast("cpu"):
+        decoded = round_trip(compressor, tensor)
+    assert torch.equal(decoded, round_trip(compressor, tensor))
+
+
+@each_compressor
 def test_a_description_builds_the_same_compressor(compressor):
     assert build_compressor(describe_compressor(compressor)).settings() == compressor.settings()
 

@@ -20,6 +20,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 from toy import data, weights
 
+from lightning_distrain.strategies import internals
+
 SCENARIOS = {}
 
 
@@ -156,7 +158,12 @@ def stop_after(step, hook, ranks):
         if run.global_step == step and run.global_rank in ranks:
             run.should_stop = True
 
-    return fit(callbacks=callbacks.LambdaCallback(**{hook: stop}), max_epochs=3)
+    def own_collective(*_):
+        if workers() > 1:
+            torch.distributed.barrier()
+
+    internals.fit._STOP_PATIENCE_SECONDS = 30 if len(ranks) > 1 else 0.1
+    return fit(callbacks=callbacks.LambdaCallback(on_train_batch_start=own_collective, **{hook: stop}), max_epochs=3)
 
 
 @scenario
@@ -306,7 +313,16 @@ def test_two_workers_do_what_one_process_does(name):
     toy.assert_match(run_workers(2, play, name), run_alone(play, name), 1e-6)
 
 
-@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_validation_end", "on_train_epoch_end"])
-def test_should_stop_on_one_worker_stops_all_a_step_later(hook):
-    expected = toy.one_process(toy.combined(data(), 4)[:7])
-    toy.assert_match(run_workers(2, stop_after, 6, hook, [1]), (expected, 7))
+@pytest.mark.parametrize(
+    ("hook", "step"),
+    [
+        ("on_train_start", 0),
+        ("on_train_batch_end", 2),
+        ("on_validation_end", 6),
+        ("on_train_epoch_end", 6),
+        ("on_train_epoch_start", 6),
+    ],
+)
+def test_should_stop_on_one_worker_stops_all_a_step_later(hook, step):
+    expected = toy.one_process(toy.combined(data(), 4)[: step + 1])
+    toy.assert_match(run_workers(2, stop_after, step, hook, [1]), (expected, step + 1))

@@ -283,12 +283,12 @@ def summary():
 
 
 def test_one_summary_says_what_is_in_force():
-    first, second = run_workers(2, summary)
+    first, second = run_workers(2, summary, transport="memory")
     assert second == []
     assert [" ".join(line.split()) for record in first for line in record.splitlines()] == [
         "distrain",
-        "workers 2 on 1 host (cpu, gloo)",
+        "workers 2 on 1 host (cpu, shared memory)",
         "global batch 12 = 2 samples x 2 workers x 3 micro-batches",
         "learning rate 0.2 (the optimizer's x 2), warmed up over 5 updates",
-        "compression quantize(bits=2) with error feedback",
+        "compression quantize(bits=2) with error feedback, on 91% of the entries",
     ]

@@ -1,6 +1,7 @@
-"""Notes in the job's store, from which a failed collective is explained."""
+"""Notes in the job's store, from which a failed collective is explained, and a meeting that needs none."""
 
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +15,7 @@ _PATIENCE_SECONDS = 1.0
 
 
 class Noticeboard:
-    """Best effort: the store's host may be the worker that died or froze."""
+    """Notes are a best effort: the store's host may be the worker that died or froze."""
 
     def __init__(self, store: dist.Store | None, placement: Placement) -> None:
         self._store = store
@@ -39,6 +40,20 @@ class Noticeboard:
             return describe_places([f"in {place}" if place else "in no collective of ours" for place in places])
 
         return self._ask(collect)
+
+    def all_come(self, occasion: str, seconds: float) -> bool:
+        """Whether every worker asks this within ``seconds`` of the first. All who ask get the same answer.
+
+        It is no collective, so the workers that never ask are not disturbed, whatever they are waiting in.
+        """
+        store, verdict = self._store, f"occasion/{occasion}/verdict"
+        if store is None or self._placement.world_size == 1:
+            return True
+        is_last = store.add(f"occasion/{occasion}/count", 1) == self._placement.world_size
+        deadline = time.monotonic() + seconds
+        while not is_last and not store.check([verdict]) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return store.compare_set(verdict, "", "yes" if is_last else "no") == b"yes"
 
     def _ask(self, question: Callable[[dist.Store], object]) -> str | None:
         """In a thread, because a frozen store blocks its clients past their time-out."""

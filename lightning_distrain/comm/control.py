@@ -17,15 +17,13 @@ INLINE_BYTES = 372
 _LABEL_BYTES = 128
 _ENVELOPE = struct.Struct(f"<IQ{_LABEL_BYTES}s{INLINE_BYTES}s")
 _IDLE = "its wait for the others' remaining evaluation batches"
-_QUESTION = b"\0?"
 
 
 def exchange(channel: Channel, label: str, body: bytes, idle_allowed: bool = False) -> list[bytes | None]:
     """Each worker's body by rank; None for an idle worker."""
-    while True:
-        envelopes = _round(channel, label, body)
-        if not any(text.startswith(_QUESTION) for _, _, text, _ in envelopes):
-            break
+    own = label.encode(errors="replace")
+    envelope = _ENVELOPE.pack(zlib.crc32(own), len(body), own, body)
+    envelopes = list(map(_ENVELOPE.unpack, channel.gather_bytes(envelope, label)))
     idle = zlib.crc32(_IDLE.encode())
     calls = {call for call, *_ in envelopes}
     if len(calls - {idle} if idle_allowed else calls) > 1:
@@ -48,15 +46,3 @@ def idle_until_all_are(channel: Channel) -> None:
     """Lets the others' messages complete without this worker, until they all have come here too."""
     while any(body is not None for body in exchange(channel, _IDLE, b"", idle_allowed=True)):
         pass
-
-
-def all_are_in(channel: Channel, label: str) -> bool:
-    """Whether every worker is asking this same question. One that is sending a message sends it again."""
-    return len({call for call, *_ in _round(channel, label, b"", _QUESTION)}) == 1
-
-
-def _round(channel: Channel, label: str, body: bytes, mark: bytes = b"") -> list[tuple[int, int, bytes, bytes]]:
-    """By rank: the label's checksum, the body's length, and the beginnings of both."""
-    text = mark + label.encode(errors="replace")
-    envelope = _ENVELOPE.pack(zlib.crc32(text), len(body), text, body)
-    return list(map(_ENVELOPE.unpack, channel.gather_bytes(envelope, label)))

@@ -83,10 +83,6 @@ class Courier:
     def barrier(self, label: str) -> None:
         self.post(label, b"", idle_allowed=True)
 
-    def all_are_in(self, label: str) -> bool:
-        self.queue.drain()
-        return control.all_are_in(self._control, label)
-
     def idle_until_all_are(self) -> None:
         self.queue.drain()
         control.idle_until_all_are(self._control)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_distrain.compression.built_in import Packed
-from lightning_distrain.compression.powersgd import PowerSGDCompressor, as_matrix_shape, orthonormal_rows
+from lightning_distrain.compression.powersgd import PowerSGDCompressor, as_matrix_shape, orthonormal_rows, product
 from lightning_distrain.compression.quantize import QuantizeCompressor
 from lightning_distrain.compression.workspace import scratch
 
@@ -59,8 +59,8 @@ class LowRankQuantizeCompressor(Packed):
         """Two steps of power iteration from a cold start, so that there is no state and any rows can be encoded."""
         right = None
         for _ in range(2):
-            left = orthonormal_rows(self._low_rank.guess(matrix, right) @ matrix.T)
-            right = left @ matrix
+            left = orthonormal_rows(product(self._low_rank.guess(matrix, right), matrix.T))
+            right = product(left, matrix)
         assert right is not None
         scales, *stored = self._parts(payload, matrix)
         scales.fill_(1)

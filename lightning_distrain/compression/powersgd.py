@@ -44,8 +44,8 @@ class PowerSGDCompressor(BuiltIn):
         if not self.pays_for(tensor):
             return tensor.flatten().clone()
         matrix = tensor.view(as_matrix_shape(tensor.shape))
-        left = orthonormal_rows(self.guess(matrix, None) @ matrix.T)
-        return torch.cat([left.flatten(), (left @ matrix).flatten()])
+        left = orthonormal_rows(product(self.guess(matrix, None), matrix.T))
+        return torch.cat([left.flatten(), product(left, matrix).flatten()])
 
     def decode(self, payload: Tensor, like: Tensor) -> Tensor:
         if not self.pays_for(like):
@@ -54,11 +54,16 @@ class PowerSGDCompressor(BuiltIn):
         rows, columns = as_matrix_shape(like.shape)
         self.check_length(payload, self.rank * (rows + columns), like)
         left, right = payload.split([self.rank * rows, self.rank * columns])
-        return (left.view(self.rank, rows).T @ right.view(self.rank, columns)).view(like.shape)
+        return product(left.view(self.rank, rows).T, right.view(self.rank, columns)).view(like.shape)
 
 
 def as_matrix_shape(shape: torch.Size) -> tuple[int, int]:
     return shape[:1].numel(), shape[1:].numel()
+
+
+def product(first: Tensor, second: Tensor) -> Tensor:
+    """In full precision, also in a backward pass under autocast, which leaves calls with ``out`` alone."""
+    return torch.mm(first, second, out=first.new_empty((first.shape[0], second.shape[1])))
 
 
 def orthonormal_rows(factor: Tensor) -> Tensor:

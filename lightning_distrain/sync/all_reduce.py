@@ -185,6 +185,11 @@ class Exchange:
             bucket.wait()
             bucket.release_residuals()
 
+    def abandon(self) -> None:
+        """Instead of all that is left, if the pass has raised."""
+        for bucket in self._started:
+            bucket.abandon()
+
     def wait(self, multiplier: float) -> None:
         """Completes all transfers. The results will be ``multiplier`` times the mean."""
         self._multiplier = multiplier
@@ -227,8 +232,8 @@ class Exchange:
 
     def _start(self, bucket: Bucket) -> None:
         self._sync.link.before_start()
-        bucket.start(self._inputs)
         self._started.append(bucket)
+        bucket.start(self._inputs)
         self._sent.update(bucket.likes)
 
     def _bits(self, names: Iterable[str]) -> str:

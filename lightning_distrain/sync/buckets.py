@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_distrain.compression import ErrorFeedback, working_dtype
 from lightning_distrain.compression.workspace import scratch
-from lightning_distrain.sync.link import Link
+from lightning_distrain.sync.link import InFlight, Link
 
 LABEL = "the gradient exchange"
 
@@ -34,10 +34,6 @@ class Inputs:
     offers: dict[str, Offer] = field(default_factory=dict)
 
 
-class InFlight(Protocol):
-    def wait(self) -> None: ...
-
-
 class Bucket(ABC):
     def __init__(self, likes: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback) -> None:
         self.likes = dict(likes)
@@ -53,6 +49,10 @@ class Bucket(ABC):
         transfer, self._transfer = self._transfer, None
         if transfer is not None:
             transfer.wait()
+
+    def abandon(self) -> None:
+        if self._transfer is not None:
+            self._link.abandoned.append(self._transfer)
 
     def release_residuals(self) -> None:
         """After ``wait``, of those that will not be used."""

@@ -2,11 +2,16 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import Protocol
 
 import torch
 
 from lightning_distrain.comm.channel import Transfer
 from lightning_distrain.comm.courier import Courier
+
+
+class InFlight(Protocol):
+    def wait(self) -> None: ...
 
 
 class Relay:
@@ -33,6 +38,8 @@ class Link:
         # Collectives of two communicators can deadlock a GPU, so there the one order is kept on one channel.
         self._in_lockstep = courier.backend != "gloo"
         self.second = courier.open_channel() if two_rounds and not self._in_lockstep else self.first
+        self.abandoned: list[InFlight] = []
+        """From backward passes that raised. The channels are still in step only if every worker has as many."""
         self._waiting: deque[Relay] = deque()
 
     @property
@@ -52,6 +59,10 @@ class Link:
         """In lockstep, a second round starts just before the next bucket. On a GPU only the stream waits for that."""
         if self._in_lockstep:
             self.flush()
+
+    def finish_abandoned(self) -> None:
+        while self.abandoned:
+            self.abandoned.pop(0).wait()
 
     def flush(self) -> None:
         while self._waiting:

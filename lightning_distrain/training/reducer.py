@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from lightning_distrain.cluster.noticeboard import describe_places
-from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import ReplicaError
 from lightning_distrain.log import log
 from lightning_distrain.sync.all_reduce import Report
 from lightning_distrain.sync.buckets import LABEL
+from lightning_distrain.sync.link import Link
 from lightning_distrain.training.buffers import Buffers
 from lightning_distrain.training.lane import Lane, Pass
 
 
 class Reducer:
-    def __init__(self, courier: Courier, buffers: Buffers, find_unused_parameters: bool) -> None:
+    def __init__(self, link: Link, buffers: Buffers, find_unused_parameters: bool) -> None:
         self.requests: set[str] = set()
         """Added on any worker, as by a signal handler, they reach ``agreed`` on all at the same exchange."""
         self.agreed: set[str] = set()
-        self._courier, self._buffers = courier, buffers
+        self._link, self._courier, self._buffers = link, link.courier, buffers
         self._find_unused_parameters = find_unused_parameters
         self._lanes: list[Lane] = []
         self._exchanging: list[Lane] = []
@@ -30,7 +30,7 @@ class Reducer:
         self._warned_of_rates = False
         self.saw_gradient = False
         self.saw_forward = False
-        self.starts_before_header = courier.backend != "gloo"
+        self.starts_before_header = link.courier.backend != "gloo"
 
     @property
     def is_open(self) -> bool:
@@ -77,6 +77,8 @@ class Reducer:
         if self._pass is not None:
             self._pass = None
             for lane in self._lanes:
+                if lane.exchange is not None:
+                    lane.exchange.abandon()
                 lane.end_untouched()
 
     def _exchange(self, demanded: Collection[Lane]) -> list[Lane]:
@@ -114,6 +116,7 @@ class Reducer:
         header: dict[str, Any] = {
             "lanes": [lane.report(lane in demanded, self.starts_before_header) for lane in self._exchanging],
             "buffers": self._buffers.newly_changed(),
+            "abandoned": len(self._link.abandoned),
             "no_data": not self._pass.weight,
             "requests": sorted(self.requests),
         }
@@ -124,7 +127,18 @@ class Reducer:
         headers = [json.loads(body or b"") for body in self._courier.post(LABEL, body)]
         self._check_same_parameters(headers)
         self._check_same_step(headers)
+        self._check_same_abandoned(headers)
+        self._link.finish_abandoned()
         return headers
+
+    def _check_same_abandoned(self, headers: list[dict[str, Any]]) -> None:
+        counts = [header.get("abandoned", 0) for header in headers]
+        if len(set(counts)) > 1:
+            raise ReplicaError(
+                f"A backward pass raised on worker {counts.index(max(counts))} after some of its gradients had left, "
+                "and not at the same point on the others. Training cannot go on after that error is caught.",
+                on_all_workers=True,
+            )
 
     def _check_same_step(self, headers: list[dict[str, Any]]) -> None:
         steps = [[report["steps"] for report in header["lanes"]] for header in headers]

@@ -50,7 +50,7 @@ class Replica:
         consistency.check_same_settings(courier, config)
         self._link = Link(courier, two_rounds=compressor_for(config) is not None)
         self._buffers = Buffers(courier)
-        self.reducer = Reducer(courier, self._buffers, config.find_unused_parameters)
+        self.reducer = Reducer(self._link, self._buffers, config.find_unused_parameters)
         self._hooks = BackwardHooks(self._begin_from_hook, self._take_gradient)
         self._registry = ParameterRegistry(Lane(AllReduce(self._link), None), self._hooks)
         self._unsynchronised: Counter[nn.Module] = Counter()

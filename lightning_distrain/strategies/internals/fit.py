@@ -1,6 +1,7 @@
 """Adapts the Trainer's fit loop: resuming, stopping on a signal, steps without a loss, and what monitors see."""
 
 import os
+import uuid
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -20,6 +21,7 @@ from lightning_distrain.training import random_state, state, worker_state
 from lightning_distrain.training.replica import Replica
 
 _STOP, _REQUEUE, _FINISH = "stop", "requeue", "finish"
+_STOP_PATIENCE_SECONDS = 5.0
 
 
 class Fit:
@@ -31,6 +33,7 @@ class Fit:
         self._trainer, self._collectives, self._undo = trainer, collectives, undo
         self._loaded: dict[str, Any] | None = None
         self._all_should_stop = False
+        self._name = replica.courier.share("the start of fit", uuid.uuid4().hex)[0]
 
         loop, signals = trainer.fit_loop.epoch_loop, trainer._signal_connector
         self._feed = TrainingFeed(trainer, replica, undo)
@@ -49,6 +52,7 @@ class Fit:
         patch(undo, loop.val_loop, "run", self._validate)
         patch(undo, trainer.fit_loop, "on_save_checkpoint", self._without_drawing)
         patch(undo, trainer.fit_loop, "on_run_start", self._announce)
+        patch(undo, trainer.fit_loop, "on_advance_start", self._start_epoch)
         patch(undo, trainer.fit_loop, "on_advance_end", self._end_epoch)
 
     def start(self) -> None:
@@ -100,6 +104,11 @@ class Fit:
             self.replica.accumulation = self._trainer.accumulate_grad_batches
         self.replica.start()
         original()
+        self._agree_on_should_stop("start")
+
+    def _start_epoch(self, original: Callable[[], None]) -> None:
+        original()
+        self._agree_on_should_stop("epoch_start")
 
     def _run_step(self, original: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -125,9 +134,9 @@ class Fit:
 
     def _end_batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         trainer, agreed = self._trainer, self.replica.reducer.agreed
-        self._agree_on_should_stop("a batch")
+        self._agree_on_should_stop("batch_end")
         original(fetcher)
-        self._agree_on_should_stop("a validation")
+        self._agree_on_should_stop("validation_end")
         if _REQUEUE in agreed:
             agreed.discard(_REQUEUE)
             self._requeue(trainer._accelerator_connector.cluster_environment.requeue_signal, None)
@@ -146,7 +155,7 @@ class Fit:
         self._feed.end_epoch()
         self._logged.settle()
         original()
-        self._agree_on_should_stop("an epoch")
+        self._agree_on_should_stop("epoch_end")
 
     def _agree_on_should_stop(self, point: str) -> None:
         """If only some workers have set it, it is taken back and travels in the next exchange. So no step votes."""
@@ -155,7 +164,9 @@ class Fit:
             reducer.agreed.discard(_FINISH)
             trainer.should_stop = True
         elif trainer.should_stop and not self._all_should_stop:
-            trainer.should_stop = self.replica.courier.all_are_in(f"the agreement to stop after {point}")
+            occasion = f"{self._name}/{trainer.current_epoch}/{trainer.fit_loop.total_batch_idx}/{point}"
+            patience = min(_STOP_PATIENCE_SECONDS, self.replica.config.timeouts.collective / 4)
+            trainer.should_stop = self.replica.courier.job.noticeboard.all_come(occasion, patience)
             if not trainer.should_stop:
                 reducer.requests.add(_FINISH)
         self._all_should_stop = trainer.should_stop
