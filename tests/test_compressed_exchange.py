@@ -19,7 +19,15 @@ from lightning_distrain.comm import channel
 from lightning_distrain.sync import packed, plan
 from lightning_distrain.sync.pieces import deal
 
-CHOICES = ["quantize", "lowrank_quantize", "bf16", "topk", "randomk", "powersgd", {"name": "threshold", "threshold": 2}]
+CHOICES = [
+    {"name": "quantize", "fine_elements": 3000},
+    "lowrank_quantize",
+    "bf16",
+    "topk",
+    "randomk",
+    "powersgd",
+    {"name": "threshold", "threshold": 2},
+]
 each_choice = pytest.mark.parametrize("choice", CHOICES, ids=str)
 SHAPES = [(64, 70), (0, 5), (1,), (2053,), (3, 999), (40, 8, 3, 3), (200, 33), (17, 100)]
 

@@ -19,8 +19,8 @@ from lightning_distrain.compression.topk import TopKCompressor
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 FAMILY = [
-    *map(QuantizeCompressor, [1, 2, 4, 8]),
-    LowRankQuantizeCompressor(rank=1),
+    *(QuantizeCompressor(bits, fine_elements=100) for bits in (1, 2, 4, 8)),
+    LowRankQuantizeCompressor(fine_elements=100),
     Float16Compressor(),
     BFloat16Compressor(),
     TopKCompressor(0.1),
@@ -83,6 +83,11 @@ def test_quiet_rows_and_columns_are_as_accurate_as_loud_ones(bits, error):
     assert relative[:50, :100].square().mean().sqrt() < error * 1.05
 
 
+@pytest.mark.parametrize(("shape", "bits"), [((128, 127), 8), ((128, 128), 2)])
+def test_a_small_tensor_gets_more_bits(shape, bits):
+    assert QuantizeCompressor().encode(torch.ones(shape)).nbytes == math.prod(shape) * bits / 8 + 2 * sum(shape)
+
+
 def test_rows_without_gradient_stay_exactly_zero():
     tensor = torch.randn(64, 32)
     tensor[::2] = 0
@@ -98,7 +103,7 @@ def test_the_default_is_at_least_fourteen_times_smaller(shape):
 @pytest.mark.parametrize("bits", [1, 2, 4])
 def test_the_residual_stays_bounded_on_heavy_tails(bits):
     torch.manual_seed(0)
-    compressor, residual, norms = QuantizeCompressor(bits), torch.zeros(64, 64), []
+    compressor, residual, norms = QuantizeCompressor(bits, fine_elements=0), torch.zeros(64, 64), []
     for _ in range(600):
         gradient = torch.randn(64, 64) ** 3
         residual += gradient - round_trip(compressor, gradient + compressor.feedback_share * residual)
@@ -110,13 +115,14 @@ def test_the_residual_stays_bounded_on_heavy_tails(bits):
 @pytest.mark.parametrize("shape", [(), (1031,), (3, 411), (33, 17, 3), (701, 613), (300_007,)])
 def test_the_fast_path_sends_and_keeps_the_input_in_blocks_of_any_size(compressor, shape, monkeypatch):
     tensor = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    codec = compressor.for_tensor(tensor)
     residual, payload = tensor.clone(), torch.full_like(compressor.encode(tensor), 255)
-    compressor.pack(residual, payload, subtract=True)
+    codec.pack(residual, payload, subtract=True)
     assert torch.equal(payload, compressor.encode(tensor))
     decoded = compressor.decode(payload, tensor)
     torch.testing.assert_close(decoded + residual, tensor)
     total, rest = torch.ones_like(tensor), tensor.clone()
-    compressor.unpack_own(payload, total, 0.3, True, rest)
+    codec.unpack_own(payload, total, 0.3, True, rest)
     torch.testing.assert_close((total, rest), (1 + 0.3 * decoded, residual))
     monkeypatch.setattr("lightning_distrain.compression.workspace._BLOCK_BYTES", 50_000)
     monkeypatch.setattr("lightning_distrain.compression.workspace._pool.prepared", {})
@@ -183,7 +189,7 @@ def test_with_a_low_rank_part_only_the_remainder_is_rounded():
     torch.manual_seed(0)
     noise = torch.randn(200, 300)
     tensor = noise + 10 * torch.randn(200, 2) @ torch.randn(2, 300)
-    assert (round_trip(LowRankQuantizeCompressor(), tensor) - tensor).norm() < 0.65 * noise.norm()
+    assert (round_trip(LowRankQuantizeCompressor(rank=2), tensor) - tensor).norm() < 0.65 * noise.norm()
 
 
 def test_powersgd_is_exact_for_a_matrix_of_its_rank():

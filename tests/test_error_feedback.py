@@ -120,7 +120,7 @@ def simulate(rule, size, workers, accumulation=1):
 
 CASES = [
     (QuantizeCompressor(), 2, each_encodes),
-    (QuantizeCompressor(), 3, in_shards),
+    (QuantizeCompressor(fine_elements=0), 3, in_shards),
     (LowRankQuantizeCompressor(rank=1), 2, each_encodes),
     (Float16Compressor(), 3, in_shards),
     (TopKCompressor(0.1), 3, each_encodes),
@@ -145,8 +145,11 @@ def test_equals_the_simulation(front_end, compressor, workers, rule, size, accum
 
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
 def test_a_late_start_and_a_ramp(front_end):
-    settings = {"compressor": {"name": "quantize", "bits": 1}, "compression_schedule": {"start": 2, "ramp": 6}}
-    stages = [None, None, *(QuantizeCompressor(bits) for bits in (8, 8, 4, 4, 2, 2, 1, 1, 1, 1))]
+    settings = {
+        "compressor": {"name": "quantize", "bits": 1, "fine_elements": 0},
+        "compression_schedule": {"start": 2, "ramp": 6},
+    }
+    stages = [None, None, *(QuantizeCompressor(bits, fine_elements=0) for bits in (8, 8, 4, 4, 2, 2, 1, 1, 1, 1))]
     assert_match(run_workers(2, train, front_end, settings), simulate(each_encodes(stages.__getitem__), 24, 2))
 
 
@@ -171,7 +174,7 @@ def test_a_gradient_that_is_cleared_leaves_no_residual(set_to_none):
 
 def applied_and_left_over():
     net = torch.nn.Linear(1200, 1, bias=False).double()
-    model = DistributedDataParallel(net, {"gradient_compression": True})
+    model = DistributedDataParallel(net, {"compressor": QuantizeCompressor(fine_elements=0)})
     optimizer, start = model.setup_optimizer(torch.optim.SGD(net.parameters(), lr=1)), net.weight.detach().clone()
     torch.manual_seed(toy.rank())
     inputs = torch.randn(5, 2, 1, 1200, dtype=torch.float64)

@@ -36,10 +36,12 @@ class BuiltIn(Compressor):
             raise ValueError(f"{payload.nbytes} bytes are no {self!r} payload for the shape {tuple(like.shape)}.")
 
     def __repr__(self) -> str:
-        settings = self.settings()
-        if self.min_elements == inspect.signature(type(self)).parameters["min_elements"].default:
-            del settings["min_elements"]
-        listed = ", ".join(f"{setting}={value}" for setting, value in settings.items() if value is not None)
+        parameters = inspect.signature(type(self)).parameters
+        listed = ", ".join(
+            f"{setting}={value}"
+            for setting, value in self.settings().items()
+            if value is not None and not (setting.endswith("_elements") and value == parameters[setting].default)
+        )
         return f"{self.name}({listed})" if listed else self.name
 
 
@@ -56,6 +58,10 @@ class Packed(BuiltIn):
 
     feedback_share: ClassVar[float] = 1.0
     """How much of the residual is added to a step. The rest waits."""
+
+    def for_tensor(self, like: Tensor) -> Self:
+        """The compressor whose ``pack`` and ``unpack`` serve this tensor, and any piece of it."""
+        return self
 
     @abstractmethod
     def payload_bytes(self, shape: torch.Size) -> int: ...
@@ -74,16 +80,20 @@ class Packed(BuiltIn):
         self.unpack(payload, residual, -1.0, add=True)
 
     def encode(self, tensor: Tensor) -> Tensor:
-        payload = tensor.new_empty(self.payload_bytes(tensor.shape), dtype=torch.uint8)
-        self.pack(tensor, payload, subtract=False)
+        codec = self.for_tensor(tensor)
+        payload = tensor.new_empty(codec.payload_bytes(tensor.shape), dtype=torch.uint8)
+        codec.pack(tensor, payload, subtract=False)
         return payload
 
     def decode(self, payload: Tensor, like: Tensor) -> Tensor:
-        self.check_length(payload, self.payload_bytes(like.shape), like)
         decoded = like.new_empty(like.shape)
-        self.unpack(payload, decoded, 1.0, add=False)
+        self._unpack_checked(payload, decoded, 1.0, add=False)
         return decoded
 
     def add_decoded(self, payload: Tensor, total: Tensor, alpha: float) -> None:
-        self.check_length(payload, self.payload_bytes(total.shape), total)
-        self.unpack(payload, total, alpha, add=True)
+        self._unpack_checked(payload, total, alpha, add=True)
+
+    def _unpack_checked(self, payload: Tensor, total: Tensor, alpha: float, add: bool) -> None:
+        codec = self.for_tensor(total)
+        self.check_length(payload, codec.payload_bytes(total.shape), total)
+        codec.unpack(payload, total, alpha, add)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_distrain.compression.built_in import Packed
 from lightning_distrain.compression.powersgd import PowerSGDCompressor, as_matrix_shape, orthonormal_rows, product
-from lightning_distrain.compression.quantize import QuantizeCompressor
+from lightning_distrain.compression.quantize import FINE_ELEMENTS, QuantizeCompressor
 from lightning_distrain.compression.workspace import scratch
 
 _TOP_CODE = 127
@@ -23,13 +23,19 @@ class LowRankQuantizeCompressor(Packed):
     name = "lowrank_quantize"
     feedback_share = QuantizeCompressor.feedback_share
 
-    def __init__(self, rank: int = 2, bits: int = 1, min_elements: int = 128) -> None:
+    def __init__(
+        self, rank: int = 1, bits: int = 1, min_elements: int = 128, fine_elements: int = FINE_ELEMENTS
+    ) -> None:
         super().__init__(min_elements)
-        self._low_rank, self._remainder = PowerSGDCompressor(rank), QuantizeCompressor(bits)
+        self._low_rank, self._remainder = PowerSGDCompressor(rank), QuantizeCompressor(bits, 0, fine_elements)
         self.rank, self.bits = self._low_rank.rank, self._remainder.bits
+        self.fine_elements = self._remainder.fine_elements
 
     def gentler(self) -> Self | None:
         return self.but(bits=2 * self.bits) if self.bits < 8 else None
+
+    def for_tensor(self, like: Tensor) -> Self:
+        return self.but(bits=self._remainder.for_tensor(like).bits)
 
     def payload_bytes(self, shape: torch.Size) -> int:
         return self._factor_bytes(shape) + self._remainder.payload_bytes(shape)

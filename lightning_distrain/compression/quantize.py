@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from lightning_distrain.compression.workspace import block_length, prepared, scr
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.parsing import parse_count
 
+FINE_ELEMENTS = 16384
 # The distance between levels, in units of an entry's expected magnitude.
 _STEP = {1: 2.0, 2: 1.0, 4: 0.45, 8: 0.1}
 _SCALE_DTYPE = torch.bfloat16
@@ -27,6 +29,9 @@ class QuantizeCompressor(Packed):
     The spacing at (i, j) is ``row[i] * column[j]``, fitted to the mean magnitudes. Adam divides each entry by its
     own typical size, so an error that is small beside the whole tensor can still ruin a quiet row or column.
 
+    Tensors under ``fine_elements`` get four times the bits, up to 8. They cost few bytes, and under SGD it is their
+    errors that do the harm.
+
     The payload is the codes, then the row and column scales (bfloat16). A byte holds one code from each of several
     long runs, so that packing is a few vector operations on whole words.
     """
@@ -35,8 +40,9 @@ class QuantizeCompressor(Packed):
     # Rounding noise that comes back whole makes the next gradient noisier, and Adam then takes smaller steps.
     feedback_share = 0.5
 
-    def __init__(self, bits: int = 2, min_elements: int = MIN_ELEMENTS) -> None:
+    def __init__(self, bits: int = 2, min_elements: int = MIN_ELEMENTS, fine_elements: int = FINE_ELEMENTS) -> None:
         super().__init__(min_elements)
+        self.fine_elements = parse_count("compressor.fine_elements", fine_elements, minimum=0)
         self.bits = parse_count("compressor.bits", bits)
         if self.bits not in _STEP:
             raise ConfigurationError(f"compressor.bits must be one of {list(_STEP)}, got {bits!r}.")
@@ -45,6 +51,9 @@ class QuantizeCompressor(Packed):
 
     def gentler(self) -> "QuantizeCompressor | None":
         return self.but(bits=2 * self.bits) if self.bits < 8 else None
+
+    def for_tensor(self, like: Tensor) -> Self:
+        return self.but(bits=min(8, 4 * self.bits)) if like.numel() < self.fine_elements else self
 
     def payload_bytes(self, shape: torch.Size) -> int:
         rows, columns = _matrix_shape(shape)

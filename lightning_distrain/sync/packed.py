@@ -23,6 +23,7 @@ class PackedBucket(CompressedBucket):
     def __init__(self, likes: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback, compressor: Packed) -> None:
         super().__init__(likes, link, feedback)
         self._compressor = compressor
+        self._codecs = {name: compressor.for_tensor(like) for name, like in likes.items()}
         self._is_allocated = False
 
     def start(self, inputs: Inputs) -> None:
@@ -68,7 +69,7 @@ class DirectBucket(PackedBucket):
         self._parts = []
         self._received: dict[str, list[tuple[Piece, list[Tensor]]]] = {name: [] for name in self.likes}
         for pieces in filter(None, deal(self.likes, max(1, count * self._compressor.shardable))):
-            layout = Layout([self._compressor.payload_bytes(piece.shape) for piece in pieces])
+            layout = Layout([self._codecs[piece.name].payload_bytes(piece.shape) for piece in pieces])
             message, rows = self._new_bytes(layout.nbytes), self._new_bytes(self._channel.size, layout.nbytes)
             self._parts.append(_Part(list(zip(pieces, layout.parts(message), strict=True)), message, rows))
             for piece, *payloads in zip(pieces, *map(layout.parts, rows), strict=True):
@@ -81,7 +82,7 @@ class DirectBucket(PackedBucket):
             for piece, payload in pieces if inputs.weight else ():
                 if piece.name not in corrected:
                     corrected[piece.name] = self._corrected(piece.name, inputs, self._compressor.feedback_share)
-                self._compressor.pack(piece.of(corrected[piece.name]), payload, subtract=False)
+                self._codecs[piece.name].pack(piece.of(corrected[piece.name]), payload, subtract=False)
             transfers.append(self._channel.all_gather(rows, message, LABEL))
         for name, residual in corrected.items():
             self._add_what_waited(residual, self._feedback.current(name))
@@ -91,6 +92,6 @@ class DirectBucket(PackedBucket):
         for (piece, payloads), rank in itertools.product(self._received[name], senders):
             arguments = payloads[rank], piece.of(total), multiplier * weights[rank] / sum(weights), rank != senders[0]
             if rank == self._channel.rank and (residual := self.residuals[name]) is not None:
-                self._compressor.unpack_own(*arguments, piece.of(residual))
+                self._codecs[piece.name].unpack_own(*arguments, piece.of(residual))
             else:
-                self._compressor.unpack(*arguments)
+                self._codecs[piece.name].unpack(*arguments)

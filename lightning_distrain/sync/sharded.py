@@ -38,7 +38,7 @@ class ShardedBucket(PackedBucket):
     def _allocate(self) -> None:
         rank, size = self._channel.rank, self._channel.size
         self._shards = deal(self.likes, size)
-        sizes = ([self._compressor.payload_bytes(piece.shape) for piece in shard] for shard in self._shards)
+        sizes = ([self._codecs[piece.name].payload_bytes(piece.shape) for piece in shard] for shard in self._shards)
         layouts = [Layout([_WEIGHT_BYTES, *payloads]) for payloads in sizes]
         self._lengths = [layout.nbytes for layout in layouts]
         theirs = self._new_bytes(sum(self._lengths) - self._lengths[rank])
@@ -62,7 +62,7 @@ class ShardedBucket(PackedBucket):
             if owner != rank:
                 weight.view(torch.float64).fill_(inputs.weight)
                 for piece, payload in zip(self._shards[owner], payloads, strict=True):
-                    self._compressor.pack(piece.of(corrected[piece.name]), payload, subtract=True)
+                    self._codecs[piece.name].pack(piece.of(corrected[piece.name]), payload, subtract=True)
         first = self._channel.to_owners(messages.mine, messages.theirs, self._lengths, LABEL)
         self._transfer = self._link.relay(first, partial(self._reduce, messages, corrected, earlier, inputs.weight))
 
@@ -80,9 +80,9 @@ class ShardedBucket(PackedBucket):
                 total.addcmul_(piece.of(residual), 1 - own_share, value=self._compressor.feedback_share)
             decoded = scratch("decoded", total.numel(), total).view(total.shape)
             for parts, share in zip(messages.by_sender, shares, strict=True):
-                self._compressor.unpack(parts[index], decoded, 1.0, add=False)
+                self._codecs[piece.name].unpack(parts[index], decoded, 1.0, add=False)
                 total.addcmul_(decoded, share)
-            self._compressor.pack(total, messages.by_sender[0][index], subtract=True)
+            self._codecs[piece.name].pack(total, messages.by_sender[0][index], subtract=True)
         messages.mine[1:].copy_(messages.mine[0])
         second = self._link.second.from_owners(messages.theirs, messages.mine, self._lengths, LABEL)
         for name, residual in earlier.items():
@@ -91,4 +91,4 @@ class ShardedBucket(PackedBucket):
 
     def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
         for piece, payload in self._results[name]:
-            self._compressor.unpack(payload, piece.of(total), multiplier / len(weights), add=False)
+            self._codecs[piece.name].unpack(payload, piece.of(total), multiplier / len(weights), add=False)
