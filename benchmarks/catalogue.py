@@ -41,7 +41,7 @@ QUALITY = {
     "vision": ["no_communication", "ddp", "distrain_compressed"],
     "text": ["no_communication", "ddp", "powersgd", "distrain_compressed", "lowrank_quantize", "powersgd_4"],
 }
-SURVEY = ["fp16", "half_fp16", "half_bf16", "quantize_8", "quantize_4", "quantize_1", "topk", "randomk", "threshold"]
+SURVEY = ["fp16", "half_fp16", "quantize_4", "quantize_1", "topk", "randomk", "threshold"]
 """Also on the text job, with one seed."""
 TRAFFIC = ["ddp", "distrain_compressed", "topk", "powersgd_4"]
 CODECS = [method for method in _OURS if method not in ("distrain", "threshold")]
