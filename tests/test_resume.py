@@ -245,7 +245,7 @@ def test_the_default_compressor_on_resume_is_the_checkpoints(tmp_path):
     run_workers(1, one_sgd_step, tmp_path, {"compressor": {"name": "quantize", "bits": 4}}, None)
     run_workers(1, one_sgd_step, tmp_path, {"gradient_compression": True}, "first.ckpt")
     saved = torch.load(tmp_path / "second.ckpt")["optimizer_states"][0]["distrain"]
-    assert saved["compressor"] == {"name": "quantize", "bits": 4}
+    assert saved["compressor"] == {"name": "quantize", "bits": 4, "min_elements": 1024, "fine_elements": 16384}
 
 
 def fit_stock(folder, strategy, steps, path):

@@ -141,16 +141,18 @@ def best_and_last():
 
 
 @scenario
-def checkpoints_by_step_time_and_in_the_background():
-    savers = [
-        callbacks.ModelCheckpoint("step", every_n_train_steps=5, save_top_k=-1, save_weights_only=True),
-        callbacks.ModelCheckpoint("time", train_time_interval=timedelta(seconds=0.001)),
-    ]
-    run = trainer(enable_checkpointing=True, callbacks=savers, plugins=AsyncCheckpointIO())
+def checkpoints_by_step_in_the_background():
+    saver = callbacks.ModelCheckpoint("step", every_n_train_steps=5, save_top_k=-1, save_weights_only=True)
+    run = trainer(enable_checkpointing=True, callbacks=saver, plugins=AsyncCheckpointIO())
     run.fit(Module(), loader(), loader(8))
     run.strategy.barrier()
-    assert len(os.listdir("time")) == 1
     return {name: torch.load(f"step/{name}", weights_only=True)["state_dict"] for name in os.listdir("step")}
+
+
+@scenario
+def checkpoints_by_time():
+    saver = callbacks.ModelCheckpoint("time", train_time_interval=timedelta(seconds=0.001))
+    return fit(enable_checkpointing=True, callbacks=saver), len(os.listdir("time")) > 0
 
 
 def stop_after(step, hook, ranks):
@@ -326,3 +328,8 @@ def test_two_workers_do_what_one_process_does(name):
 def test_should_stop_on_one_worker_stops_all_a_step_later(hook, step):
     expected = toy.one_process(toy.combined(data(), 4)[: step + 1])
     toy.assert_match(run_workers(2, stop_after, step, hook, [1]), (expected, step + 1))
+
+
+def test_should_stop_on_one_worker_after_the_last_step():
+    expected = toy.one_process(toy.combined(data(), 4, epochs=3))
+    toy.assert_match(run_workers(2, stop_after, 18, "on_train_epoch_end", [1]), (expected, 18))

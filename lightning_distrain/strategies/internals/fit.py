@@ -52,6 +52,7 @@ class Fit:
         patch(undo, loop.val_loop, "run", self._validate)
         patch(undo, trainer.fit_loop, "on_save_checkpoint", self._without_drawing)
         patch(undo, trainer.fit_loop, "on_run_start", self._announce)
+        patch(undo, trainer.fit_loop, "on_run_end", self._leave_together)
         patch(undo, trainer.fit_loop, "on_advance_start", self._start_epoch)
         patch(undo, trainer.fit_loop, "on_advance_end", self._end_epoch)
 
@@ -156,6 +157,11 @@ class Fit:
         self._logged.settle()
         original()
         self._agree_on_should_stop("epoch_end")
+
+    def _leave_together(self, original: Callable[[], None]) -> None:
+        """A worker may still be agreeing on ``should_stop`` in the store, which goes with worker 0."""
+        self.replica.courier.barrier("the end of fit")
+        original()
 
     def _agree_on_should_stop(self, point: str) -> None:
         """If only some workers have set it, it is taken back and travels in the next exchange. So no step votes."""
