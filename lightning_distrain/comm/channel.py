@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_distrain.cluster.job import Job
 from lightning_distrain.cluster.rendezvous import first_line
-from lightning_distrain.comm.shared_memory import SharedMemory
+from lightning_distrain.comm.shared_memory import SLICE_SECONDS, SharedMemory
 from lightning_distrain.comm.wire import byte_tensor
 from lightning_distrain.errors import CommunicationError
 
@@ -23,8 +23,6 @@ REDUCTIONS: dict[str, tuple[dist.ReduceOp.RedOpType, Callable[..., Tensor]]] = {
     "max": (dist.ReduceOp.MAX, torch.maximum),
     "product": (dist.ReduceOp.PRODUCT, torch.mul),
 }
-# Signal handlers, Ctrl-C among them, run only between the slices of a wait.
-_SLICE = timedelta(seconds=0.2)
 _POST_AFTER_SECONDS = 5.0
 _DIRECT_GATHER_BYTES = 1 << 20
 _SHORT_BYTES = 1 << 16
@@ -244,7 +242,7 @@ class Channel:
 def _wait_in_slices(work: dist.Work, on_slice: Callable[[], None]) -> None:
     while True:
         try:
-            work.wait(_SLICE)
+            work.wait(timedelta(seconds=SLICE_SECONDS))
             return
         except RuntimeError:
             if work.is_completed():

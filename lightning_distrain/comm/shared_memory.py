@@ -13,9 +13,10 @@ from io import FileIO
 import torch
 from torch import Tensor
 
+SLICE_SECONDS = 0.2
+"""Signal handlers, Ctrl-C among them, run only between the slices of a wait."""
 _SPIN_SECONDS = 0.002
 _ONE_ROUND_BYTES = 1 << 19
-_SLICE_MILLISECONDS = 200
 _SIGNAL = struct.Struct("<cQ")
 
 Combine = Callable[..., Tensor]
@@ -155,7 +156,7 @@ class SharedMemory:
         poller = select.poll()
         for inbox in inboxes:
             poller.register(inbox, select.POLLIN)
-        if not poller.poll(_SLICE_MILLISECONDS):
+        if not poller.poll(1000 * SLICE_SECONDS):
             self._on_slice()
 
 

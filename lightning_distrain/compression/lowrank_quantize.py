@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_distrain.compression.built_in import Packed
-from lightning_distrain.compression.powersgd import PowerSGDCompressor, as_matrix_shape, orthonormal_rows, product
+from lightning_distrain.compression.powersgd import as_matrix_shape, factorise, parse_rank
 from lightning_distrain.compression.quantize import FINE_ELEMENTS, QuantizeCompressor
 from lightning_distrain.compression.workspace import scratch
 
@@ -27,8 +27,8 @@ class LowRankQuantizeCompressor(Packed):
         self, rank: int = 1, bits: int = 1, min_elements: int = 128, fine_elements: int = FINE_ELEMENTS
     ) -> None:
         super().__init__(min_elements)
-        self._low_rank, self._remainder = PowerSGDCompressor(rank), QuantizeCompressor(bits, 0, fine_elements)
-        self.rank, self.bits = self._low_rank.rank, self._remainder.bits
+        self._remainder = QuantizeCompressor(bits, 0, fine_elements)
+        self.rank, self.bits = parse_rank(rank), self._remainder.bits
         self.fine_elements = self._remainder.fine_elements
 
     def gentler(self) -> Self | None:
@@ -62,15 +62,9 @@ class LowRankQuantizeCompressor(Packed):
         return length + -length % 8 if 8 * length < shape.numel() else 0
 
     def _write_factors(self, matrix: Tensor, payload: Tensor) -> None:
-        """Two steps of power iteration from a cold start, so that there is no state and any rows can be encoded."""
-        right = None
-        for _ in range(2):
-            left = orthonormal_rows(product(self._low_rank.guess(matrix, right), matrix.T))
-            right = product(left, matrix)
-        assert right is not None
         scales, *stored = self._parts(payload, matrix)
         scales.fill_(1)
-        for factor, codes in zip((left, right), stored, strict=True):
+        for factor, codes in zip(factorise(matrix, self.rank), stored, strict=True):
             step = factor.abs().amax(1, keepdim=True).div_(_TOP_CODE).clamp_min_(torch.finfo(matrix.dtype).tiny)
             codes.copy_((factor / step).round_())
             scales.mul_(step)

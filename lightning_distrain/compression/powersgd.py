@@ -14,7 +14,7 @@ class PowerSGDCompressor(BuiltIn):
     """Sends a matrix M as ``left.T @ right``, two factors of ``rank`` rows each.
 
     Between workers there are two sums: of ``guess @ M.T``, which is made orthonormal to give ``left``, and then of
-    ``right = left @ M``. The next guess is that ``right``. ``encode`` does the same for one tensor, from a cold start.
+    ``right = left @ M``. The next guess is that ``right``. ``encode`` factorises one worker's tensor by itself.
     """
 
     name = "powersgd"
@@ -22,7 +22,7 @@ class PowerSGDCompressor(BuiltIn):
 
     def __init__(self, rank: int = 4, min_elements: int = MIN_ELEMENTS) -> None:
         super().__init__(min_elements)
-        self.rank = parse_count("compressor.rank", rank, maximum=4096)
+        self.rank = parse_rank(rank)
 
     def gentler(self) -> Self | None:
         return self.but(rank=2 * self.rank) if self.rank <= 2048 else None
@@ -31,21 +31,11 @@ class PowerSGDCompressor(BuiltIn):
         rows, columns = as_matrix_shape(tensor.shape)
         return 2 * self.rank * (rows + columns) < rows * columns
 
-    def guess(self, matrix: Tensor, previous: Tensor | None) -> Tensor:
-        """A little noise stays in it, or a direction in which the gradient was once zero would be lost for ever."""
-        noise = _noise(self.rank, matrix.shape[1], matrix.dtype, matrix.device)
-        if previous is None or previous.shape[0] < self.rank:
-            return noise
-        previous = previous[: self.rank]
-        largest = previous.abs().amax(1, keepdim=True).clamp_min_(torch.finfo(matrix.dtype).tiny)
-        return torch.add(previous / largest, noise, alpha=1e-4)
-
     def encode(self, tensor: Tensor) -> Tensor:
         if not self.pays_for(tensor):
             return tensor.flatten().clone()
-        matrix = tensor.view(as_matrix_shape(tensor.shape))
-        left = orthonormal_rows(product(self.guess(matrix, None), matrix.T))
-        return torch.cat([left.flatten(), product(left, matrix).flatten()])
+        factors = factorise(tensor.view(as_matrix_shape(tensor.shape)), self.rank)
+        return torch.cat([factor.flatten() for factor in factors])
 
     def decode(self, payload: Tensor, like: Tensor) -> Tensor:
         if not self.pays_for(like):
@@ -57,8 +47,32 @@ class PowerSGDCompressor(BuiltIn):
         return product(left.view(self.rank, rows).T, right.view(self.rank, columns)).view(like.shape)
 
 
+def parse_rank(rank: object) -> int:
+    return parse_count("compressor.rank", rank, maximum=4096)
+
+
 def as_matrix_shape(shape: torch.Size) -> tuple[int, int]:
     return shape[:1].numel(), shape[1:].numel()
+
+
+def guess(matrix: Tensor, rank: int, previous: Tensor | None) -> Tensor:
+    """A little noise stays in it, or a direction in which the gradient was once zero would be lost for ever."""
+    noise = _noise(rank, matrix.shape[1], matrix.dtype, matrix.device)
+    if previous is None or previous.shape[0] < rank:
+        return noise
+    previous = previous[:rank]
+    largest = previous.abs().amax(1, keepdim=True).clamp_min_(torch.finfo(matrix.dtype).tiny)
+    return torch.add(previous / largest, noise, alpha=1e-4)
+
+
+def factorise(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """``left`` and ``right``, by two steps of power iteration from a cold start, so that there is no state."""
+
+    def iterate(previous: Tensor | None) -> tuple[Tensor, Tensor]:
+        left = orthonormal_rows(product(guess(matrix, rank, previous), matrix.T))
+        return left, product(left, matrix)
+
+    return iterate(iterate(None)[1])
 
 
 def product(first: Tensor, second: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_distrain.comm.channel import Transfer
 from lightning_distrain.compression import ErrorFeedback
-from lightning_distrain.compression.powersgd import PowerSGDCompressor, as_matrix_shape, orthonormal_rows
+from lightning_distrain.compression.powersgd import PowerSGDCompressor, as_matrix_shape, guess, orthonormal_rows
 from lightning_distrain.sync.buckets import LABEL, CompressedBucket, Inputs
 from lightning_distrain.sync.link import Link
 
@@ -30,7 +30,7 @@ class LowRankBucket(CompressedBucket):
         second_sum, rights = self._factors(matrices, side=1)
         self._lefts, self._rights = lefts, rights
         for name, matrix in matrices.items():
-            torch.mm(self._compressor.guess(matrix, self._feedback.warm_starts.get(name)), matrix.T, out=lefts[name])
+            torch.mm(guess(matrix, self._compressor.rank, self._feedback.warm_starts.get(name)), matrix.T, out=lefts[name])
 
         def project() -> Transfer:
             for name, matrix in matrices.items():
