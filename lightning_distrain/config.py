@@ -14,11 +14,13 @@ from lightning_distrain.compression import (
     default_compressor,
 )
 from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.local_settings import LocalSteps
 from lightning_distrain.parsing import as_number, check_keys, parse_choice, parse_count, parse_flag, parse_positive
 
 MAX_WORKERS = 4096
 _MAX_TIMEOUT = 30 * 24 * 3600.0
 _BACKENDS = ("auto", "cpu", "gpu", "mixed", "gloo", "nccl", "mpi")
+_SYNC_STRATEGIES = ("all_reduce", "hierarchical", "parameter_server", "asynchronous")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,13 +50,13 @@ class DistributedConfig:
     """``cpu`` or ``gloo``; ``gpu`` or ``nccl``; ``mixed`` (each tensor on its device's backend); ``mpi``."""
 
     sync_strategy: str = "all_reduce"
-    """How workers exchange gradients. Only ``all_reduce``."""
+    """``all_reduce``, ``hierarchical``, ``parameter_server`` or ``asynchronous``."""
 
     batch_size_per_worker: int | None = None
     """Replaces the training loader's batch size."""
 
     sync_frequency: int | None = None
-    """Optimizer steps between synchronisations. Only 1."""
+    """Optimizer steps between synchronisations. Above 1, workers step alone and exchange weight changes."""
 
     lr_scaling: str | float = "none"
     """Multiplies the learning rate by the worker count (``linear``), its root (``sqrt``), or a given number."""
@@ -86,6 +88,9 @@ class DistributedConfig:
     compression_schedule: CompressionSchedule = field(default_factory=CompressionSchedule)
     """When compression starts. Takes a mapping, such as ``{"start": 100, "ramp": 300}``."""
 
+    local_steps: LocalSteps = field(default_factory=LocalSteps)
+    """The outer optimizer, a synchronous first phase, streaming, and staleness. Takes a mapping."""
+
     shared_memory: bool | None = None
     """Whether CPU workers on one host communicate through shared memory. None: if they can. True: or fail."""
 
@@ -102,6 +107,7 @@ class DistributedConfig:
             if value is not None or setting.default is not None:
                 object.__setattr__(self, setting.name, _PARSERS[setting.name](setting.name, value))
         self._check_compression()
+        self.local_steps.check(self.sync_strategy, self.sync_frequency or 1)
 
     def _check_compression(self) -> None:
         chosen = [name for name in ("compression_threshold", "compressor") if getattr(self, name) is not None]
@@ -146,21 +152,16 @@ def rate_multiplier(config: DistributedConfig, replicas: int) -> float:
     return config.lr_scaling
 
 
+def takes_local_steps(config: DistributedConfig) -> bool:
+    return (config.sync_frequency or 1) > 1 or config.sync_strategy == "asynchronous"
+
+
 def _parse_lr_scaling(name: str, value: object) -> str | float:
     if as_number(value) is not None:
         return parse_positive(name, value)
     # YAML reads a bare `None`, `null` or `off` as no value.
     choice = "none" if value is None or value is False else value
     return parse_choice(name, choice, ("none", "linear", "sqrt"), {"square_root": "sqrt"})
-
-
-def _parse_sync_frequency(name: str, value: object) -> int:
-    if parse_count(name, value) != 1:
-        raise ConfigurationError(
-            f"{name}={value!r} is not supported: workers synchronise at every step. "
-            "To communicate less often, use gradient_accumulation_steps."
-        )
-    return 1
 
 
 def _parse_device_ids(name: str, value: object) -> tuple[int, ...]:
@@ -197,9 +198,9 @@ def _parse_group(kind: type, name: str, value: object) -> object:
 _PARSERS: dict[str, Callable[[str, object], object]] = {
     "num_workers": lambda name, value: parse_count(name, value, maximum=MAX_WORKERS),
     "backend": lambda name, value: parse_choice(name, value, _BACKENDS),
-    "sync_strategy": lambda name, value: parse_choice(name, value, ("all_reduce",)),
+    "sync_strategy": lambda name, value: parse_choice(name, value, _SYNC_STRATEGIES, {"async": "asynchronous"}),
     "batch_size_per_worker": parse_count,
-    "sync_frequency": _parse_sync_frequency,
+    "sync_frequency": parse_count,
     "lr_scaling": _parse_lr_scaling,
     "gradient_compression": parse_flag,
     "compression_threshold": parse_positive,
@@ -210,6 +211,7 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     "find_unused_parameters": parse_flag,
     "compressor": _parse_compressor,
     "compression_schedule": partial(_parse_group, CompressionSchedule),
+    "local_steps": partial(_parse_group, LocalSteps),
     "shared_memory": parse_flag,
     "timeouts": partial(_parse_group, Timeouts),
 }

@@ -8,6 +8,12 @@ from hydra.core.config_store import ConfigStore
 from lightning_distrain.compression import COMPRESSORS, settings_of
 from lightning_distrain.config import DistributedConfig
 
+PRESETS: dict[str, dict[str, Any]] = {
+    "slow_network": {"gradient_compression": True, "sync_frequency": 10, "local_steps": {"fragments": 2, "overlap": 2}},
+    "several_hosts": {"sync_strategy": "hierarchical", "gradient_compression": True},
+    "uneven_machines": {"sync_strategy": "asynchronous", "sync_frequency": 4, "local_steps": {"overlap": 1}},
+}
+
 
 def _permissive(source: type) -> type:
     """The fields of ``source``, typed ``Any``: OmegaConf refuses most unions, and overrides of frozen classes."""
@@ -21,8 +27,10 @@ def _permissive(source: type) -> type:
 
 
 def register_schema() -> None:
-    """Adds the options ``distributed: distrain`` and ``distributed/compressor: <name>`` to every Hydra app."""
+    """Adds ``distributed: distrain``, and the groups ``distributed/compressor`` and ``/preset``, to every Hydra app."""
     store = ConfigStore.instance()
     store.store(group="distributed", name="distrain", node=_permissive(DistributedConfig))
+    for name, settings in PRESETS.items():
+        store.store(group="distributed/preset", name=name, node=settings, package="distributed")
     for name, compressor in COMPRESSORS.items():
         store.store(group="distributed/compressor", name=name, node={"name": name, **settings_of(compressor, "???")})

@@ -11,15 +11,21 @@ import time
 import traceback
 import uuid
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 import torch
 
+from lightning_distrain.cluster import job, launcher
+from lightning_distrain.comm import segment
+from lightning_distrain.config import compressor_for, takes_local_steps
+from lightning_distrain.training import replica
+
 ROOT = Path(__file__).resolve().parent.parent
 DEADLINE = 90
 TRANSPORTS = ["memory", "gloo"]
+STRATEGIES = ["all_reduce", "all_reduce", "hierarchical", "parameter_server"]
 
 # Importing Lightning takes seconds, so workers are forked from a server that has done it once.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -44,18 +50,40 @@ def torchrun_variables(size):
     return [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(size)]
 
 
-def _usual_transport():
-    """Half of the tests, by name, run as if there were no shared memory. TEST_TRANSPORT chooses for all."""
+def on_hosts(*sizes):
+    """The variables for hosts of so many workers each, all on loopback."""
+    places = [
+        {"GROUP_RANK": host, "GROUP_WORLD_SIZE": len(sizes), "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": size}
+        for host, size in enumerate(sizes)
+        for local_rank in range(size)
+    ]
+    return [shared | place for shared, place in zip(torchrun_variables(len(places)), places, strict=True)]
+
+
+def _usual(variable, choices, shift):
+    """Tests are shared out among the choices by their names. The variable chooses for all."""
     checksum = zlib.crc32(os.environ.get("PYTEST_CURRENT_TEST", "").rpartition("::")[2].encode())
-    return os.environ.get("TEST_TRANSPORT", TRANSPORTS[checksum % 2])
+    return os.environ.get(variable, choices[(checksum >> shift) % len(choices)])
 
 
-def _work(function, args, kwargs, variables, transport, folder, index):
-    from lightning_distrain.cluster import job, launcher
-    from lightning_distrain.comm import segment
+def _exchange_by(strategy):
+    """Uncompressed, every synchronous strategy must behave as all_reduce does. The last worker is a host by itself."""
+    connect = replica.connect
 
+    def connect_otherwise(config, courier):
+        if config.sync_strategy == "all_reduce" and compressor_for(config) is None and not takes_local_steps(config):
+            config = replace(config, sync_strategy=strategy)
+            if courier.job.placement.num_hosts == 1:
+                courier.hosts = lambda: tuple(filter(None, [courier.ranks[:-1], courier.ranks[-1:]]))
+        return connect(config, courier)
+
+    replica.connect = connect_otherwise
+
+
+def _work(function, args, kwargs, variables, transport, strategy, folder, index):
     if transport == "gloo":
         segment.MAX_WORKERS = 0
+    _exchange_by(strategy)
     os.environ.update({name: str(value) for name, value in variables.items()})
     os.chdir(folder)
     torch.set_num_threads(1)
@@ -69,12 +97,13 @@ def _work(function, args, kwargs, variables, transport, folder, index):
     launcher.exit_now(0)
 
 
-def outcomes(size, function, *args, variables=None, transport=None, **kwargs):
+def outcomes(size, function, *args, variables=None, transport=None, strategy=None, **kwargs):
     """Each worker's return value, or ``Raised``, or None if it died."""
-    transport = transport or _usual_transport()
+    transport = transport or _usual("TEST_TRANSPORT", TRANSPORTS, shift=0)
+    strategy = strategy or _usual("TEST_STRATEGY", STRATEGIES, shift=1)
     with tempfile.TemporaryDirectory() as folder:
         workers = [
-            _CONTEXT.Process(target=_work, args=(function, args, kwargs, own, transport, folder, index))
+            _CONTEXT.Process(target=_work, args=(function, args, kwargs, own, transport, strategy, folder, index))
             for index, own in enumerate(variables or torchrun_variables(size))
         ]
         try:
@@ -99,6 +128,10 @@ def run_workers(size, function, *args, **kwargs):
     traces = [f"worker {rank}: {result.trace}" for rank, result in enumerate(results) if isinstance(result, Raised)]
     assert not traces, "\n".join(traces)
     return results
+
+
+def run_hosts(sizes, function, *args, **kwargs):
+    return run_workers(sum(sizes), function, *args, variables=on_hosts(*sizes), **kwargs)
 
 
 def run_alone(function, *args, **kwargs):

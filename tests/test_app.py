@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import toy
-from harness import ROOT, free_port, outcomes, run_program
+from harness import ROOT, free_port, outcomes, run_program, run_workers
 
 from lightning_distrain.app import train
 from lightning_distrain.app.text import TextData
@@ -38,6 +38,21 @@ def test_the_main_job_cut_short(tmp_path):
     checkpoint = torch.load(figure(output, "checkpoint"), weights_only=True)
     assert [bool(each["residuals"]) for each in checkpoint["optimizer_states"][0]["distrain"]["workers"]] == [True] * 2
     assert [row["step"] for row in csv.DictReader((folder / "metrics.csv").read_text().splitlines())][:2] == ["9", "19"]
+
+
+@pytest.mark.parametrize(
+    ("preset", "summary"),
+    [
+        ("slow_network", "10 for each exchange, at 1.41 x the rate, averaged, in 2 fragments"),
+        ("several_hosts", "hierarchical"),
+        ("uneven_machines", "Staleness: "),
+    ],
+)
+def test_a_preset_trains(preset, summary):
+    arguments = [f"distributed/preset={preset}", "trainer.max_steps=45", "distributed.warmup_steps=0", *SMALL]
+    status, output = run_workers(2, in_process, *arguments)[0]
+    assert (status, summary in output) == (0, True), output
+    assert float(figure(output, "val_loss")) < 4
 
 
 def test_a_sweep_over_the_number_of_workers(tmp_path):
@@ -86,7 +101,7 @@ def test_a_users_own_module_and_data_under_torchrun_in_one_folder(tmp_path):
 def in_process(*arguments):
     """The exit status and the output of ``distrain-train``, without the seconds that a fresh interpreter takes."""
     sys.argv = ["distrain-train", *map(str, arguments)]
-    with open("output", "w") as sys.stdout:
+    with open(f"output{toy.rank()}", "w") as sys.stdout:
         sys.stderr, status = sys.stdout, 0
         try:
             train.main()
@@ -94,7 +109,7 @@ def in_process(*arguments):
             status = stop.code
         logging.shutdown()
     sys.stdout = sys.stderr = sys.__stderr__
-    return status, Path("output").read_text()
+    return status, Path(f"output{toy.rank()}").read_text()
 
 
 def run_in_process(*arguments):
@@ -113,6 +128,8 @@ def run_in_process(*arguments):
         (["+model.widht=2"], "Did you mean 'width'"),
         (["+sed=2"], "Did you mean 'seed'"),
         (["data=fashion-mnist"], "Did you mean 'fashion_mnist'"),
+        (["distributed/preset=slow-network"], "Did you mean 'slow_network'"),
+        (["distributed/preset=slow_network", "distributed.sync_frequency=1"], "there are no local steps"),
         (["distributed.lr_scaling=sqr"], "Did you mean 'sqrt'"),
         (["distributed.num_workers=0"], "num_workers must be a whole number, 1 or more"),
         (["distributed.max_grad_norm=nan"], "max_grad_norm must be a finite number"),

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import toy
-from harness import outcomes, run_workers
+from harness import on_hosts, outcomes, run_hosts, run_workers
 from hypothesis import given
 from hypothesis import strategies as st
 from test_compressors import seeded
@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 from lightning_distrain import DistributedDataParallel
-from lightning_distrain.comm import channel
+from lightning_distrain.comm import channel, wire
 from lightning_distrain.sync import packed, plan
 from lightning_distrain.sync.pieces import deal
 
@@ -52,7 +52,7 @@ def draw(step, rank=None):
 
 
 def set_up(settings, net=None):
-    plan._SMALLEST_BUCKET_BYTES, packed._PART_BYTES, channel._SHORT_BYTES = 1, 20_000, 300
+    plan._SMALLEST_BUCKET_BYTES, packed._PART_BYTES, channel._SHORT_BYTES, wire._LARGE_BYTES = 1, 20_000, 300, 999
     net = net or Tensors()
     model = DistributedDataParallel(net, settings)
     return net, model, model.setup_optimizer(torch.optim.SGD(net.parameters(), lr=1))
@@ -74,12 +74,18 @@ def awkward_gradients(step, rank):
     return [None if each is None else each * {0: 0, 3: 1e-35}.get(step, 1) for each in gradients]
 
 
-def applied_and_unsent(choice, in_lockstep):
-    net, model, optimizer = set_up({"compressor": choice})
-    if in_lockstep:  # As on NCCL.
-        replica = model._replica
-        replica._link._in_lockstep = replica.reducer.starts_before_header = True
-        replica._link.second = replica._link.first
+def as_on_nccl(replica):
+    replica.reducer.starts_before_header = True
+    link = replica._link
+    if hasattr(link, "between"):
+        link._thread, link = None, link.between
+    link._in_lockstep, link.second = True, link.first
+
+
+def applied_and_unsent(choice, strategy, in_lockstep):
+    net, model, optimizer = set_up({"compressor": choice, "sync_strategy": strategy})
+    if in_lockstep:
+        as_on_nccl(model._replica)
     for step in range(6):
         forward = partial(model, awkward_gradients(step, toy.rank()))
         if step == 4:
@@ -96,26 +102,36 @@ def applied_and_unsent(choice, in_lockstep):
 
 @each_choice
 @pytest.mark.parametrize(
-    ("workers", "transport", "in_lockstep"),
-    [(2, "gloo", False), (4, "memory", False), (3, "gloo", False), (3, "gloo", True)],
+    ("strategy", "hosts", "transport", "in_lockstep"),
+    [
+        ("all_reduce", [2], "gloo", False),
+        ("all_reduce", [4], "memory", False),
+        ("all_reduce", [3], "gloo", False),
+        ("all_reduce", [3], "gloo", True),
+        ("parameter_server", [2], "memory", False),
+        ("parameter_server", [3], "gloo", True),
+        ("hierarchical", [2, 1, 1], "memory", False),
+        ("hierarchical", [1, 2], "gloo", True),
+    ],
+    ids=str,
 )
-def test_what_was_applied_and_what_is_unsent_add_up_to_the_gradients(choice, workers, transport, in_lockstep):
-    results = run_workers(workers, applied_and_unsent, choice, in_lockstep, transport=transport)
+def test_what_was_applied_and_what_is_unsent_add_up_to_the_gradients(choice, strategy, hosts, transport, in_lockstep):
+    workers = sum(hosts)
+    results = run_hosts(hosts, applied_and_unsent, choice, strategy, in_lockstep, transport=transport)
     toy.assert_identical([weights for weights, _ in results])
     weights, states = results[0]
     assert states[0]["residuals"]["tensors.0"].any()
     for index, (name, applied) in enumerate(weights.items()):
         terms = [(step, awkward_gradients(step, rank)[index]) for step in range(6) for rank in range(workers)]
         total = sum(term * (2 if step >= 4 else 1) for step, term in terms if term is not None)
-        unsent = sum(state["residuals"].get(name, 0) for state in states)
+        unsent = sum(state["residuals"].get(name, 0) * state["residual_share"] for state in states)
         torch.testing.assert_close(unsent / workers - applied, total / workers)
 
 
-def with_mishaps(choice, schedule):
+def with_mishaps(settings):
     """The weights of a plain run, of one with steps that must leave no trace, and of one that is resumed."""
     results = []
     for mishap in (None, "not finite", "resume"):
-        settings = {"compressor": choice, "compression_schedule": schedule}
         net, model, optimizer = set_up(settings)
         for step in range(6):
             if mishap == "not finite" and step in (1, 4):
@@ -137,8 +153,11 @@ def with_mishaps(choice, schedule):
 
 
 @each_choice
-def test_a_skipped_step_and_a_resume_inside_a_ramp_leave_no_trace(choice):
-    results = run_workers(3, with_mishaps, choice, {} if choice == "bf16" else {"start": 1, "ramp": 2})
+@pytest.mark.parametrize("strategy", ["all_reduce", "parameter_server", "hierarchical"])
+def test_a_skipped_step_and_a_resume_inside_a_ramp_leave_no_trace(choice, strategy):
+    schedule = {} if choice == "bf16" else {"start": 1, "ramp": 2}
+    settings = {"compressor": choice, "compression_schedule": schedule, "sync_strategy": strategy}
+    results = run_hosts([2, 1] if strategy == "hierarchical" else [3], with_mishaps, settings)
     toy.assert_identical([weights for runs in results for weights in runs])
 
 
@@ -162,6 +181,14 @@ def test_a_pass_that_raises_can_be_repeated_only_if_it_did_so_everywhere(choice,
     run = partial(outcomes, 3, retry_a_pass, {"compressor": choice}, transport=transport)
     toy.assert_identical(run([]) + run([0, 1, 2]))
     assert all("A backward pass raised on worker 1" in each.message for each in run([1]))
+
+
+@pytest.mark.parametrize("choice", [None, "quantize", "powersgd"])
+@pytest.mark.parametrize("strategy", ["parameter_server", "hierarchical"])
+def test_a_pass_that_raised_everywhere_is_repeated_under_every_strategy(choice, strategy):
+    settings = {"compressor": choice, "sync_strategy": strategy}
+    runs = [outcomes(3, retry_a_pass, settings, failing, variables=on_hosts(2, 1)) for failing in ([], [0, 1, 2])]
+    toy.assert_identical(runs[0] + runs[1])
 
 
 def bytes_of_a_step(settings):

@@ -11,6 +11,7 @@ import lightning_distrain
 from lightning_distrain import DistrainFabricStrategy, DistrainStrategy, DistributedConfig
 from lightning_distrain.compression import COMPRESSORS
 from lightning_distrain.config import compressor_for, resolve_config
+from lightning_distrain.schema import PRESETS
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 FIELDS = [field.name for field in dataclasses.fields(DistributedConfig)]
@@ -85,8 +86,15 @@ def test_bad_numbers_name_the_field(name, value):
         ({"num_workers": 10**6}, "at most 4096"),
         ({"device_ids": [0, 0]}, "none twice"),
         ({"device_ids": 2}, "must be a list"),
-        ({"sync_frequency": 4}, "not supported"),
-        ({"sync_strategy": "hierarchical"}, "not one of: all_reduce"),
+        ({"sync_strategy": "hierarchic"}, "Did you mean 'hierarchical'"),
+        ({"local_steps": {"outer_lr": 2}}, "outer_lr=2.0 cannot take effect: there are no local steps"),
+        ({"sync_frequency": 4, "local_steps": {"max_staleness": 9}}, "only sync_strategy=asynchronous"),
+        ({"sync_frequency": 4, "local_steps": {"outer_momentum": 1}}, "from 0 to below 1"),
+        ({"sync_frequency": 4, "local_steps": {"fragments": 5}}, "sync_frequency of 5 or more"),
+        ({"sync_frequency": 4, "local_steps": {"fragments": 2, "overlap": 3}}, "sync_frequency of 6 or more"),
+        ({"sync_frequency": 4, "local_steps": {"fragment": 2}}, "Did you mean 'fragments'"),
+        ({"sync_strategy": "async", "local_steps": {"start": 2}}, "no steps in common"),
+        ({"sync_strategy": "async", "sync_frequency": 4, "local_steps": {"fragments": 2}}, "no steps in common"),
         ({"compression_threshold": 0.1, "gradient_compression": False}, "gradient_compression is false"),
         ({"compressor": "quantize", "gradient_compression": False}, "gradient_compression is false"),
         ({"compression_threshold": 0.1, "compressor": "quantize"}, "Remove one"),
@@ -145,7 +153,7 @@ def test_a_users_hydra_app_can_set_every_field():
         "backend": "CPU",
         "sync_strategy": "AllReduce",
         "batch_size_per_worker": "4",
-        "sync_frequency": "1",
+        "sync_frequency": "8",
         "lr_scaling": "1.5",
         "gradient_compression": "yes",
         "compression_threshold": "1e-3",
@@ -157,10 +165,11 @@ def test_a_users_hydra_app_can_set_every_field():
         "compressor": "threshold",
         "shared_memory": "off",
     }
-    groups = {"compression_schedule": {"ramp": 9}, "timeouts": {"collective": 5}}
+    groups = {"compression_schedule": {"ramp": 9}, "local_steps": {"outer_lr": 0.7}, "timeouts": {"collective": 5}}
     assert {*overrides, *groups} == set(FIELDS)
     arguments = [f"distributed.{name}={value}" for name, value in overrides.items()]
     arguments += ["distributed.compression_schedule.ramp=9", "distributed.timeouts.collective=5"]
+    arguments += ["distributed.local_steps.outer_lr=7e-1"]
     with initialize(version_base="1.3"):
         defaults = compose(overrides=["+distributed=distrain"])
         cfg = compose(overrides=["+distributed=distrain", *arguments])
@@ -176,3 +185,11 @@ def test_every_compressor_is_in_the_hydra_group(name):
         cfg = compose(overrides=["+distributed=distrain", *choice])
     compressor = compressor_for(resolve_config(cfg.distributed))
     assert (compressor.name, compressor.min_elements) == (name, 7)
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_sets_its_fields_and_gives_way_to_overrides(name):
+    overrides = ["+distributed=distrain", f"+distributed/preset={name}", "distributed.sync_frequency=12"]
+    with initialize(version_base="1.3"):
+        cfg = compose(overrides=overrides)
+    assert resolve_config(cfg.distributed) == resolve_config(PRESETS[name], sync_frequency=12)

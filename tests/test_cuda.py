@@ -2,12 +2,14 @@
 
 from functools import partial
 
+import local_rule
 import pytest
 import torch
 import toy
 from harness import run_alone, run_workers, torchrun_variables
 from test_compressors import each_compressor, round_trip
 from test_error_feedback import each_encodes, power_iteration, simulate
+from test_local_steps import each_rule
 from torch.utils.data import DataLoader
 
 from lightning_distrain import ParallelExecutor
@@ -49,6 +51,29 @@ def test_equals_one_process(backend, precision, tolerance):
     dtype = results[0]["0.bias"].dtype
     expected = toy.one_process(toy.combined(toy.data(21, dtype), 8), toy.network(dtype), clip=0.3)
     toy.assert_match(results, expected, tolerance)
+
+
+@each_backend
+@pytest.mark.parametrize("strategy", ["hierarchical", "parameter_server"])
+def test_the_other_strategies_equal_one_process(backend, strategy):
+    results = on_gpus(fit, backend, {"sync_strategy": strategy})
+    toy.assert_match(results, toy.one_process(toy.combined(toy.data(21), 4)), 1e-9)
+
+
+@each_backend
+@each_rule
+def test_local_steps_equal_their_simulation(backend, settings):
+    toy.assert_match(on_gpus(fit, backend, settings), local_rule.simulate(local_rule.shares(21, 2), settings), 1e-9)
+
+
+@each_backend
+def test_asynchronous_workers_learn_and_end_alike(backend):
+    results = on_gpus(fit, backend, {"sync_strategy": "asynchronous", "gradient_compression": True})
+    toy.assert_identical(results)
+    net, batch = toy.network(), toy.data(21).tensors
+    before = toy.loss_of(net, batch)
+    net.load_state_dict(results[0])
+    assert toy.loss_of(net, batch) < before
 
 
 @each_backend

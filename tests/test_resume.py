@@ -132,9 +132,9 @@ def test_trainer_resumes_from_every_kind_of_checkpoint(loader, how):
     assert_identical([weights for pair in run_workers(2, stop_and_resume, loader, how) for weights in pair])
 
 
-def hand_loop(front_end, loader, stop=None, resume=False, load_first=False):
+def hand_loop(front_end, loader, stop=None, resume=False, load_first=False, more=None):
     L.seed_everything(rank() + 7 * resume, verbose=False)
-    settings, net = SETTINGS | {"gradient_accumulation_steps": 2}, toy.network(dropout=0.2)
+    settings, net = SETTINGS | {"gradient_accumulation_steps": 2} | (more or {}), toy.network(dropout=0.2)
     optimizer, step = torch.optim.AdamW(net.parameters(), lr=0.01), 0
     if front_end == "fabric":
         fabric = toy.fabric(settings)
@@ -177,8 +177,9 @@ def hand_loop(front_end, loader, stop=None, resume=False, load_first=False):
     return toy.weights(net)
 
 
-def hand_loop_twice(front_end, loader, stop, load_first=False):
-    return hand_loop(front_end, loader, stop), hand_loop(front_end, loader, resume=True, load_first=load_first)
+def hand_loop_twice(front_end, loader, stop, load_first=False, more=None):
+    run = partial(hand_loop, front_end, loader, more=more)
+    return run(stop), run(resume=True, load_first=load_first)
 
 
 @pytest.mark.parametrize("front_end", ["fabric", "plain"])

@@ -2,6 +2,7 @@
 defaults:
   - distrain
   - _self_
+  - preset: null
   - compressor: null
 
 gradient_compression: true

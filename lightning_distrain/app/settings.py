@@ -26,7 +26,7 @@ _TOP_KEYS = ("distributed", "model", "data", "trainer", "seed", "resume_from")
 _TRAINER_KEYS = [name for name in inspect.signature(pl.Trainer).parameters if name != "strategy"]
 _DATA_OF_MODEL = {"text": "text", "vision": "fashion_mnist"}
 _NAME = re.compile(r"[\w-]+")
-_GROUPS = ("distributed", "distributed/compressor", "model", "data", "trainer")
+_GROUPS = ("distributed", "distributed/compressor", "distributed/preset", "model", "data", "trainer")
 
 
 def check_overrides(arguments: list[str], config_module: str) -> None:

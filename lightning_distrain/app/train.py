@@ -95,7 +95,7 @@ def _report(results: dict[str, Any], strategy: DistrainStrategy, checkpoint: Pat
     lines = {name: f"{float(value):.4f}" for name, value in results.items() if not name.startswith("train")}
     replica = strategy._training_replica()
     raw, sent = replica.raw_bytes, replica.sent_bytes
-    lines["gradients sent"] = f"{sent / 1e6:.1f} MB per worker"
+    lines["bytes sent"] = f"{sent / 1e6:.1f} MB per worker"
     if 0 < sent < raw:
         lines["bytes saved"] = f"{(raw - sent) / 1e6:.1f} MB per worker ({raw / sent:.1f}x fewer)"
     if checkpoint is not None:

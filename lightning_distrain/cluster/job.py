@@ -10,6 +10,7 @@ import socket
 import sys
 import traceback
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import timedelta
@@ -28,6 +29,9 @@ from lightning_distrain.errors import CommunicationError, ConfigurationError, Di
 # Our own deadline, which can say who was waiting, must come before the backend's.
 _BACKEND_SLACK_SECONDS = 10
 
+Teams = tuple[tuple[int, ...], ...]
+"""All ranks, in parts that communicate only among themselves."""
+
 
 class Job:
     def __init__(self, placement: Placement) -> None:
@@ -40,12 +44,16 @@ class Job:
         self.connected = False
         self.shared_memories: dict[dist.ProcessGroup, Any] = {}
         """For each group that has asked: its shared memory, which ends with the job, or why it has none."""
+        self.farewells: list[Callable[[], None]] = []
+        """Run at the job's end, while its groups still exist."""
+        self.long_wait_listeners: list[Callable[[bool], None]] = []
+        """Told when a control message has begun to wait long for the other workers, and when that is over."""
         self._listener: socket.socket | None = None
         self._siblings: launcher.Siblings | None = None
         self._owns_default_group = False
         self._groups: list[dist.ProcessGroup] = []
-        self._shared_groups: dict[tuple[str, str, float], dist.ProcessGroup] = {}
-        self._free_groups: dict[tuple[str, float], list[dist.ProcessGroup]] = defaultdict(list)
+        self._shared_groups: dict[tuple[str, str, float, Teams], dist.ProcessGroup | None] = {}
+        self._free_groups: dict[tuple[str, float, Teams], list[dist.ProcessGroup | None]] = defaultdict(list)
         self._replaced_variables: dict[str, str | None] = {}
 
     def start_workers(self) -> None:
@@ -82,31 +90,43 @@ class Job:
         self.noticeboard = Noticeboard(store, self.placement)
         self.connected = True
 
-    def shared_group(self, purpose: str, backend: str, timeout: float) -> dist.ProcessGroup:
+    def shared_group(self, purpose: str, backend: str, timeout: float, teams: Teams) -> dist.ProcessGroup | None:
         """A group for all of this process's executors, so that a loop over many Trainers leaks no sockets."""
-        key = (purpose, backend, timeout)
+        key = (purpose, backend, timeout, teams)
         if key not in self._shared_groups:
-            self._shared_groups[key] = self.lease_group(backend, timeout)
+            self._shared_groups[key] = self.lease_group(backend, timeout, teams)
         return self._shared_groups[key]
 
-    def lease_group(self, backend: str, timeout: float) -> dist.ProcessGroup:
-        """A group that nobody else uses. Every worker must ask at the same point."""
-        if free := self._free_groups[backend, timeout]:
-            return free.pop()
-        slack = _BACKEND_SLACK_SECONDS if backend == "gloo" else 0
-        try:
-            with network.unhurried_threads() if backend == "gloo" else nullcontext():
-                group = dist.new_group(backend=backend, timeout=timedelta(seconds=timeout + slack))
-        except RuntimeError as error:
-            raise self._not_connected(error) from error
-        self._groups.append(group)
-        return group
+    def lease_group(self, backend: str, timeout: float, teams: Teams) -> dist.ProcessGroup | None:
+        """A group of this worker's team that nobody else uses; None if it is alone there.
 
-    def release_group(self, group: dist.ProcessGroup, backend: str, timeout: float) -> None:
-        self._free_groups[backend, timeout].append(group)
+        Every worker of the job must ask at the same point.
+        """
+        if free := self._free_groups[backend, timeout, teams]:
+            return free.pop()
+        own, limit = None, timedelta(seconds=timeout + (_BACKEND_SLACK_SECONDS if backend == "gloo" else 0))
+        for ranks in (team for team in teams if len(team) > 1):
+            try:
+                with network.unhurried_threads() if backend == "gloo" else nullcontext():
+                    group = dist.new_group(list(ranks), limit, backend)
+            except RuntimeError as error:
+                raise self._not_connected(error) from error
+            if self.placement.rank in ranks:
+                own = group
+                self._groups.append(group)
+        return own
+
+    def release_group(self, group: dist.ProcessGroup | None, backend: str, timeout: float, teams: Teams) -> None:
+        self._free_groups[backend, timeout, teams].append(group)
 
     def end(self) -> str | None:
         """Leaves the job and waits for the workers that this process started. Returns a failure among them."""
+        failure = None
+        while self.farewells:
+            try:
+                self.farewells.pop()()
+            except CommunicationError as error:
+                failure = str(error)
         if self.failed and self._siblings:
             self._siblings.kill()
         if self.failed:
@@ -129,7 +149,7 @@ class Job:
         for name, value in self._replaced_variables.items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
-        return self._siblings.wait() if self._siblings and not self.failed else None
+        return self._siblings.wait() if self._siblings and not self.failed else failure
 
     def _make_default_group(self, store: dist.Store, backend: str, device: torch.device, timeouts: Timeouts) -> None:
         hook = sys.excepthook

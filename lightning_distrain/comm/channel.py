@@ -1,7 +1,8 @@
 """One process group, with a deadline and a count on every collective."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent import futures
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from lightning_distrain.cluster.job import Job
 from lightning_distrain.cluster.rendezvous import first_line
+from lightning_distrain.comm.handle import Result
 from lightning_distrain.comm.shared_memory import SLICE_SECONDS, SharedMemory
 from lightning_distrain.comm.wire import byte_tensor
 from lightning_distrain.errors import CommunicationError
@@ -24,7 +26,6 @@ REDUCTIONS: dict[str, tuple[dist.ReduceOp.RedOpType, Callable[..., Tensor]]] = {
     "product": (dist.ReduceOp.PRODUCT, torch.mul),
 }
 _POST_AFTER_SECONDS = 5.0
-_DIRECT_GATHER_BYTES = 1 << 20
 _SHORT_BYTES = 1 << 16
 
 
@@ -61,15 +62,19 @@ class Channel:
     Tensors are contiguous. After a failure the channel refuses all further calls, as its workers are no longer in step.
     """
 
-    def __init__(self, job: Job, group: dist.ProcessGroup, timeout: float, traffic: Traffic) -> None:
-        self.group = group
+    def __init__(
+        self, job: Job, group: dist.ProcessGroup | None, ranks: Sequence[int], timeout: float, traffic: Traffic
+    ) -> None:
+        """``ranks`` are the members' ranks in the job. Every other rank here counts within the group."""
+        self.group, self.ranks = group, ranks
         self.memory: SharedMemory | None = None
         """If set, it takes the group's place for collectives of CPU tensors."""
-        self.rank, self.size = job.placement.rank, job.placement.world_size
+        self.rank, self.size = ranks.index(job.placement.rank), len(ranks)
+        self.long_wait_listeners: list[Callable[[bool], None]] = []
         self.in_flight = 0
         self.bytes_sent = 0
         self._job, self._timeout, self._traffic = job, timeout, traffic
-        self._is_gloo = dist.get_backend(group) == "gloo"
+        self._is_gloo = group is not None and dist.get_backend(group) == "gloo"
         self._swaps: dict[Transfer, list[dist.Work | None]] = {}
         """gloo holds only weak references to what it sends and receives."""
         self._failure: str | None = None
@@ -85,7 +90,7 @@ class Channel:
         sent = tensor.nbytes * (self.size - 1)
         if memory := self._memory_for(tensor):
             return self._queue(label, sent, memory, partial(memory.all_gather, rows, tensor))
-        if not tensor.is_cpu and self.size > 1:
+        if self.size > 1 and not (tensor.is_cpu and (self._is_gloo or tensor.nbytes <= _SHORT_BYTES)):
             return self._start(label, tensor, sent, "all_gather", list(rows), tensor)
         # gloo's all-gather goes round a ring, and through a temporary. Sending to each peer directly takes one hop.
         if tensor.nbytes > _SHORT_BYTES and self._is_gloo:
@@ -95,42 +100,76 @@ class Channel:
             rows[self.rank].copy_(tensor)
             lengths = self._but_own([len(tensor)] * self.size)
             return self._start(label, tensor, sent, "all_to_all_single", rows[-1 - self.rank], tensor, lengths, lengths)
-        if sent <= _DIRECT_GATHER_BYTES:
-            return self._start(label, tensor, sent, "all_to_all_single", rows, tensor.repeat(self.size, 1))
-        return self._start(label, tensor, sent, "all_gather", list(rows), tensor)
+        return self._start(label, tensor, sent, "all_to_all_single", rows, tensor.repeat(self.size, 1))
 
-    def gather_bytes(self, data: bytes, label: str) -> list[bytes]:
-        """Blocks. Each worker's ``data`` has the same length, of a few kilobytes at most."""
-        if self.memory is None:
-            rows = torch.empty((self.size, len(data)), dtype=torch.uint8, device="cpu")
-            self.all_gather(rows, byte_tensor(data), label).wait()
-            return [row.tobytes() for row in rows.numpy()]
+    def gather_bytes(self, data: bytes, label: str) -> Callable[[], list[bytes]]:
+        """Returns what waits for each worker's ``data``, which has the same length on all."""
         gathered: list[bytes] = []
-        collective = partial(self.memory.gather_bytes, data, gathered)
-        self._queue(label, len(data) * (self.size - 1), self.memory, collective).wait()
-        return gathered
+        if self.size == 1:
+            return lambda: [data]
+        if self.memory is not None and len(data) <= _SHORT_BYTES:
+            collective = partial(self.memory.gather_bytes, data, gathered)
+            transfer, rows = self._queue(label, len(data) * (self.size - 1), self.memory, collective), None
+        else:
+            rows = torch.empty((self.size, len(data)), dtype=torch.uint8, device="cpu")
+            transfer = self.all_gather(rows, byte_tensor(data), label)
+
+        def wait() -> list[bytes]:
+            transfer.wait()
+            return gathered if rows is None else [row.tobytes() for row in rows.numpy()]
+
+        return wait
 
     def to_owners(self, mine: Tensor, theirs: Tensor, lengths: list[int], label: str) -> Transfer:
         """``theirs`` has ``lengths[rank]`` bytes for each other rank. ``mine`` gets a row from each."""
         own = self._but_own([lengths[self.rank]] * self.size)
-        return self._all_to_all(mine.view(-1), own, theirs, self._but_own(lengths), label)
+        return self.all_to_all(mine.view(-1), own, theirs, self._but_own(lengths), max(lengths), label)
 
     def from_owners(self, theirs: Tensor, mine: Tensor, lengths: list[int], label: str) -> Transfer:
         """The reverse of ``to_owners``."""
         own = self._but_own([lengths[self.rank]] * self.size)
-        return self._all_to_all(theirs, self._but_own(lengths), mine.view(-1), own, label)
+        return self.all_to_all(theirs, self._but_own(lengths), mine.view(-1), own, max(lengths), label)
+
+    def all_to_all(
+        self, into: Tensor, received: list[int], out: Tensor, sent: list[int], longest: int, label: str
+    ) -> Transfer:
+        """So many bytes from and for each rank; a worker's own part need not arrive. ``longest`` is the most that any
+        worker has for another."""
+        leaving = sum(self._but_own(sent))
+        if memory := self._memory_for(out):
+            incoming, outgoing = (
+                [part[:length] for part, length in zip(flat.split(lengths), self._but_own(lengths), strict=True)]
+                for flat, lengths in ((into, received), (out, sent))
+            )
+            return self._queue(label, leaving, memory, partial(memory.all_to_all, incoming, outgoing, longest))
+        if out.is_cpu and self._is_gloo and longest > _SHORT_BYTES:
+            return self._swap(list(into.split(received)), list(out.split(sent)), label)
+        return self._start(label, out, leaving, "all_to_all_single", into, out, received, sent)
 
     def broadcast(self, tensor: Tensor, source: int, label: str) -> Transfer:
         sent = tensor.nbytes * (self.size - 1) if self.rank == source else 0
         if memory := self._memory_for(tensor):
             return self._queue(label, sent, memory, partial(memory.broadcast, tensor.view(-1), source))
-        return self._start(label, tensor, sent, "broadcast", tensor, src=source)
+        return self._start(label, tensor, sent, "broadcast", tensor, src=self.ranks[source])
 
     def send(self, tensor: Tensor, destination: int, label: str) -> Transfer:
-        return self._start(label, tensor, tensor.nbytes, "isend", tensor, dst=destination)
+        return self._start(label, tensor, tensor.nbytes, "isend", tensor, dst=self.ranks[destination])
 
     def receive(self, tensor: Tensor, source: int, label: str) -> Transfer:
-        return self._start(label, tensor, 0, "irecv", tensor, src=source)
+        return self._start(label, tensor, 0, "irecv", tensor, src=self.ranks[source])
+
+    def wait_for(self, future: "futures.Future[Result]", label: str) -> Result:
+        """For communication in another thread: the same deadline, and the same errors."""
+
+        def wait(on_slice: Callable[[], None]) -> None:
+            while not futures.wait([future], SLICE_SECONDS).done:
+                on_slice()
+            future.result()
+
+        self._refuse_after_failure(label)
+        self.in_flight += 1
+        self._finish(label, wait)
+        return future.result()
 
     def fail(self, message: str, on_all_workers: bool = False) -> CommunicationError:
         self._failure = message
@@ -140,14 +179,6 @@ class Channel:
     def _but_own(self, lengths: list[int]) -> list[int]:
         return [0 if rank == self.rank else length for rank, length in enumerate(lengths)]
 
-    def _all_to_all(self, into: Tensor, received: list[int], out: Tensor, sent: list[int], label: str) -> Transfer:
-        if memory := self._memory_for(out):
-            parts = list(into.split(received)), list(out.split(sent))
-            return self._queue(label, sum(sent), memory, partial(memory.all_to_all, *parts, max(received + sent)))
-        if out.is_cpu and self._is_gloo and max(received + sent) > _SHORT_BYTES:
-            return self._swap(list(into.split(received)), list(out.split(sent)), label)
-        return self._start(label, out, sum(sent), "all_to_all_single", into, out, received, sent)
-
     def _swap(self, incoming: list[Tensor], outgoing: list[Tensor], label: str) -> Transfer:
         """gloo's all-to-all says that it is ready to receive only behind its own data, so on a slow link the two
         directions take turns. Here the receives go first. They cannot be polled or waited for in slices, but a tiny
@@ -155,8 +186,8 @@ class Channel:
         peers = [(self.rank + offset) % self.size for offset in range(1, self.size)]
         self._refuse_after_failure(label)
         try:
-            works = [dist.irecv(incoming[peer], peer, self.group) for peer in peers]
-            works += [dist.isend(outgoing[peer], peer, self.group) for peer in peers]
+            works = [dist.irecv(incoming[peer], self.ranks[peer], self.group) for peer in peers]
+            works += [dist.isend(outgoing[peer], self.ranks[peer], self.group) for peer in peers]
         except RuntimeError as error:
             raise self._lost(label, error) from error
         marks = torch.zeros((2, self.size), dtype=torch.uint8, device="cpu")
@@ -177,19 +208,19 @@ class Channel:
         if self._failure is not None:
             raise CommunicationError(f"Cannot start {label} after an earlier failure: {self._failure}")
 
-    def _count(self, label: str, sent: int) -> None:
+    def count(self, label: str, sent: int) -> None:
         self._refuse_after_failure(label)
         self._traffic.collectives += 1
         self.bytes_sent += sent
         self._traffic.bytes_sent += sent
 
     def _queue(self, label: str, sent: int, memory: SharedMemory, collective: Callable[[], None]) -> Transfer:
-        self._count(label, sent)
+        self.count(label, sent)
         self.in_flight += 1
         return Transfer(partial(self._finish, label, partial(memory.run_until, memory.submit(collective))))
 
     def _start(self, label: str, tensor: Tensor, sent: int, function: str, *args: object, **kwargs: object) -> Transfer:
-        self._count(label, sent)
+        self.count(label, sent)
         if self.size == 1 or tensor.numel() == 0:
             return Transfer()
         paired = function in ("isend", "irecv")
@@ -205,9 +236,13 @@ class Channel:
 
     def _finish(self, label: str, wait: Callable[[Callable[[], None]], object]) -> None:
         start, board, posted = time.monotonic(), self._job.noticeboard, False
+        told: list[Callable[[bool], None]] = []
 
         def on_slice() -> None:
             nonlocal posted
+            for listener in self.long_wait_listeners[len(told) :]:
+                listener(True)
+                told.append(listener)
             waited = time.monotonic() - start
             if not posted and waited > min(_POST_AFTER_SECONDS, self._timeout / 4):
                 board.post_waiting(label)
@@ -215,8 +250,8 @@ class Channel:
             if waited > self._timeout:
                 places = board.whereabouts() or "the first host does not answer"
                 raise self.fail(
-                    f"Worker {self.rank} waited in {label} for more than timeouts.collective={self._timeout:g} s: "
-                    f"{places}."
+                    f"Worker {self._job.placement.rank} waited in {label} for more than "
+                    f"timeouts.collective={self._timeout:g} s: {places}."
                 )
 
         try:
@@ -231,12 +266,14 @@ class Channel:
         finally:
             self._traffic.seconds_waited += time.monotonic() - start
         self.in_flight -= 1
+        for listener in told:
+            listener(False)
         if posted:
             board.post_waiting("")
 
     def _lost(self, label: str, error: Exception) -> CommunicationError:
         cause = self._job.noticeboard.first_failure() or f"Another worker has ended or is cut off ({first_line(error)})"
-        return self.fail(f"Worker {self.rank} could not finish {label}. {cause}")
+        return self.fail(f"Worker {self._job.placement.rank} could not finish {label}. {cause}")
 
 
 def _wait_in_slices(work: dist.Work, on_slice: Callable[[], None]) -> None:

@@ -6,12 +6,11 @@ complete a round together, read each other's labels, and fail at once instead of
 
 import struct
 import zlib
-
-import torch
+from collections.abc import Callable
+from typing import Any
 
 from lightning_distrain.cluster.noticeboard import describe_places
 from lightning_distrain.comm.channel import Channel
-from lightning_distrain.comm.wire import byte_tensor
 
 INLINE_BYTES = 372
 _LABEL_BYTES = 128
@@ -21,24 +20,32 @@ _IDLE = "its wait for the others' remaining evaluation batches"
 
 def exchange(channel: Channel, label: str, body: bytes, idle_allowed: bool = False) -> list[bytes | None]:
     """Each worker's body by rank; None for an idle worker."""
+    return start_exchange(channel, label, body, idle_allowed)()
+
+
+def start_exchange(
+    channel: Channel, label: str, body: bytes, idle_allowed: bool = False
+) -> Callable[[], list[bytes | None]]:
+    """Returns what waits for the result. Other messages may come in between, if no body is over ``INLINE_BYTES``."""
     own = label.encode(errors="replace")
-    envelope = _ENVELOPE.pack(zlib.crc32(own), len(body), own, body)
-    envelopes = list(map(_ENVELOPE.unpack, channel.gather_bytes(envelope, label)))
+    arrival = channel.gather_bytes(_ENVELOPE.pack(zlib.crc32(own), len(body), own, body), label)
+    return lambda: _read(channel, label, body, list(map(_ENVELOPE.unpack, arrival())), idle_allowed)
+
+
+def _read(channel: Channel, label: str, body: bytes, envelopes: list[Any], idle_allowed: bool) -> list[bytes | None]:
     idle = zlib.crc32(_IDLE.encode())
     calls = {call for call, *_ in envelopes}
     if len(calls - {idle} if idle_allowed else calls) > 1:
         places = ["in " + text.rstrip(b"\0").decode(errors="replace") for _, _, text, _ in envelopes]
         raise channel.fail(
-            f"The workers disagree on the next collective: {describe_places(places)}. "
+            f"The workers disagree on the next collective: {describe_places(places, channel.ranks)}. "
             "Every worker must make the same calls in the same order.",
             on_all_workers=True,
         )
     longest = max(length for _, length, _, _ in envelopes)
     bodies = [beginning for *_, beginning in envelopes]
     if longest > INLINE_BYTES:
-        rows = torch.empty((channel.size, longest), dtype=torch.uint8, device="cpu")
-        channel.all_gather(rows, byte_tensor(body.ljust(longest, b"\0")), label).wait()
-        bodies = [row.numpy().tobytes() for row in rows]
+        bodies = channel.gather_bytes(body.ljust(longest, b"\0"), label)()
     return [None if call == idle else each[:size] for (call, size, *_), each in zip(envelopes, bodies, strict=True)]
 
 

@@ -1,13 +1,14 @@
 """The checked collectives behind ``ParallelExecutor``, and the messages that the package sends for itself."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_distrain.cluster.job import Job
+from lightning_distrain.cluster.job import Job, Teams
 from lightning_distrain.comm import control, segment, wire
 from lightning_distrain.comm.channel import REDUCTIONS, Channel, Traffic
 from lightning_distrain.comm.handle import CallQueue
@@ -18,44 +19,75 @@ from lightning_distrain.errors import CommunicationError, ConfigurationError
 _SMALL_BYTES = control.INLINE_BYTES - 100
 
 
+class _Split(NamedTuple):
+    teams: Teams
+    within_hosts: bool
+    traffic: Traffic
+
+
 class Courier:
     """Each call opens with a labelled message, which carries a small tensor along and vouches for a large one."""
 
-    def __init__(self, job: Job, backend: str, device: torch.device, config: DistributedConfig) -> None:
+    def __init__(
+        self, job: Job, backend: str, device: torch.device, config: DistributedConfig, team_of: _Split | None = None
+    ) -> None:
         job.connect(backend, device, config.timeouts)
         self.job = job
         self.device = device
         self.backend = backend
-        self.traffic = Traffic()
+        self.teams: Teams = team_of.teams if team_of else (tuple(range(job.placement.world_size)),)
+        self.ranks = next(team for team in self.teams if job.placement.rank in team)
+        """In the job, of the workers that this courier connects. ``rank`` and ``world_size`` count among them."""
+        self.rank, self.world_size = self.ranks.index(job.placement.rank), len(self.ranks)
+        self.traffic: Traffic = team_of.traffic if team_of else Traffic()
         self.queue = CallQueue()
         self.transport = backend
         """For the summary."""
-        self._timeout, self._shared_memory = config.timeouts.collective, config.shared_memory
-        self._control = self._channel(job.shared_group("control", "gloo", self._timeout))
+        self._config, self._timeout = config, config.timeouts.collective
+        self._on_one_host = team_of.within_hosts if team_of else job.placement.num_hosts == 1
+        self._control = self._channel(job.shared_group("control", "gloo", self._timeout, self.teams))
+        self._control.long_wait_listeners = job.long_wait_listeners
         self._add_shared_memory(self._control)
-        self._data = self._add_shared_memory(self._channel(job.shared_group("data", backend, self._timeout)))
+        data = job.shared_group("data", backend, self._timeout, self.teams)
+        self._data = self._add_shared_memory(self._channel(data))
 
     @property
-    def rank(self) -> int:
-        return self.job.placement.rank
+    def is_whole_job(self) -> bool:
+        return len(self.teams) == 1
 
-    @property
-    def world_size(self) -> int:
-        return self.job.placement.world_size
+    def split(self, teams: Teams, within_hosts: bool = False) -> "Courier":
+        """A courier for this worker's team. Every worker must ask at the same point."""
+        return Courier(self.job, self.backend, self.device, self._config, _Split(teams, within_hosts, self.traffic))
+
+    def hosts(self) -> Teams:
+        """Every worker must ask."""
+        node_ranks = self.share("the list of hosts", self.job.placement.node_rank)
+        ranks_at: dict[int, list[int]] = {}
+        for rank, node_rank in enumerate(node_ranks):
+            ranks_at.setdefault(node_rank, []).append(rank)
+        return tuple(map(tuple, ranks_at.values()))
 
     def open_channel(self) -> Channel:
         """A group of its own, for gradients. Every worker must ask at the same point."""
-        return self._add_shared_memory(self._channel(self.job.lease_group(self.backend, self._timeout)))
+        return self._add_shared_memory(self._channel(self.job.lease_group(self.backend, self._timeout, self.teams)))
 
     def close_channel(self, channel: Channel) -> None:
         if channel.in_flight:
             self.job.failed = True
         elif self.job.connected:
-            self.job.release_group(channel.group, self.backend, self._timeout)
+            self.job.release_group(channel.group, self.backend, self._timeout, self.teams)
 
     def post(self, label: str, body: bytes, idle_allowed: bool = False) -> list[bytes | None]:
         self.queue.drain()
         return control.exchange(self._control, label, body, idle_allowed)
+
+    def start_sharing(self, label: str, value: object) -> Callable[[], list[Any]]:
+        """``share`` for a few numbers, in the background. Returns what waits for the result."""
+        self.queue.drain()
+        body = wire.dumps(value)
+        assert len(body) <= control.INLINE_BYTES
+        arrival = control.start_exchange(self._control, label, body)
+        return lambda: [wire.loads(each or b"") for each in arrival()]
 
     def share(self, label: str, value: object) -> list[Any]:
         """Every worker's ``value`` (plain data), by rank."""
@@ -171,26 +203,27 @@ class Courier:
         return tensor.detach().to(device).contiguous()
 
     def _add_shared_memory(self, channel: Channel) -> Channel:
-        if self._shared_memory is False or self.world_size == 1:
+        wanted, memories = self._config.shared_memory, self.job.shared_memories
+        is_between_hosts = self._config.sync_strategy == "hierarchical" and not self._on_one_host
+        if wanted is False or channel.group is None or is_between_hosts:
             return channel
-        hosts, memories = self.job.placement.num_hosts, self.job.shared_memories
-        applies = (self.device.type, hosts, self.backend) == ("cpu", 1, "gloo")
+        applies = self._on_one_host and (self.device.type, self.backend) == ("cpu", "gloo")
         if applies and channel.group not in memories:
             share = partial(self.share, "the set-up of shared memory")
             memories[channel.group] = segment.connect(self.rank, self.world_size, share)
         outcome = memories[channel.group] if applies else "it is for CPU workers on one host, with the gloo backend"
         if isinstance(outcome, SharedMemory):
             channel.memory, self.transport = outcome, "shared memory"
-        elif self._shared_memory:
+        elif wanted:
             raise ConfigurationError(f"shared_memory=true cannot take effect: {outcome}.", on_all_workers=True)
         elif applies:
             self.transport = f"gloo; no shared memory: {outcome}"
         return channel
 
-    def _channel(self, group: dist.ProcessGroup) -> Channel:
+    def _channel(self, group: dist.ProcessGroup | None) -> Channel:
         if not self.job.connected:
             raise CommunicationError("The job has ended.")
-        return Channel(self.job, group, self._timeout, self.traffic)
+        return Channel(self.job, group, self.ranks, self._timeout, self.traffic)
 
 
 def _describe(tensor: Tensor) -> str:

@@ -130,7 +130,7 @@ class ParallelExecutor:
             with nullcontext() if stream is None else torch.cuda.stream(stream):
                 return call()
 
-        return self._courier.queue.submit(on_callers_stream)
+        return Handle(self._courier.queue.submit(on_callers_stream))
 
 
 def _check_dense(tensor: object) -> None:

@@ -30,11 +30,11 @@ class CallQueue:
     """Runs calls one after another. Its thread is a daemon, so a call that waits for a peer cannot delay an exit."""
 
     def __init__(self) -> None:
-        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], futures.Future[Any]]] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], futures.Future[Any]] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._last: futures.Future[Any] | None = None
 
-    def submit(self, call: Callable[[], Result]) -> Handle[Result]:
+    def submit(self, call: Callable[[], Result]) -> "futures.Future[Result]":
         if self._thread is None:
             self._thread = threading.Thread(target=self._run, name="distrain-collectives", daemon=True)
             self._thread.start()
@@ -42,7 +42,7 @@ class CallQueue:
         future.set_running_or_notify_cancel()  # The peers count on this call, so it cannot be cancelled.
         self._last = future
         self._calls.put((call, future))
-        return Handle(future)
+        return future
 
     def drain(self) -> None:
         """Waits for all earlier calls, so that a blocking one keeps its place in the order."""
@@ -50,11 +50,15 @@ class CallQueue:
             futures.wait([self._last])
             self._last = None
 
+    def close(self) -> None:
+        """The thread ends after its last call."""
+        self._calls.put(None)
+
     def _run(self) -> None:
-        while True:
-            call, future = self._calls.get()
+        while entry := self._calls.get():
+            call, future = entry
             try:
                 future.set_result(call())
             except BaseException as error:
                 future.set_exception(error)
-            del call, future
+            del entry, call, future

@@ -4,12 +4,15 @@ A message is the length of a JSON text (8 bytes, little-endian), that text, then
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+_LARGE_BYTES = 1 << 16
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -39,8 +42,11 @@ def named_dtype(name: str) -> torch.dtype:
     return dtype
 
 
-def dumps(value: object) -> bytes:
-    """Raises ``TypeError`` for anything but scalars, text, bytes, paths, arrays, tensors and built-in containers."""
+def dumps(value: object, apart: list[Tensor] | None = None) -> bytes:
+    """Raises ``TypeError`` for anything but scalars, text, bytes, paths, arrays, tensors and built-in containers.
+
+    With ``apart``, the bytes of large tensors are not copied into the message, but added to that list.
+    """
     blobs: list[bytes] = []
 
     def blob(data: bytes) -> int:
@@ -62,6 +68,9 @@ def dumps(value: object) -> bytes:
         if isinstance(node, Tensor) and node.is_sparse:
             node = node.coalesce()
             return ["sparse", flatten(node.indices()), flatten(node.values()), flatten(tuple(node.shape))]
+        if isinstance(node, Tensor) and apart is not None and node.nbytes >= _LARGE_BYTES:
+            apart.append(as_bytes(node).cpu())
+            return ["apart", node.nbytes, dtype_name(node.dtype), list(node.shape)]
         if isinstance(node, Tensor):
             data = as_bytes(node).cpu().numpy().tobytes()
             return ["tensor", blob(data), dtype_name(node.dtype), list(node.shape)]
@@ -74,8 +83,8 @@ def dumps(value: object) -> bytes:
     return b"".join([len(text).to_bytes(8, "little"), text, *blobs])
 
 
-def loads(message: bytes) -> Any:
-    """Tensors come back on the CPU."""
+def loads(message: bytes, fetch: Callable[[int], Tensor] | None = None) -> Any:
+    """Tensors come back on the CPU. ``fetch(length)`` gives the bytes of the next one that was set apart."""
     view = memoryview(message)
     position = 8 + int.from_bytes(view[:8], "little")
     tree = json.loads(bytes(view[8:position]))
@@ -93,6 +102,8 @@ def loads(message: bytes) -> Any:
             return bytes(blob(parts[0]))
         if kind == "tensor":
             return from_bytes(byte_tensor(blob(parts[0])), named_dtype(parts[1]), parts[2])
+        if kind == "apart" and fetch is not None:
+            return from_bytes(fetch(parts[0]), named_dtype(parts[1]), parts[2])
         if kind == "array":
             array = np.frombuffer(bytearray(blob(parts[0])), dtype=parts[1])
             return array[0] if parts[2] is None else array.reshape(parts[2])

@@ -97,3 +97,7 @@ class Packed(BuiltIn):
         codec = self.for_tensor(total)
         self.check_length(payload, codec.payload_bytes(total.shape), total)
         codec.unpack(payload, total, alpha, add)
+
+
+def at_update(compressor: Compressor, update: int) -> Compressor:
+    return compressor.at_update(update) if isinstance(compressor, BuiltIn) else compressor

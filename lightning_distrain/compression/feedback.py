@@ -5,10 +5,25 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from lightning_distrain.compression.base import Compressor
+from lightning_distrain.errors import ConfigurationError
+
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """Sums of many small terms need at least float32."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def take_payload(compressor: Compressor, tensor: Tensor, subtract: bool = True) -> Tensor:
+    """Encodes ``tensor``. With ``subtract``, leaves the residual in it."""
+    payload = compressor.encode(tensor)
+    if not isinstance(payload, Tensor) or payload.dim() != 1:
+        raise ConfigurationError(f"{compressor!r}.encode must return a 1-D tensor.")
+    if payload.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr():
+        payload = payload.clone()  # `tensor.to(dtype)` is the input itself if it has that dtype.
+    if subtract:
+        compressor.add_decoded(payload, tensor, -1.0)
+    return payload
 
 
 class ErrorFeedback:

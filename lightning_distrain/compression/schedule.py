@@ -31,3 +31,7 @@ class CompressionSchedule:
         gentle = max(1, len(chain) - 1)
         starts = [self.start + self.ramp * (gentle - index) // gentle for index in range(len(chain))]
         return [*zip(starts, chain, strict=True), (0, None)]
+
+
+def stage_at(stages: list[tuple[int, Compressor | None]], update: int) -> Compressor | None:
+    return next(compressor for start, compressor in stages if start <= update)

@@ -30,16 +30,26 @@ class Collectives:
         self._subject: str | None = None
         self._abstains = False
         self._muted = False
+        self._is_alone = False
 
     @contextmanager
     def about(self, subject: str, abstain: bool = False, mute: bool = False) -> Iterator[None]:
         """Names the logged value that a reduction is for. ``abstain``: leave ours out. ``mute``: do not reduce."""
         earlier = self._subject, self._abstains, self._muted
-        self._subject, self._abstains, self._muted = subject, abstain, mute or self._muted
+        self._subject, self._abstains, self._muted = subject, abstain, mute or self._muted or self._is_alone
         try:
             yield
         finally:
             self._subject, self._abstains, self._muted = earlier
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """No other worker is where this one is, so logged values are not reduced."""
+        self._is_alone = True
+        try:
+            yield
+        finally:
+            self._is_alone = False
 
     def barrier(self) -> None:
         if courier := self._courier():

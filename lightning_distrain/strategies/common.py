@@ -15,6 +15,7 @@ from lightning_distrain.comm.executor import ParallelExecutor
 from lightning_distrain.config import DistributedConfig, resolve_config
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.strategies.collectives import Collectives
+from lightning_distrain.sync.asynchronous.gate import Staleness
 from lightning_distrain.training.replica import Replica
 
 
@@ -58,6 +59,20 @@ class StrategyCore:
     def is_stand_in_batch(self) -> bool:
         """Whether this worker has run out of data and is repeating a batch, with weight 0, to stay in step."""
         return self._replica is not None and self._replica.weights.is_stand_in
+
+    @property
+    def job_step(self) -> float:
+        """The first optimizer's updates so far. Asynchronous: their mean over the workers, to drive a scheduler by."""
+        return 0 if self._replica is None else self._replica.job_step
+
+    @property
+    def staleness(self) -> Staleness | None:
+        """Asynchronous: the ``mean``, ``max`` and ``limit`` of the job's pushes so far."""
+        return None if self._replica is None else self._replica.staleness
+
+    def sync_parameters(self) -> None:
+        """Gives every worker the parameters and buffers of worker 0; under local steps, the agreed ones."""
+        self._training_replica().sync_parameters()
 
     def set_batch_weight(self, weight: float | Tensor) -> None:
         """What the current micro-batch's loss is a mean over, such as a token count. The default is the batch size."""
@@ -133,6 +148,7 @@ class StrategyCore:
         if not isinstance(self.cluster_environment, DistrainEnvironment):
             self.cluster_environment = DistrainEnvironment(self.cluster_environment)
         placement = self.cluster_environment.resolve(request)
+        self.config.local_steps.staleness_limit(placement.world_size)
         if ids is not None or not chosen:
             self.parallel_devices = devices.host_devices(self.config, placement, device_type, visible)
         self._num_nodes = placement.num_hosts

@@ -110,8 +110,10 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: dict[str, Any] | None = None
     ) -> None:
         """A checkpoint with an optimizer in it also gets the residuals and random generators of every worker."""
-        checkpoint = self._convert_stateful_objects_in_state(state, filter=filter or {})
         replica, courier = self._replica, self._usable_courier()
+        if replica is not None and courier is not None:
+            replica.show_agreed_weights()
+        checkpoint = self._convert_stateful_objects_in_state(state, filter=filter or {})
         if replica is not None and courier is not None:
             optimizers = {
                 key: entry for key, entry in state.items() if isinstance(entry, Optimizer) and entry in replica.updates

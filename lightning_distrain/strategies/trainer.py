@@ -1,7 +1,7 @@
 """``DistrainStrategy``: the adapter for ``Trainer``."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.strategies import checkpoints, metrics
 from lightning_distrain.strategies.common import Launcher, StrategyCore
-from lightning_distrain.strategies.internals import evaluation, forked, names
+from lightning_distrain.strategies.internals import evaluation, forked, loaders, names
 from lightning_distrain.strategies.internals.fit import Fit
 from lightning_distrain.training import state
 from lightning_distrain.training.replica import Replica
@@ -110,8 +110,16 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._fit is not None
-        module = self._trainer.lightning_module
-        with metrics.metrics_unchanged(module) if self.is_stand_in_batch else nullcontext():
+        module, replica = self._trainer.lightning_module, self._fit.replica
+        if self._fit.passes_over_step:
+            return self._fit.no_loss()
+        replica.use_own_weights()
+        with ExitStack() as during:
+            if self.is_stand_in_batch:
+                during.enter_context(metrics.metrics_unchanged(module))
+            if replica.servers is not None:
+                # Only this worker runs this step, so its value is the step's.
+                during.enter_context(self._collectives.alone())
             self._fit.replica.heeds_plain_backward = True
             try:
                 output = super().training_step(*args, **kwargs)
@@ -157,6 +165,11 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         return self._collectives.reduce(tensor, group, reduce_op)
 
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self._fit is not None and self._usable_courier() is not None:
+            self._fit.before_checkpoint()
+        return super().lightning_module_state_dict()
+
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         optimizer = names.unwrap_optimizer(optimizer)
         saved: dict[str, Any] = super().optimizer_state(optimizer)
@@ -173,6 +186,8 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         checkpoints.write_checkpoint(
             checkpoint, filepath, storage_options, self.checkpoint_io, self.global_rank, courier
         )
+        if self._fit is not None:
+            self._fit.after_checkpoint()
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         super().load_optimizer_state_dict(checkpoint)
@@ -214,6 +229,8 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
                 f"Trainer(gradient_clip_val={trainer.gradient_clip_val}). Remove one of the two.",
                 on_all_workers=True,
             )
+        if self.config.sync_strategy == "asynchronous":
+            self._check_asynchronous(trainer)
         steps = self.config.gradient_accumulation_steps
         if steps is not None and trainer.accumulate_grad_batches not in (1, steps):
             raise ConfigurationError(
@@ -223,3 +240,14 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             )
         if steps is not None and trainer.lightning_module.automatic_optimization:
             trainer.accumulate_grad_batches = steps
+
+    def _check_asynchronous(self, trainer: Trainer) -> None:
+        if not trainer.lightning_module.automatic_optimization:
+            cause = "manual optimization, whose steps and schedulers would differ between workers. Use Fabric"
+        elif self._layer_sync is not None:
+            cause = "sync_batchnorm, which makes the workers wait for each other in every step"
+        elif not loaders.wants_sharding(trainer):
+            cause = "use_distributed_sampler=False: it deals the batches out itself"
+        else:
+            return
+        raise ConfigurationError(f"sync_strategy=asynchronous does not work with {cause}.", on_all_workers=True)

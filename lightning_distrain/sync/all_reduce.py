@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_distrain.compression import CompressionSchedule, Compressor, ErrorFeedback
 from lightning_distrain.compression.built_in import Packed
+from lightning_distrain.compression.schedule import stage_at
 from lightning_distrain.sync.buckets import Bucket, Inputs, Offer
 from lightning_distrain.sync.link import Link
 from lightning_distrain.sync.plan import make_bucket, plan_buckets
@@ -28,14 +29,13 @@ class AllReduce:
         """How many of the results have been applied."""
         self.feedback = ErrorFeedback()
         self.compressor = compressor
+        self.compresses = compressor is not None
         self.order: dict[str, int] = {}
         """The order in which worker 0's tensors were first ready."""
         self.unit = 0.0
         """The last total weight. Like ``order`` it decides how sums are rounded, so checkpoints store both."""
         self.repeated: set[str] = set()
         """Names that this worker has offered twice in one exchange. Their buckets wait until the end."""
-        self.raw_bytes = 0
-        """The dense tensors' bytes that this worker would have sent without compression."""
         self._schedule = schedule or CompressionSchedule()
         self._stages = self._schedule.stages(compressor)
         self._in_force: Compressor | None = None
@@ -48,8 +48,21 @@ class AllReduce:
         self.compressor, self._stages = compressor, self._schedule.stages(compressor)
         self._plans.clear()
 
+    def relink(self, link: Link, compresses: bool) -> None:
+        """Residuals that are left over go with the next exchange."""
+        if link is not self.link:
+            for residual in self.feedback.residuals.values():
+                residual.mul_(self.link.residual_share)
+            self.link, self.courier, self.unit = link, link.courier, 0.0
+            self.order.clear()
+            self._plans.clear()
+        self.compresses = compresses and self.compressor is not None
+
+    def compressor_in_force(self) -> Compressor | None:
+        return stage_at(self._stages, self.updates) if self.compresses else None
+
     def known_plan(self, likes: Mapping[str, Tensor]) -> list[Bucket] | None:
-        due = next(compressor for start, compressor in self._stages if start <= self.updates)
+        due = self.compressor_in_force()
         if due is not self._in_force:
             self._in_force = due
             self.feedback.may_send_nothing = not isinstance(due, Packed)
@@ -204,13 +217,12 @@ class Exchange:
                 bucket.release_residuals()
                 bucket.start(self._inputs)
                 bucket.wait()
+        for bucket in self._started if self._dense else ():
+            bucket.spread(self._weights)
         courier = self._sync.courier
         for name, offer in self._sparse_offers.items():
             like = self._likes[name]
             self._sparse_means[name] = average_sparse(courier, name, like, offer, self._weights, multiplier)
-        dense_bytes = sum(like.nbytes for bucket in self._started for like in bucket.likes.values())
-        ring_share = 2 * (courier.world_size - 1) / courier.world_size
-        self._sync.raw_bytes += round(dense_bytes * ring_share)
 
     def read(self, spare: Callable[[str], Tensor]) -> dict[str, Tensor]:
         """The means of the names that any worker offered; ``spare(name)`` is memory for one. Stages residuals."""

@@ -1,4 +1,4 @@
-"""What all buckets share, and the one that travels as it is."""
+"""What all buckets share, and those for tensors that are not compressed."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -30,7 +30,7 @@ class Inputs:
     unit: float = 1.0
     """The previous exchange's total weight. This one's is not known when the first bucket leaves."""
     update: int = 0
-    """How many updates have been applied."""
+    """Grows by one with each exchange whose result is applied."""
     offers: dict[str, Offer] = field(default_factory=dict)
 
 
@@ -49,6 +49,9 @@ class Bucket(ABC):
         transfer, self._transfer = self._transfer, None
         if transfer is not None:
             transfer.wait()
+
+    def spread(self, weights: list[float]) -> None:  # noqa: B027
+        """After ``wait``: the transfers that need all workers' weights."""
 
     def abandon(self) -> None:
         if self._transfer is not None:
@@ -70,8 +73,8 @@ class DenseBucket(Bucket):
     def start(self, inputs: Inputs) -> None:
         self._unit, self.residuals = inputs.unit, {}
         sizes = [like.numel() for like in self.likes.values()]
-        buffer = next(iter(self.likes.values())).new_empty(sum(sizes))
-        parts = zip(self.likes.items(), buffer.split(sizes), strict=True)
+        buffer = self._new_buffer(sum(sizes))
+        parts = zip(self.likes.items(), buffer[: sum(sizes)].split(sizes), strict=True)
         self._slots = {name: part.view(like.shape) for (name, like), part in parts}
         share = inputs.weight / inputs.unit
         for name, slot in self._slots.items():
@@ -84,13 +87,35 @@ class DenseBucket(Bucket):
             if share and (residual := self._feedback.current(name)) is not None:
                 slot.add_(residual, alpha=share)
                 self.residuals[name] = None
-        self._transfer = self._channel.all_reduce(buffer, LABEL)
+        self._transfer = self._sum(buffer, inputs)
 
     def read(self, name: str, spare: Callable[[str], Tensor], weights: list[float], multiplier: float) -> Tensor:
         slot, factor = self._slots.pop(name), multiplier * self._unit / sum(weights)
         if not self.likes[name].is_contiguous():
             return torch.mul(slot, factor, out=spare(name))
         return slot if factor == 1 else slot.mul_(factor)
+
+    def _new_buffer(self, length: int) -> Tensor:
+        return next(iter(self.likes.values())).new_empty(length)
+
+    def _sum(self, buffer: Tensor, inputs: Inputs) -> InFlight:
+        return self._channel.all_reduce(buffer, LABEL)
+
+
+class UnsentBucket(Bucket):
+    """A worker that is alone has the mean already."""
+
+    def start(self, inputs: Inputs) -> None:
+        self._offers, self.residuals = inputs.offers, {}
+
+    def read(self, name: str, spare: Callable[[str], Tensor], weights: list[float], multiplier: float) -> Tensor:
+        (tensor, factor), out = self._offers.pop(name), spare(name)
+        if factor * multiplier != 1 or out.data_ptr() != tensor.data_ptr():
+            torch.mul(tensor, factor * multiplier, out=out)
+        if (residual := self._feedback.current(name)) is not None:
+            out.add_(residual, alpha=multiplier)
+            self.residuals[name] = None
+        return out
 
 
 class CompressedBucket(Bucket):

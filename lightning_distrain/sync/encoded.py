@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lightning_distrain.comm import wire
 from lightning_distrain.compression import Compressor, ErrorFeedback
-from lightning_distrain.compression.built_in import BuiltIn
+from lightning_distrain.compression.built_in import at_update
+from lightning_distrain.compression.feedback import take_payload
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.sync.buckets import LABEL, CompressedBucket, Inputs
 from lightning_distrain.sync.link import Link
@@ -43,20 +44,12 @@ class EncodedBucket(CompressedBucket):
 
     def _encode(self, inputs: Inputs) -> tuple[list[Tensor], Tensor]:
         """The payloads and the probe."""
-        if isinstance(self._compressor, BuiltIn):
-            self._compressor = self._compressor.at_update(inputs.update)
+        self._compressor = at_update(self._compressor, inputs.update)
         payloads, sums = [], []
         for name in self.likes:
             corrected = self._corrected(name, inputs)
             sums.append(corrected.sum())
-            payload = self._compressor.encode(corrected)
-            if not isinstance(payload, Tensor) or payload.dim() != 1:
-                raise ConfigurationError(f"{self._compressor!r}.encode must return a 1-D tensor.")
-            if payload.untyped_storage().data_ptr() == corrected.data_ptr():
-                payload = payload.clone()  # `tensor.to(dtype)` is the input itself if it has that dtype.
-            payloads.append(payload)
-            if inputs.weight:
-                self._compressor.add_decoded(payload, corrected, -1.0)
+            payloads.append(take_payload(self._compressor, corrected, subtract=bool(inputs.weight)))
         return payloads, torch.stack(sums).mul_(0).sum(0, keepdim=True)
 
     def _check_fixed(self, lengths: list[int]) -> None:

@@ -32,8 +32,13 @@ class Link:
     """A first round ends at a different moment on each worker, and backward must not wait for it. So second rounds
     have a channel of their own, where they keep the order of the first rounds, whenever they start."""
 
-    def __init__(self, courier: Courier, two_rounds: bool) -> None:
+    def __init__(self, courier: Courier, two_rounds: bool, through_owners: bool = False) -> None:
         self.courier = courier
+        self.through_owners = through_owners and courier.world_size > 1
+        """Whether each worker is the server of a shard, for any compressor or none."""
+        self.residual_shares = [1] * courier.job.placement.world_size
+        """For each worker of the job, for how many workers its residuals stand."""
+        self._lender = courier
         self.first = courier.open_channel()
         # Collectives of two communicators can deadlock a GPU, so there the one order is kept on one channel.
         self._in_lockstep = courier.backend != "gloo"
@@ -41,6 +46,10 @@ class Link:
         self.abandoned: list[InFlight] = []
         """From backward passes that raised. The channels are still in step only if every worker has as many."""
         self._waiting: deque[Relay] = deque()
+
+    @property
+    def residual_share(self) -> int:
+        return self.residual_shares[self.courier.job.placement.rank]
 
     @property
     def bytes_sent(self) -> int:
@@ -77,4 +86,4 @@ class Link:
 
     def close(self) -> None:
         for channel in dict.fromkeys([self.second, self.first]):
-            self.courier.close_channel(channel)
+            self._lender.close_channel(channel)

@@ -30,7 +30,9 @@ class LowRankBucket(CompressedBucket):
         second_sum, rights = self._factors(matrices, side=1)
         self._lefts, self._rights = lefts, rights
         for name, matrix in matrices.items():
-            torch.mm(guess(matrix, self._compressor.rank, self._feedback.warm_starts.get(name)), matrix.T, out=lefts[name])
+            torch.mm(
+                guess(matrix, self._compressor.rank, self._feedback.warm_starts.get(name)), matrix.T, out=lefts[name]
+            )
 
         def project() -> Transfer:
             for name, matrix in matrices.items():

@@ -8,11 +8,13 @@ from torch import Tensor
 from lightning_distrain.compression import Compressor, ErrorFeedback
 from lightning_distrain.compression.built_in import Packed
 from lightning_distrain.compression.powersgd import PowerSGDCompressor
-from lightning_distrain.sync.buckets import Bucket, DenseBucket
+from lightning_distrain.sync.buckets import Bucket, DenseBucket, UnsentBucket
 from lightning_distrain.sync.encoded import GatheredBucket, SummedBucket
+from lightning_distrain.sync.hierarchical import TieredBucket, TieredLink
 from lightning_distrain.sync.link import Link
 from lightning_distrain.sync.low_rank import LowRankBucket
 from lightning_distrain.sync.packed import DirectBucket
+from lightning_distrain.sync.parameter_server import DenseServerBucket, EncodedServerBucket
 from lightning_distrain.sync.sharded import ShardedBucket
 
 # Enough buckets that transfer starts early in backward, few enough that their latency does not count.
@@ -43,8 +45,15 @@ def plan_buckets(tensors: Mapping[str, Tensor], compressor: Compressor | None) -
 def make_bucket(
     likes: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback, compressor: Compressor | None
 ) -> Bucket:
+    if isinstance(link, TieredLink):
+        return TieredBucket(likes, link, make_bucket(likes, link.between, feedback, compressor))
     if compressor is None or not is_compressed(next(iter(likes.values())), compressor):
-        return DenseBucket(likes, link, feedback)
+        kind = UnsentBucket if link.first.size == 1 else DenseServerBucket if link.through_owners else DenseBucket
+        return kind(likes, link, feedback)
+    if link.through_owners:
+        if isinstance(compressor, Packed):
+            return ShardedBucket(likes, link, feedback, compressor)
+        return EncodedServerBucket(likes, link, feedback, compressor)
     if isinstance(compressor, PowerSGDCompressor):
         return LowRankBucket(likes, link, feedback, compressor)
     if isinstance(compressor, Packed):

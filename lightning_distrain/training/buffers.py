@@ -23,14 +23,8 @@ class Buffers:
         self._lengths: list[int] = []
 
     def watch(self, modules: list[nn.Module]) -> None:
-        owners = dict.fromkeys(owner for module in modules for owner in module.modules())
         changing = {self._places[index] for index in self._changing}
-        self._places = [
-            (owner, name)
-            for owner in owners
-            for name, buffer in owner.named_buffers(recurse=False)
-            if name not in owner._non_persistent_buffers_set and not buffer.is_sparse
-        ]
+        self._places = list(_places(modules).values())
         self._changing = [index for index, place in enumerate(self._places) if place in changing]
         self._constant = [index for index, place in enumerate(self._places) if place not in changing]
         self.take_copy()
@@ -68,3 +62,20 @@ class Buffers:
 
     def _constant_bytes(self) -> list[Tensor]:
         return [wire.as_bytes(self._buffer(index)).to(self._courier.device) for index in self._constant]
+
+
+def persistent_buffers(modules: list[nn.Module]) -> dict[str, Tensor]:
+    return {key: getattr(*place) for key, place in _places(modules).items()}
+
+
+def _places(modules: list[nn.Module]) -> dict[str, tuple[nn.Module, str]]:
+    owners: dict[nn.Module, str] = {}
+    for index, module in enumerate(modules):
+        for path, owner in module.named_modules():
+            owners.setdefault(owner, f"buffer{index}:{path}.".replace("_orig_mod.", "").replace(":.", ":"))
+    return {
+        prefix + name: (owner, name)
+        for owner, prefix in owners.items()
+        for name, buffer in owner.named_buffers(recurse=False)
+        if name not in owner._non_persistent_buffers_set and not buffer.is_sparse
+    }

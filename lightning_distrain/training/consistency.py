@@ -4,6 +4,7 @@ import itertools
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from lightning_distrain.config import DistributedConfig, compressor_for
 from lightning_distrain.errors import ConfigurationError, ReplicaError
 from lightning_distrain.log import log
 
+DRIFT_CHECK_INTERVAL = 100
 _CHUNK_BYTES = 64 << 20
 _ROUNDING_DRIFT = 1e-3
 _MAY_DIFFER = ("num_workers", "device_ids", "batch_size_per_worker", "timeouts")
@@ -50,15 +52,7 @@ def broadcast_module(courier: Courier, module: nn.Module) -> None:
 def broadcast_tensors(courier: Courier, label: str, tensors: Sequence[Tensor], source: int) -> None:
     if courier.world_size == 1:
         return
-    chunks: list[list[Tensor]] = []
-    size = _CHUNK_BYTES
-    for tensor in tensors:
-        if size + tensor.nbytes >= _CHUNK_BYTES:
-            chunks.append([])
-            size = 0
-        chunks[-1].append(tensor)
-        size += tensor.nbytes
-    for chunk in chunks:
+    for chunk in _chunks(tensors):
         flat = torch.cat([wire.as_bytes(tensor).to(courier.device) for tensor in chunk])
         courier.broadcast(label, flat, source)
         if courier.rank != source:
@@ -73,22 +67,19 @@ def check_drift(courier: Courier, parameters: Mapping[str, Tensor], updates: int
     if courier.world_size == 1 or not parameters:
         return
     label = "the comparison of weights"
-    sums = torch.stack([_checksum(parameter).to(courier.device) for parameter in parameters.values()]).tolist()
-    if len(set(courier.share(label, zlib.crc32(repr(sums).encode())))) == 1:
+    if not (drifted := _differing(courier, label, parameters)):
         return
-    columns = zip(*courier.share(label, sums), strict=True)
-    drifted = [name for name, column in zip(parameters, columns, strict=True) if len(set(column)) > 1]
     for name in drifted:
         own = parameters[name]
         first = courier.broadcast(label, own.detach().clone(), source=0)
         dtype = working_dtype(own.dtype)
         distance = float((own.to(dtype) - first.to(dtype)).norm() / first.to(dtype).norm().clamp_min(1e-12))
-        for rank, drift in enumerate(courier.share(label, distance)):
+        for rank, drift in zip(courier.ranks, courier.share(label, distance), strict=True):
             if not drift <= max(_ROUNDING_DRIFT, torch.finfo(own.dtype).eps):
                 raise ReplicaError(
                     f"The replicas have drifted apart: after {updates} update(s), {name} on worker {rank} differs "
-                    f"from worker 0's by {drift:.2g} of its norm. Something changes weights or gradients on some "
-                    "workers only.",
+                    f"from worker {courier.ranks[0]}'s by {drift:.2g} of its norm. Something changes weights or "
+                    "gradients on some workers only.",
                     on_all_workers=True,
                 )
         own.data.copy_(first)
@@ -96,9 +87,67 @@ def check_drift(courier: Courier, parameters: Mapping[str, Tensor], updates: int
         log.warning(f"{len(drifted)} parameter(s), first {drifted[0]}, differed slightly between workers. Made equal.")
 
 
+@torch.no_grad()
+def average_differing(courier: Courier, label: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Gives all workers the mean of each tensor that differs, or worker 0's integers. Returns the old values."""
+    before = {name: tensors[name].detach().clone() for name in _differing(courier, label, tensors)}
+    by_dtype: dict[torch.dtype, list[Tensor]] = {}
+    for name in before:
+        by_dtype.setdefault(tensors[name].dtype, []).append(tensors[name].data)
+    for dtype, alike in by_dtype.items():
+        if not (dtype.is_floating_point or dtype.is_complex):
+            broadcast_tensors(courier, label, alike, source=0)
+            continue
+        for chunk in _chunks(alike):
+            flat = torch.cat([tensor.reshape(-1).to(courier.device, working_dtype(dtype)) for tensor in chunk])
+            parts = courier.all_reduce(label, flat, "mean").split([tensor.numel() for tensor in chunk])
+            for tensor, part in zip(chunk, parts, strict=True):
+                tensor.copy_(part.view(tensor.shape))
+    return before
+
+
+def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    sums = list(map(_checksum, tensors.values()))
+    values = torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+    return dict(zip(tensors, values, strict=True))
+
+
+def raise_different_names(courier: Courier, trained: set[str]) -> NoReturn:
+    lists = courier.share("the comparison of the parameters in training", trained)
+    rank = next((rank for rank, names in enumerate(lists) if names != lists[0]), 0)
+    name = min(lists[0] ^ lists[rank], default="the order of the parameters")
+    raise ReplicaError(
+        f"Workers {courier.ranks[0]} and {courier.ranks[rank]} disagree on {name}: it is being trained on one and not "
+        "on the other. Freeze and unfreeze the same parameters on every worker.",
+        on_all_workers=True,
+    )
+
+
+def _differing(courier: Courier, label: str, tensors: Mapping[str, Tensor]) -> list[str]:
+    own = checksums(tensors)
+    if len(set(courier.share(label, zlib.crc32(repr(own).encode())))) == 1:
+        return []
+    by_worker = courier.share(label, own)
+    if any(list(sums) != list(own) for sums in by_worker):
+        raise_different_names(courier, set(own))
+    return [name for name in own if any(sums[name] != own[name] for sums in by_worker)]
+
+
+def _chunks(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    chunks: list[list[Tensor]] = []
+    size = _CHUNK_BYTES
+    for tensor in tensors:
+        if size + tensor.nbytes >= _CHUNK_BYTES:
+            chunks.append([])
+            size = 0
+        chunks[-1].append(tensor)
+        size += tensor.nbytes
+    return chunks
+
+
 def _checksum(tensor: Tensor) -> Tensor:
     data = wire.as_bytes(tensor)
-    word = torch.int32 if tensor.itemsize >= 4 else torch.int16
+    word = {1: torch.int8, 2: torch.int16}.get(tensor.itemsize, torch.int32)
     return data.view(word).sum(dtype=torch.int32) if len(data) else data.sum(dtype=torch.int32)
 
 

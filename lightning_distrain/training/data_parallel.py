@@ -12,6 +12,7 @@ from lightning_distrain.comm.executor import ParallelExecutor
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CheckpointError, ConfigurationError
 from lightning_distrain.patching import replace_method
+from lightning_distrain.sync.asynchronous.gate import Staleness
 from lightning_distrain.training import state, worker_state
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.worker_loader import WorkerLoader
@@ -72,6 +73,16 @@ class DistributedDataParallel(ReplicatedModule):
         """Whether the last ``optimizer.step()`` changed the weights. Step a scheduler only if it did."""
         return self._live.did_update
 
+    @property
+    def job_step(self) -> float:
+        """The first optimizer's updates so far. Asynchronous: their mean over the workers, to drive a scheduler by."""
+        return self._live.job_step
+
+    @property
+    def staleness(self) -> Staleness | None:
+        """Asynchronous: the ``mean``, ``max`` and ``limit`` of the job's pushes so far."""
+        return self._live.staleness
+
     def setup_optimizer(self, optimizer: AnyOptimizer, scaler: torch.amp.GradScaler | None = None) -> AnyOptimizer:
         """Returns ``optimizer``, whose ``step`` now accumulates, clips, scales the rate and commits residuals.
 
@@ -102,7 +113,7 @@ class DistributedDataParallel(ReplicatedModule):
         return {name: entry.grad for name, entry in self.module.named_parameters() if entry.grad is not None}
 
     def sync_parameters(self) -> None:
-        """Gives every worker the parameters and buffers of worker 0."""
+        """Gives every worker the parameters and buffers of worker 0; under local steps, the agreed ones."""
         self._live.sync_parameters()
 
     def training_state(self) -> dict[str, Any]:

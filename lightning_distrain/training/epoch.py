@@ -15,7 +15,7 @@ import torch
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.training import random_state
-from lightning_distrain.training.loader import batch_size_of_loader, is_indexed, length_of, shards_of
+from lightning_distrain.training.loader import batch_size_of_loader, has_exact_length, length_of, shards_of
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.weights import batch_size_of
 
@@ -44,6 +44,7 @@ class Epoch:
         self._batches: Iterator[Any] | None = None
         self._next: Any = _NOTHING
         self._last: Any = _NOTHING
+        self._occasion: str | None = None
         self._agreed_more: bool | None = None
         self._before_lookahead: dict[str, Any] | None = None
         self._random_at_start: dict[str, Any] | None = None
@@ -72,15 +73,13 @@ class Epoch:
             if lookahead and self._next is _NOTHING:
                 before = {"loader": self._loader_state(), "random": random_state.capture()}
                 self._before_lookahead = before if self.has_own_batch() else None
-            self._agreed_more = any(self._courier.share("the vote on the epoch's end", self.has_own_batch()))
+            self._agreed_more = self._vote()
         return self._agreed_more
 
     def draw(self) -> Any:
         if self.has_own_batch():
-            batch, self._next = self._next, _NOTHING
-            self._last = _copy_containers(batch)
+            batch = self._take()
             size = self._size_of(batch)
-            self._taken += 1
         else:
             # Which batch stands in differs after a resume, so what it draws at random must not count.
             replica = self._replica
@@ -88,7 +87,7 @@ class Epoch:
                 replica.courier.device
             )
             replica.random_to_save = self._random_before_stand_ins
-            batch, size = _copy_containers(self._stand_in()), 0
+            batch, size = copy_containers(self._stand_in()), 0
         self.position += 1
         self._agreed_more = self._before_lookahead = None
         self._replica.weights.note_batch(self, size)
@@ -126,7 +125,7 @@ class Epoch:
         same_workers = len(states) == self._courier.world_size
         state = states[self._courier.rank if same_workers else 0]
         if self._shards is not None and state["items"] is not None:
-            self._offset = state["items"]
+            self._offset = min(each["items"] for each in states)
             self.position = state["position"]
             if self._counted:
                 self.position = max(0, self._shards.steps() - self._shards.steps(self._offset))
@@ -161,6 +160,22 @@ class Epoch:
         if self._steps is not None and self._counted:
             self._steps += position - self.position
         self.position = self._first_position = position
+
+    def _vote(self) -> bool:
+        replica, has_batch = self._replica, self.has_own_batch()
+        if not replica.steps_alone:
+            return any(self._courier.share("the vote on the epoch's end", has_batch))
+        if replica.servers is not None:
+            return has_batch
+        self._occasion = self._occasion or replica.occasion("epoch")
+        board, seconds = self._courier.job.noticeboard, replica.config.timeouts.collective
+        return board.anyone_has(self._occasion, self.position, has_batch, seconds)
+
+    def _take(self) -> Any:
+        batch, self._next = self._next, _NOTHING
+        self._last = copy_containers(batch)
+        self._taken += 1
+        return batch
 
     def _fetch(self) -> Any:
         resumed, self._resumed = self._resumed, None
@@ -236,17 +251,12 @@ class Epoch:
         return self._last
 
 
-def has_exact_length(loader: object) -> bool:
-    """A stream's or a custom batch sampler's ``len`` may be an estimate."""
-    return is_indexed(loader) and (getattr(loader, "batch_sampler", None) is None or bool(batch_size_of_loader(loader)))
-
-
-def _copy_containers(batch: Any, depth: int = 3) -> Any:
+def copy_containers(batch: Any, depth: int = 3) -> Any:
     """A step may change its batch's containers, as with ``batch.pop("labels")``. The tensors are shared."""
     if depth and isinstance(batch, MutableMapping):
         twin = copy.copy(batch)
-        twin.update({key: _copy_containers(part, depth - 1) for key, part in batch.items()})
+        twin.update({key: copy_containers(part, depth - 1) for key, part in batch.items()})
         return twin
     if depth and type(batch) in (list, tuple):
-        return type(batch)(_copy_containers(part, depth - 1) for part in batch)
+        return type(batch)(copy_containers(part, depth - 1) for part in batch)
     return batch

@@ -1,13 +1,15 @@
 """The parameters of one optimizer on their way through a backward pass."""
 
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_distrain.errors import ReplicaError
+from lightning_distrain.compression import working_dtype
+from lightning_distrain.errors import CheckpointError, ReplicaError
 from lightning_distrain.sync.all_reduce import AllReduce, Exchange, Report
 from lightning_distrain.training.accumulation import LocalGradients
 
@@ -50,6 +52,8 @@ class Lane:
         self.exchange: Exchange | None = None
         self._pass = Pass(None)
         self.weight = 0.0
+        self.dense_bytes = 0
+        """Of all its gradients so far."""
 
     @property
     def is_due(self) -> bool:
@@ -91,16 +95,32 @@ class Lane:
         if not touched:
             report["untouched"] = True
         if self.optimizer is not None:
-            report["rates"] = zlib.crc32(repr(self.rates()).encode())
+            report["rates"] = self.rates_checksum()
         return report
 
     def rates(self) -> list[float | None]:
         groups = self.optimizer.param_groups if self.optimizer is not None else []
         return [None if group.get("lr") is None else float(group["lr"]) for group in groups]
 
+    def rates_checksum(self) -> int:
+        return zlib.crc32(repr(self.rates()).encode())
+
+    def placed(self, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Copies of a checkpoint's tensors, each beside its parameter and in at least float32."""
+        for name, tensor in saved.items():
+            if name not in self.parameters or self.parameters[name].shape != tensor.shape:
+                raise CheckpointError(
+                    f"The checkpoint has unsent gradients or changes for {name} {list(tensor.shape)}, "
+                    "but the optimizer has no such parameter."
+                )
+        return {
+            name: tensor.to(self.parameters[name].device, working_dtype(self.parameters[name].dtype), copy=True)
+            for name, tensor in saved.items()
+        }
+
     def check_all_used(self, reports: list[Report]) -> None:
         assert self.exchange is not None
-        for rank, report in enumerate(reports):
+        for rank, report in zip(self.sync.courier.ranks, reports, strict=True):
             missing = self.exchange.missing(report)
             if missing and report.get("weight"):
                 names = [name for name in self.active if name in missing]
@@ -108,7 +128,7 @@ class Lane:
                 raise ReplicaError(
                     f"Worker {rank} has no gradient for {', '.join(names[:5])}{more}, and find_unused_parameters is "
                     "false. Use or freeze them, or leave that option out.",
-                    on_all_workers=True,
+                    on_all_workers=self.sync.courier.is_whole_job,
                 )
 
     def end(self) -> None:
@@ -117,7 +137,9 @@ class Lane:
             self.local.end_local_pass(self.active, self._pass.weight, self._pass.factor)
             self.is_averaged &= not self.active or self._pass.weight is None
             return
-        self.local.end_exchanged_pass(self.active, exchange.read(self._spare))
+        means = exchange.read(self._spare)
+        self.dense_bytes += sum(mean.nbytes for mean in means.values() if not mean.is_sparse)
+        self.local.end_exchanged_pass(self.active, means)
         self.is_averaged = True
         if self.optimizer is None:
             self.local.close_window()

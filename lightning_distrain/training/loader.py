@@ -34,6 +34,11 @@ def is_indexed(loader: object) -> bool:
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
 
+def has_exact_length(loader: object) -> bool:
+    """A stream's or a custom batch sampler's ``len`` may be an estimate."""
+    return is_indexed(loader) and (getattr(loader, "batch_sampler", None) is None or bool(batch_size_of_loader(loader)))
+
+
 def altered(loader: DataLoader[Any], **attributes: object) -> DataLoader[Any]:
     """A copy, not a new instance: a subclass's constructor may take any arguments."""
     twin = copy.copy(loader)
@@ -64,8 +69,11 @@ def resized(loader: Any, batch_size: int | None) -> Any:
     return with_sampler(loader, loader.batch_sampler.sampler, batch_size)
 
 
-def sharded(loader: Any, courier: Courier, seed: int | None = None, by_batch: bool = False) -> Any:
-    """Streams, other iterables and loaders with a ``DistributedSampler`` are the user's to shard."""
+def sharded(loader: Any, courier: Courier, seed: int | None = None, by_batch: bool = False, whole: bool = False) -> Any:
+    """Streams, other iterables and loaders with a ``DistributedSampler`` are the user's to shard.
+
+    ``whole``: it has the length of one process's, and tickets will say which batches are this worker's.
+    """
     if not is_indexed(loader) or shards_of(loader) is not None:
         return loader
     batches = loader.batch_sampler
@@ -81,7 +89,8 @@ def sharded(loader: Any, courier: Courier, seed: int | None = None, by_batch: bo
         )
 
     def shards(source: Any, items_per_batch: int = 1, drop_last: bool = False) -> ShardSampler:
-        return ShardSampler(source, courier.rank, courier.world_size, proposals[0][0], items_per_batch, drop_last)
+        rank, size = (0, 1) if whole else (courier.rank, courier.world_size)
+        return ShardSampler(source, rank, size, proposals[0][0], items_per_batch, drop_last)
 
     if batches is None:
         return with_sampler(loader, shards(loader.sampler))

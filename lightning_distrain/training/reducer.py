@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from lightning_distrain.cluster.noticeboard import describe_places
+from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import ReplicaError
 from lightning_distrain.log import log
 from lightning_distrain.sync.all_reduce import Report
 from lightning_distrain.sync.buckets import LABEL
 from lightning_distrain.sync.link import Link
 from lightning_distrain.training.buffers import Buffers
+from lightning_distrain.training.consistency import raise_different_names
 from lightning_distrain.training.lane import Lane, Pass
 
 
@@ -22,7 +24,7 @@ class Reducer:
         self.requests: set[str] = set()
         """Added on any worker, as by a signal handler, they reach ``agreed`` on all at the same exchange."""
         self.agreed: set[str] = set()
-        self._link, self._courier, self._buffers = link, link.courier, buffers
+        self.relink(link, buffers, carries_requests=True)
         self._find_unused_parameters = find_unused_parameters
         self._lanes: list[Lane] = []
         self._exchanging: list[Lane] = []
@@ -35,6 +37,16 @@ class Reducer:
     @property
     def is_open(self) -> bool:
         return self._pass is not None
+
+    def relink(self, link: Link, buffers: Buffers, carries_requests: bool) -> None:
+        self._link, self._courier, self.buffers = link, link.courier, buffers
+        self._carries_requests = carries_requests
+        self.is_alone = link.courier.world_size == 1
+        """Then no transfer could overlap with backward, and it is faster to take all gradients at its end."""
+
+    def agree_on_requests(self, headers: list[dict[str, Any]]) -> None:
+        self.agreed.update(*(header.get("requests", ()) for header in headers))
+        self.requests -= self.agreed
 
     def begin(self, backward: Pass, lanes: list[Lane], exchanged: Callable[[Lane], bool]) -> None:
         self._pass, self._lanes, self.saw_gradient = backward, lanes, False
@@ -83,6 +95,9 @@ class Reducer:
 
     def _exchange(self, demanded: Collection[Lane]) -> list[Lane]:
         assert self._pass is not None
+        for lane in self._exchanging if self.is_alone else ():
+            for name, parameter in lane.active.items():
+                lane.offer(name, parameter.grad)
         headers = self._share_header(demanded)
         touched = []
         for index, lane in enumerate(self._exchanging):
@@ -104,21 +119,20 @@ class Reducer:
             lane.reference_rank = with_pass[0] if 0 < len(with_pass) < len(headers) else None
             if not self._find_unused_parameters:
                 lane.check_all_used(reports)
-            self._equalise_rates(lane, reports)
+            self.equalise_rates(lane, reports, self._courier)
         source = next((rank for rank, header in enumerate(headers) if not header.get("no_data")), 0)
-        self._buffers.synchronise([header.get("buffers", []) for header in headers], source)
-        self.agreed.update(*(header.get("requests", ()) for header in headers))
-        self.requests -= self.agreed
+        self.buffers.synchronise([header.get("buffers", []) for header in headers], source)
+        self.agree_on_requests(headers)
         return [lane for lane, _ in touched]
 
     def _share_header(self, demanded: Collection[Lane]) -> list[dict[str, Any]]:
         assert self._pass is not None
         header: dict[str, Any] = {
             "lanes": [lane.report(lane in demanded, self.starts_before_header) for lane in self._exchanging],
-            "buffers": self._buffers.newly_changed(),
+            "buffers": self.buffers.newly_changed(),
             "abandoned": len(self._link.abandoned),
             "no_data": not self._pass.weight,
-            "requests": sorted(self.requests),
+            "requests": sorted(self.requests) if self._carries_requests else [],
         }
         header = {key: value for key, value in header.items() if value}
         if self._pass.weight is not None:
@@ -135,8 +149,9 @@ class Reducer:
         counts = [header.get("abandoned", 0) for header in headers]
         if len(set(counts)) > 1:
             raise ReplicaError(
-                f"A backward pass raised on worker {counts.index(max(counts))} after some of its gradients had left, "
-                "and not at the same point on the others. Training cannot go on after that error is caught.",
+                f"A backward pass raised on worker {self._courier.ranks[counts.index(max(counts))]} after some of its "
+                "gradients had left, and not at the same point on the others. Training cannot go on after that error "
+                "is caught.",
                 on_all_workers=True,
             )
 
@@ -150,31 +165,25 @@ class Reducer:
                 for counts, header in zip(steps, headers, strict=True)
             ]
             raise ReplicaError(
-                f"The workers' backward passes do not belong together: {describe_places(places)}. Every worker must "
-                "call step. For a gradient that only one worker wants, use torch.autograd.grad.",
+                f"The workers' backward passes do not belong together: "
+                f"{describe_places(places, self._courier.ranks)}. Every worker must call step. "
+                "For a gradient that only one worker wants, use torch.autograd.grad.",
                 on_all_workers=True,
             )
 
     def _check_same_parameters(self, headers: list[dict[str, Any]]) -> None:
         trainable = [[report.get("names") for report in header["lanes"]] for header in headers]
         if any(names != trainable[0] for names in trainable):
-            lists = self._courier.share(LABEL, {name for lane in self._exchanging for name in lane.active})
-            rank = next((rank for rank, names in enumerate(lists) if names != lists[0]), 0)
-            name = min(lists[0] ^ lists[rank], default="the order of the parameters")
-            raise ReplicaError(
-                f"Workers 0 and {rank} disagree on {name}: it is being trained on one and not on the other. "
-                "Freeze and unfreeze the same parameters on every worker.",
-                on_all_workers=True,
-            )
+            raise_different_names(self._courier, {name for lane in self._exchanging for name in lane.active})
 
-    def _equalise_rates(self, lane: Lane, reports: list[Report]) -> None:
+    def equalise_rates(self, lane: Lane, reports: list[Report], courier: Courier) -> None:
         """A scheduler that is stepped with a metric of its own worker would pull the replicas apart."""
         if lane.optimizer is None or len({report["rates"] for report in reports}) == 1:
             return
-        rates = self._courier.share("the agreement on learning rates", lane.rates())[0]
+        rates = courier.share("the agreement on learning rates", lane.rates())[0]
         for group, rate in zip(lane.optimizer.param_groups, rates, strict=True):
             group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
-        if not self._warned_of_rates and self._courier.rank == 0:
+        if not self._warned_of_rates and courier.job.placement.rank == 0:
             log.warning(
                 "The workers' learning rates differ, so all take worker 0's. "
                 "Step schedulers on every worker, with metrics that are reduced over all of them."

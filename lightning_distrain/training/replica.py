@@ -3,6 +3,7 @@
 ``DistributedDataParallel`` and both strategies are thin faces on this.
 """
 
+import uuid
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,11 +19,15 @@ from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.patching import replace_method
 from lightning_distrain.sync.all_reduce import AllReduce
-from lightning_distrain.sync.link import Link
+from lightning_distrain.sync.asynchronous.gate import Staleness
+from lightning_distrain.sync.asynchronous.servers import Servers
+from lightning_distrain.sync.topology import connect
 from lightning_distrain.training import consistency, state, summary
 from lightning_distrain.training.buffers import Buffers
 from lightning_distrain.training.hooks import BackwardHooks, after_this_backward, inside_backward
 from lightning_distrain.training.lane import Lane, Pass
+from lightning_distrain.training.local import saved as saved_phase
+from lightning_distrain.training.local.phase import LocalPhase
 from lightning_distrain.training.reducer import Reducer
 from lightning_distrain.training.registry import ParameterRegistry
 from lightning_distrain.training.update import Update
@@ -48,11 +53,15 @@ class Replica:
         """For the summary."""
         self._micro_batches = micro_batches or self.accumulation
         consistency.check_same_settings(courier, config)
-        self._link = Link(courier, two_rounds=compressor_for(config) is not None)
-        self._buffers = Buffers(courier)
-        self.reducer = Reducer(self._link, self._buffers, config.find_unused_parameters)
+        self._name = courier.share("the start of a replica", uuid.uuid4().hex)[0]
+        self._occasions: Counter[str] = Counter()
+        self._link, team = connect(config, courier)
+        self.reducer = Reducer(self._link, Buffers(courier), config.find_unused_parameters)
         self._hooks = BackwardHooks(self._begin_from_hook, self._take_gradient)
         self._registry = ParameterRegistry(Lane(AllReduce(self._link), None), self._hooks)
+        self.local = None if team is None else LocalPhase(config, self._link, team, self.reducer, self._registry)
+        self.is_evaluating = False
+        """A loop over evaluation data is under way, so a forward pass does not mean that training goes on."""
         self._unsynchronised: Counter[nn.Module] = Counter()
         self._states_to_restore: dict[Update, dict[str, Any]] = {}
         self._patches: dict[Optimizer, ExitStack] = {}
@@ -65,24 +74,54 @@ class Replica:
 
     @property
     def raw_bytes(self) -> int:
-        """The gradient bytes that this worker would have sent without compression."""
-        return sum(lane.sync.raw_bytes for lane in self._registry.lanes)
+        """What this worker would have sent for its gradients in a plain all-reduce."""
+        workers = self.courier.world_size
+        return sum(lane.dense_bytes for lane in self._registry.lanes) * 2 * (workers - 1) // workers
 
     @property
     def sent_bytes(self) -> int:
-        return self._link.bytes_sent
+        return self._link.bytes_sent + (self.servers.bytes_sent if self.servers else 0)
+
+    @property
+    def servers(self) -> Servers | None:
+        """Only the asynchronous strategy has them."""
+        return None if self.local is None else self.local.servers
+
+    @property
+    def staleness(self) -> Staleness | None:
+        return None if self.servers is None else self.servers.staleness
+
+    @property
+    def steps_alone(self) -> bool:
+        return self.local is not None and self.local.is_on
+
+    @property
+    def job_step(self) -> float:
+        if self.servers is not None:
+            return self.servers.job_step
+        return next((update.updates for update in self.updates.values()), 0)
+
+    def occasion(self, kind: str) -> str:
+        """A new key in the job's store, the same on all workers that have asked for this kind as often."""
+        self._occasions[kind] += 1
+        return f"{self._name}/{kind}/{self._occasions[kind]}"
 
     def add_module(self, module: nn.Module) -> None:
         consistency.check_same_model(self.courier, module)
         consistency.broadcast_module(self.courier, module)
         self._registry.add_module(module)
-        self._buffers.watch(self.modules)
+        if self.local is not None:
+            self.local.add_module(module)
+            self.local.follow_counters()
+        self.reducer.buffers.watch(self.modules)
 
     def remove_module(self, module: nn.Module) -> None:
         """The optimizers that only served it go too."""
         for optimizer in self._registry.remove_module(module):
             self.remove_optimizer(optimizer)
-        self._buffers.watch(self.modules)
+        if self.local is not None:
+            self.local.remove_module(module)
+        self.reducer.buffers.watch(self.modules)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if getattr(optimizer, "_is_distrain_optimizer", False):
@@ -91,11 +130,16 @@ class Replica:
             )
         sync = AllReduce(self._link, compressor_for(self.config), self.config.compression_schedule)
         update = Update(Lane(sync, optimizer, self._micro_batches), self.config, self.courier, self._average)
-        self.updates[optimizer] = update
         self._registry.add_lane(update.lane)
+        if (local := self.local) is not None:
+            local.add_lane(update.lane)
+            local.follow_counters()
+            update.phase = local
+        self.updates[optimizer] = update
+        update.check_optimizer()
 
         def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            self.recover()
+            self._before_step()
             try:
                 return update.step(original, *args, **kwargs)
             finally:
@@ -116,13 +160,15 @@ class Replica:
             patches.callback(replace_method(optimizer, method.__name__, method))
 
     def remove_optimizer(self, optimizer: Optimizer) -> None:
+        if self.local is not None:
+            self.local.remove_lane(self.updates[optimizer].lane)
         self._patches.pop(optimizer).close()
         self._registry.remove_lane(self.updates.pop(optimizer).lane)
 
     def scaled_step(self, optimizer: Optimizer, step: Callable[[], Any], closure: Callable[[], Any] | None) -> Any:
         """Runs ``step``, which goes through a ``GradScaler`` or a precision plugin, unless the window goes on."""
         update = self.updates[optimizer]
-        self.recover()
+        self._before_step()
         try:
             if not update.lane.is_due:
                 return update.hold(closure)
@@ -134,7 +180,12 @@ class Replica:
 
     def whole_state(self, optimizer: Optimizer) -> dict[str, Any]:
         self.refresh()
-        return state.whole_state(self.updates[optimizer], self.courier)
+        self.show_agreed_weights()
+        update = self.updates[optimizer]
+        whole = state.whole_state(update, self.courier)
+        if self.local is not None and self.local.is_on:
+            whole["local_steps"] = saved_phase.save(self.local, update, self.config, self.scaler)
+        return whole
 
     def load_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         """The rest is restored by ``refresh``: in Fabric, the module that names the parameters may come later."""
@@ -148,12 +199,28 @@ class Replica:
         if newcomers := self._registry.refresh():
             consistency.broadcast_tensors(self.courier, "the broadcast of new parameters", newcomers, source=0)
         while self._states_to_restore:
-            state.restore(*self._states_to_restore.popitem(), self.config, self.courier)
+            self._restore(*self._states_to_restore.popitem())
+
+    def show_agreed_weights(self) -> None:
+        """Under local steps. They stay in the model until training goes on. Every worker must call it."""
+        if self.local is not None and not self._closed:
+            self.refresh()
+            self.local.show()
+
+    def use_own_weights(self) -> None:
+        """Training goes on."""
+        if self.local is not None:
+            if self._states_to_restore:
+                self.refresh()
+            self.local.hide()
 
     def sync_parameters(self) -> None:
+        if self.steps_alone:
+            self.show_agreed_weights()
+            return
         for module in self.modules:
             consistency.broadcast_module(self.courier, module)
-        self._buffers.take_copy()
+        self.reducer.buffers.take_copy()
 
     @contextmanager
     def no_sync(self, module: nn.Module) -> Iterator[None]:
@@ -172,6 +239,8 @@ class Replica:
     def before_forward(self, inputs: object) -> None:
         if not inside_backward():
             self.recover()
+            if not self.is_evaluating:
+                self.use_own_weights()
             self.weights.note_input(inputs)
             self.reducer.saw_forward = True
 
@@ -214,6 +283,21 @@ class Replica:
             self._link.close()
             for patches in self._patches.values():
                 patches.close()
+            if self.local is not None:
+                self.local.close()
+
+    def _restore(self, update: Update, saved: dict[str, Any]) -> None:
+        if self.local is not None:
+            self.local.follow_counters()
+        state.restore(update, saved, self.config, self.courier)
+        if self.local is not None:
+            saved_phase.restore(self.local, update, saved.get("local_steps"), self.config, self.scaler)
+
+    def _before_step(self) -> None:
+        self.recover()
+        if self.local is not None:
+            self.refresh()
+            self.local.before_step()
 
     def _note_step(self, update: Update) -> None:
         self.did_update = update.did_update
@@ -253,7 +337,9 @@ class Replica:
             self.reducer.abandon()
 
     def _take_gradient(self, parameter: Tensor) -> None:
-        if self.reducer.is_open and (place := self._registry.place_of(parameter)):
+        if self.reducer.is_alone:
+            self.reducer.saw_gradient = True
+        elif self.reducer.is_open and (place := self._registry.place_of(parameter)):
             self.reducer.take_gradient(*place, parameter)
 
     def _loss_scale(self) -> float:

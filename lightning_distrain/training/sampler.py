@@ -32,6 +32,8 @@ class ShardSampler(Sampler[Any]):
         """Items at the start of the epoch that were used before a resume."""
         self.stand_in = False
         """Yield the epoch's first batch: something to run on for a worker whose shard is empty."""
+        self.tickets: Iterable[int] | None = None
+        """Yield the batches of these numbers, which ascend, instead of a fixed share."""
 
     @property
     def sampler(self) -> "ShardSampler":
@@ -64,7 +66,19 @@ class ShardSampler(Sampler[Any]):
         order = self._order(self.epoch)
         if self.stand_in:
             return itertools.islice(order, self.items_per_batch)
+        if self.tickets is not None:
+            return self._pick(order, self.tickets)
         return self._deal(itertools.islice(order, self.offset, None))
+
+    def _pick(self, order: Iterator[Any], tickets: Iterable[int]) -> Iterator[Any]:
+        size, passed = self.items_per_batch, 0
+        for ticket in tickets:
+            skipped, passed = (ticket - passed) * size, ticket + 1
+            batch = list(itertools.islice(order, skipped, skipped + size))
+            if len(batch) == size or not self.drop_last:
+                yield from batch
+            if len(batch) < size:
+                return
 
     def _deal(self, order: Iterator[Any]) -> Iterator[Any]:
         while step := list(itertools.islice(order, self.items_per_step)):

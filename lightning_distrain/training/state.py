@@ -9,11 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from lightning_distrain.comm.courier import Courier
-from lightning_distrain.compression import build_compressor, describe_compressor, working_dtype
+from lightning_distrain.compression import build_compressor, describe_compressor
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CheckpointError
 from lightning_distrain.log import log
 from lightning_distrain.training.accumulation import add
+from lightning_distrain.training.residuals import own_residuals, restore_residuals
 from lightning_distrain.training.update import Update
 
 KEY = "distrain"
@@ -46,11 +47,11 @@ def replicated_state(update: Update) -> dict[str, Any]:
 def whole_state(update: Update, courier: Courier) -> dict[str, Any]:
     """Every worker must call it. Only worker 0's result has ``workers``."""
     lane = update.lane
-    own = {
-        "residuals": _copy(lane.sync.feedback.residuals),
+    own = own_residuals(lane.sync) | {
         "held": _copy(lane.local.held),
         "held_weight": lane.local.held_weight,
         "micro_batch": lane.micro_batch,
+        "rounding": [list(lane.sync.order), lane.sync.unit],
     }
     workers = courier.collect("the collection of residuals for a checkpoint", own)
     return replicated_state(update) | ({} if workers is None else {"workers": workers})
@@ -62,62 +63,35 @@ def restore(update: Update, state: Mapping[str, Any], config: DistributedConfig,
     wants_default = config.gradient_compression and config.compressor is None and config.compression_threshold is None
     if wants_default and "name" in (state["compressor"] or {}):
         compressor = build_compressor(state["compressor"])
-    if "workers" in state:
-        own = _own_share(state["workers"], courier.rank, courier.world_size)
-    else:
-        own = {"residuals": {}, "held": {}, "held_weight": 0.0, "micro_batch": 0}
-        if state["compressor"] is not None and courier.rank == 0:
-            log.warning("The optimizer's state was saved without the compression residuals, which start from zero.")
-    residuals, held = _placed(own["residuals"], lane.parameters), _placed(own["held"], lane.parameters)
+    workers = state.get("workers", [])
+    if not workers and state["compressor"] is not None and courier.rank == 0:
+        log.warning("The optimizer's state was saved without the compression residuals, which start from zero.")
+    own = _own_window(workers, courier.rank, courier.world_size)
+    held = lane.placed(own["held"])
 
     lane.close_window(applied=False)
-    lane.sync.restore(state["order"], state["total_weight"], compressor)
-    lane.sync.feedback.load(residuals, _fitting(state["warm_starts"], lane.parameters))
+    restore_residuals(lane.sync, workers, state["warm_starts"], lane)
+    # Under local steps these differ between teams.
+    order, total_weight = own.get("rounding", (state["order"], state["total_weight"]))
+    lane.sync.restore(order, total_weight, compressor)
     lane.local.held, lane.local.held_weight = held, own["held_weight"]
     lane.micro_batch = own["micro_batch"]
 
 
-def _own_share(workers: list[dict[str, Any]], rank: int, world_size: int) -> dict[str, Any]:
-    """On another number of workers, each takes the mean residual, and worker 0 takes the whole held sum."""
+def _own_window(workers: list[dict[str, Any]], rank: int, world_size: int) -> dict[str, Any]:
+    """On another number of workers, worker 0 takes the whole held sum."""
     if len(workers) == world_size:
         return workers[rank]
     holders = workers if rank == 0 else []
+    held: dict[str, Tensor] = {}
+    for name, tensor in (entry for worker in holders for entry in worker["held"].items()):
+        held[name] = add(held.get(name), tensor.clone())
     return {
-        "residuals": {name: total / len(workers) for name, total in _sum(workers, "residuals").items()},
-        "held": _sum(holders, "held"),
+        "held": held,
         "held_weight": sum(worker["held_weight"] for worker in holders),
-        "micro_batch": workers[0]["micro_batch"],
+        "micro_batch": workers[0]["micro_batch"] if workers else 0,
     }
-
-
-def _sum(workers: list[dict[str, Any]], part: str) -> dict[str, Tensor]:
-    totals: dict[str, Tensor] = {}
-    for worker in workers:
-        for name, tensor in worker[part].items():
-            totals[name] = add(totals.get(name), tensor.clone())
-    return totals
 
 
 def _copy(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-
-
-def _placed(tensors: Mapping[str, Tensor], parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    for name, tensor in tensors.items():
-        if name not in parameters or parameters[name].shape != tensor.shape:
-            raise CheckpointError(
-                f"The checkpoint has unsent gradients for {name} {list(tensor.shape)}, "
-                "but the optimizer has no such parameter."
-            )
-    return {
-        name: tensor.to(parameters[name].device, working_dtype(parameters[name].dtype), copy=True)
-        for name, tensor in tensors.items()
-    }
-
-
-def _fitting(warm_starts: Mapping[str, Tensor], parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        name: tensor.to(parameter.device, working_dtype(parameter.dtype), copy=True)
-        for name, tensor in warm_starts.items()
-        if (parameter := parameters.get(name)) is not None and tensor.shape[1] == parameter.shape[1:].numel()
-    }

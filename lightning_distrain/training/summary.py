@@ -1,7 +1,12 @@
 """At the start of training: are all options in force, and what do they come to?"""
 
 from lightning_distrain.comm.courier import Courier
-from lightning_distrain.config import DistributedConfig, compressor_for, rate_multiplier
+from lightning_distrain.config import (
+    DistributedConfig,
+    compressor_for,
+    rate_multiplier,
+    takes_local_steps,
+)
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.sync.plan import is_compressed
@@ -16,6 +21,8 @@ def check_options_apply(config: DistributedConfig, lanes: list[Lane], loader_bat
         "max_grad_norm": config.max_grad_norm is not None,
         "gradient_accumulation_steps": (config.gradient_accumulation_steps or 1) > 1,
         "gradient_compression": compressor_for(config) is not None,
+        "sync_frequency": (config.sync_frequency or 1) > 1,
+        "sync_strategy=asynchronous": config.sync_strategy == "asynchronous",
     }
     options = ", ".join(name for name, used in in_use.items() if used)
     *owned, spare = lanes
@@ -26,10 +33,14 @@ def check_options_apply(config: DistributedConfig, lanes: list[Lane], loader_bat
             on_all_workers=True,
         )
     left_out = [name for name, parameter in spare.parameters.items() if parameter.requires_grad]
-    if options and left_out and spare.sync.courier.rank == 0:
+    if options and left_out and spare.sync.courier.job.placement.rank == 0:
         log.warning(
             f"{len(left_out)} trainable parameter(s), first {left_out[0]}, are in no optimizer that was set up. "
-            f"Their gradients are averaged, but without {options}."
+            + (
+                "Under local steps, nothing keeps them equal if another optimizer steps them."
+                if takes_local_steps(config)
+                else f"Their gradients are averaged, but without {options}."
+            )
         )
     if config.batch_size_per_worker is not None and not loader_batch_sizes:
         raise ConfigurationError(
@@ -60,6 +71,8 @@ def describe(
     if config.max_grad_norm is not None:
         lines["clipping"] = f"to norm {config.max_grad_norm:g}"
 
+    lines |= _synchronisation(config, updates, workers, hosts)
+
     compressor = updates[0].lane.sync.compressor if updates else None
     lines["compression"] = "off" if compressor is None else f"{compressor!r} with error feedback"
     if compressor is not None:
@@ -72,3 +85,23 @@ def describe(
     if compressor is not None and workers == 1:
         lines["compression"] += " (one worker sends nothing, so it saves nothing)"
     return "\n".join(["distrain", *(f"  {name:<14}{text}" for name, text in lines.items())])
+
+
+def _synchronisation(config: DistributedConfig, updates: list[Update], workers: int, hosts: int) -> dict[str, str]:
+    lines, settings = {}, config.local_steps
+    if config.sync_strategy != "all_reduce":
+        lines["exchange"] = config.sync_strategy
+    if config.sync_strategy == "hierarchical" and hosts == 1:
+        lines["exchange"] += " (one host sends nothing to another, so it saves nothing)"
+    if config.sync_strategy == "asynchronous":
+        lines["exchange"] += f", at most {config.local_steps.staleness_limit(workers)} pushes stale"
+    if takes_local_steps(config):
+        replicas = hosts if config.sync_strategy == "hierarchical" else workers
+        scales = dict.fromkeys(f"{settings.rate_scale(update.optimizer, replicas):.3g}" for update in updates)
+        text = f"{config.sync_frequency or 1} for each exchange, at {' or '.join(scales)} x the rate, "
+        is_plain = (settings.outer_lr, settings.outer_momentum) == (1, 0)
+        text += "averaged" if is_plain else f"outer rate {settings.outer_lr:g}, momentum {settings.outer_momentum:g}"
+        text += f", in {settings.fragments} fragments" * (settings.fragments > 1)
+        text += f", merged {settings.overlap} step(s) later" * (settings.overlap > 0)
+        lines["local steps"] = text + f", after {settings.start} updates" * (settings.start > 0)
+    return lines

@@ -14,11 +14,10 @@ from lightning_distrain.compression import working_dtype
 from lightning_distrain.config import DistributedConfig, rate_multiplier
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
-from lightning_distrain.training.consistency import broadcast_tensors, check_drift
+from lightning_distrain.training.consistency import DRIFT_CHECK_INTERVAL, broadcast_tensors, check_drift
 from lightning_distrain.training.lane import Lane
+from lightning_distrain.training.local.phase import LocalPhase
 from lightning_distrain.training.registry import parameters_of
-
-DRIFT_CHECK_INTERVAL = 100
 
 
 class _StepRefused(Exception):
@@ -40,7 +39,7 @@ class Update:
         self._config, self._courier, self._average = config, courier, average
         self._own_rates: list[tuple[dict[str, Any], Any]] = []
         self._reached = False
-        self._check_optimizer()
+        self.phase: LocalPhase | None = None
 
     @property
     def updates(self) -> int:
@@ -54,7 +53,13 @@ class Update:
     def multiplier(self) -> float:
         """Of the next update."""
         warmup = min(1.0, (self.updates + 1) / max(1, self._config.warmup_steps))
-        return rate_multiplier(self._config, self._courier.world_size) * warmup
+        local = 1.0 if self.phase is None else self.phase.rate_scale(self.optimizer)
+        return rate_multiplier(self._config, self._courier.world_size) * warmup * local
+
+    @property
+    def _team(self) -> Courier:
+        """The workers that share this step's gradient."""
+        return self.lane.sync.courier
 
     @contextmanager
     def applied_rates(self) -> Iterator[None]:
@@ -123,9 +128,9 @@ class Update:
 
     @torch.no_grad()
     def _admit(self) -> bool:
-        """Whether there is a finite gradient to apply; if so, it is clipped. All workers answer alike."""
+        """Whether there is a finite gradient to apply; if so, it is clipped. The team answers alike."""
         self.ensure_averaged()
-        if self.lane.borrowed and (self.lane.micro_batches > 1 or self.lane.sync.compressor is not None):
+        if self.lane.borrowed and (self.lane.micro_batches > 1 or self.lane.sync.compresses):
             raise ConfigurationError(
                 f"{self.lane.borrowed[0]} is stepped by two optimizers, so its residual or accumulated gradient has no "
                 "one step to go with. Give it to one, or do without compression and accumulation.",
@@ -154,28 +159,33 @@ class Update:
         """A worker that skipped backward got its gradients only now, after the loop's own clipping has run."""
         label = "the step after a skipped backward pass"
         self.lane.reference_rank = None
-        if self._courier.share(label, self.lane.local.is_changed())[source]:
+        if self._team.share(label, self.lane.local.is_changed())[source]:
             values = [grad._values() if grad.is_sparse else grad for grad in gradients]
-            broadcast_tensors(self._courier, label, values, source)
+            broadcast_tensors(self._team, label, values, source)
 
     def _commit(self) -> None:
         self.lane.close_window(applied=True)
         self.updates += 1
         self.did_update = True
         if self.updates == 1 or self.updates % DRIFT_CHECK_INTERVAL == 0:
-            check_drift(self._courier, self.lane.parameters, self.updates)
+            check_drift(self._team, self.lane.parameters, self.updates)
+        if self.phase is not None:
+            self.phase.after_step(self.lane, applied=True)
 
     def _skip(self) -> None:
         self.lane.close_window(applied=False)
-        self.did_update = False
-        if not self.gradients():
-            return
-        self.skipped += 1
-        if self._courier.rank == 0 and (self.skipped <= 10 or self.skipped % 100 == 0):
-            log.warning(
-                f"All workers skip a step of {type(self.optimizer).__name__} after {self.updates} update(s): "
-                f"the gradient is not finite ({self.skipped} skipped so far)."
-            )
+        if self.gradients():
+            self.skipped += 1
+            if self._team.rank == 0 and (self.skipped <= 10 or self.skipped % 100 == 0):
+                who = "All workers skip" if self._team.is_whole_job else f"Worker {self._courier.rank} skips"
+                log.warning(
+                    f"{who} a step of {type(self.optimizer).__name__} after {self.updates} update(s): "
+                    f"the gradient is not finite ({self.skipped} skipped so far)."
+                )
+        self.did_update = self.phase is not None and self.phase.counts_skipped_steps
+        self.updates += self.did_update
+        if self.phase is not None:
+            self.phase.after_step(self.lane, applied=False)
 
     def _multiply_rates(self) -> None:
         if (multiplier := self.multiplier) != 1:
@@ -191,22 +201,22 @@ class Update:
     def _mean_loss(self, loss: Tensor | None) -> Tensor:
         """LBFGS decides from the loss how often to run the closure, so all workers need the same one."""
         weight = 0.0 if loss is None else self.lane.weight
-        pairs = self._courier.share(
+        pairs = self._team.share(
             "the mean of the loss", (weight, float(loss.detach()) if loss is not None and weight else 0.0)
         )
         total = sum(weight for weight, _ in pairs)
         return torch.tensor(sum(weight * value for weight, value in pairs) / (total or 1.0), dtype=torch.float64)
 
-    def _check_optimizer(self) -> None:
+    def check_optimizer(self) -> None:
         config, name = self._config, type(self.optimizer).__name__
-        changes_rate = config.lr_scaling != "none" or config.warmup_steps
+        changes_rate = config.lr_scaling != "none" or config.warmup_steps or config.local_steps.inner_lr_scale
         if changes_rate and None in self.lane.rates():
             raise ConfigurationError(
-                f"lr_scaling and warmup_steps multiply a parameter group's 'lr', but {name} has none.",
+                f"lr_scaling, warmup_steps and inner_lr_scale multiply a parameter group's 'lr', but {name} has none.",
                 on_all_workers=True,
             )
         accumulates = (config.gradient_accumulation_steps or 1) > 1
-        if isinstance(self.optimizer, LBFGS) and (self.lane.sync.compressor is not None or accumulates):
+        if isinstance(self.optimizer, LBFGS) and (self.lane.sync.compresses or accumulates):
             raise ConfigurationError(
                 "LBFGS needs the exact gradient each time that it runs its closure, "
                 "so it does not work with compression or gradient accumulation.",

@@ -7,9 +7,18 @@ import torch
 
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.training import state
-from lightning_distrain.training.epoch import Epoch, has_exact_length
-from lightning_distrain.training.loader import batch_size_of_loader, length_of, resized, sharded, shards_of
+from lightning_distrain.training.dealt_epoch import DealtEpoch, new_tickets
+from lightning_distrain.training.epoch import Epoch
+from lightning_distrain.training.loader import (
+    batch_size_of_loader,
+    has_exact_length,
+    length_of,
+    resized,
+    sharded,
+    shards_of,
+)
 from lightning_distrain.training.replica import Replica
+from lightning_distrain.training.tickets import Tickets
 
 _READS_AHEAD = (
     "This worker has run out of batches before the others, and the loop reads ahead of the batch that it trains on, "
@@ -41,6 +50,9 @@ class WorkerLoader:
         self._running: tuple[int, Epoch] | None = None
         self._is_between_epochs = True
         self._saved: dict[str, Any] | None = None
+        self._key = replica.occasion("loader")
+        self._tickets: Tickets | None = None
+        """Of a pass that was only looked at."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -53,7 +65,10 @@ class WorkerLoader:
 
     def __iter__(self) -> Iterator[Any]:
         replica, earlier, saved = self._replica, self._running, self._saved
-        number, epoch = self._running = self._begin_epoch()
+        is_training = self._is_about_to_train()
+        if not is_training and self._shards is not None:
+            replica.show_agreed_weights()
+        number, epoch = self._running = self._begin_epoch(is_training)
         was_between, self._is_between_epochs = self._is_between_epochs, False
         activity, finished, resumed = replica.activity, False, epoch.is_resumed
         at_last_draw, began_ahead = None, False
@@ -65,6 +80,9 @@ class WorkerLoader:
                 if (reads_ahead or began_ahead) and not epoch.has_own_batch():
                     raise ConfigurationError(_READS_AHEAD)
                 at_last_draw = replica.activity
+                replica.is_evaluating = not is_training and replica.activity == activity
+                if not replica.is_evaluating:
+                    replica.use_own_weights()
                 yield epoch.draw()
             finished = True
         except GeneratorExit:
@@ -72,13 +90,18 @@ class WorkerLoader:
                 # Only a look at a batch, which must not move the place that a checkpoint stores.
                 self._running, self._saved, self._next_number = earlier, saved, number
                 self._is_between_epochs = was_between
+                if isinstance(epoch, DealtEpoch):
+                    self._tickets = epoch.give_back()
                 raise
             if replica.activity > activity:
                 raise
         finally:
+            replica.is_evaluating = False
             epoch.close()
         self._is_between_epochs = finished
-        if replica.activity == activity and self._shards_are_uneven():
+        if isinstance(epoch, DealtEpoch) or replica.activity > activity or resumed:
+            replica.show_agreed_weights()
+        if replica.activity == activity and self._shards_are_uneven() and not isinstance(epoch, DealtEpoch):
             replica.courier.idle_until_all_are()
 
     def state_dict(self) -> dict[str, Any]:
@@ -97,9 +120,9 @@ class WorkerLoader:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         state.check_format(saved)
-        self._saved, self._running = saved, None
+        self._saved, self._running, self._tickets = saved, None, None
 
-    def _begin_epoch(self) -> tuple[int, Epoch]:
+    def _begin_epoch(self, is_training: bool) -> tuple[int, Epoch]:
         saved, self._saved = self._saved, None
         sampler = next((each for each in self._samplers() if isinstance(getattr(each, "epoch", None), int)), None)
         number = self._next_number
@@ -112,7 +135,13 @@ class WorkerLoader:
         if sampler is not None:
             sampler.set_epoch(number)
         self._number_seen, self._next_number = number, number + 1
-        epoch = Epoch(self._replica, self._loader, [self._loader])
+        if is_training and self._shards is not None and self._replica.servers is not None:
+            tickets, self._tickets = self._tickets, None
+            epoch: Epoch = DealtEpoch(
+                self._replica, self._loader, self._loader, tickets or new_tickets(self._replica, self._key), None
+            )
+        else:
+            epoch = Epoch(self._replica, self._loader, [self._loader])
         if saved is not None and saved["workers"] is not None:
             (epoch.follow if saved["between_epochs"] else epoch.resume)(saved["workers"])
         return number, epoch
@@ -130,8 +159,10 @@ class WorkerLoader:
         if epoch.has_own_batch():
             return True
         # A worker that starts with no batch has seen no backward pass to tell by.
-        about_to_train = torch.is_grad_enabled() and any(module.training for module in self._replica.modules)
-        return about_to_train and epoch.owes_first_step
+        return self._is_about_to_train() and epoch.owes_first_step
+
+    def _is_about_to_train(self) -> bool:
+        return torch.is_grad_enabled() and any(module.training for module in self._replica.modules)
 
     def _shards_are_uneven(self) -> bool:
         shards = self._shards
@@ -141,4 +172,6 @@ class WorkerLoader:
 
     def _others_may_be_waiting(self, epoch: Epoch) -> bool:
         """A loop that breaks in the last step has gone further than the workers that had no batch for it."""
+        if isinstance(epoch, DealtEpoch):
+            return False
         return length_of(self._loader) is not None and self._shards_are_uneven() and epoch.position >= len(self)

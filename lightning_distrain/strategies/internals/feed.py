@@ -5,10 +5,19 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
+from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.strategies.internals.loaders import adapt_setup, wants_sharding
 from lightning_distrain.strategies.internals.names import patch
-from lightning_distrain.training.epoch import Epoch, has_exact_length
-from lightning_distrain.training.loader import batch_size_of_loader, resized, sharded, shards_of
+from lightning_distrain.training.dealt_epoch import DealtEpoch, new_tickets
+from lightning_distrain.training.epoch import Epoch
+from lightning_distrain.training.loader import (
+    batch_size_of_loader,
+    has_exact_length,
+    length_of,
+    resized,
+    sharded,
+    shards_of,
+)
 from lightning_distrain.training.replica import Replica
 
 
@@ -73,14 +82,29 @@ class TrainingFeed:
     def _prepare(self, loader: Any) -> Any:
         loader = resized(loader, self._replica.config.batch_size_per_worker)
         self._replica.loader_batch_sizes.append(batch_size_of_loader(loader))
-        return sharded(loader, self._replica.courier, self._seed) if wants_sharding(self._trainer) else loader
+        if not wants_sharding(self._trainer):
+            return loader
+        return sharded(loader, self._replica.courier, self._seed, whole=self._replica.servers is not None)
+
+    def _new_epoch(self, loop: Any) -> Epoch:
+        replica, combined = self._replica, loop._combined_loader
+        loaders, is_finite = combined.flattened, math.isfinite(loop.max_batches)
+        if replica.servers is None:
+            exact = all(map(has_exact_length, loaders)) and is_finite
+            return Epoch(replica, _Batches(combined), loaders, loop.max_batches if exact else None)
+        if len(loaders) > 1 or shards_of(loaders[0]) is None or length_of(loaders[0]) is None:
+            raise ConfigurationError(
+                "sync_strategy=asynchronous deals the batches out itself, so Trainer needs one training DataLoader "
+                "with a length, over an indexed data set, and without a DistributedSampler. For a stream, use Fabric.",
+                on_all_workers=True,
+            )
+        tickets = new_tickets(replica, "tickets", self._trainer.accumulate_grad_batches)
+        return DealtEpoch(replica, _Batches(combined), loaders[0], tickets, loop.max_batches)
 
     def _start_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         loop = self._trainer.fit_loop
-        combined, progress = loop._combined_loader, loop.epoch_loop.batch_progress
-        loaders = combined.flattened
-        exact = all(map(has_exact_length, loaders)) and math.isfinite(loop.max_batches)
-        self._epoch = Epoch(self._replica, _Batches(combined), loaders, loop.max_batches if exact else None)
+        loaders, progress = loop._combined_loader.flattened, loop.epoch_loop.batch_progress
+        self._epoch = self._new_epoch(loop)
         if self._loaded is not None:
             self._resume(self._epoch, self._loaded, loaders)
             self._loaded = None

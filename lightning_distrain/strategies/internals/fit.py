@@ -1,7 +1,6 @@
 """Adapts the Trainer's fit loop: resuming, stopping on a signal, steps without a loss, and what monitors see."""
 
 import os
-import uuid
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -33,7 +32,9 @@ class Fit:
         self._trainer, self._collectives, self._undo = trainer, collectives, undo
         self._loaded: dict[str, Any] | None = None
         self._all_should_stop = False
-        self._name = replica.courier.share("the start of fit", uuid.uuid4().hex)[0]
+        self._name = replica.occasion("fit")
+        self._last_output: Any = None
+        self._was_training_before_checkpoint = False
 
         loop, signals = trainer.fit_loop.epoch_loop, trainer._signal_connector
         self._feed = TrainingFeed(trainer, replica, undo)
@@ -65,6 +66,22 @@ class Fit:
         if self._loaded is not None:
             worker_state.restore_random(self._loaded, replica.courier)
             self._loaded = None
+
+    @property
+    def passes_over_step(self) -> bool:
+        """Asynchronous: the batch is another worker's. It is run anyway until hooks have an output to be given."""
+        replica = self.replica
+        return replica.servers is not None and replica.weights.is_stand_in and self._last_output is not None
+
+    def before_checkpoint(self) -> None:
+        local = self.replica.local
+        self._was_training_before_checkpoint = self.running and local is not None and not local.agreed.is_shown
+        self.replica.show_agreed_weights()
+
+    def after_checkpoint(self) -> None:
+        """It may have been saved in the middle of a step."""
+        if self._was_training_before_checkpoint:
+            self.replica.use_own_weights()
 
     def no_loss(self) -> Tensor:
         """What Lightning gets when ``training_step`` returns None, so that this worker still joins the exchange."""
@@ -113,14 +130,20 @@ class Fit:
 
     def _run_step(self, original: Callable[..., Any], *args: Any) -> Any:
         try:
-            output = original(*args)
-            return {} if self.step_has_no_loss else output
+            passes_over, output = self.passes_over_step, original(*args)
+            if not passes_over:
+                output = {} if self.step_has_no_loss else output
+            if self.replica.servers is None:
+                return output
+            self._last_output = self._last_output if passes_over else output
+            return self._last_output
         finally:
             self.step_has_no_loss = False
 
     def _validate(self, original: Callable[[], Any]) -> Any:
         """Validation draws random numbers, and a resume may repeat or skip it. So training does not see its draws."""
         replica, earlier = self.replica, self.replica.random_to_save
+        replica.show_agreed_weights()
         with random_state.preserved(replica.courier.device) as before:
             replica.random_to_save = earlier or before
             try:
@@ -154,14 +177,21 @@ class Fit:
 
     def _end_epoch(self, original: Callable[[], None]) -> None:
         self._feed.end_epoch()
+        if self.replica.servers is not None:
+            self.replica.show_agreed_weights()  # All wait here anyway, and would go on from stale weights.
         self._logged.settle()
         original()
         self._agree_on_should_stop("epoch_end")
 
     def _leave_together(self, original: Callable[[], None]) -> None:
         """A worker may still be agreeing on ``should_stop`` in the store, which goes with worker 0."""
-        self.replica.courier.barrier("the end of fit")
+        replica = self.replica
+        replica.show_agreed_weights()
+        replica.courier.barrier("the end of fit")
         original()
+        replica.show_agreed_weights()  # A callback may have changed them, as by putting in its worker's average.
+        if (staleness := replica.staleness) is not None and replica.courier.rank == 0:
+            log.info(f"Staleness: {staleness.mean:.1f} pushes on average, {staleness.max} at most.")
 
     def _agree_on_should_stop(self, point: str) -> None:
         """If only some workers have set it, it is taken back and travels in the next exchange. So no step votes."""

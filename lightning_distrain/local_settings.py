@@ -1,0 +1,98 @@
+"""The settings of local steps, and of asynchronous training."""
+
+import math
+from dataclasses import dataclass, fields
+
+from torch.optim import Optimizer
+
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.parsing import as_number, parse_count, parse_positive
+
+_LARGEST_RATE_SCALE = 2.0
+_STALENESS_PER_WORKER = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalSteps:
+    """They apply with ``sync_frequency`` above 1, or the asynchronous strategy."""
+
+    inner_lr_scale: float | None = None
+    """Multiplies the rate of local steps. None: for Adam and its kin, the root of the number of replicas, up to 2."""
+
+    outer_lr: float = 1.0
+    """The outer optimizer's rate. 1, without momentum, is plain averaging."""
+
+    outer_momentum: float = 0.0
+    """Its Nesterov momentum."""
+
+    start: int = 0
+    """So many updates come first, with gradients averaged at every step."""
+
+    fragments: int = 1
+    """The model is exchanged in so many parts, which take turns within the period."""
+
+    overlap: int = 0
+    """So many steps go on while an exchange travels."""
+
+    max_staleness: int | None = None
+    """Asynchronous: how many pushes of others may come between two of one worker. None: 8 for each other worker."""
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            name, value = f"local_steps.{setting.name}", getattr(self, setting.name)
+            if value is None and setting.default is None:
+                continue
+            if setting.name in ("inner_lr_scale", "outer_lr"):
+                value = parse_positive(name, value)
+            elif setting.name == "outer_momentum":
+                value = _parse_momentum(name, value)
+            else:
+                value = parse_count(name, value, minimum=int(setting.name == "fragments"))
+            object.__setattr__(self, setting.name, value)
+
+    def rate_scale(self, optimizer: Optimizer, replicas: int) -> float:
+        """Adam divides by the gradient's size, which is mostly noise. One replica's gradient is noisier than the mean
+        of n by the root of n, so its steps are that much shorter than synchronous ones."""
+        if self.inner_lr_scale is not None:
+            return self.inner_lr_scale
+        groups = optimizer.param_groups
+        normalises = all(group.get("lr") is not None and {"eps", "betas"} & group.keys() for group in groups)
+        return min(math.sqrt(replicas), _LARGEST_RATE_SCALE) if normalises else 1.0
+
+    def staleness_limit(self, workers: int) -> int:
+        if self.max_staleness is None:
+            return _STALENESS_PER_WORKER * (workers - 1)
+        if self.max_staleness < workers - 1:
+            raise ConfigurationError(
+                f"local_steps.max_staleness={self.max_staleness} cannot be kept: when {workers} workers only take "
+                f"turns, each push is already {workers - 1} behind.",
+                on_all_workers=True,
+            )
+        return self.max_staleness
+
+    def check(self, sync_strategy: str, period: int) -> None:
+        given = [setting.name for setting in fields(self) if getattr(self, setting.name) != setting.default]
+        is_asynchronous = sync_strategy == "asynchronous"
+        for name in given:
+            if name == "max_staleness" and not is_asynchronous:
+                cause = "only sync_strategy=asynchronous has stale weights"
+            elif name in ("start", "fragments") and is_asynchronous:
+                cause = "asynchronous workers have no steps in common"
+            elif period == 1 and not is_asynchronous:
+                cause = "there are no local steps. Set sync_frequency above 1"
+            else:
+                continue
+            raise ConfigurationError(f"local_steps.{name}={getattr(self, name)} cannot take effect: {cause}.")
+        if self.fragments * max(1, self.overlap) > period:
+            raise ConfigurationError(
+                f"local_steps.fragments={self.fragments} and local_steps.overlap={self.overlap} need a sync_frequency "
+                f"of {self.fragments * max(1, self.overlap)} or more, not {period}: "
+                "one fragment must arrive before the next leaves."
+            )
+
+
+def _parse_momentum(name: str, value: object) -> float:
+    number = as_number(value)
+    if number is None or not 0 <= number < 1:
+        raise ConfigurationError(f"{name} must be a number from 0 to below 1, got {value!r}.")
+    return number

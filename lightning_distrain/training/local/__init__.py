@@ -1,0 +1,1 @@
+"""Local steps: workers step alone, and exchange the changes of their weights."""

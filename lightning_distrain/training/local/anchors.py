@@ -1,0 +1,70 @@
+"""The weights that the workers last agreed on, from which their changes are measured."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+
+from lightning_distrain.compression import working_dtype
+
+
+class Anchors(dict[str, Tensor]):
+    """By parameter name, in at least float32. A parameter gets one just before its first local step."""
+
+    def take(self, parameters: Mapping[str, Tensor]) -> None:
+        for name, parameter in parameters.items():
+            if name not in self and parameter.requires_grad:
+                dtype = working_dtype(parameter.dtype)
+                self[name] = parameter.data.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def drop(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.pop(name, None)
+
+    def change(self, name: str, parameter: Tensor) -> Tensor:
+        """What a low-precision parameter has lost of its anchor by rounding is no change."""
+        anchor = self[name]
+        start = anchor if anchor.dtype == parameter.dtype else anchor.to(parameter.dtype).to(anchor.dtype)
+        return torch.sub(parameter.data, start, out=torch.empty_like(anchor))
+
+    def move(self, name: str, parameter: Tensor, step: Tensor, sent: Tensor | None) -> None:
+        """Puts ``step`` in the place of the change that was ``sent``, and keeps what the worker has done since.
+
+        ``sent`` None: it has done nothing since.
+        """
+        anchor = self[name]
+        if sent is None:
+            parameter.data.copy_(anchor.add_(step))
+        elif anchor.dtype == parameter.dtype:
+            anchor.add_(step)
+            parameter.data.add_(step).sub_(sent)
+        else:
+            since = self.change(name, parameter).sub_(sent)
+            parameter.data.copy_(since.add_(anchor.add_(step)))
+
+
+def are_finite(tensors: Iterable[Tensor]) -> bool:
+    sums = [tensor.sum().abs() for tensor in tensors]
+    return not sums or bool(torch.stack(sums).isfinite().all())
+
+
+# Not in the hook itself, which is copied and pickled with the module.
+_listeners: "weakref.WeakKeyDictionary[nn.Module, Callable[[], None]]" = weakref.WeakKeyDictionary()
+
+
+def watch_loading(module: nn.Module, listener: Callable[[], None]) -> ExitStack:
+    """Weights that are loaded in mid-run are no step, which the outer optimizer should extend or compress."""
+    undo = ExitStack()
+    for part in module.modules():
+        if next(part.parameters(recurse=False), None) is not None:
+            _listeners[part] = listener
+            undo.callback(_listeners.pop, part, None)
+            undo.callback(part.register_load_state_dict_post_hook(_tell_listener).remove)
+    return undo
+
+
+def _tell_listener(module: nn.Module, _: object) -> None:
+    if (listener := _listeners.get(module)) is not None:
+        listener()

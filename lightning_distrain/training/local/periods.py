@@ -1,0 +1,183 @@
+"""Every ``sync_frequency`` steps, all workers exchange their weight changes. Streamed, fragments take turns
+(Douillard et al., arXiv 2501.18512)."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_distrain.config import DistributedConfig
+from lightning_distrain.sync.all_reduce import AllReduce
+from lightning_distrain.sync.outer import OuterRule
+from lightning_distrain.sync.round import Round, inputs_of
+from lightning_distrain.training import consistency
+from lightning_distrain.training.lane import Lane
+from lightning_distrain.training.local.anchors import Anchors
+from lightning_distrain.training.local.route import Route
+from lightning_distrain.training.reducer import Reducer
+
+
+@dataclass
+class _Flight:
+    """One fragment, from when it leaves until it is merged."""
+
+    due: int
+    ends_period: bool
+    sent: dict[str, Tensor]
+    means: dict[str, Tensor] = field(default_factory=dict)
+    starts_afresh: bool = False
+
+
+class Periods(Route):
+    """A step counts on every worker, also on one that skipped it, so all reach each exchange together."""
+
+    def __init__(
+        self,
+        lane: Lane,
+        sync: AllReduce,
+        anchors: Anchors,
+        config: DistributedConfig,
+        reducer: Reducer,
+        buffers: Callable[[], dict[str, Tensor]],
+    ) -> None:
+        super().__init__(lane, sync, anchors, config)
+        self._courier, self._reducer, self._buffers = sync.courier, reducer, buffers
+        self._rule = OuterRule(config.local_steps.outer_lr, config.local_steps.outer_momentum)
+        count = config.local_steps.fragments
+        self._leaving = {(index + 1) * self._period // count % self._period: index for index in range(count)}
+        self._weights = [0.0] * count
+        """For each fragment, of the steps since it last left."""
+        self._velocities: dict[str, Tensor] = {}
+        self._names: list[str] = []
+        self._fragments: list[list[str]] = []
+        self._wants_fresh_start = False
+        self._flight: _Flight | None = None
+        self._land: Callable[[], None] | None = None
+
+    @torch.no_grad()
+    def after_step(self, applied: bool) -> None:
+        self.steps += 1
+        if applied:
+            self._weights = [weight + self.lane.weight for weight in self._weights]
+        self.sync.link.poll()
+        if self._flight is not None and self._flight.due <= self.steps:
+            self._merge(self._flight)
+        if (fragment := self._leaving.get(self.steps % self._period)) is not None:
+            flight = self._send(fragment)
+            if not self._overlap:
+                self._merge(flight)
+
+    @torch.no_grad()
+    def settle(self) -> None:
+        """The fragment is still merged only when it is due."""
+        land, self._land = self._land, None
+        if land is not None:
+            land()
+
+    def note_replaced_weights(self) -> None:
+        self._wants_fresh_start = True
+
+    def outer_state(self) -> dict[str, Any]:
+        flight = self._flight
+        return {
+            "steps": self.steps,
+            "anchors": _on_cpu({name: self._anchors[name] for name in self.parameters}),
+            "velocities": _on_cpu(self._velocities),
+            "flight": flight and vars(flight) | {"sent": {}, "means": _on_cpu(flight.means)},
+        }
+
+    def own_state(self) -> dict[str, Any]:
+        sent = _on_cpu(self._flight.sent) if self._flight else {}
+        return {"weights": list(self._weights), "sent": sent, "wants_fresh_start": self._wants_fresh_start}
+
+    def restore(self, outer: dict[str, Any], own: dict[str, Any] | None) -> None:
+        self.steps, self._velocities = outer["steps"], self.lane.placed(outer["velocities"])
+        self._weights, self._wants_fresh_start, self._flight = [0.0] * len(self._weights), False, None
+        if own is not None:
+            self._anchors.update(self.lane.placed(outer["anchors"]))
+            self._weights, self._wants_fresh_start = list(own["weights"]), own["wants_fresh_start"]
+            if (flight := outer["flight"]) is not None:
+                tensors = {"sent": self.lane.placed(own["sent"]), "means": self.lane.placed(flight["means"])}
+                self._flight = _Flight(**(flight | tensors))
+
+    def _send(self, fragment: int) -> _Flight:
+        all_parameters = self.parameters
+        is_new = list(all_parameters) != self._names
+        if is_new:
+            self._names, self._fragments = list(all_parameters), _cut(all_parameters, len(self._weights))
+        parameters = {name: all_parameters[name] for name in self._fragments[fragment]}
+        likes = {name: self._anchors[name] for name in parameters}
+        changes, are_usable = self._changes(parameters)
+        weight, self._weights[fragment] = self._weights[fragment] * are_usable, 0.0
+        number = (self.steps - 1) // self._period
+        checks_drift = number % max(1, consistency.DRIFT_CHECK_INTERVAL // self._period) == 0
+        header = {
+            "names": zlib.crc32("\0".join(self._names).encode()),
+            "weight": weight,
+            "anchors": zlib.crc32(repr(consistency.checksums(likes)).encode()) if checks_drift else 0,
+            "rates": self.lane.rates_checksum(),
+            # Momentum and residuals would go on moving a parameter that has been frozen.
+            "afresh": self._wants_fresh_start or not all(each.requires_grad for each in all_parameters.values()),
+            "requests": sorted(self._reducer.requests),
+        }
+        arrival = self._courier.start_sharing(f"the exchange of weight changes after local step {self.steps}", header)
+
+        @cache
+        def headers() -> list[dict[str, Any]]:
+            received = arrival()
+            if len({each["names"] for each in received}) > 1:
+                consistency.raise_different_names(self._courier, set(self._names))
+            return received
+
+        if is_new or not self._overlap:
+            headers()  # A backend can crash on buckets that do not correspond.
+        self.sync.updates = self.lane.sync.updates - 1
+        transfer = Round(self.sync, likes, inputs_of(changes, weight, number))
+        flight = self._flight = _Flight(self.steps + self._overlap, fragment == len(self._weights) - 1, changes)
+        self._land = lambda: self._receive(flight, transfer, headers())
+        return flight
+
+    def _receive(self, flight: _Flight, transfer: Round, headers: list[dict[str, Any]]) -> None:
+        flight.means = transfer.finish([header["weight"] for header in headers])
+        flight.starts_afresh = any(header["afresh"] for header in headers)
+        self.sync.feedback.commit()
+        self._reducer.agree_on_requests(headers)
+        self._reducer.equalise_rates(self.lane, headers, self._courier)
+        if not flight.starts_afresh and len({header["anchors"] for header in headers}) > 1:
+            anchors = {name: self._anchors[name] for name in flight.sent}
+            consistency.check_drift(self._courier, anchors, self.lane.sync.updates)
+
+    def _merge(self, flight: _Flight) -> None:
+        self.settle()
+        self._flight, parameters = None, self.parameters
+        if flight.starts_afresh:
+            consistency.average_differing(self._courier, "the averaging of replaced weights", parameters)
+            self._anchors.drop(parameters)
+            self.sync.feedback.load({}, {})
+            self._velocities, self._wants_fresh_start, self._weights = {}, False, [0.0] * len(self._weights)
+        for name in flight.means.keys() & parameters.keys() if not flight.starts_afresh else ():
+            step, velocity = self._rule.step(flight.means[name], self._velocities.pop(name, None))
+            if velocity is not None:
+                self._velocities[name] = velocity
+            self._anchors.move(name, parameters[name], step, flight.sent[name] if self._overlap else None)
+        if flight.ends_period and (buffers := self._buffers()):
+            consistency.average_differing(self._courier, "the averaging of buffers", buffers)
+
+
+def _cut(parameters: Mapping[str, Tensor], count: int) -> list[list[str]]:
+    """Fragments of whole tensors, as equal in size as that allows."""
+    fragments: list[list[str]] = [[] for _ in range(count)]
+    sizes = [0] * count
+    for name in sorted(parameters, key=lambda name: -parameters[name].numel()):
+        smallest = sizes.index(min(sizes))
+        fragments[smallest].append(name)
+        sizes[smallest] += parameters[name].numel()
+    return fragments
+
+
+def _on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}

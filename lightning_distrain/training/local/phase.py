@@ -1,0 +1,159 @@
+"""The part of a run in which gradients stay within a worker, or within a host, and weight changes travel instead."""
+
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_distrain.comm.courier import Courier
+from lightning_distrain.config import DistributedConfig, compressor_for
+from lightning_distrain.sync.all_reduce import AllReduce
+from lightning_distrain.sync.asynchronous.servers import Servers
+from lightning_distrain.sync.link import Link
+from lightning_distrain.sync.outer import OuterRule
+from lightning_distrain.training.buffers import Buffers, persistent_buffers
+from lightning_distrain.training.lane import Lane
+from lightning_distrain.training.local.agreed import AgreedWeights
+from lightning_distrain.training.local.anchors import Anchors, watch_loading
+from lightning_distrain.training.local.periods import Periods
+from lightning_distrain.training.local.pushes import Pushes
+from lightning_distrain.training.local.route import Route
+from lightning_distrain.training.reducer import Reducer
+from lightning_distrain.training.registry import ParameterRegistry
+
+
+class LocalPhase:
+    """In it, the lanes and the reducer work as ever, but among this worker's *team*: itself, or its host."""
+
+    def __init__(
+        self, config: DistributedConfig, link: Link, team: Courier, reducer: Reducer, registry: ParameterRegistry
+    ) -> None:
+        self.is_on = False
+        self.routes: dict[Lane, Route] = {}
+        self.anchors = Anchors()
+        self.agreed = AgreedWeights(link.courier, self._tensors)
+        self.team = team
+        self.servers: Servers | None = None
+        if config.sync_strategy == "asynchronous":
+            self.servers = Servers(
+                link.courier, config, OuterRule(config.local_steps.outer_lr, config.local_steps.outer_momentum)
+            )
+        self._config, self._reducer, self._registry = config, reducer, registry
+        self._job_link, self._team_link = link, Link(team, two_rounds=False)
+        self._watches: dict[nn.Module, ExitStack] = {}
+
+    @property
+    def counts_skipped_steps(self) -> bool:
+        """One worker may skip a step alone, and its counters and schedulers must not fall behind the others'."""
+        return self.is_on and self.servers is None
+
+    def rate_scale(self, optimizer: Optimizer) -> float:
+        return self._config.local_steps.rate_scale(optimizer, len(self.team.teams)) if self.is_on else 1.0
+
+    def add_module(self, module: nn.Module) -> None:
+        if module not in self._watches:
+            self._watches[module] = watch_loading(module, self._note_loading)
+
+    def remove_module(self, module: nn.Module) -> None:
+        self._watches.pop(module).close()
+
+    def add_lane(self, lane: Lane) -> None:
+        config = self._config
+        sync = AllReduce(self._job_link, compressor_for(config), config.compression_schedule)
+        if self.servers is None:
+            self.routes[lane] = Periods(lane, sync, self.anchors, config, self._reducer, self._buffers)
+        else:
+            self.routes[lane] = pushes = Pushes(lane, sync, self.anchors, config, self.servers)
+            pushes.counts_for_job = len(self.routes) == 1
+
+    def remove_lane(self, lane: Lane) -> None:
+        """Every worker must call it. The agreed values of its parameters stay."""
+        self.show()
+        self.agreed.forget(lane.parameters)
+        self.anchors.drop(lane.parameters)
+        del self.routes[lane]
+
+    def follow_counters(self) -> None:
+        """It begins when an optimizer has applied ``local_steps.start`` updates."""
+        lanes = self._registry.lanes
+        is_on = max(lane.sync.updates for lane in lanes) >= self._config.local_steps.start
+        link = self._team_link if is_on else self._job_link
+        for lane in lanes:
+            lane.sync.relink(link, compresses=not is_on)
+        if is_on != self.is_on:
+            self.is_on = is_on
+            self._reducer.relink(link, Buffers(link.courier), carries_requests=not is_on)
+            self._reducer.buffers.watch(self._registry.modules)
+
+    def before_step(self) -> None:
+        self.hide()
+        for lane in self.routes if self.is_on else ():
+            self.anchors.take(lane.parameters)
+
+    def after_step(self, lane: Lane, applied: bool) -> None:
+        if self.is_on:
+            self.routes[lane].after_step(applied)
+        else:
+            self.follow_counters()
+
+    def show(self) -> None:
+        """Puts the agreed weights in the model, until training goes on. Every worker must call it."""
+        if not self.is_on:
+            return
+        if not self.agreed.is_shown:
+            # Before this worker rests in a collective, so that its last push is within the bound on staleness.
+            self._settle()
+        if self.agreed.is_shown_everywhere():
+            return
+        self.hide()
+        self._settle()
+        if self.servers is not None:
+            self._pull_all(self.servers)
+        self.agreed.show()
+        if self.servers is not None:
+            self.agreed.own.clear()
+            self.anchors.clear()
+
+    def hide(self) -> None:
+        """Training goes on."""
+        edited = self.agreed.hide()
+        for route in self.routes.values() if edited else ():
+            if not edited.isdisjoint(route.parameters):
+                route.note_replaced_weights()
+
+    def close(self) -> None:
+        for module in list(self._watches):
+            self.remove_module(module)
+        self._team_link.close()
+        if self.servers is not None:
+            self.servers.close()
+
+    def _settle(self) -> None:
+        for route in self.routes.values():
+            route.settle()
+
+    def _note_loading(self) -> None:
+        """While the agreed weights are shown, checksums tell whether the loaded ones are any different."""
+        for route in self.routes.values() if not self.agreed.is_shown else ():
+            if route.parameters:
+                route.note_replaced_weights()
+
+    @torch.no_grad()
+    def _pull_all(self, servers: Servers) -> None:
+        """Also for parameters that only others have stepped."""
+        parameters = self._parameters()
+        self.anchors.take(parameters)
+        for name, step in servers.pull(self.anchors).items():
+            if name in parameters:
+                self.anchors.move(name, parameters[name], step, sent=torch.zeros_like(step))
+
+    def _parameters(self) -> dict[str, Tensor]:
+        named = (entry for lane in self._registry.lanes for entry in lane.parameters.items())
+        return {name: parameter for name, parameter in named if parameter.requires_grad or name in self.anchors}
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return persistent_buffers(self._registry.modules)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {**self._parameters(), **self._buffers()}

@@ -1,0 +1,86 @@
+"""What a checkpoint stores of the local phase for one optimizer, beside the agreed weights."""
+
+from typing import Any
+
+import torch
+
+from lightning_distrain.config import DistributedConfig
+from lightning_distrain.errors import CheckpointError
+from lightning_distrain.training.lane import Lane
+from lightning_distrain.training.local.phase import LocalPhase
+from lightning_distrain.training.residuals import own_residuals, restore_residuals
+from lightning_distrain.training.update import Update
+
+
+def save(phase: LocalPhase, update: Update, config: DistributedConfig, scaler: Any) -> dict[str, Any]:
+    """While the agreed weights are shown. Every worker must call it; only worker 0's result is whole."""
+    route, optimizer, agreed = phase.routes[update.lane], update.optimizer, phase.agreed
+    names = _names_of(phase, update.lane)
+    own = route.own_state() | own_residuals(route.sync)
+    own |= {
+        "values": {name: tensor.cpu() for name, tensor in agreed.own.items() if name in names},
+        "optimizer": {
+            key: part for key, part in type(optimizer).state_dict(optimizer).items() if key != "param_groups"
+        },
+        "scaler": None if scaler is None else scaler.state_dict(),
+        "updates": update.updates,
+        "skipped": update.skipped,
+    }
+    outer = route.outer_state()
+    try:
+        workers = route.sync.courier.collect("the collection of the local steps' state for a checkpoint", own)
+    except TypeError as error:
+        raise CheckpointError(
+            f"Under local steps, each worker's state of {type(optimizer).__name__} is saved, but {error}."
+        ) from None
+    return outer | {
+        "layout": _layout(phase, config),
+        "checksums": {name: checksum for name, checksum in agreed.sums.items() if name in names},
+        "warm_starts": {name: tensor.to("cpu", copy=True) for name, tensor in route.sync.feedback.warm_starts.items()},
+        "workers": workers or [],
+    }
+
+
+@torch.no_grad()
+def restore(
+    phase: LocalPhase, update: Update, saved: dict[str, Any] | None, config: DistributedConfig, scaler: Any
+) -> None:
+    """``saved`` None: the checkpoint has no local steps, so they start from its weights."""
+    lane, optimizer = update.lane, update.optimizer
+    route, saved = phase.routes[lane], saved or {"steps": 0, "velocities": {}, "warm_starts": {}, "workers": []}
+    if phase.servers is None:
+        route.settle()
+    phase.agreed.forget(_names_of(phase, lane))
+    phase.anchors.drop(lane.parameters)
+    route.sync.restore((), 0.0, lane.sync.compressor)
+    restore_residuals(route.sync, saved["workers"], saved["warm_starts"], lane)
+    is_exact = saved["workers"] and saved["layout"] == _layout(phase, config)
+    own = saved["workers"][route.sync.courier.rank] if is_exact else None
+    route.restore(saved, own)
+    if own is None:
+        return
+    phase.agreed.load(own["values"], saved["checksums"])
+    groups = type(optimizer).state_dict(optimizer)["param_groups"]
+    type(optimizer).load_state_dict(optimizer, own["optimizer"] | {"param_groups": groups})
+    if scaler is not None and own["scaler"]:
+        scaler.load_state_dict(own["scaler"])
+    update.updates, update.skipped = own["updates"], own["skipped"]
+
+
+def _names_of(phase: LocalPhase, lane: Lane) -> set[str]:
+    """Buffers, and parameters of no optimizer, are stored with the first."""
+    if lane is not next(iter(phase.routes)):
+        return set(lane.parameters)
+    elsewhere = {name for other in phase.routes if other is not lane for name in other.parameters}
+    return phase.agreed.sums.keys() - elsewhere
+
+
+def _layout(phase: LocalPhase, config: DistributedConfig) -> dict[str, Any]:
+    """Each worker's own state fits only a run in which all this is the same."""
+    return {
+        "teams": list(map(list, phase.team.teams)),
+        "asynchronous": phase.servers is not None,
+        "period": config.sync_frequency or 1,
+        "fragments": config.local_steps.fragments,
+        "overlap": config.local_steps.overlap,
+    }
