@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks import catalogue, hosts, report
 from benchmarks.launch import ONE_HOST, UNSHAPED, run_part
 
-PARTS = ["speed", "quality", "traffic", "codecs", "transport", "size"]
+PARTS = ["speed", "quality", "traffic", "hosts", "streaming", "uneven", "codecs", "transport", "size"]
 
 
 def positive(text: str) -> int:
@@ -24,9 +24,13 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument(
-        "--jobs", nargs="+", choices=["vision", "text"], default=["vision", "text"], help="for speed and quality"
+        "--jobs",
+        nargs="+",
+        choices=["vision", "text"],
+        default=["vision", "text"],
+        help="for speed, quality and streaming",
     )
-    parser.add_argument("--methods", nargs="+", choices=catalogue.NAMES, help="for speed, quality and traffic")
+    parser.add_argument("--methods", nargs="+", choices=catalogue.NAMES, help="for the parts that train a job")
     parser.add_argument(
         "--links", nargs="+", default=[ONE_HOST, UNSHAPED, "1gbit", "100mbit"], help="for speed; rates in tc's terms"
     )
@@ -42,16 +46,14 @@ def parse_arguments() -> argparse.Namespace:
     methods = set(arguments.methods or catalogue.QUALITY["text"])
     if problem := hosts.unavailable():
         parser.error(problem)
-    if (
-        "vision" in arguments.jobs
-        and {"speed", "quality"} & {*arguments.parts}
-        and not arguments.fashion_mnist.is_dir()
-    ):
-        parser.error(
-            f"{arguments.fashion_mnist} is no folder. Install Debian's dataset-fashion-mnist, or use --jobs text."
-        )
-    if {"quality", "traffic"} & {*arguments.parts} and any(method.startswith("trainer_") for method in methods):
+    parts = set(arguments.parts)
+    needs_images = "uneven" in parts or ("vision" in arguments.jobs and {"speed", "quality", "streaming"} & parts)
+    if needs_images and not arguments.fashion_mnist.is_dir():
+        parser.error(f"{arguments.fashion_mnist} is no folder. Install Debian's dataset-fashion-mnist.")
+    if parts != {"speed"} and any(method.startswith("trainer_") for method in methods):
         parser.error("The trainer_ methods are only for --parts speed.")
+    if "uneven" in parts and arguments.methods and not methods <= catalogue.SETTINGS.keys():
+        parser.error("--parts uneven takes only distrain's own methods.")
     if arguments.plot and not (
         "quality" in arguments.parts and "text" in arguments.jobs and {"ddp", "no_communication"} <= methods
     ):
@@ -87,6 +89,14 @@ def measure(part: str, arguments: argparse.Namespace) -> Any:
         case "traffic":
             methods = arguments.methods or catalogue.TRAFFIC
             return {count: run_part(part, UNSHAPED, count, job=job("text"), methods=methods) for count in (2, 4, 8)}
+        case "hosts":
+            return run_part("traffic", UNSHAPED, 4, 2, job=job("text"), methods=arguments.methods or catalogue.HOSTS)
+        case "streaming":
+            task = {"methods": arguments.methods or catalogue.STREAMING, "rounds": arguments.rounds, "steps": 10}
+            return {name: {"100mbit": run_part("speed", "100mbit", job=job(name), **task)} for name in arguments.jobs}
+        case "uneven":
+            methods = arguments.methods or catalogue.UNEVEN
+            return run_part(part, UNSHAPED, job=job("vision"), methods=methods, seeds=arguments.seeds)
         case "codecs":
             return run_part(part, ONE_HOST, 1, methods=catalogue.CODECS)
         case "transport":

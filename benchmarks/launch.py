@@ -16,10 +16,10 @@ ONE_HOST, UNSHAPED = "one-host", "unshaped"
 _DEADLINE_SECONDS = 4 * 3600
 
 
-def run_part(part: str, link: str, workers: int = 2, **arguments: Any) -> Any:
-    """Each worker has a host of its own, unless ``link`` is ``ONE_HOST``."""
+def run_part(part: str, link: str, workers: int = 2, per_host: int = 1, **arguments: Any) -> Any:
+    """With the link ``ONE_HOST``, all workers are on one."""
     print(f"{part}: {workers} workers, {link}", file=sys.stderr, flush=True)
-    per_host = workers if link == ONE_HOST else 1
+    per_host = workers if link == ONE_HOST else per_host
     rate = None if link in (ONE_HOST, UNSHAPED) else link
     with tempfile.TemporaryDirectory() as folder, Hosts(workers // per_host, rate) as cluster:
         output = Path(folder) / "result.json"

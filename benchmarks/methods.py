@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.utils.data import DataLoader, DistributedSampler
 
-from benchmarks.catalogue import SETTINGS
+from benchmarks.catalogue import FASTER_RATE, SETTINGS
 from benchmarks.hosts import bytes_sent
 from lightning_distrain import DistrainStrategy, DistributedDataParallel
 from lightning_distrain.app.text import ByteTransformer, TextData
 from lightning_distrain.app.vision import ConvNet, FashionMNISTData
+from lightning_distrain.config import takes_local_steps
 
 WARMUP_STEPS = 30
 UNTIMED_STEPS = 3
@@ -45,6 +46,18 @@ def loss_of(logits: Tensor, targets: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits.flatten(0, -2), targets.flatten())
 
 
+def rate_at(step: float, total_steps: int) -> float:
+    return min(1, (step + 1) / WARMUP_STEPS) * max(0, 1 - step / total_steps)
+
+
+@torch.no_grad()
+def evaluate(module: nn.Module, job: Job) -> dict[str, float]:
+    module.eval()
+    pairs = [(module(inputs), targets) for inputs, targets in job.data.val_dataloader()]
+    logits, targets = (torch.cat(parts) for parts in zip(*pairs, strict=True))
+    return {"loss": float(loss_of(logits, targets)), "accuracy": float((logits.argmax(-1) == targets).float().mean())}
+
+
 def wrap(method: str, module: nn.Module, optimizer: torch.optim.Optimizer) -> nn.Module:
     if method == "no_communication":
         return module
@@ -69,10 +82,9 @@ class Loop:
         torch.manual_seed(seed)
         self._job, self._module = job, job.model()
         self._optimizer = self._module.make_optimizer()
-        self._model = wrap(method, self._module, self._optimizer)
-        self._schedule = torch.optim.lr_scheduler.LambdaLR(
-            self._optimizer, lambda step: min(1, (step + 1) / WARMUP_STEPS) * max(0, 1 - step / total_steps)
-        )
+        self._optimizer.param_groups[0]["lr"] *= 2**0.5 if method in FASTER_RATE else 1
+        self._model = wrap(FASTER_RATE.get(method, method), self._module, self._optimizer)
+        self._schedule = torch.optim.lr_scheduler.LambdaLR(self._optimizer, lambda step: rate_at(step, total_steps))
         self._batches = _endless(job.loader(seed))
 
     def train(self, steps: int) -> None:
@@ -88,15 +100,13 @@ class Loop:
         self.train(steps)
         return meter.read(steps)
 
-    @torch.no_grad()
-    def evaluate(self) -> dict[str, float]:
-        self._module.eval()
-        pairs = [(self._module(inputs), targets) for inputs, targets in self._job.data.val_dataloader()]
-        logits, targets = (torch.cat(parts) for parts in zip(*pairs, strict=True))
-        return {
-            "loss": float(loss_of(logits, targets)),
-            "accuracy": float((logits.argmax(-1) == targets).float().mean()),
-        }
+    def train_to_the_end(self, steps: int) -> dict[str, float]:
+        """The bytes include the averaging that local steps end with."""
+        meter = Meter()
+        self.train(steps)
+        if isinstance(self._model, DistributedDataParallel) and takes_local_steps(self._model.config):
+            self._model.sync_parameters()
+        return {"bytes": meter.read(steps)[1]} | evaluate(self._module, self._job)
 
 
 class TrainerRun(pl.Callback):

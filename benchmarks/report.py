@@ -49,10 +49,10 @@ def fewer_bytes(results: dict[str, list[dict[str, float]]], method: str) -> floa
 def quality_table(results: dict[str, list[dict[str, float]]]) -> str:
     rows = []
     for method, runs in results.items():
-        alone = method == "no_communication"
+        alone = method.startswith("no_communication")
         rows.append(
             [
-                "One worker alone" if alone else NAMES[method],
+                "One worker alone" if method == "no_communication" else NAMES[method],
                 f"{fewer_bytes(results, method):.1f}x" if "ddp" in results and not alone else "",
                 ", ".join(f"{run['loss']:.3f}" for run in runs),
                 f"{kept(results, method):.0%}" if {"ddp", "no_communication"} <= results.keys() else "",
@@ -66,6 +66,30 @@ def traffic_table(by_workers: dict[str, dict[str, float]]) -> str:
     methods = next(iter(by_workers.values()))
     rows = [[NAMES[each], *(f"{sent[each] / 1000:,.0f} kB" for sent in by_workers.values())] for each in methods]
     return table(["Method", *(f"{count} workers" for count in by_workers)], rows)
+
+
+def hosts_table(sent: dict[str, float]) -> str:
+    rows = [
+        [NAMES[method], f"{own / 1000:,.0f} kB", f"{own / sent['ddp']:.3f}" if "ddp" in sent else ""]
+        for method, own in sent.items()
+    ]
+    return table(["Method", "From each host", "Share of stock DDP's"], rows)
+
+
+def uneven_table(results: dict[str, list[dict[str, float]]]) -> str:
+    first = mean_of(next(iter(results.values())), "seconds")
+    rows = [
+        [
+            NAMES[method],
+            f"{mean_of(runs, 'seconds'):.1f} s",
+            f"{first / mean_of(runs, 'seconds'):.2f}x",
+            f"{mean_of(runs, 'share'):.0%}",
+            f"{max(run['staleness'] for run in runs):.0f}",
+            ", ".join(f"{run['accuracy']:.2%}" for run in runs),
+        ]
+        for method, runs in results.items()
+    ]
+    return table(["Method", "Epoch", "Sooner", "Fast worker's samples", "Most stale", "Accuracy by seed"], rows)
 
 
 def codecs_table(seconds: dict[str, float]) -> str:
@@ -104,9 +128,10 @@ def size_table(by_width: dict[str, dict[str, dict[str, float]]]) -> str:
 
 def render(results: dict[str, Any]) -> str:
     sections = [f"{results['machine']}"]
-    for part, make in (("speed", speed_table), ("quality", quality_table)):
+    for part, make in (("speed", speed_table), ("quality", quality_table), ("streaming", speed_table)):
         sections += [f"### {part}: {job}\n\n{make(figures)}" for job, figures in results.get(part, {}).items()]
-    whole = {"traffic": traffic_table, "codecs": codecs_table, "transport": transport_table, "size": size_table}
+    whole: dict[str, Any] = {"traffic": traffic_table, "hosts": hosts_table, "uneven": uneven_table}
+    whole |= {"codecs": codecs_table, "transport": transport_table, "size": size_table}
     sections += [f"### {part}\n\n{make(results[part])}" for part, make in whole.items() if part in results]
     return "\n\n".join(sections)
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks import micro
+from benchmarks import micro, uneven
 from benchmarks.methods import UNTIMED_STEPS, Job, Loop, TrainerRun
 from lightning_distrain import ParallelExecutor
 
@@ -43,16 +43,14 @@ def measure_quality(job: Job, seeds: dict[str, int], steps: int) -> dict[str, li
     results: dict[str, list[dict[str, float]]] = {method: [] for method in seeds}
     for method, count in seeds.items():
         for seed in range(count):
-            loop = Loop(method, job, seed, steps)
-            _, sent = loop.measure(steps)
-            results[method].append(loop.evaluate() | {"bytes": sent})
+            results[method].append(Loop(method, job, seed, steps).train_to_the_end(steps))
             if dist.get_rank() == 0:
                 print(f"  {method}, seed {seed}: {results[method][-1]}", file=sys.stderr, flush=True)
     return results
 
 
 def measure_traffic(job: Job, methods: list[str]) -> dict[str, float]:
-    """The bytes that the busiest worker sends in a step."""
+    """The bytes that the busiest host sends in a step."""
     results = {}
     for method in methods:
         loop = Loop(method, job, seed=0, total_steps=100)
@@ -67,6 +65,7 @@ _PARTS: dict[str, Callable[..., object]] = {
     "speed": measure_speed,
     "quality": measure_quality,
     "traffic": measure_traffic,
+    "uneven": uneven.measure_epochs,
     "codecs": micro.measure_codecs,
     "transport": micro.measure_transport,
     "size": micro.measure_size,
