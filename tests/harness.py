@@ -71,7 +71,8 @@ def _exchange_by(strategy):
     connect = replica.connect
 
     def connect_otherwise(config, courier):
-        if config.sync_strategy == "all_reduce" and compressor_for(config) is None and not takes_local_steps(config):
+        is_plain = compressor_for(config) is None and not takes_local_steps(config) and not config.shared_memory
+        if config.sync_strategy == "all_reduce" and is_plain:
             config = replace(config, sync_strategy=strategy)
             if courier.job.placement.num_hosts == 1:
                 courier.hosts = lambda: tuple(filter(None, [courier.ranks[:-1], courier.ranks[-1:]]))

@@ -110,7 +110,7 @@ def applied_and_unsent(choice, strategy, in_lockstep):
         ("all_reduce", [3], "gloo", True),
         ("parameter_server", [2], "memory", False),
         ("parameter_server", [3], "gloo", True),
-        ("hierarchical", [2, 1, 1], "memory", False),
+        ("hierarchical", [2, 2, 2], "memory", False),
         ("hierarchical", [1, 2], "gloo", True),
     ],
     ids=str,

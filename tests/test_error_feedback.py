@@ -13,7 +13,7 @@ from toy import FRONT_ENDS, assert_match, data, train
 from lightning_distrain import Compressor, DistributedDataParallel
 from lightning_distrain.compression.half import Float16Compressor
 from lightning_distrain.compression.lowrank_quantize import LowRankQuantizeCompressor
-from lightning_distrain.compression.powersgd import PowerSGDCompressor
+from lightning_distrain.compression.powersgd import PowerSGDCompressor, guess
 from lightning_distrain.compression.quantize import QuantizeCompressor
 from lightning_distrain.compression.randomk import RandomKCompressor
 from lightning_distrain.compression.threshold import ThresholdCompressor
@@ -95,7 +95,7 @@ def power_iteration(compressor):
             return each_encodes(None)(name, gradients, residuals, shares, update)
         matrices = [gradient + residual for gradient, residual in zip(gradients, residuals, strict=False)]
         mean = sum(matrix * share for matrix, share in zip(matrices, shares, strict=True))
-        basis = torch.linalg.qr(mean @ compressor.guess(mean, previous.get(name)).T).Q
+        basis = torch.linalg.qr(mean @ guess(mean, compressor.rank, previous.get(name)).T).Q
         previous[name] = basis.T @ mean
         for matrix, residual in zip(matrices, residuals, strict=False):
             residual.copy_(matrix - basis @ basis.T @ matrix)

@@ -4,6 +4,7 @@ import itertools
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from functools import cache
 from typing import NoReturn
 
 import torch
@@ -19,6 +20,7 @@ from lightning_distrain.log import log
 DRIFT_CHECK_INTERVAL = 100
 _CHUNK_BYTES = 64 << 20
 _ROUNDING_DRIFT = 1e-3
+_ODD = 0x2545F4914F6CDD1D
 _MAY_DIFFER = ("num_workers", "device_ids", "batch_size_per_worker", "timeouts")
 _COMPRESSION = ("gradient_compression", "compression_threshold", "compressor")
 
@@ -146,9 +148,20 @@ def _chunks(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
 
 
 def _checksum(tensor: Tensor) -> Tensor:
+    """Each word has a multiplier of its own. In a plain sum, rounding differences of opposite sign cancel."""
     data = wire.as_bytes(tensor)
-    word = {1: torch.int8, 2: torch.int16}.get(tensor.itemsize, torch.int32)
-    return data.view(word).sum(dtype=torch.int32) if len(data) else data.sum(dtype=torch.int32)
+    total, multipliers = data.new_zeros((), dtype=torch.int64), _multipliers(data.device)
+    words = data.view({1: torch.int8, 2: torch.int16}.get(tensor.itemsize, torch.int32)) if len(data) else data
+    for block in words.split(len(multipliers)):
+        total = total * _ODD + block.long().mul_(multipliers[: len(block)]).sum()
+    return total
+
+
+@cache
+def _multipliers(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        numbers = torch.arange(1, 1 << 17, device=device) * _ODD
+        return (numbers ^ numbers >> 31) * _ODD | 1
 
 
 def _first_difference(courier: Courier, label: str, lines: list[str]) -> str | None:
