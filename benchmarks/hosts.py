@@ -35,7 +35,7 @@ class Hosts:
 
     def __enter__(self) -> Self:
         with ExitStack() as self._cleanup:
-            hub = self._enter(self._hold(["unshare", "-rn"]))
+            hub = self._hub = self._enter(self._hold(["unshare", "-rn"]))
             _run(hub, "ip link add bridge0 type bridge", "ip link set bridge0 up")
             for index in range(self.count):
                 self._pids.append(self._hold([*hub, "unshare", "-nm"]))
@@ -59,6 +59,10 @@ class Hosts:
     def prefix(self, index: int, directory: str = "/") -> list[str]:
         """Runs the command that follows it on a host."""
         return [*self._enter(self._pids[index]), "--mount", f"--wd={directory}"]
+
+    def set_link(self, index: int, up: bool) -> None:
+        """At the bridge, so that the host itself sees only silence."""
+        _run(self._hub, f"ip link set port{index} {'master bridge0' if up else 'nomaster'}")
 
     def variables(self, index: int) -> dict[str, str]:
         return {

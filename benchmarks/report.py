@@ -22,7 +22,7 @@ def speed_table(by_link: dict[str, dict[str, list[list[float]]]]) -> str:
             cell = f"{1000 * median(seconds for seconds, _ in results[method]):.1f} ms"
             if method != baseline and baseline in results:
                 ratios = _ratios(results[baseline], results[method])
-                low, high = _interval_of_median(ratios)
+                low, high = interval_of_median(ratios)
                 cell += f", {median(ratios):.2f}x ({low:.2f}-{high:.2f})"
             if baseline == "ddp" and method != "no_communication" and "no_communication" in results:
                 cell += f", {median(_ratios(results['no_communication'], results[method])):.0%}"
@@ -140,7 +140,7 @@ def _ratios(baseline: list[list[float]], own: list[list[float]]) -> list[float]:
     return [theirs / ours for (theirs, _), (ours, _) in zip(baseline, own, strict=True)]
 
 
-def _interval_of_median(values: list[float]) -> tuple[float, float]:
+def interval_of_median(values: list[float]) -> tuple[float, float]:
     """By the bootstrap."""
     generator = random.Random(0)
     medians = sorted(median(generator.choices(values, k=len(values))) for _ in range(1000))

@@ -1,5 +1,6 @@
 """Data-parallel training for PyTorch Lightning and Fabric. Importing it registers the strategy ``"distrain"``."""
 
+from lightning_distrain.cluster.elastic.script import wait_if_spare as _wait_if_spare
 from lightning_distrain.cluster.environment import DistrainEnvironment
 from lightning_distrain.cluster.launcher import follow_launching_worker as _follow_launching_worker
 from lightning_distrain.comm.executor import ParallelExecutor
@@ -22,5 +23,6 @@ __all__ = [
 ]
 
 _follow_launching_worker()
+_wait_if_spare()
 _register_schema()
 _register_strategies()

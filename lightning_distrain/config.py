@@ -16,6 +16,7 @@ from lightning_distrain.compression import (
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.local_settings import LocalSteps
 from lightning_distrain.parsing import as_number, check_keys, parse_choice, parse_count, parse_flag, parse_positive
+from lightning_distrain.recovery_settings import MAX_WORKERS_WITH_RECOVERY, Recovery
 
 MAX_WORKERS = 4096
 _MAX_TIMEOUT = 30 * 24 * 3600.0
@@ -94,6 +95,12 @@ class DistributedConfig:
     shared_memory: bool | None = None
     """Whether CPU workers on one host communicate through shared memory. None: if they can. True: or fail."""
 
+    min_workers: int | None = None
+    """Keep training while this many workers live. None: the loss of any ends the job."""
+
+    recovery: Recovery = field(default_factory=Recovery)
+    """With ``min_workers``: the heartbeat, replacing workers, and resuming. Takes a mapping."""
+
     timeouts: Timeouts = field(default_factory=Timeouts)
     """Deadlines. Takes a mapping, such as ``{"collective": 60}``."""
 
@@ -108,6 +115,17 @@ class DistributedConfig:
                 object.__setattr__(self, setting.name, _PARSERS[setting.name](setting.name, value))
         self._check_compression()
         self.local_steps.check(self.sync_strategy, self.sync_frequency or 1)
+        self._check_recovery()
+
+    def _check_recovery(self) -> None:
+        if self.min_workers is None and self.recovery != Recovery():
+            raise ConfigurationError("recovery is set, but it needs min_workers: the fewest workers to go on with.")
+        if self.min_workers is not None and self.backend == "mpi":
+            raise ConfigurationError(
+                "min_workers cannot take effect with backend=mpi, whose groups cannot be replaced."
+            )
+        if self.min_workers is not None and self.min_workers > (self.num_workers or self.min_workers):
+            raise ConfigurationError(f"min_workers={self.min_workers} is more than num_workers={self.num_workers}.")
 
     def _check_compression(self) -> None:
         chosen = [name for name in ("compression_threshold", "compressor") if getattr(self, name) is not None]
@@ -213,5 +231,7 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     "compression_schedule": partial(_parse_group, CompressionSchedule),
     "local_steps": partial(_parse_group, LocalSteps),
     "shared_memory": parse_flag,
+    "min_workers": lambda name, value: parse_count(name, value, maximum=MAX_WORKERS_WITH_RECOVERY),
+    "recovery": partial(_parse_group, Recovery),
     "timeouts": partial(_parse_group, Timeouts),
 }

@@ -26,3 +26,11 @@ class ReplicaError(DistrainError, RuntimeError):
 
 class CheckpointError(DistrainError, RuntimeError):
     """A checkpoint cannot be written or resumed from."""
+
+
+class Interrupted(CommunicationError):
+    """A collective has failed in a job that can go on. It stays inside the package."""
+
+
+class Regrouped(BaseException):
+    """The workers have new ranks, and what they were doing together starts again. No handler of the user's takes it."""

@@ -1,4 +1,4 @@
-"""Replaces a method on one object, reversibly."""
+"""Replaces a method on one object or class, reversibly."""
 
 import functools
 from collections.abc import Callable
@@ -17,3 +17,15 @@ def replace_method(owner: object, name: str, replacement: Callable[..., Any]) ->
 
     setattr(owner, name, MethodType(method, owner))
     return lambda: setattr(owner, name, original) if was_own else delattr(owner, name)
+
+
+def replace_on_class(owner: type, name: str, replacement: Callable[..., Any]) -> Callable[[], None]:
+    """The same for all instances, which come after ``original``."""
+    original = vars(owner)[name]
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    setattr(owner, name, method)
+    return lambda: setattr(owner, name, original)

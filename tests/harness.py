@@ -23,7 +23,7 @@ from lightning_distrain.config import compressor_for, takes_local_steps
 from lightning_distrain.training import replica
 
 ROOT = Path(__file__).resolve().parent.parent
-DEADLINE = 90
+DEADLINE = float(os.environ.get("TEST_DEADLINE", 90))
 TRANSPORTS = ["memory", "gloo"]
 STRATEGIES = ["all_reduce", "all_reduce", "hierarchical", "parameter_server"]
 

@@ -73,7 +73,7 @@ def train(cfg: DictConfig) -> None:
     results = dict(trainer.callback_metrics)
     checkpoint = None
     if trainer.checkpoint_callback is not None:
-        checkpoint = folder / "checkpoints" / "final.ckpt"
+        checkpoint = strategy.broadcast(folder) / "checkpoints" / "final.ckpt"
         trainer.save_checkpoint(checkpoint, weights_only=False)
     if trainer.enable_validation:
         for loader_results in trainer.validate(model, data, verbose=False):

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 
 _DIRECTORY_AT_IMPORT = os.getcwd()
 _HYDRA_FLAGS_WITH_VALUE = ("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd")
@@ -24,6 +25,10 @@ def hydra_job() -> tuple[str, object] | None:
         return None
     hydra = HydraConfig.get()
     return hydra.runtime.output_dir, _sweep_identity()
+
+
+def is_hydra_sweep() -> bool:
+    return HydraConfig.initialized() and HydraConfig.get().mode is RunMode.MULTIRUN
 
 
 def worker_command() -> tuple[list[str], str]:

@@ -46,7 +46,7 @@ class DistrainEnvironment(ClusterEnvironment):
     def placement(self) -> Placement:
         running = job.current_job()
         placement = self._placement or self.resolve(Request())
-        return running.placement if running and running.placement.world_size == placement.world_size else placement
+        return running.placement if running and running.founding.world_size == placement.world_size else placement
 
     @property
     def creates_processes_externally(self) -> bool:

@@ -1,5 +1,6 @@
 """Starts this host's other workers, and sees to it that none outlives a failure."""
 
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -8,6 +9,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import cache
 from typing import NoReturn
 
 import torch
@@ -21,6 +23,7 @@ STOPPED_STATUS = 128 + signal.SIGTERM
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 2.0
+_PR_SET_PDEATHSIG = 1
 
 
 def share_cores(local_size: int) -> None:
@@ -57,6 +60,23 @@ def follow_parent(parent: int) -> None:
         exit_now(1)
 
     threading.Thread(target=watch, name="distrain-parent", daemon=True).start()
+
+
+def end_with_parent() -> None:
+    """At once, and even if this process is frozen. Linux only, and the parent's thread counts, not its process."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+@cache
+def end_forks_with_this_process() -> None:
+    """A forked loader worker would keep a dead worker's sockets open for seconds."""
+    if hasattr(os, "register_at_fork"):
+        from_main = threading.local()
+        os.register_at_fork(
+            before=lambda: setattr(from_main, "is_so", threading.current_thread() is threading.main_thread()),
+            after_in_child=lambda: end_with_parent() if from_main.is_so else None,
+        )
 
 
 def follow_launching_worker() -> None:

@@ -48,6 +48,16 @@ def reach_first_host(placement: Placement, timeout: float) -> tuple[str, str]:
             time.sleep(0.05)
 
 
+def is_own_address(address: str) -> bool:
+    try:
+        family, *_, place = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family) as probe:
+            probe.bind(place)
+    except OSError:
+        return False
+    return True
+
+
 def interface_of(address: str) -> str | None:
     """The network interface that has this IP address, where that can be told."""
     if ipaddress.ip_address(address).is_loopback:

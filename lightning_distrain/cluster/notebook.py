@@ -3,6 +3,8 @@
 import contextvars
 import multiprocessing
 import os
+import socket
+import sys
 import tempfile
 import threading
 import traceback
@@ -16,11 +18,13 @@ from typing import Any
 import torch
 
 from lightning_distrain.cluster import job, launcher, network, rendezvous
+from lightning_distrain.cluster.elastic.supervisor import Supervisor
 from lightning_distrain.cluster.membership import Placement
+from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CommunicationError, ConfigurationError
 
 
-def run_forked(placement: Placement, work: Callable[[], Any]) -> list[Any]:
+def run_forked(placement: Placement, config: DistributedConfig, work: Callable[[], Any]) -> list[Any]:
     """Calls ``work`` in each of this host's workers. Returns their results, or raises the first failure."""
     if torch.cuda.is_initialized():
         raise ConfigurationError(
@@ -28,31 +32,40 @@ def run_forked(placement: Placement, work: Callable[[], Any]) -> list[Any]:
             "Restart the kernel and leave the GPU alone until training starts, or use a script."
         )
     job.end_job()
-    listener = network.listen(placement) if rendezvous.hosts_store(placement) else None
-    placement = replace(placement, port=listener.getsockname()[1] if listener else placement.port)
-    parent = os.getpid()
+    parent, context = os.getpid(), multiprocessing.get_context("fork")
 
-    def run_worker(local_rank: int, folder: Path) -> None:
+    def run_worker(own: Placement, variables: dict[str, str], listener: socket.socket | None) -> None:
         launcher.follow_parent(parent)
-        os.environ.update(placement.sibling(local_rank).variables())
-        job.inherit(placement.sibling(local_rank), listener)
+        os.environ.update(variables)
+        job.inherit(own, listener, config)
         try:
-            torch.save(work(), folder / str(local_rank))
+            result, running = work(), job.current_job()
+            torch.save(result, draft := folder / f"draft{own.rank}")
+            draft.replace(folder / f"result{(running.placement if running else own).rank:05}-{own.rank}")
         except BaseException:
-            report = f"Worker {placement.rank + local_rank} failed:\n{traceback.format_exc()}"
+            report = f"Worker {own.rank} failed:\n{traceback.format_exc()}"
             # Appended before this worker's sockets close, so the cause comes before its consequences.
             with open(folder / "failures", "a", encoding="utf-8") as failures:
                 failures.write(report + "\0")
+            if config.min_workers is not None:
+                print(report, file=sys.stderr)
             launcher.exit_now(1)
         job.end_job()
 
-    with tempfile.TemporaryDirectory(prefix="distrain-") as name:
-        folder = Path(name)
-        context = multiprocessing.get_context("fork")
-        workers = [context.Process(target=run_worker, args=(index, folder)) for index in range(placement.local_size)]
+    def start_supervised(variables: dict[str, str]) -> _Fork:
+        own = replace(placement.sibling(int(variables["LOCAL_RANK"])), port=int(variables["MASTER_PORT"]))
+        worker = context.Process(target=run_worker, args=(own, variables, None))
+        _start_from_new_thread([worker])
+        return _Fork(worker)
+
+    def run_fixed() -> str | None:
+        listener = network.listen(placement) if rendezvous.hosts_store(placement) else None
+        first = replace(placement, port=listener.getsockname()[1] if listener else placement.port)
+        places = map(first.sibling, range(first.local_size))
+        workers = [context.Process(target=run_worker, args=(own, own.variables(), listener)) for own in places]
         try:
             _start_from_new_thread(workers)
-            failure = _wait_for(workers, placement.rank)
+            return _wait_for(workers, placement.rank)
         finally:
             if listener:
                 listener.close()
@@ -60,11 +73,29 @@ def run_forked(placement: Placement, work: Callable[[], Any]) -> list[Any]:
                 if worker.pid is not None:
                     worker.kill()
                     worker.join()
+
+    with tempfile.TemporaryDirectory(prefix="distrain-") as name:
+        folder = Path(name)
+        if config.min_workers is None:
+            failure = run_fixed()
+        else:
+            supervisor = Supervisor(placement, config.recovery, start_supervised)
+            failure = supervisor.failure if supervisor.run() else None
         if failure:
-            reports = folder / "failures"
-            raise CommunicationError(reports.read_text("utf-8").split("\0")[0] if reports.exists() else failure)
+            reports = (folder / "failures").read_text("utf-8").split("\0") if (folder / "failures").exists() else []
+            raise CommunicationError(reports[0 if config.min_workers is None else -2] if reports else failure)
         # Written by our own fork into a private folder; the user's result may be any object.
-        return [torch.load(folder / str(index), "cpu", weights_only=False) for index in range(len(workers))]
+        return [torch.load(path, "cpu", weights_only=False) for path in sorted(folder.glob("result*"))]
+
+
+class _Fork:
+    """In the terms of ``subprocess.Popen``."""
+
+    def __init__(self, process: BaseProcess) -> None:
+        self.pid, self.kill, self.wait, self._process = process.pid or 0, process.kill, process.join, process
+
+    def poll(self) -> int | None:
+        return self._process.exitcode
 
 
 def _start_from_new_thread(workers: list[Any]) -> None:

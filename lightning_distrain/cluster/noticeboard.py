@@ -5,22 +5,62 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from lightning_distrain.cluster.membership import Placement
 from lightning_distrain.cluster.rendezvous import first_line
-from lightning_distrain.errors import CommunicationError
+from lightning_distrain.errors import CommunicationError, Interrupted
 
 _PATIENCE_SECONDS = 1.0
+_VERDICT_SECONDS = 60.0
+_MEMOS_KEPT = 32
+
+
+Memos = dict[str, tuple[int, dict[str, str]]]
+"""By subject: a version, and the entries of the store that go with it."""
+
+
+class Recourse(NamedTuple):
+    """What a board needs in a job whose store is replaced when workers are lost."""
+
+    alarm: threading.Event
+    guard: Callable[[Callable[[], str]], str]
+    slots: list[int]
+    memos: Memos
 
 
 class Noticeboard:
     """Notes are a best effort: the store's host may be the worker that died or froze."""
 
-    def __init__(self, store: dist.Store | None, placement: Placement) -> None:
-        self._store = store
-        self._placement = placement
+    def __init__(self, store: dist.Store | None, placement: Placement, recourse: Recourse | None = None) -> None:
+        self._store, self._placement, self._recourse = store, placement, recourse
+        self._slots = list(range(placement.world_size)) if recourse is None else recourse.slots
+        self._alarm = threading.Event() if recourse is None else recourse.alarm
+        self.memos: Memos = {} if recourse is None else recourse.memos
+
+    def remember(self, subject: str, version: int, entries: dict[str, str]) -> None:
+        """What this worker knows to be in the store, and must be in the next one."""
+        if self._recourse is not None:
+            self.memos.pop(subject, None)
+            self.memos[subject] = version, entries
+            if len(self.memos) > _MEMOS_KEPT:
+                del self.memos[next(iter(self.memos))]
+
+    def carry_over(self, share: Callable[[Any], list[Any]]) -> None:
+        """Puts the latest of all workers' memos in a new store. ``share`` gathers a value from every worker."""
+        memos = sorted((memo for each in share(self.memos) for memo in each.values()), key=lambda memo: memo[0])
+        entries = {key: value for _, each in memos for key, value in each.items()}
+        if entries and self._placement.rank == 0:
+            assert self._store is not None
+            try:
+                for entry in entries.items():
+                    self._store.set(*entry)
+                self._store.check(list(entries))  # A set does not wait for the store.
+            except RuntimeError as error:
+                raise Interrupted(first_line(error)) from None
+        share(None)
 
     def post_waiting(self, label: str) -> None:
         """An empty label takes the note down."""
@@ -28,9 +68,12 @@ class Noticeboard:
 
     def post_failure(self, error: BaseException) -> None:
         note = f"Worker {self._placement.rank} failed with {type(error).__name__}: {first_line(error)[:500]}"
-        self._ask(lambda store: store.compare_set("failure", "", note))
+        if self._recourse is None:
+            self._ask(lambda store: store.compare_set("failure", "", note))
 
     def first_failure(self) -> str | None:
+        if self._recourse is not None:
+            return None
         return self._ask(lambda store: _read(store, "failure"))
 
     def whereabouts(self) -> str | None:
@@ -47,59 +90,69 @@ class Noticeboard:
 
         It is no collective, so the workers that never ask are not disturbed, whatever they are waiting in.
         """
-        store, verdict = self._store, f"occasion/{occasion}/verdict"
-        if store is None or self._placement.world_size == 1:
+        verdict, deadline = f"occasion/{occasion}/verdict", time.monotonic() + seconds
+        if self._store is None or self._placement.world_size == 1:
             return True
-        is_last = store.add(f"occasion/{occasion}/count", 1) == self._placement.world_size
-        deadline = time.monotonic() + seconds
-        while not is_last and not store.check([verdict]) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        return store.compare_set(verdict, "", "yes" if is_last else "no") == b"yes"
+
+        def ask(store: dist.Store) -> str:
+            is_last = store.add(f"occasion/{occasion}/count", 1) == self._placement.world_size
+            while not is_last and not store.check([verdict]) and time.monotonic() < deadline:
+                time.sleep(0.01)
+            return store.compare_set(verdict, "", "yes" if is_last else "no").decode()
+
+        answer = self.insist("the agreement to stop", ask, seconds + _VERDICT_SECONDS)
+        self.remember(verdict, 0, {verdict: answer})
+        return answer == "yes"
 
     def anyone_has(self, occasion: str, item: int, has_it: bool, seconds: float) -> bool:
         """Whether any worker has an item of this number. Each asks of one after another, but only those that have run
         out wait for an answer."""
-        ranks, deadline = range(self._placement.world_size), time.monotonic() + seconds
-        if has_it:
-            assert self._store is not None
-            with suppress(RuntimeError):
-                self._store.set(f"{occasion}/has/{self._placement.rank}", str(item))
-            return True
+        own, deadline = self._slots[self._placement.rank], time.monotonic() + seconds
+        key = f"{occasion}/{'has' if has_it else 'ended'}/{own}"
+        self.remember(key, item, {key: str(item)})
 
         def ask(store: dist.Store) -> str:
-            store.set(f"{occasion}/ended/{self._placement.rank}", "yes")
-            while time.monotonic() < deadline and not store.check(["failure"]):
-                have_all_ended = store.check([f"{occasion}/ended/{rank}" for rank in ranks])
-                if any(int(_read(store, f"{occasion}/has/{rank}") or -1) >= item for rank in ranks):
-                    return "yes"
+            store.set(key, str(item))
+            while not has_it:
+                have_all_ended = store.check([f"{occasion}/ended/{slot}" for slot in self._slots])
+                if any(int(_read(store, f"{occasion}/has/{slot}") or -1) >= item for slot in self._slots):
+                    break
                 if have_all_ended:
                     return "no"
-                time.sleep(0.002)
-            raise RuntimeError
+                if time.monotonic() > deadline or self._alarm.wait(0.002) or store.check(["failure"]):
+                    raise RuntimeError
+            return "yes"
 
         return self.insist("its wait for the others to end the epoch", ask, seconds) == "yes"
 
     def insist(self, label: str, question: Callable[[dist.Store], str], seconds: float) -> str:
-        """For an answer that the worker cannot do without."""
-        if (answer := self._ask(question, seconds)) is None:
-            raise CommunicationError(
+        """For an answer that the worker cannot do without. Only inside the job's ``persist``."""
+
+        def wait() -> str:
+            start = time.monotonic()
+            if (answer := self._ask(question, seconds)) is not None:
+                return answer
+            is_loss = self._recourse is not None and time.monotonic() - start < seconds
+            raise (Interrupted if is_loss else CommunicationError)(
                 f"Worker {self._placement.rank} could not finish {label}. "
                 + (self.first_failure() or f"A worker has ended, or did not answer within {seconds:g} s.")
             )
-        return answer
+
+        return wait() if self._recourse is None else self._recourse.guard(wait)
 
     def _ask(self, question: Callable[[dist.Store], object], seconds: float = _PATIENCE_SECONDS) -> str | None:
         """In a thread, because a frozen store blocks its clients past their time-out."""
-        answers = []
+        answers, deadline = [], time.monotonic() + seconds
 
         def run(store: dist.Store) -> None:
             with suppress(RuntimeError):
                 answers.append(question(store))
 
-        if self._store is not None:
+        if self._store is not None and not self._alarm.is_set():
             thread = threading.Thread(target=run, args=(self._store,), daemon=True)
             thread.start()
-            thread.join(seconds)
+            while thread.is_alive() and time.monotonic() < deadline and not self._alarm.is_set():
+                thread.join(0.05)
         return answers[0] if answers and isinstance(answers[0], str) else None
 
 

@@ -22,22 +22,13 @@ def meet(placement: Placement, listener: socket.socket | None, timeout: float) -
     """Returns when every worker has arrived: the store, and the interface on which the others reach this worker."""
     if placement.world_size == 1:
         return dist.HashStore(), network.LOOPBACK_INTERFACE
-    limit = timedelta(seconds=timeout)
     if listener is None:
         own_address, first_address = network.reach_first_host(placement, timeout)
-        server = dist.TCPStore(first_address, placement.port, timeout=limit)
+        server: dist.Store = dist.TCPStore(first_address, placement.port, timeout=timedelta(seconds=timeout))
     else:
         own_address = first_address = listener.getsockname()[0].replace("0.0.0.0", "127.0.0.1")
-        server = dist.TCPStore(
-            "::1" if own_address == "::" else own_address,
-            placement.port,
-            is_master=True,
-            timeout=limit,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
-    # torchrun's store outlives a restart, with the dead workers' addresses in it.
-    store = dist.PrefixStore(f"distrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", server)
+        server = serve(listener, timeout)
+    store = of_this_attempt(server)
     try:
         _register(store, placement, first_address, timeout)
         if placement.num_hosts == 1:
@@ -50,6 +41,24 @@ def meet(placement: Placement, listener: socket.socket | None, timeout: float) -
     return store, network.interface_of(own_address)
 
 
+def serve(listener: socket.socket, timeout: float) -> dist.Store:
+    """A store on this socket, for as long as the result is kept."""
+    address, port = listener.getsockname()[:2]
+    return dist.TCPStore(
+        {"::": "::1", "0.0.0.0": "127.0.0.1"}.get(address, address),
+        port,
+        is_master=True,
+        timeout=timedelta(seconds=timeout),
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def of_this_attempt(store: dist.Store) -> dist.Store:
+    """torchrun's store outlives a restart, with the dead workers' addresses in it."""
+    return dist.PrefixStore(f"distrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
@@ -59,7 +68,7 @@ def _register(store: dist.Store, placement: Placement, first_address: str, timeo
         store.set("first_address", first_address)
     if placement.rank == 0:
         store.compare_set("shape", "", json.dumps([placement.world_size, placement.num_hosts]))
-    if problem := _objection(store, placement):
+    if problem := objection(store, placement):
         store.set("objection", problem)
     else:
         store.add("arrived", 1)
@@ -82,7 +91,7 @@ def _register(store: dist.Store, placement: Placement, first_address: str, timeo
         raise ConfigurationError(problem, on_all_workers=True)
 
 
-def _objection(store: dist.Store, placement: Placement) -> str | None:
+def objection(store: dist.Store, placement: Placement, may_repeat: bool = False) -> str | None:
     world_size, num_hosts = json.loads(store.get("shape"))
     if world_size != placement.world_size:
         return (
@@ -90,6 +99,6 @@ def _objection(store: dist.Store, placement: Placement) -> str | None:
             f"NODE_RANK={placement.node_rank} expects {placement.world_size} on {placement.num_hosts}. "
             "Use the same devices, num_nodes, num_workers and WORLD_SIZE everywhere."
         )
-    if store.add(f"rank/{placement.rank}", 1) > 1:
+    if store.add(f"rank/{placement.rank}", 1) > 1 and not may_repeat:
         return f"Two workers claim rank {placement.rank}. Each host needs its own NODE_RANK, each worker its own RANK."
     return None

@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_distrain.cluster.job import Job
+from lightning_distrain.cluster.fixed_job import Job
 from lightning_distrain.cluster.rendezvous import first_line
 from lightning_distrain.comm.handle import Result
 from lightning_distrain.comm.shared_memory import SLICE_SECONDS, SharedMemory
 from lightning_distrain.comm.wire import byte_tensor
-from lightning_distrain.errors import CommunicationError
+from lightning_distrain.errors import CommunicationError, Interrupted
 
 REDUCTIONS: dict[str, tuple[dist.ReduceOp.RedOpType, Callable[..., Tensor]]] = {
     "sum": (dist.ReduceOp.SUM, torch.add),
@@ -78,6 +78,15 @@ class Channel:
         self._swaps: dict[Transfer, list[dist.Work | None]] = {}
         """gloo holds only weak references to what it sends and receives."""
         self._failure: str | None = None
+        self._alarm = job.alarm
+
+    @property
+    def is_given_up(self) -> bool:
+        return self._alarm.is_set()
+
+    def disagree(self, ranks: Sequence[int], message: str) -> CommunicationError:
+        self._job.disagree([self.ranks[rank] for rank in ranks], message)
+        return self.fail(message, on_all_workers=True)
 
     def all_reduce(self, tensor: Tensor, label: str, op: str = "sum") -> Transfer:
         sent, (torch_op, combine) = 2 * tensor.nbytes * (self.size - 1) // self.size, REDUCTIONS[op]
@@ -205,6 +214,8 @@ class Channel:
         return self.memory if tensor.is_cpu and tensor.numel() else None
 
     def _refuse_after_failure(self, label: str) -> None:
+        if self.is_given_up:
+            raise Interrupted("")
         if self._failure is not None:
             raise CommunicationError(f"Cannot start {label} after an earlier failure: {self._failure}")
 
@@ -240,6 +251,8 @@ class Channel:
 
         def on_slice() -> None:
             nonlocal posted
+            if self.is_given_up:
+                raise Interrupted("")
             for listener in self.long_wait_listeners[len(told) :]:
                 listener(True)
                 told.append(listener)
@@ -255,6 +268,8 @@ class Channel:
                 )
 
         try:
+            if self.is_given_up:
+                raise Interrupted("")
             wait(on_slice)
         except CommunicationError:
             raise
@@ -273,7 +288,8 @@ class Channel:
 
     def _lost(self, label: str, error: Exception) -> CommunicationError:
         cause = self._job.noticeboard.first_failure() or f"Another worker has ended or is cut off ({first_line(error)})"
-        return self.fail(f"Worker {self._job.placement.rank} could not finish {label}. {cause}")
+        self._failure = f"Worker {self._job.placement.rank} could not finish {label}. {cause}"
+        return self._job.lost(self._failure, self._alarm)
 
 
 def _wait_in_slices(work: dist.Work, on_slice: Callable[[], None]) -> None:

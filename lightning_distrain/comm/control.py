@@ -15,7 +15,7 @@ from lightning_distrain.comm.channel import Channel
 INLINE_BYTES = 372
 _LABEL_BYTES = 128
 _ENVELOPE = struct.Struct(f"<IQ{_LABEL_BYTES}s{INLINE_BYTES}s")
-_IDLE = "its wait for the others' remaining evaluation batches"
+IDLE = "its wait for the others' remaining evaluation batches"
 
 
 def exchange(channel: Channel, label: str, body: bytes, idle_allowed: bool = False) -> list[bytes | None]:
@@ -33,23 +33,17 @@ def start_exchange(
 
 
 def _read(channel: Channel, label: str, body: bytes, envelopes: list[Any], idle_allowed: bool) -> list[bytes | None]:
-    idle = zlib.crc32(_IDLE.encode())
+    idle = zlib.crc32(IDLE.encode())
     calls = {call for call, *_ in envelopes}
     if len(calls - {idle} if idle_allowed else calls) > 1:
         places = ["in " + text.rstrip(b"\0").decode(errors="replace") for _, _, text, _ in envelopes]
-        raise channel.fail(
+        raise channel.disagree(
+            [rank for rank, (call, *_) in enumerate(envelopes) if call not in (envelopes[0][0], idle)],
             f"The workers disagree on the next collective: {describe_places(places, channel.ranks)}. "
             "Every worker must make the same calls in the same order.",
-            on_all_workers=True,
         )
     longest = max(length for _, length, _, _ in envelopes)
     bodies = [beginning for *_, beginning in envelopes]
     if longest > INLINE_BYTES:
         bodies = channel.gather_bytes(body.ljust(longest, b"\0"), label)()
     return [None if call == idle else each[:size] for (call, size, *_), each in zip(envelopes, bodies, strict=True)]
-
-
-def idle_until_all_are(channel: Channel) -> None:
-    """Lets the others' messages complete without this worker, until they all have come here too."""
-    while any(body is not None for body in exchange(channel, _IDLE, b"", idle_allowed=True)):
-        pass

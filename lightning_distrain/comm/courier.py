@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_distrain.cluster.job import Job, Teams
+from lightning_distrain.cluster.fixed_job import Job, Result, Teams
 from lightning_distrain.comm import control, segment, wire
 from lightning_distrain.comm.channel import REDUCTIONS, Channel, Traffic
 from lightning_distrain.comm.handle import CallQueue
@@ -35,29 +35,34 @@ class Courier:
         self.job = job
         self.device = device
         self.backend = backend
-        self.teams: Teams = team_of.teams if team_of else (tuple(range(job.placement.world_size)),)
-        self.ranks = next(team for team in self.teams if job.placement.rank in team)
-        """In the job, of the workers that this courier connects. ``rank`` and ``world_size`` count among them."""
-        self.rank, self.world_size = self.ranks.index(job.placement.rank), len(self.ranks)
         self.traffic: Traffic = team_of.traffic if team_of else Traffic()
         self.queue = CallQueue()
         self.transport = backend
         """For the summary."""
-        self._config, self._timeout = config, config.timeouts.collective
+        self._config, self._timeout, self._team_of = config, config.timeouts.collective, team_of
         self._on_one_host = team_of.within_hosts if team_of else job.placement.num_hosts == 1
-        self._control = self._channel(job.shared_group("control", "gloo", self._timeout, self.teams))
-        self._control.long_wait_listeners = job.long_wait_listeners
-        self._add_shared_memory(self._control)
-        data = job.shared_group("data", backend, self._timeout, self.teams)
-        self._data = self._add_shared_memory(self._channel(data))
+        self._take_place()
+        self._connect()
 
     @property
     def is_whole_job(self) -> bool:
         return len(self.teams) == 1
 
+    def commit(self, run: Callable[[], Result]) -> Result:
+        """Makes the communication in ``run`` a transaction, which all survivors of a loss complete or all give up."""
+        return run()
+
+    def transact(self, run: Callable[[], Result]) -> Result:
+        """``commit``, until it succeeds."""
+        return self.job.persist(lambda: self.commit(run))
+
+    def follow(self, rank: int) -> Callable[[], int]:
+        """What gives this worker's rank from now on, or 0 once it is lost."""
+        return lambda: rank
+
     def split(self, teams: Teams, within_hosts: bool = False) -> "Courier":
         """A courier for this worker's team. Every worker must ask at the same point."""
-        return Courier(self.job, self.backend, self.device, self._config, _Split(teams, within_hosts, self.traffic))
+        return type(self)(self.job, self.backend, self.device, self._config, _Split(teams, within_hosts, self.traffic))
 
     def hosts(self) -> Teams:
         """Every worker must ask."""
@@ -72,6 +77,8 @@ class Courier:
         return self._add_shared_memory(self._channel(self.job.lease_group(self.backend, self._timeout, self.teams)))
 
     def close_channel(self, channel: Channel) -> None:
+        if channel.is_given_up or self.job.replays:
+            return
         if channel.in_flight:
             self.job.failed = True
         elif self.job.connected:
@@ -79,7 +86,7 @@ class Courier:
 
     def post(self, label: str, body: bytes, idle_allowed: bool = False) -> list[bytes | None]:
         self.queue.drain()
-        return control.exchange(self._control, label, body, idle_allowed)
+        return self.commit(lambda: control.exchange(self._control, label, body, idle_allowed))
 
     def start_sharing(self, label: str, value: object) -> Callable[[], list[Any]]:
         """``share`` for a few numbers, in the background. Returns what waits for the result."""
@@ -102,22 +109,35 @@ class Courier:
         """Every worker's ``value`` on worker 0, None elsewhere. For values too large to send to all."""
         message = wire.byte_tensor(wire.dumps(value) if self.rank else b"")
         lengths = self.share(label, len(message))
-        if self.rank:
-            self._control.send(message, 0, label).wait()
+
+        def transfer() -> list[Any] | None:
+            if self.rank:
+                self._control.send(message, 0, label).wait()
+                return None
+            return [value, *(wire.loads(self._receive(lengths[rank], rank, label)) for rank in range(1, len(lengths)))]
+
+        return self.commit(transfer)
+
+    def deliver(self, label: str, data: bytes, sources: dict[int, int]) -> bytes | None:
+        """``sources`` says for some workers whose ``data`` they get."""
+        lengths = self.share(label, len(data))
+
+        def transfer() -> bytes | None:
+            if self.rank in sources:
+                return self._receive(lengths[sources[self.rank]], sources[self.rank], label)
+            for rank in (rank for rank, source in sources.items() if source == self.rank):
+                self._control.send(wire.byte_tensor(data), rank, label).wait()
             return None
-        values = [value]
-        for rank, length in enumerate(lengths[1:], start=1):
-            message = torch.empty(length, dtype=torch.uint8, device="cpu")
-            self._control.receive(message, rank, label).wait()
-            values.append(wire.loads(message.numpy().tobytes()))
-        return values
+
+        return self.commit(transfer)
 
     def barrier(self, label: str) -> None:
         self.post(label, b"", idle_allowed=True)
 
     def idle_until_all_are(self) -> None:
-        self.queue.drain()
-        control.idle_until_all_are(self._control)
+        """Lets the others' messages complete without this worker, until they all have come here too."""
+        while not self.job.replays and any(body is not None for body in self.post(control.IDLE, b"", True)):
+            pass
 
     def all_reduce(self, label: str, tensor: Tensor, op: str, abstain: bool = False) -> Tensor:
         """In place, over the workers that are not idle and do not ``abstain``."""
@@ -128,7 +148,7 @@ class Courier:
             return tensor
         if parts is None:
             staged = self._staged(tensor)
-            self._data.all_reduce(staged, label, op).wait()
+            self.commit(lambda: self._data.all_reduce(staged, label, op).wait())
         else:
             staged = parts[0]
             for part in parts[1:]:
@@ -145,7 +165,7 @@ class Courier:
             own = wire.as_bytes(self._staged(tensor))
             padded = own if len(own) == max(lengths) else torch.nn.functional.pad(own, (0, max(lengths) - len(own)))
             rows = own.new_empty((self.world_size, max(lengths)))
-            self._data.all_gather(rows, padded, label).wait()
+            self.commit(lambda: self._data.all_gather(rows, padded, label).wait())
             parts = [wire.from_bytes(row[:n], *layout) for row, n, layout in zip(rows, lengths, layouts, strict=True)]
         return [part.to(tensor.device) for part in parts]
 
@@ -159,7 +179,7 @@ class Courier:
         else:
             self.post(label, b"")
             staged = self._staged(tensor)
-            self._data.broadcast(wire.as_bytes(staged), source, label).wait()
+            self.commit(lambda: self._data.broadcast(wire.as_bytes(staged), source, label).wait())
         return tensor if self.rank == source else _write_back(tensor, staged)
 
     def broadcast_bytes(self, label: str, data: bytes, source: int) -> bytes:
@@ -174,8 +194,28 @@ class Courier:
         if None in bodies:
             return self.post(label, data, idle_allowed=True)[source] or b""
         buffer = wire.byte_tensor(data) if self.rank == source else torch.empty(length, dtype=torch.uint8, device="cpu")
-        self._control.broadcast(buffer, source, label).wait()
+        self.commit(lambda: self._control.broadcast(buffer, source, label).wait())
         return buffer.numpy().tobytes()
+
+    def _take_place(self) -> None:
+        placement = self.job.placement
+        self.teams: Teams = self._team_of.teams if self._team_of else (tuple(range(placement.world_size)),)
+        self.ranks = next(team for team in self.teams if placement.rank in team)
+        """In the job, of the workers that this courier connects. ``rank`` and ``world_size`` count among them."""
+        self.rank, self.world_size = self.ranks.index(placement.rank), len(self.ranks)
+
+    def _connect(self) -> None:
+        job = self.job
+        self._control = self._channel(job.shared_group("control", "gloo", self._timeout, self.teams))
+        self._control.long_wait_listeners = job.long_wait_listeners
+        self._add_shared_memory(self._control)
+        data = job.shared_group("data", self.backend, self._timeout, self.teams)
+        self._data = self._add_shared_memory(self._channel(data))
+
+    def _receive(self, length: int, source: int, label: str) -> bytes:
+        message = torch.empty(length, dtype=torch.uint8, device="cpu")
+        self._control.receive(message, source, label).wait()
+        return message.numpy().tobytes()
 
     def _announce(
         self, label: str, tensor: Tensor, abstain: bool = False

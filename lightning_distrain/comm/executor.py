@@ -12,6 +12,7 @@ from lightning_distrain.cluster import devices, job
 from lightning_distrain.comm.channel import REDUCTIONS, Traffic
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.comm.handle import Handle
+from lightning_distrain.comm.resilient import courier_for
 from lightning_distrain.config import DistributedConfig, resolve_config
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.parsing import parse_choice, parse_count
@@ -27,7 +28,7 @@ def connect(config: DistributedConfig) -> Courier:
     device = devices.host_devices(config, placement, device_type, torch.cuda.device_count())[placement.local_rank]
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    return Courier(job.start_job(placement), backend, device, config)
+    return courier_for(job.start_job(placement, config), backend, device, config)
 
 
 def parse_reduction(op: object) -> str:

@@ -11,12 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_distrain.cluster.elastic.groups import close_connections
 from lightning_distrain.comm import wire
 from lightning_distrain.comm.channel import Channel
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.comm.handle import CallQueue, Result
 
-_REQUEST, _REPLY, _NEVER_SENT = range(3)
+_REQUEST, _REPLY = range(2)
 # The deadline is kept by whoever waits for the thread. An idle server has none.
 _FOR_EVER = timedelta(days=20)
 _JOIN_SECONDS = 2.0
@@ -33,7 +34,7 @@ class Mail:
         self._courier, self._timeout, self._answer = courier, timeout, answer
         self._group = courier.job.lease_group("gloo", timeout, courier.teams)
         self._channel = Channel(courier.job, self._group, courier.ranks, timeout, courier.traffic)
-        self._peers = [rank for rank in courier.ranks if rank != courier.rank]
+        self._peers = [rank for rank in courier.ranks if rank != courier.rank and self._group is not None]
         self._queue = CallQueue()
         self._servers = [
             threading.Thread(target=self._serve, args=(peer,), name="distrain-server", daemon=True)
@@ -50,11 +51,11 @@ class Mail:
         return self._queue.submit(call)
 
     def wait(self, future: "Future[Result]", label: str) -> Result:
-        return self._channel.wait_for(future, label)
+        return self._courier.job.guard(lambda: self._channel.wait_for(future, label))
 
     def ask(self, requests: Mapping[int, Any]) -> dict[int, Any]:
         """Only inside a submitted call. The replies, by rank."""
-        own = self._courier.rank
+        own = self._channel.rank
         asked = [rank for rank in requests if rank != own]
         sending = [work for rank in asked for work in self._send(requests[rank], rank, _REQUEST)]
         replies = {own: self._answer(own, requests[own])} if own in requests else {}
@@ -73,24 +74,21 @@ class Mail:
             for server in self._servers:
                 server.join()
 
-        self.wait(self.submit(take_leave), "the closing of the servers")
+        self._channel.wait_for(self.submit(take_leave), "the closing of the servers")
         self._queue.close()
         self._courier.job.release_group(self._group, "gloo", self._timeout, self._courier.teams)
 
     def abort(self) -> None:
-        """A receive that times out closes the group's connections. Nothing else wakes the threads that wait on them."""
-        for peer in self._peers:
-            with suppress(RuntimeError):
-                _wait(
-                    [dist.irecv(torch.empty(1, device="cpu"), peer, self._group, _NEVER_SENT)], timedelta(seconds=0.01)
-                )
+        """Wakes the threads that wait on the group's connections."""
+        if self._group is not None:
+            close_connections(self._group)
         self._queue.close()
         for server in self._servers:
             server.join(_JOIN_SECONDS)
 
     def _serve(self, peer: int) -> None:
         # A lost connection is reported by the worker that next asks on it.
-        with suppress(RuntimeError):
+        with suppress(RuntimeError, ValueError):
             while (request := self._receive(peer, _REQUEST)) is not None:
                 try:
                     reply: tuple[str | None, Any] = None, self._answer(peer, request)
@@ -115,7 +113,7 @@ class Mail:
         return wire.loads(fetch(length).numpy().tobytes(), fetch)
 
 
-def _wait(works: list[dist.Work | None], timeout: timedelta = _FOR_EVER) -> None:
+def _wait(works: list[dist.Work | None]) -> None:
     for work in works:
         if work is not None:
-            work.wait(timeout)
+            work.wait(_FOR_EVER)

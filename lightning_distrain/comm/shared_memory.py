@@ -61,6 +61,11 @@ class SharedMemory:
                 self._finished += 1
         self._is_running = False
 
+    def hang_up(self) -> None:
+        """Fails the others' waits. From any thread."""
+        for outbox in self._outboxes:
+            outbox.close()
+
     def close(self) -> None:
         for pipe in (*self._inboxes.values(), *self._outboxes):
             pipe.close()
@@ -135,7 +140,7 @@ class SharedMemory:
         try:
             for outbox in self._outboxes:
                 outbox.write(signal)
-        except BrokenPipeError:
+        except (OSError, ValueError):
             raise RuntimeError("its pipe is closed") from None
         awaited, stop_spinning = dict(self._inboxes), time.monotonic() + self._spin
         while True:

@@ -66,9 +66,15 @@ class Collectives:
         source = parse_count("src", source, minimum=0, maximum=courier.world_size - 1)
         if courier.world_size == 1:
             return obj
-        message = courier.broadcast_bytes("broadcast", _encode(obj) if courier.rank == source else b"", source)
+        find = courier.follow(source)
+
+        def send() -> bytes:
+            return courier.broadcast_bytes("broadcast", _encode(obj) if courier.rank == find() else b"", find())
+
+        if not (message := courier.job.persist(send)):
+            return obj  # A replay has no record of it.
         decoded = _decode(message)  # On the source too, so that all workers fail alike.
-        return obj if courier.rank == source else _to_own_device(decoded, courier.device)
+        return obj if courier.rank == find() else _to_own_device(decoded, courier.device)
 
     def reduce(self, tensor: Any, group: Any, op: Any) -> Any:
         """In place, except for the mean of integers, which is a new tensor of floats."""

@@ -1,6 +1,6 @@
 """What the Trainer's and Fabric's strategies share. They cannot be one class: their signatures clash."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,13 +8,16 @@ from lightning.fabric.utilities.rank_zero import rank_zero_only
 from torch import Tensor
 
 from lightning_distrain.cluster import command, devices, job, launcher, notebook
+from lightning_distrain.cluster.elastic.job import ElasticJob
 from lightning_distrain.cluster.environment import DistrainEnvironment
 from lightning_distrain.cluster.membership import Placement
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.comm.executor import ParallelExecutor
+from lightning_distrain.comm.resilient import courier_for, evict
 from lightning_distrain.config import DistributedConfig, resolve_config
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.strategies.collectives import Collectives
+from lightning_distrain.strategies.takeover import Takeover
 from lightning_distrain.sync.asynchronous.gate import Staleness
 from lightning_distrain.training.replica import Replica
 
@@ -61,6 +64,11 @@ class StrategyCore:
         return self._replica is not None and self._replica.weights.is_stand_in
 
     @property
+    def is_replaying(self) -> bool:
+        """Whether this worker is running the loop, without its work, up to the step that it joins or resumes at."""
+        return self._courier is not None and self._courier.job.replays
+
+    @property
     def job_step(self) -> float:
         """The first optimizer's updates so far. Asynchronous: their mean over the workers, to drive a scheduler by."""
         return 0 if self._replica is None else self._replica.job_step
@@ -73,6 +81,10 @@ class StrategyCore:
     def sync_parameters(self) -> None:
         """Gives every worker the parameters and buffers of worker 0; under local steps, the agreed ones."""
         self._training_replica().sync_parameters()
+
+    def handle_failure(self, rank: int) -> None:
+        """Evicts that worker. It needs ``min_workers``, and any one worker may call it."""
+        evict(self.executor._courier, rank)
 
     def set_batch_weight(self, weight: float | Tensor) -> None:
         """What the current micro-batch's loss is a mean over, such as a token count. The default is the batch size."""
@@ -113,6 +125,10 @@ class StrategyCore:
         return placement
 
     @property
+    def _reports_to_notebook(self) -> bool:
+        return self._placement.local_rank == 0 or self.config.min_workers is not None
+
+    @property
     def _forks(self) -> bool:
         placement = self._placement
         return placement.started_by is None and placement.local_size > 1 and command.is_interactive()
@@ -149,24 +165,27 @@ class StrategyCore:
             self.cluster_environment = DistrainEnvironment(self.cluster_environment)
         placement = self.cluster_environment.resolve(request)
         self.config.local_steps.staleness_limit(placement.world_size)
+        job.check_recovery(self.config, placement)
         if ids is not None or not chosen:
             self.parallel_devices = devices.host_devices(self.config, placement, device_type, visible)
         self._num_nodes = placement.num_hosts
-        _tell_lightning(placement.rank)
+        _tell_lightning(self._placement.rank)
 
-    def _connect(self) -> Courier:
+    def _connect(self, loggers: Iterable[Any]) -> Courier:
         _tell_lightning(self._placement.rank)
         self.accelerator.setup_device(self.root_device)
-        running = job.start_job(self._placement)
+        running = job.start_job(self._placement, self.config)
         if self._courier is None or self._courier.job is not running:
-            self._courier = Courier(running, self._backend, self.root_device, self.config)
+            self._courier = courier_for(running, self._backend, self.root_device, self.config)
+        if isinstance(running, ElasticJob):
+            self._takeover = Takeover(self._courier, running, loggers)
         return self._courier
 
     def _run_forked(self, work: Callable[[], Any]) -> list[Any]:
-        return notebook.run_forked(self._placement, work)
+        return notebook.run_forked(self._placement, self.config, work)
 
     def _run_here(self, work: Callable[[], Any]) -> Any:
-        running = job.start_job(self._placement)
+        running = job.start_job(self._placement, self.config)
         running.failed = False
         try:
             return work()

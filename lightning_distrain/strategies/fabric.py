@@ -12,13 +12,14 @@ from lightning.fabric.strategies import ParallelStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_distrain.comm.courier import Courier
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.patching import replace_method
-from lightning_distrain.strategies import checkpoints, metrics
+from lightning_distrain.strategies import checkpoints
 from lightning_distrain.strategies.common import Launcher, StrategyCore
 from lightning_distrain.strategies.internals import names
-from lightning_distrain.training import worker_state
+from lightning_distrain.training import metrics, worker_state
 from lightning_distrain.training.data_parallel import ReplicatedModule
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.state import KEY
@@ -37,6 +38,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         ParallelStrategy.__init__(self)
         self._configure(config, settings)
         self._backward_sync_control = _NoBackwardSync()  # type: ignore[assignment]
+        self._loggers: list[Any] = []
         self._wrappers: weakref.WeakSet[ReplicatedModule] = weakref.WeakSet()
         self._loaded_early: weakref.WeakKeyDictionary[Optimizer, dict[str, Any]] = weakref.WeakKeyDictionary()
 
@@ -49,7 +51,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         return {"num_replicas": names.InjectedCount(self.world_size), "rank": self.global_rank}
 
     def setup_environment(self) -> None:
-        courier = self._connect()
+        courier = self._connect(self._loggers)
         if self._replica is None or self._replica.courier is not courier:
             self._replica = Replica(self.config, courier)
             self._replica.scaler = getattr(self.precision, "scaler", None)
@@ -110,7 +112,14 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: dict[str, Any] | None = None
     ) -> None:
         """A checkpoint with an optimizer in it also gets the residuals and random generators of every worker."""
-        replica, courier = self._replica, self._usable_courier()
+        courier = self._usable_courier()
+        save = partial(self._save, path, state, storage_options, filter, courier)
+        return save() if courier is None else courier.job.persist(save)
+
+    def _save(
+        self, path: Any, state: dict[str, Any], storage_options: Any, filter: Any, courier: Courier | None
+    ) -> None:
+        replica = self._replica
         if replica is not None and courier is not None:
             replica.show_agreed_weights()
         checkpoint = self._convert_stateful_objects_in_state(state, filter=filter or {})
@@ -151,6 +160,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
 
     def _launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         work = partial(function, *args, **kwargs)
+        self._loggers = list(getattr(args[0], "loggers", ())) if args else []
         if not self._forks:
             return self._run_here(work)
         if names.launches_nothing(function):
@@ -158,7 +168,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
 
         def work_and_report() -> Any:
             result = work()
-            return result if self.local_rank == 0 else None
+            return result if self._reports_to_notebook else None
 
         return self._run_forked(work_and_report)[0]
 

@@ -14,11 +14,11 @@ from torch.optim import LBFGS, Optimizer
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.strategies import checkpoints, metrics
+from lightning_distrain.strategies import checkpoints
 from lightning_distrain.strategies.common import Launcher, StrategyCore
 from lightning_distrain.strategies.internals import evaluation, forked, loaders, names
 from lightning_distrain.strategies.internals.fit import Fit
-from lightning_distrain.training import state
+from lightning_distrain.training import metrics, state
 from lightning_distrain.training.replica import Replica
 
 
@@ -65,13 +65,15 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
 
     def setup_environment(self) -> None:
         reset_seed()
-        courier, trainer = self._connect(), self._trainer
+        courier, trainer = self._connect(self._trainer.loggers), self._trainer
         self._undo.close()
         evaluation.adapt(trainer, courier, self._collectives, self._in_forked_predict, self._undo)
+        if courier.job.members is not None or courier.job.replays:
+            names.persist_saving(trainer, courier.job)
         if trainer.state.fn == "fit":
             # With automatic optimization it is Lightning that counts the windows.
             micro_batches = 1 if trainer.lightning_module.automatic_optimization else None
-            self._replica = Replica(self.config, courier, micro_batches)
+            self._replica = Replica(self.config, courier, micro_batches, is_hand_written=False)
             self._replica.scaler = getattr(self.precision_plugin, "scaler", None)
             # Outside training_step, as for a saliency map in a callback, a backward pass is the worker's own.
             self._replica.heeds_plain_backward = False
@@ -218,7 +220,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
 
         def work_and_report() -> forked.Outcome:
             self._in_forked_predict = trainer.state.fn == "predict"
-            return forked.outcome_of(trainer, work())
+            return forked.outcome_of(trainer, work(), self._reports_to_notebook)
 
         return forked.take_over(trainer, self._run_forked(work_and_report))
 

@@ -53,10 +53,14 @@ class AllReduce:
         if link is not self.link:
             for residual in self.feedback.residuals.values():
                 residual.mul_(self.link.residual_share)
-            self.link, self.courier, self.unit = link, link.courier, 0.0
-            self.order.clear()
-            self._plans.clear()
+            self.reconnect(link)
         self.compresses = compresses and self.compressor is not None
+
+    def reconnect(self, link: Link) -> None:
+        """Forgets what its workers may not have in common."""
+        self.link, self.courier, self.unit = link, link.courier, 0.0
+        for learnt in (self.order, self._plans, self._sparse):
+            learnt.clear()
 
     def compressor_in_force(self) -> Compressor | None:
         return stage_at(self._stages, self.updates) if self.compresses else None
@@ -109,6 +113,10 @@ class Exchange:
         self._sparse: set[str] = set()
         self._weights: list[float] = []
         self._sparse_means: dict[str, Tensor] = {}
+
+    @property
+    def arrivals(self) -> list[str]:
+        return list(self._arrivals)
 
     def has_offer(self, name: str) -> bool:
         return name in self._inputs.offers

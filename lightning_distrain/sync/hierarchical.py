@@ -32,6 +32,7 @@ class TieredLink(Link):
             job.split((tuple(sizes), *((rank,) for ranks in self.hosts for rank in ranks[1:]))), two_rounds
         )
         self._thread = CallQueue() if (job.device.type, job.backend) == ("cpu", "gloo") else None
+        job.job.term_cleanups.append(self._end_thread)
         self._running: deque[Future[None]] = deque()
         self._put_off: deque[Callable[[], None]] = deque()
 
@@ -68,10 +69,17 @@ class TieredLink(Link):
             self.between.finish_abandoned()
 
     def close(self) -> None:
+        if self._end_thread in (cleanups := self.courier.job.term_cleanups):
+            cleanups.remove(self._end_thread)
         if self._thread is not None:
             self._thread.close()
         self.between.close()
         super().close()
+
+    def _end_thread(self) -> None:
+        if self._thread is not None:
+            self._thread.drain()
+            self._thread.close()
 
 
 class TieredBucket(DenseBucket):

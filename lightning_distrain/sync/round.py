@@ -18,15 +18,18 @@ class Round:
             sync.link.before_start()
             bucket.start(inputs)
 
-    def finish(self, weights: list[float]) -> dict[str, Tensor]:
-        """The means; none if no worker has any weight. Stages residuals."""
+    def wait(self, weights: list[float]) -> None:
         self._sync.link.flush()
         for bucket in self._buckets:
             bucket.wait()
+        for bucket in self._buckets if any(weights) else ():
+            bucket.spread(weights)
+
+    def read(self, weights: list[float]) -> dict[str, Tensor]:
+        """The means; none if no worker has any weight. Stages residuals."""
         means = {}
         for bucket in self._buckets:
             if any(weights):
-                bucket.spread(weights)
                 for name in bucket.likes:
                     means[name] = bucket.read(name, self._new_like, weights, 1.0)
                     if name in bucket.residuals:

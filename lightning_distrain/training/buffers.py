@@ -21,6 +21,13 @@ class Buffers:
         self._constant: list[int] = []
         self._copy: Tensor | None = None
         self._lengths: list[int] = []
+        self._to_report: list[int] = []
+
+    def reconnect(self, courier: Courier) -> None:
+        """The workers may differ on which buffers are changing, so each reports its own again."""
+        self._to_report = sorted({*self._changing, *self.newly_changed()})
+        self._courier, self._changing, self._constant = courier, [], list(range(len(self._places)))
+        self.take_copy()
 
     def watch(self, modules: list[nn.Module]) -> None:
         changing = {self._places[index] for index in self._changing}
@@ -38,15 +45,16 @@ class Buffers:
 
     def newly_changed(self) -> list[int]:
         if self._copy is None:
-            return []
+            return self._to_report
         parts = self._constant_bytes()
         if torch.equal(torch.cat(parts), self._copy):
-            return []
-        copies = self._copy.split(self._lengths)
-        return [index for index, *pair in zip(self._constant, parts, copies, strict=True) if not torch.equal(*pair)]
+            return self._to_report
+        pairs = zip(self._constant, parts, self._copy.split(self._lengths), strict=True)
+        return self._to_report + [index for index, *pair in pairs if not torch.equal(*pair)]
 
     def synchronise(self, newly_changed: list[list[int]], source: int) -> None:
         """``newly_changed`` has each worker's list. All get the buffers of worker ``source``."""
+        self._to_report = []
         if changed := set().union(*newly_changed):
             self._changing = sorted(changed.union(self._changing))
             self._constant = [index for index in self._constant if index not in changed]

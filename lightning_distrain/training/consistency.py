@@ -25,10 +25,13 @@ _MAY_DIFFER = ("num_workers", "device_ids", "batch_size_per_worker", "timeouts")
 _COMPRESSION = ("gradient_compression", "compression_threshold", "compressor")
 
 
-def check_same_settings(courier: Courier, config: DistributedConfig) -> None:
+def shared_settings(config: DistributedConfig) -> list[str]:
     names = [setting.name for setting in fields(config) if setting.name not in _MAY_DIFFER + _COMPRESSION]
-    lines = [f"{name}={getattr(config, name)}" for name in names] + [f"compressor={compressor_for(config)!r}"]
-    if difference := _first_difference(courier, "the comparison of settings", lines):
+    return [f"{name}={getattr(config, name)}" for name in names] + [f"compressor={compressor_for(config)!r}"]
+
+
+def check_same_settings(courier: Courier, config: DistributedConfig) -> None:
+    if difference := _first_difference(courier, "the comparison of settings", shared_settings(config)):
         raise ConfigurationError(f"The workers' settings differ: {difference}.", on_all_workers=True)
 
 
@@ -52,7 +55,7 @@ def broadcast_module(courier: Courier, module: nn.Module) -> None:
 
 
 def broadcast_tensors(courier: Courier, label: str, tensors: Sequence[Tensor], source: int) -> None:
-    if courier.world_size == 1:
+    if courier.world_size == 1 or courier.job.replays:
         return
     for chunk in _chunks(tensors):
         flat = torch.cat([wire.as_bytes(tensor).to(courier.device) for tensor in chunk])

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_distrain.comm.executor import ParallelExecutor
+from lightning_distrain.comm.resilient import evict
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CheckpointError, ConfigurationError
 from lightning_distrain.patching import replace_method
@@ -34,6 +35,8 @@ class ReplicatedModule(nn.Module):
         if torch.compiler.is_compiling() or not torch.is_grad_enabled() or self._replica is None:
             return self.module(*args, **kwargs)
         self._replica.before_forward((args, kwargs))
+        if (loop := self._replica.loop) is not None and self._replica.courier.job.replays:
+            return loop.replay.forward(self.module, args, kwargs)
         output = self.module(*args, **kwargs)
         self._replica.after_forward(output)
         return output
@@ -72,6 +75,11 @@ class DistributedDataParallel(ReplicatedModule):
     def did_update(self) -> bool:
         """Whether the last ``optimizer.step()`` changed the weights. Step a scheduler only if it did."""
         return self._live.did_update
+
+    @property
+    def is_replaying(self) -> bool:
+        """Whether this worker is running the loop, without its work, up to the step that it joins or resumes at."""
+        return self._live.courier.job.replays
 
     @property
     def job_step(self) -> float:
@@ -116,16 +124,24 @@ class DistributedDataParallel(ReplicatedModule):
         """Gives every worker the parameters and buffers of worker 0; under local steps, the agreed ones."""
         self._live.sync_parameters()
 
+    def handle_failure(self, rank: int) -> None:
+        """Evicts that worker. It needs ``min_workers``, and any one worker may call it."""
+        evict(self._live.courier, rank)
+
     def training_state(self) -> dict[str, Any]:
         """What a resume needs besides the weights: the optimizers, residuals, loaders' places and random generators.
 
         Every worker must call it. Save worker 0's result: only that one is whole.
         """
         replica = self._live
-        return worker_state.save(replica) | {
-            "optimizers": [each.state_dict() | {state.KEY: replica.whole_state(each)} for each in replica.updates],
-            "loaders": [loader.state_dict() for loader in self._loaders],
-        }
+
+        def collect() -> dict[str, Any]:
+            return worker_state.save(replica) | {
+                "optimizers": [each.state_dict() | {state.KEY: replica.whole_state(each)} for each in replica.updates],
+                "loaders": [loader.state_dict() for loader in self._loaders],
+            }
+
+        return replica.courier.job.persist(collect)
 
     def load_training_state(self, saved: dict[str, Any]) -> None:
         """On every worker, after the same optimizers and loaders have been set up in the same order."""

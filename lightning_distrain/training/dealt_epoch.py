@@ -38,6 +38,19 @@ class DealtEpoch(Epoch):
     def owes_first_step(self) -> bool:
         return False
 
+    @property
+    def steps(self) -> int | None:
+        return None
+
+    def has_room(self) -> bool:
+        return True
+
+    def follow_members(self) -> None:
+        """Whoever is there takes the next ticket."""
+
+    def place(self) -> dict[str, Any]:
+        return super().place() | {"tickets": self.tickets.place()}
+
     def has_more(self, lookahead: bool = False) -> bool:
         return self.has_own_batch() if self._steps is None else self.position < self._steps
 
@@ -50,8 +63,9 @@ class DealtEpoch(Epoch):
                 size = min(self._sampler.items_per_batch, self._items - self.position * self._sampler.items_per_batch)
         else:
             # Reading the loader again for a stand-in would end the pass that is under way.
-            batch, size = copy_containers(self._next if self.has_own_batch() else self._stand_in()), 0
-        self._replica.reducer.agree_on_requests([{"requests": self.tickets.requests.pop(self.position, ())}])
+            batch, size = copy_containers(self._next if self.has_own_batch() else self.stand_in()), 0
+        if self._steps is not None:
+            self._replica.reducer.agree_on_requests([{"requests": self.tickets.take_requests(self.position)}])
         self.position += 1
         self._replica.weights.note_batch(self, size)
         return batch
@@ -74,6 +88,10 @@ class DealtEpoch(Epoch):
 
     def resume(self, states: list[dict[str, Any]]) -> None:
         size, self._is_resumed = self._sampler.items_per_batch, True
+        if "members" in states[0]:
+            self.position = self._first_position = states[0]["position"]
+            self.tickets.join(states[0]["tickets"])
+            return
         self.position = self._first_position = min(state["items"] or 0 for state in states) // size
         if self._steps is None and states[0].get("tickets", {}).get("size") == size:
             self.tickets.resume([state["tickets"] for state in states])
@@ -88,5 +106,5 @@ class DealtEpoch(Epoch):
 
 
 def new_tickets(replica: Replica, loader_key: str, window: int | None = None) -> Tickets:
-    board, timeout = replica.courier.job.noticeboard, replica.config.timeouts.collective
-    return Tickets(board, replica.occasion(loader_key), window or replica.accumulation, timeout, replica.reducer)
+    job, timeout = replica.courier.job, replica.config.timeouts.collective
+    return Tickets(job, replica.occasion(loader_key), window or replica.accumulation, timeout, replica.reducer)

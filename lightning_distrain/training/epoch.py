@@ -15,7 +15,13 @@ import torch
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.training import random_state
-from lightning_distrain.training.loader import batch_size_of_loader, has_exact_length, length_of, shards_of
+from lightning_distrain.training.loader import (
+    batch_size_of_loader,
+    follow_members,
+    has_exact_length,
+    length_of,
+    shards_of,
+)
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.weights import batch_size_of
 
@@ -32,6 +38,11 @@ class Epoch:
         self._replica, self._courier = replica, replica.courier
         self._source, self._loaders = source, loaders
         self._shards = shards_of(loaders[0]) if len(loaders) == 1 else None
+        if len(loaders) == 1:
+            follow_members(loaders[0], self._courier.job)
+        self._members = self._courier.job.members
+        self._shared: dict[str, int] = {}
+        """For each of them, the position up to which its work has reached the others."""
         self._counted = self._shards is not None and has_exact_length(loaders[0]) and length_of(loaders[0]) is not None
         self._steps = self._shards.steps() if self._shards is not None and self._counted else steps
         # Several loaders may cycle, and their own states do not say where in the combination they were.
@@ -39,6 +50,7 @@ class Epoch:
         self._stateful = loaders[0] if has_state and len(loaders) == 1 and self._shards is None else None
         self._exhausted = False
         self._offset = 0
+        self._owed: list[int] = []
         self._first_position = 0
         self._taken = 0
         self._batches: Iterator[Any] | None = None
@@ -60,6 +72,46 @@ class Epoch:
         """Nothing has been drawn yet, and other workers are known to have a batch."""
         return self.position == self._first_position and self._steps is not None and self.position < self._steps
 
+    @property
+    def steps(self) -> int | None:
+        """Its length, if that follows the number of workers."""
+        return self._steps if self._counted else None
+
+    def has_room(self) -> bool:
+        """Whether a step would be left if all workers were back."""
+        shards = self._shards
+        if shards is None or not self._counted or not self.position:
+            return True
+        left = shards.remaining(self._offset) - (self.position - self._first_position) * shards.items_per_step
+        return left >= self._courier.job.founding.world_size * shards.items_per_batch
+
+    def note_shared(self) -> None:
+        self._shared |= dict.fromkeys(self._courier.job.members or (), self.position)
+
+    def follow_members(self) -> None:
+        """Shares the rest out anew, with what lost workers had drawn. After the last draw it is too late for that."""
+        shards, earlier, members = self._shards, self._members, self._courier.job.members
+        if members == earlier or members is None or shards is None:
+            return
+        if self._counted and self._steps is not None and self.position >= self._steps:
+            return
+        first = self._first_position
+        lost = {rank: each for rank, each in enumerate(earlier or ()) if each not in members}
+        unshared = {rank: max(0, self._shared.get(each, 0) - first) for rank, each in lost.items()}
+        self._offset, self._owed = shards.rest(self._offset, self._owed, self.position - first, unshared)
+        self._members, self._first_position = members, self.position
+        follow_members(self._loaders[0], self._courier.job)
+        if self._counted:
+            self._steps = self.position + shards.steps(self._offset)
+        self._next, self._before_lookahead, self._resumed = _NOTHING, None, None
+        self._resumed = self.state() | {"exhausted": False}
+
+    def place(self) -> dict[str, Any]:
+        """For a worker that joins just before the next draw."""
+        self.follow_members()
+        fresh = {"taken": 0, "exhausted": False, "random_at_start": None, "random_at_next": None, "loader": None}
+        return self.state() | fresh | {"steps": self._steps, "members": self._members, "occasion": self._occasion}
+
     def has_own_batch(self) -> bool:
         if self._next is _NOTHING:
             self._next = self._fetch()
@@ -67,6 +119,7 @@ class Epoch:
 
     def has_more(self, lookahead: bool = False) -> bool:
         """Whether any worker has another batch. ``lookahead``: a checkpoint may come before that batch is drawn."""
+        self.follow_members()
         if self._steps is not None:
             return self.position < self._steps
         if self._agreed_more is None:
@@ -77,6 +130,9 @@ class Epoch:
         return self._agreed_more
 
     def draw(self) -> Any:
+        self.follow_members()
+        if self not in self._replica.epochs:
+            self._replica.epochs.append(self)
         if self.has_own_batch():
             batch = self._take()
             size = self._size_of(batch)
@@ -87,7 +143,7 @@ class Epoch:
                 replica.courier.device
             )
             replica.random_to_save = self._random_before_stand_ins
-            batch, size = copy_containers(self._stand_in()), 0
+            batch, size = copy_containers(self.stand_in()), 0
         self.position += 1
         self._agreed_more = self._before_lookahead = None
         self._replica.weights.note_batch(self, size)
@@ -96,6 +152,8 @@ class Epoch:
     def close(self) -> None:
         """The place can still be saved."""
         self._replica.weights.note_epoch_end(self)
+        if self in self._replica.epochs:
+            self._replica.epochs.remove(self)
         if self._random_before_stand_ins is not None:
             random_state.restore(self._random_before_stand_ins, self._courier.device)
             self._random_before_stand_ins = self._replica.random_to_save = None
@@ -107,12 +165,13 @@ class Epoch:
         if self._resumed is not None:
             return self._resumed
         ahead = self._before_lookahead or {"loader": self._loader_state(), "random": None}
-        items = None
+        items, owed = None, self._owed
         if self._shards is not None:
-            items = self._offset + (self.position - self._first_position) * self._shards.items_per_step
+            items, owed = self._shards.rest(self._offset, owed, self.position - self._first_position, {})
         return {
             "position": self.position,
             "items": items,
+            "owed": owed,
             "taken": self._taken,
             "exhausted": self._exhausted,
             "random_at_start": self._random_at_start,
@@ -122,10 +181,13 @@ class Epoch:
 
     def resume(self, states: list[dict[str, Any]]) -> None:
         """Goes on from the workers' ``state``. If their number has changed, the rest is shared out anew."""
+        if "members" in states[0]:
+            self._join(states[0])
+            return
         same_workers = len(states) == self._courier.world_size
         state = states[self._courier.rank if same_workers else 0]
         if self._shards is not None and state["items"] is not None:
-            self._offset = min(each["items"] for each in states)
+            self._offset, self._owed = min(each["items"] for each in states), list(state["owed"])
             self.position = state["position"]
             if self._counted:
                 self.position = max(0, self._shards.steps() - self._shards.steps(self._offset))
@@ -161,6 +223,12 @@ class Epoch:
             self._steps += position - self.position
         self.position = self._first_position = position
 
+    def _join(self, place: dict[str, Any]) -> None:
+        self.position = self._first_position = place["position"]
+        self._offset, self._owed, self._steps = place["items"] or 0, place["owed"], place["steps"]
+        self._occasion, self._agreed_more = place["occasion"], True
+        self._resumed = {key: part for key, part in place.items() if key != "members"}
+
     def _vote(self) -> bool:
         replica, has_batch = self._replica, self.has_own_batch()
         if not replica.steps_alone:
@@ -168,8 +236,8 @@ class Epoch:
         if replica.servers is not None:
             return has_batch
         self._occasion = self._occasion or replica.occasion("epoch")
-        board, seconds = self._courier.job.noticeboard, replica.config.timeouts.collective
-        return board.anyone_has(self._occasion, self.position, has_batch, seconds)
+        job, occasion, seconds = self._courier.job, self._occasion, replica.config.timeouts.collective
+        return job.persist(lambda: job.noticeboard.anyone_has(occasion, self.position, has_batch, seconds))
 
     def _take(self) -> Any:
         batch, self._next = self._next, _NOTHING
@@ -184,7 +252,7 @@ class Epoch:
                 self._batches = self._reopen(resumed)
                 if self._shards is not None:
                     # Only afterwards: a loader without worker processes first reads its sampler for its first batch.
-                    stack.callback(setattr, self._shards, "offset", 0)
+                    stack.callback(vars(self._shards).update, offset=0, owed=[])
                 if resumed["random_at_next"] is not None:
                     stack.enter_context(random_state.preserved())
                     random_state.restore(resumed["random_at_next"])
@@ -211,7 +279,7 @@ class Epoch:
             if state["random_at_start"] is not None:
                 random_state.restore(state["random_at_start"])
             if self._shards is not None and state["items"] is not None:
-                self._shards.offset, skipped = self._offset, 0
+                self._shards.offset, self._shards.owed, skipped = self._offset, self._owed, 0
             elif self._stateful is not None and state["loader"] is not None:
                 skipped = 0
             batches = iter(()) if state["exhausted"] else self._open()
@@ -233,7 +301,7 @@ class Epoch:
         left = shards.remaining(self._offset) - (self.position - self._first_position) * shards.items_per_step
         return len(range(shards.rank, min(left, shards.items_per_step), shards.world_size)) or None
 
-    def _stand_in(self) -> Any:
+    def stand_in(self) -> Any:
         if self._last is _NOTHING:
             with ExitStack() as stack:
                 for shards in map(shards_of, self._loaders):

@@ -46,8 +46,8 @@ class Lane:
         """Whether ``.grad`` is what a step may apply."""
         self.steps = 0
         """Calls of ``step``, which the workers compare."""
-        self.reference_rank: int | None = None
-        """If some workers joined the last exchange only from ``step``: one that did not."""
+        self.had_pass: bool | None = None
+        """If some workers joined the last exchange only from ``step``: whether this one did not."""
         self.active: dict[str, Tensor] = {}
         self.exchange: Exchange | None = None
         self._pass = Pass(None)
@@ -74,6 +74,13 @@ class Lane:
         self.local.begin_pass(self.active)
         self.weight = self.local.total_weight(backward.weight)
         self.exchange = Exchange(self.sync, self.active, self.weight) if exchanged and self.active else None
+
+    def offer_again(self) -> None:
+        """The pass's gradients are still in ``.grad``, whatever became of their exchange."""
+        assert self.exchange is not None
+        arrivals, self.exchange = self.exchange.arrivals, Exchange(self.sync, self.active, self.weight)
+        for name in dict.fromkeys([*arrivals, *self.active]):
+            self.offer(name, self.active[name].grad)
 
     def offer(self, name: str, fresh: Tensor | None) -> None:
         assert self.exchange is not None
@@ -160,7 +167,7 @@ class Lane:
         self.local.close_window()
         self.steps += 1
         self.micro_batch = 0
-        self.is_averaged, self.reference_rank = False, None
+        self.is_averaged, self.had_pass = False, None
 
     def _spare(self, name: str) -> Tensor:
         """The pass's own gradient has been sent, so its memory can take the result."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_distrain.cluster.noticeboard import describe_places
 from lightning_distrain.comm.courier import Courier
-from lightning_distrain.errors import ReplicaError
+from lightning_distrain.errors import Interrupted, ReplicaError
 from lightning_distrain.log import log
 from lightning_distrain.sync.all_reduce import Report
 from lightning_distrain.sync.buckets import LABEL
@@ -30,6 +30,8 @@ class Reducer:
         self._exchanging: list[Lane] = []
         self._pass: Pass | None = None
         self._warned_of_rates = False
+        self.on_shared: Callable[[Courier], None] = lambda _: None
+        """Told that the work so far has reached all of that courier's workers."""
         self.saw_gradient = False
         self.saw_forward = False
         self.starts_before_header = link.courier.backend != "gloo"
@@ -41,15 +43,20 @@ class Reducer:
     def relink(self, link: Link, buffers: Buffers, carries_requests: bool) -> None:
         self._link, self._courier, self.buffers = link, link.courier, buffers
         self._carries_requests = carries_requests
+        self._is_interrupted = True
         self.is_alone = link.courier.world_size == 1
         """Then no transfer could overlap with backward, and it is faster to take all gradients at its end."""
+
+    def reconnect(self, link: Link) -> None:
+        self.buffers.reconnect(link.courier)
+        self.relink(link, self.buffers, self._carries_requests)
 
     def agree_on_requests(self, headers: list[dict[str, Any]]) -> None:
         self.agreed.update(*(header.get("requests", ()) for header in headers))
         self.requests -= self.agreed
 
     def begin(self, backward: Pass, lanes: list[Lane], exchanged: Callable[[Lane], bool]) -> None:
-        self._pass, self._lanes, self.saw_gradient = backward, lanes, False
+        self._pass, self._lanes, self.saw_gradient, self._is_interrupted = backward, lanes, False, False
         for lane in lanes:
             lane.begin(backward, exchanged(lane))
         self._exchanging = [lane for lane in lanes if lane.exchange is not None]
@@ -60,9 +67,12 @@ class Reducer:
             return
         lane.offer(name, parameter.grad)
         # One order on every worker: a lane's buckets start only after all those of the lanes before it.
-        for each in self._exchanging:
-            if each.exchange is not None and not each.exchange.start_ready():
-                break
+        try:
+            for each in self._exchanging if not self._is_interrupted else ():
+                if each.exchange is not None and not each.exchange.start_ready():
+                    break
+        except Interrupted:
+            self._is_interrupted = True  # Backward goes on, and the exchange is repeated after it.
 
     @torch.no_grad()
     def finish(self, demanded: Collection[Lane] = ()) -> bool:
@@ -71,7 +81,7 @@ class Reducer:
         A ``demanded`` lane is exchanged even if the pass did not reach it.
         """
         try:
-            averaged = self._exchange(demanded) if self._exchanging else []
+            averaged = self._settle(demanded) if self._exchanging else []
         except BaseException:
             self.abandon()
             raise
@@ -93,11 +103,18 @@ class Reducer:
                     lane.exchange.abandon()
                 lane.end_untouched()
 
-    def _exchange(self, demanded: Collection[Lane]) -> list[Lane]:
+    def _settle(self, demanded: Collection[Lane]) -> list[Lane]:
         assert self._pass is not None
-        for lane in self._exchanging if self.is_alone else ():
-            for name, parameter in lane.active.items():
-                lane.offer(name, parameter.grad)
+        averaged, headers = self._courier.job.persist(lambda: self._courier.commit(lambda: self._exchange(demanded)))
+        self.saw_forward &= self._pass.weight is None
+        self.agree_on_requests(headers)
+        self.on_shared(self._courier)
+        return averaged
+
+    def _exchange(self, demanded: Collection[Lane]) -> tuple[list[Lane], list[dict[str, Any]]]:
+        assert self._pass is not None
+        for lane in self._exchanging if self.is_alone or self._is_interrupted else ():
+            lane.offer_again()
         headers = self._share_header(demanded)
         touched = []
         for index, lane in enumerate(self._exchanging):
@@ -114,16 +131,15 @@ class Reducer:
                 lane.exchange.wait(self._pass.loss_scale)
             else:
                 lane.exchange.discard()
-        with_pass = [rank for rank, header in enumerate(headers) if "forward" in header]
+        is_mixed = len({"forward" in header for header in headers}) > 1
         for lane, reports in touched:
-            lane.reference_rank = with_pass[0] if 0 < len(with_pass) < len(headers) else None
+            lane.had_pass = self._pass.weight is not None if is_mixed else None
             if not self._find_unused_parameters:
                 lane.check_all_used(reports)
             self.equalise_rates(lane, reports, self._courier)
         source = next((rank for rank, header in enumerate(headers) if not header.get("no_data")), 0)
         self.buffers.synchronise([header.get("buffers", []) for header in headers], source)
-        self.agree_on_requests(headers)
-        return [lane for lane, _ in touched]
+        return [lane for lane, _ in touched], headers
 
     def _share_header(self, demanded: Collection[Lane]) -> list[dict[str, Any]]:
         assert self._pass is not None
@@ -136,7 +152,7 @@ class Reducer:
         }
         header = {key: value for key, value in header.items() if value}
         if self._pass.weight is not None:
-            header["forward"], self.saw_forward = self.saw_forward, False
+            header["forward"] = self.saw_forward
         body = json.dumps(header, separators=(",", ":")).encode()
         headers = [json.loads(body or b"") for body in self._courier.post(LABEL, body)]
         self._check_same_parameters(headers)

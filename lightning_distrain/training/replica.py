@@ -7,12 +7,13 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_distrain.cluster.elastic.job import ElasticJob
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.config import DistributedConfig, compressor_for
 from lightning_distrain.errors import ConfigurationError
@@ -28,14 +29,27 @@ from lightning_distrain.training.hooks import BackwardHooks, after_this_backward
 from lightning_distrain.training.lane import Lane, Pass
 from lightning_distrain.training.local import saved as saved_phase
 from lightning_distrain.training.local.phase import LocalPhase
+from lightning_distrain.training.recovery.keeper import Keeper
+from lightning_distrain.training.recovery.loop import LoopKeeper
 from lightning_distrain.training.reducer import Reducer
 from lightning_distrain.training.registry import ParameterRegistry
 from lightning_distrain.training.update import Update
 from lightning_distrain.training.weights import BatchWeights
 
+if TYPE_CHECKING:
+    from lightning_distrain.training.epoch import Epoch
+
+START = "the start of a replica"
+
 
 class Replica:
-    def __init__(self, config: DistributedConfig, courier: Courier, micro_batches: int | None = None) -> None:
+    def __init__(
+        self,
+        config: DistributedConfig,
+        courier: Courier,
+        micro_batches: int | None = None,
+        is_hand_written: bool = True,
+    ) -> None:
         """``micro_batches`` replaces ``gradient_accumulation_steps`` where the caller counts the windows itself."""
         self.config, self.courier = config, courier
         self.weights = BatchWeights()
@@ -53,24 +67,28 @@ class Replica:
         """For the summary."""
         self._micro_batches = micro_batches or self.accumulation
         consistency.check_same_settings(courier, config)
-        self._name = courier.share("the start of a replica", uuid.uuid4().hex)[0]
-        self._occasions: Counter[str] = Counter()
-        self._link, team = connect(config, courier)
-        self.reducer = Reducer(self._link, Buffers(courier), config.find_unused_parameters)
-        self._hooks = BackwardHooks(self._begin_from_hook, self._take_gradient)
-        self._registry = ParameterRegistry(Lane(AllReduce(self._link), None), self._hooks)
-        self.local = None if team is None else LocalPhase(config, self._link, team, self.reducer, self._registry)
+        self.name: str = courier.share(START, uuid.uuid4().hex)[0]
+        self.occasions: Counter[str] = Counter()
+        self.epochs: list[Epoch] = []
+        """Those that are under way."""
+        self._bytes_of_old_links = 0
+        courier.transact(self._assemble)
+        self.keeper = Keeper(self, courier.job) if isinstance(courier.job, ElasticJob) else None
+        self.loop = LoopKeeper(self, self.keeper) if self.keeper is not None and is_hand_written else None
         self.is_evaluating = False
         """A loop over evaluation data is under way, so a forward pass does not mean that training goes on."""
         self._unsynchronised: Counter[nn.Module] = Counter()
         self._states_to_restore: dict[Update, dict[str, Any]] = {}
         self._patches: dict[Optimizer, ExitStack] = {}
-        self._closed = False
-        self._started = False
+        self._closed = self._started = self._is_stepping = False
 
     @property
     def modules(self) -> list[nn.Module]:
         return self._registry.modules
+
+    @property
+    def lanes(self) -> list[Lane]:
+        return self._registry.lanes
 
     @property
     def raw_bytes(self) -> int:
@@ -80,7 +98,7 @@ class Replica:
 
     @property
     def sent_bytes(self) -> int:
-        return self._link.bytes_sent + (self.servers.bytes_sent if self.servers else 0)
+        return self._bytes_of_old_links + self._link.bytes_sent + (self.servers.bytes_sent if self.servers else 0)
 
     @property
     def servers(self) -> Servers | None:
@@ -103,8 +121,18 @@ class Replica:
 
     def occasion(self, kind: str) -> str:
         """A new key in the job's store, the same on all workers that have asked for this kind as often."""
-        self._occasions[kind] += 1
-        return f"{self._name}/{kind}/{self._occasions[kind]}"
+        self.occasions[kind] += 1
+        return f"{self.name}/{kind}/{self.occasions[kind]}"
+
+    def reconnect(self) -> None:
+        """Among other workers. Every worker must call it."""
+        sent = self.sent_bytes
+        self._link, team = connect(self.config, self.courier)
+        link = self._link if self.local is None or team is None else self.local.reconnect(self._link, team)
+        for lane in self.lanes:
+            lane.sync.reconnect(link)
+        self.reducer.reconnect(link)
+        self._bytes_of_old_links += sent - self.sent_bytes
 
     def add_module(self, module: nn.Module) -> None:
         consistency.check_same_model(self.courier, module)
@@ -139,11 +167,8 @@ class Replica:
         update.check_optimizer()
 
         def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            self._before_step()
-            try:
-                return update.step(original, *args, **kwargs)
-            finally:
-                self._note_step(update)
+            closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
+            return self._step(update, closure, lambda: update.step(original, *args, **kwargs))
 
         def load_state_dict(original: Callable[..., Any], saved: dict[str, Any]) -> Any:
             if state.KEY in saved:
@@ -168,24 +193,28 @@ class Replica:
     def scaled_step(self, optimizer: Optimizer, step: Callable[[], Any], closure: Callable[[], Any] | None) -> Any:
         """Runs ``step``, which goes through a ``GradScaler`` or a precision plugin, unless the window goes on."""
         update = self.updates[optimizer]
-        self._before_step()
-        try:
+
+        def step_if_due() -> Any:
             if not update.lane.is_due:
                 return update.hold(closure)
             if closure is None:
                 update.ensure_averaged()
             return update.step_through(step)
-        finally:
-            self._note_step(update)
+
+        return self._step(update, closure, step_if_due)
 
     def whole_state(self, optimizer: Optimizer) -> dict[str, Any]:
         self.refresh()
         self.show_agreed_weights()
         update = self.updates[optimizer]
+        if self.courier.job.replays:
+            return state.replicated_state(update)
+        if self.loop is not None:
+            self.loop.note_checkpoint()
         whole = state.whole_state(update, self.courier)
         if self.local is not None and self.local.is_on:
             whole["local_steps"] = saved_phase.save(self.local, update, self.config, self.scaler)
-        return whole
+        return whole | ({} if self.loop is None else {"step_calls": self.loop.steps})
 
     def load_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         """The rest is restored by ``refresh``: in Fabric, the module that names the parameters may come later."""
@@ -193,6 +222,8 @@ class Replica:
         update = self.updates[optimizer]
         update.updates, update.skipped = saved["updates"], saved["skipped"]
         self._states_to_restore[update] = saved
+        if self.loop is not None:
+            self.loop.note_loaded(saved)
 
     def refresh(self) -> None:
         """Takes note of new optimizers, parameter groups and loaded state."""
@@ -239,6 +270,8 @@ class Replica:
     def before_forward(self, inputs: object) -> None:
         if not inside_backward():
             self.recover()
+            if self.loop is not None and not self.is_evaluating:
+                self.loop.before_forward()
             if not self.is_evaluating:
                 self.use_own_weights()
             self.weights.note_input(inputs)
@@ -254,6 +287,9 @@ class Replica:
 
     def backward(self, run: Callable[[], None], gain: float = 1.0, has_loss: bool = True) -> bool:
         """Runs a backward pass. Returns whether gradients were exchanged."""
+        if self.courier.job.replays:
+            run()
+            return False
         self.recover()
         self._begin(self.weights.current if has_loss else 0.0, gain)
         try:
@@ -269,7 +305,7 @@ class Replica:
         if not self._started:
             summary.check_options_apply(self.config, self._registry.lanes, self.loader_batch_sizes)
             self._started = True
-            if self.courier.rank == 0:
+            if self.courier.rank == 0 and not self.courier.job.replays:
                 updates = list(self.updates.values())
                 log.info(
                     summary.describe(self.config, self.courier, updates, self.loader_batch_sizes, self.accumulation)
@@ -280,11 +316,20 @@ class Replica:
         if not self._closed:
             self._closed = True
             self._hooks.remove()
-            self._link.close()
             for patches in self._patches.values():
                 patches.close()
             if self.local is not None:
                 self.local.close()
+            self._link.close()
+            if self.keeper is not None:
+                self.keeper.close()
+
+    def _assemble(self) -> None:
+        self._link, team = connect(self.config, self.courier)
+        self.reducer = Reducer(self._link, Buffers(self.courier), self.config.find_unused_parameters)
+        self._hooks = BackwardHooks(self._begin_from_hook, self._take_gradient)
+        self._registry = ParameterRegistry(Lane(AllReduce(self._link), None), self._hooks)
+        self.local = None if team is None else LocalPhase(self.config, self._link, team, self.reducer, self._registry)
 
     def _restore(self, update: Update, saved: dict[str, Any]) -> None:
         if self.local is not None:
@@ -293,15 +338,21 @@ class Replica:
         if self.local is not None:
             saved_phase.restore(self.local, update, saved.get("local_steps"), self.config, self.scaler)
 
-    def _before_step(self) -> None:
-        self.recover()
-        if self.local is not None:
-            self.refresh()
-            self.local.before_step()
-
-    def _note_step(self, update: Update) -> None:
-        self.did_update = update.did_update
-        self.activity += 1
+    def _step(self, update: Update, closure: Callable[[], Any] | None, step: Callable[[], Any]) -> Any:
+        is_outermost, self._is_stepping = not self._is_stepping, True
+        try:
+            if self.loop is not None and self.courier.job.replays:
+                return self.loop.replay.step(update, closure)
+            self.recover()
+            if self.local is not None:
+                self.refresh()
+                self.local.before_step()
+            return step()
+        finally:
+            self.did_update, self._is_stepping = update.did_update, not is_outermost
+            self.activity += 1
+            if self.loop is not None and is_outermost:
+                self.loop.note_step()
 
     def _begin(self, weight: float | None, gain: float = 1.0) -> None:
         self.start()
@@ -321,11 +372,12 @@ class Replica:
         return self.reducer.finish(demanded)
 
     def _average(self, lane: Lane) -> None:
-        self._begin(weight=None)
-        self._finish(demanded=[lane])
+        if not self.courier.job.replays:
+            self._begin(weight=None)
+            self._finish(demanded=[lane])
 
     def _begin_from_hook(self) -> None:
-        if self.heeds_plain_backward and not self.reducer.is_open:
+        if self.heeds_plain_backward and not self.reducer.is_open and not self.courier.job.replays:
             self._begin(self.weights.current)
             after_this_backward(self._finish_from_hook)
 

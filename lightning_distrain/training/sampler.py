@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,11 @@ class ShardSampler(Sampler[Any]):
         self.items_per_batch, self.drop_last = items_per_batch, drop_last
         self.epoch = 0
         self.offset = 0
-        """Items at the start of the epoch that were used before a resume."""
+        """So many items were used before a resume, or before the workers changed: the first, but for ``owed``."""
+        self.owed: list[int] = []
+        """The places of items that lost workers did not get to share. They come first."""
+        self.is_whole = False
+        """It has one process's length, however many workers there are."""
         self.stand_in = False
         """Yield the epoch's first batch: something to run on for a worker whose shard is empty."""
         self.tickets: Iterable[int] | None = None
@@ -68,7 +72,18 @@ class ShardSampler(Sampler[Any]):
             return itertools.islice(order, self.items_per_batch)
         if self.tickets is not None:
             return self._pick(order, self.tickets)
-        return self._deal(itertools.islice(order, self.offset, None))
+        owed, start = set(self.owed), self.offset + len(self.owed)
+        return self._deal(item for place, item in enumerate(order) if place >= start or place in owed)
+
+    def rest(self, offset: int, owed: list[int], steps: int, unshared: Mapping[int, int]) -> tuple[int, list[int]]:
+        """``offset`` and ``owed`` after so many steps. ``unshared``: from which step on a rank's items are owed."""
+        used = steps * self.items_per_step
+        returned = [
+            owed[index] if index < len(owed) else offset + index
+            for rank, step in unshared.items()
+            for index in range(step * self.items_per_step + rank, used, self.world_size)
+        ]
+        return offset + used - len(returned), sorted(returned + owed[used:])
 
     def _pick(self, order: Iterator[Any], tickets: Iterable[int]) -> Iterator[Any]:
         size, passed = self.items_per_batch, 0

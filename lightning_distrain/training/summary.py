@@ -71,6 +71,8 @@ def describe(
     if config.max_grad_norm is not None:
         lines["clipping"] = f"to norm {config.max_grad_norm:g}"
 
+    if config.min_workers is not None:
+        lines["recovery"] = f"goes on with {config.min_workers} or more workers"
     lines |= _synchronisation(config, updates, workers, hosts)
 
     compressor = updates[0].lane.sync.compressor if updates else None

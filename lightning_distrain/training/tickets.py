@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_distrain.cluster.noticeboard import Noticeboard
+from lightning_distrain.cluster.fixed_job import Job
 from lightning_distrain.training.reducer import Reducer
 
 _ANNOUNCEMENT = 1 << 40
@@ -20,15 +20,16 @@ class Tickets:
     Tickets are claimed an accumulation window at a time. Each worker's come in ascending order.
     """
 
-    def __init__(self, board: Noticeboard, key: str, window: int, timeout: float, reducer: Reducer) -> None:
+    def __init__(self, job: Job, key: str, window: int, timeout: float, reducer: Reducer) -> None:
         self.claimed: deque[int] = deque()
         """This worker's, that it has not trained on yet. A loader may have read ahead."""
         self.requests: dict[int, set[str]] = {}
         """For all workers to heed at a ticket, which none has passed when it learns of them."""
-        self._board, self._key, self._window, self._timeout = board, key, window, timeout
+        self._job, self._key, self._window, self._timeout = job, key, window, timeout
         self._reducer = reducer
         self._announced: set[str] = set()
-        self._announcements = self._top = 0
+        self._announcements: list[str] = []
+        self._top = self.heeded = 0
         self.start_from([], 0)
 
     def start_from(self, left_over: list[int], start: int) -> None:
@@ -56,6 +57,36 @@ class Tickets:
         claimed = [ticket for state in states for ticket in state["claimed"]]
         self.start_from(claimed + unclaimed, max(top, states[0]["start"]))
 
+    def take_requests(self, ticket: int) -> set[str]:
+        requests = self.requests.pop(ticket, set())
+        self._announced -= requests
+        return requests
+
+    @property
+    def heard(self) -> int:
+        """How many announcements of requests this worker has read."""
+        return len(self._announcements)
+
+    def note_meeting(self, heard: int) -> None:
+        """All workers have acted on so many."""
+        self.heeded = heard
+        self._announced.clear()
+
+    def place(self) -> dict[str, Any]:
+        """For a worker that joins."""
+        requests = {ticket: sorted(each) for ticket, each in self.requests.items()}
+        return self.state() | {
+            "key": self._key,
+            "announcements": self._announcements,
+            "requests": requests,
+            "heeded": self.heeded,
+        }
+
+    def join(self, place: dict[str, Any]) -> None:
+        self.start_from(place["left_over"], place["start"])
+        self._key, self._announcements, self.heeded = place["key"], place["announcements"], place["heeded"]
+        self.requests = {ticket: set(each) for ticket, each in place["requests"].items()}
+
     def _claim(self) -> list[int]:
         """A request raises the counter's high part too, so whoever claims a later ticket learns of it."""
         news = self._reducer.requests - self._announced
@@ -64,13 +95,18 @@ class Tickets:
             count, number = divmod(store.add(self._key, 1 + _ANNOUNCEMENT * bool(news)), _ANNOUNCEMENT)
             if news:
                 store.set(f"{self._key}/{count}", json.dumps([self._window_at(number - 1)[0], sorted(news)]))
-            unread = range(self._announcements + 1, count + 1)
-            return json.dumps([number - 1, [json.loads(store.get(f"{self._key}/{index}")) for index in unread]])
+            unread = range(len(self._announcements) + 1, count + 1)
+            return json.dumps([number - 1, [store.get(f"{self._key}/{index}").decode() for index in unread]])
 
-        number, announcements = json.loads(self._board.insist("the claim of a batch", ask, self._timeout))
-        self._announcements += len(announcements)
-        for ticket, requests in announcements:
-            self._announced.update(requests)
+        job = self._job
+        answer = job.persist(lambda: job.noticeboard.insist("the claim of a batch", ask, self._timeout))
+        number, announcements = json.loads(answer)
+        self._announcements += announcements
+        entries = {f"{self._key}/{index}": text for index, text in enumerate(self._announcements, start=1)}
+        counter = number + 1 + _ANNOUNCEMENT * len(entries)
+        job.noticeboard.remember(self._key, number, entries | {self._key: str(counter)})
+        self._announced |= news
+        for ticket, requests in map(json.loads, announcements):
             self.requests.setdefault(ticket, set()).update(requests)
         return self._window_at(number)
 

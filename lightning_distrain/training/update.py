@@ -137,8 +137,9 @@ class Update:
                 on_all_workers=True,
             )
         gradients = self.gradients()
-        if (source := self.lane.reference_rank) is not None:
-            self._follow_edits(source, gradients)
+        if (had_pass := self.lane.had_pass) is not None:
+            self.lane.had_pass = None
+            self._courier.job.persist(lambda: self._follow_edits(had_pass, gradients))
         if not gradients:
             return False
         if self._config.max_grad_norm is None and all(grad.is_cpu and not grad.is_sparse for grad in gradients):
@@ -155,11 +156,12 @@ class Update:
                 torch._foreach_mul_(gradients, coefficient)
         return True
 
-    def _follow_edits(self, source: int, gradients: list[Tensor]) -> None:
+    def _follow_edits(self, had_pass: bool, gradients: list[Tensor]) -> None:
         """A worker that skipped backward got its gradients only now, after the loop's own clipping has run."""
         label = "the step after a skipped backward pass"
-        self.lane.reference_rank = None
-        if self._team.share(label, self.lane.local.is_changed())[source]:
+        edits = self._team.share(label, self.lane.local.is_changed() if had_pass else None)
+        source = next((rank for rank, is_edited in enumerate(edits) if is_edited is not None), 0)
+        if edits[source]:
             values = [grad._values() if grad.is_sparse else grad for grad in gradients]
             broadcast_tensors(self._team, label, values, source)
 
@@ -168,7 +170,7 @@ class Update:
         self.updates += 1
         self.did_update = True
         if self.updates == 1 or self.updates % DRIFT_CHECK_INTERVAL == 0:
-            check_drift(self._team, self.lane.parameters, self.updates)
+            self._courier.job.persist(lambda: check_drift(self._team, self.lane.parameters, self.updates))
         if self.phase is not None:
             self.phase.after_step(self.lane, applied=True)
 
@@ -201,9 +203,8 @@ class Update:
     def _mean_loss(self, loss: Tensor | None) -> Tensor:
         """LBFGS decides from the loss how often to run the closure, so all workers need the same one."""
         weight = 0.0 if loss is None else self.lane.weight
-        pairs = self._team.share(
-            "the mean of the loss", (weight, float(loss.detach()) if loss is not None and weight else 0.0)
-        )
+        own = weight, float(loss.detach()) if loss is not None and weight else 0.0
+        pairs = self._courier.job.persist(lambda: self._team.share("the mean of the loss", own))
         total = sum(weight for weight, _ in pairs)
         return torch.tensor(sum(weight * value for weight, value in pairs) / (total or 1.0), dtype=torch.float64)
 

@@ -1,6 +1,6 @@
 """The loader of a hand-written loop, which does not say whether it is for training or for evaluation."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
@@ -8,9 +8,10 @@ import torch
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.training import state
 from lightning_distrain.training.dealt_epoch import DealtEpoch, new_tickets
-from lightning_distrain.training.epoch import Epoch
+from lightning_distrain.training.epoch import Epoch, copy_containers
 from lightning_distrain.training.loader import (
     batch_size_of_loader,
+    follow_members,
     has_exact_length,
     length_of,
     resized,
@@ -20,6 +21,7 @@ from lightning_distrain.training.loader import (
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.tickets import Tickets
 
+_LONGEST_WINDOW = 1000
 _READS_AHEAD = (
     "This worker has run out of batches before the others, and the loop reads ahead of the batch that it trains on, "
     "so a stand-in batch could not be told from a real one. Use drop_last=True, or train on each batch as it comes."
@@ -53,6 +55,8 @@ class WorkerLoader:
         self._key = replica.occasion("loader")
         self._tickets: Tickets | None = None
         """Of a pass that was only looked at."""
+        self._loop = replica.loop
+        self._number = 0 if replica.loop is None else replica.loop.register(self)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -61,11 +65,48 @@ class WorkerLoader:
 
     def __len__(self) -> int:
         """The steps of a training epoch."""
+        if self._is_between_epochs:
+            follow_members(self._loader, self._replica.courier.job)
         return len(self._loader) if self._shards is None else self._shards.steps()
 
     def __iter__(self) -> Iterator[Any]:
+        is_training, loop, job = self._is_about_to_train(), self._loop, self._replica.courier.job
+        if loop is None or not is_training:
+            yield from [self._any_batch()] if job.replays else self._pass(is_training)
+            return
+        loop.begin()
+        loop.running[self._number] = self
+        try:
+            if job.replays:
+                self._next_number = (self._saved or {"epoch": self._next_number})["epoch"] + 1
+                self._saved, batch = None, self._any_batch()
+                for _ in loop.replay_pass(self._number, length_of(self) or _LONGEST_WINDOW):
+                    yield copy_containers(batch)
+            if not job.replays:
+                yield from loop.noting_end(self._number, self._pass(is_training))
+        finally:
+            loop.running.pop(self._number, None)
+
+    def has_room(self) -> bool:
+        return self._running is None or self._running[1].has_room()
+
+    def announcements_heard(self) -> int:
+        return epoch.tickets.heard if self._running and isinstance(epoch := self._running[1], DealtEpoch) else 0
+
+    def note_meeting(self, heard: int) -> None:
+        if self._running and isinstance(epoch := self._running[1], DealtEpoch):
+            epoch.tickets.note_meeting(heard)
+
+    def place(self) -> dict[str, Any]:
+        """In the form of ``state_dict``, for a worker that joins. It needs no other worker."""
+        assert self._running is not None
+        return self._state([self._running[1].place()])
+
+    def _any_batch(self) -> Any:
+        return Epoch(self._replica, self._loader, [self._loader]).stand_in()
+
+    def _pass(self, is_training: bool) -> Generator[Any, None, None]:
         replica, earlier, saved = self._replica, self._running, self._saved
-        is_training = self._is_about_to_train()
         if not is_training and self._shards is not None:
             replica.show_agreed_weights()
         number, epoch = self._running = self._begin_epoch(is_training)
@@ -73,7 +114,7 @@ class WorkerLoader:
         activity, finished, resumed = replica.activity, False, epoch.is_resumed
         at_last_draw, began_ahead = None, False
         try:
-            while self._goes_on(epoch, trained=resumed or replica.activity > activity):
+            while self._goes_on(epoch, trained=resumed or replica.activity > activity, is_training=is_training):
                 # Two batches in a row with no training between them: the first of the epoch, or the latest.
                 reads_ahead = replica.activity == at_last_draw
                 began_ahead |= reads_ahead and replica.activity == activity
@@ -108,8 +149,11 @@ class WorkerLoader:
         """The epoch and the place in it. Every worker must call it, and all get the same."""
         if self._saved is not None:
             return self._saved
-        number, epoch = self._running or (self._next_number, None)
-        places = self._replica.courier.share("a loader's state_dict", None if epoch is None else epoch.state())
+        own = None if self._running is None else self._running[1].state()
+        return self._state(self._replica.courier.share("a loader's state_dict", own))
+
+    def _state(self, places: list[Any]) -> dict[str, Any]:
+        number = self._next_number if self._running is None else self._running[0]
         return {
             "format_version": state.FORMAT_VERSION,
             "epoch": self._next_number if self._is_between_epochs else number,
@@ -153,7 +197,26 @@ class WorkerLoader:
         )
         return [sampler for sampler in found if callable(getattr(sampler, "set_epoch", None))]
 
-    def _goes_on(self, epoch: Epoch, trained: bool) -> bool:
+    def _goes_on(self, epoch: Epoch, trained: bool, is_training: bool) -> bool:
+        if (loop := self._loop) is None or not is_training:
+            return self._has_more(epoch, trained)
+        if self._replica.servers is None:
+            loop.between_steps()
+            if goes_on := self._has_more(epoch, trained):
+                loop.admit()
+            return goes_on
+        loop.listen()
+        has_batch = self._has_more(epoch, trained)
+        if not (trained or isinstance(epoch, DealtEpoch) or loop.is_meeting_due):
+            return has_batch
+        has_news = isinstance(epoch, DealtEpoch) and epoch.tickets.heard > epoch.tickets.heeded
+        if has_batch and (has_news or loop.is_meeting_due):
+            loop.meet(has_batch)
+        while not has_batch and loop.meet(has_batch):
+            continue
+        return has_batch
+
+    def _has_more(self, epoch: Epoch, trained: bool) -> bool:
         if trained:
             return epoch.has_more()
         if epoch.has_own_batch():

@@ -1,13 +1,15 @@
 """What a checkpoint stores for each worker, apart from any optimizer."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.training import random_state, state
-from lightning_distrain.training.replica import Replica
+
+if TYPE_CHECKING:
+    from lightning_distrain.training.replica import Replica
 
 
-def save(replica: Replica, **own: Any) -> dict[str, Any]:
+def save(replica: "Replica", **own: Any) -> dict[str, Any]:
     """The random generators, and whatever else is in ``own``. Every worker must call it; only worker 0's is whole."""
     courier = replica.courier
     own["random"] = replica.random_to_save or random_state.capture(courier.device)

@@ -8,8 +8,10 @@ from typing import Any
 from torch import nn
 
 from lightning_distrain.comm.courier import Courier
+from lightning_distrain.errors import CommunicationError
+from lightning_distrain.log import log
 from lightning_distrain.strategies.collectives import Collectives
-from lightning_distrain.strategies.internals.loaders import adapt_setup, wants_sharding
+from lightning_distrain.strategies.internals.loaders import adapt_setup, loaders_made_for, wants_sharding
 from lightning_distrain.strategies.internals.logged import LoggedValues
 from lightning_distrain.strategies.internals.names import module_beside, patch
 from lightning_distrain.training import consistency
@@ -51,6 +53,7 @@ class _Evaluation:
 
     def _start(self, original: Callable[[], None]) -> None:
         self._finished_loaders, self._had_batches = 0, False
+        self._members = self._courier.job.members
         original()
 
     def _step(self, original: Callable[..., None], batch: Any, batch_idx: int, dataloader_idx: int, *rest: Any) -> None:
@@ -60,6 +63,8 @@ class _Evaluation:
 
     def _end(self, original: Callable[[], Any]) -> Any:
         self._finish_loaders(self._loader_count())
+        if self._members != self._courier.job.members and self._courier.rank == 0:
+            log.warning("A worker was lost during this evaluation, so its figures leave that worker's samples out.")
         return original()
 
     def _loader_count(self) -> int:
@@ -88,6 +93,11 @@ def _adapt_prediction(trainer: Any, courier: Courier, by_batch: bool, undo: Exit
 
     def end(original: Callable[[], Any]) -> Any:
         courier.idle_until_all_are()
+        if loaders_made_for(trainer.predict_loop) != courier.job.members and not courier.job.replays:
+            raise CommunicationError(
+                "A worker was lost during predict, and its predictions with it. Call predict again.",
+                on_all_workers=True,
+            )
         return original()
 
     adapt_setup(trainer, trainer.predict_loop, courier, prepare, undo)

@@ -8,6 +8,7 @@ from typing import Any
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.strategies.internals.loaders import adapt_setup, wants_sharding
 from lightning_distrain.strategies.internals.names import patch
+from lightning_distrain.strategies.internals.rejoin import Rejoin
 from lightning_distrain.training.dealt_epoch import DealtEpoch, new_tickets
 from lightning_distrain.training.epoch import Epoch
 from lightning_distrain.training.loader import (
@@ -36,8 +37,8 @@ class _Batches:
 class TrainingFeed:
     """Takes the combined loader's place in Lightning's fetcher."""
 
-    def __init__(self, trainer: Any, replica: Replica, undo: ExitStack) -> None:
-        self._trainer, self._replica = trainer, replica
+    def __init__(self, trainer: Any, replica: Replica, rejoin: Rejoin | None, undo: ExitStack) -> None:
+        self._trainer, self._replica, self._rejoin = trainer, replica, rejoin
         self._epoch: Epoch | None = None
         self._loaded: list[dict[str, Any]] | None = None
         self._reenters = False
@@ -50,10 +51,15 @@ class TrainingFeed:
     def __iter__(self) -> Iterator[tuple[Any, int, int]]:
         epoch, fetcher = self._epoch, self._trainer.fit_loop._data_fetcher
         assert epoch is not None
-        limit = self._trainer.fit_loop.max_batches
-        while epoch.position < limit and epoch.has_more():
+        loop = self._trainer.fit_loop
+        self._follow_length(epoch)
+        while epoch.position < loop.max_batches and epoch.has_more():
+            if self._rejoin is not None:
+                self._rejoin.before_draw(epoch.has_room())
+                self._follow_length(epoch)
+                self._rejoin.show_bar()
             batch = epoch.draw()
-            fetcher.done = epoch.position >= limit or not epoch.has_more(lookahead=True)
+            fetcher.done = epoch.position >= loop.max_batches or not epoch.has_more(lookahead=True)
             yield batch, epoch.position - 1, 0
 
     def end_epoch(self) -> None:
@@ -75,9 +81,34 @@ class TrainingFeed:
             "seeds": [None if each is None else each.seed for each in shards],
         }
 
+    def place(self) -> dict[str, Any]:
+        """For a worker that joins."""
+        assert self._epoch is not None
+        place = self._epoch.place()
+        self._follow_length(self._epoch)
+        lengths = self._trainer.fit_loop.max_batches, self._trainer.val_check_batch
+        return self.state() | {"place": place, "lengths": lengths}
+
     def load(self, states: list[dict[str, Any]], reenters: bool) -> None:
         """``reenters``: the next epoch to start is the one that ``states`` are from."""
         self._loaded, self._reenters = states, reenters
+
+    def _follow_length(self, epoch: Epoch) -> None:
+        """The rest of an epoch has more steps on fewer workers."""
+        if self._rejoin is None:
+            return
+        epoch.follow_members()
+        trainer, steps = self._trainer, epoch.steps
+        if steps is None:
+            return
+        limit = trainer.limit_train_batches
+        limited = (
+            min(limit, steps) if isinstance(limit, int) else max(int(steps * limit), min(steps, epoch.position + 1))
+        )
+        if limited != trainer.fit_loop.max_batches:
+            trainer.fit_loop.max_batches = limited
+            if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
+                trainer.val_check_batch = max(1, int(limited * trainer.val_check_interval))
 
     def _prepare(self, loader: Any) -> Any:
         loader = resized(loader, self._replica.config.batch_size_per_worker)
@@ -128,6 +159,9 @@ class TrainingFeed:
             epoch.follow(places)
             return
         epoch.resume(places)
+        if "lengths" in states[0]:
+            self._trainer.fit_loop.max_batches, self._trainer.val_check_batch = states[0]["lengths"]
+            return
         # On another number of workers the same place in the epoch has another index.
         loop = self._trainer.fit_loop
         progress = loop.epoch_loop.batch_progress

@@ -1,7 +1,6 @@
 """Adapts the Trainer's fit loop: resuming, stopping on a signal, steps without a loss, and what monitors see."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -14,12 +13,14 @@ from lightning_distrain.log import log
 from lightning_distrain.strategies.collectives import Collectives
 from lightning_distrain.strategies.internals.feed import TrainingFeed
 from lightning_distrain.strategies.internals.logged import LoggedValues
-from lightning_distrain.strategies.internals.names import module_beside, patch
+from lightning_distrain.strategies.internals.names import ignoring, module_beside, patch
+from lightning_distrain.strategies.internals.rejoin import Rejoin
 from lightning_distrain.strategies.internals.resume import LoopPoint
 from lightning_distrain.training import random_state, state, worker_state
+from lightning_distrain.training.recovery.keeper import STOP
 from lightning_distrain.training.replica import Replica
 
-_STOP, _REQUEUE, _FINISH = "stop", "requeue", "finish"
+_REQUEUE, _FINISH = "requeue", "finish"
 _STOP_PATIENCE_SECONDS = 5.0
 
 
@@ -37,14 +38,16 @@ class Fit:
         self._was_training_before_checkpoint = False
 
         loop, signals = trainer.fit_loop.epoch_loop, trainer._signal_connector
-        self._feed = TrainingFeed(trainer, replica, undo)
+        keeper = replica.keeper
+        rejoin = None if keeper is None else Rejoin(trainer, replica, keeper, self._place, undo)
+        self._feed = TrainingFeed(trainer, replica, rejoin, undo)
         undo.callback(self._end)
         self._point = LoopPoint(trainer, undo)
         self._logged = LoggedValues(trainer, loop._results, replica.courier, collectives, undo)
         self._requeue = signals._slurm_sigusr_handler_fn
         # Lightning's handlers and its check before each batch run collectives that the other workers may not be in.
         patch(undo, loop, "_broadcast_sigterm_tensor", lambda _: None)
-        patch(undo, signals, "_sigterm_notifier_fn", lambda *_: replica.reducer.requests.add(_STOP))
+        patch(undo, signals, "_sigterm_notifier_fn", lambda *_: self._note_sigterm())
         patch(undo, signals, "_slurm_sigusr_handler_fn", lambda *_: replica.reducer.requests.add(_REQUEUE))
         patch(undo, loop, "on_advance_end", self._end_batch)
         patch(undo, loop, "reset", self._reset)
@@ -63,9 +66,9 @@ class Fit:
         for callback in trainer.callbacks:
             if isinstance(callback, monitor):
                 patch(self._undo, callback, "_extract_stats", self._with_applied_rates)
-        if self._loaded is not None:
+        if self._loaded is not None and not replica.courier.job.replays:
             worker_state.restore_random(self._loaded, replica.courier)
-            self._loaded = None
+        self._loaded = None
 
     @property
     def passes_over_step(self) -> bool:
@@ -75,13 +78,14 @@ class Fit:
 
     def before_checkpoint(self) -> None:
         local = self.replica.local
-        self._was_training_before_checkpoint = self.running and local is not None and not local.agreed.is_shown
+        self._was_training_before_checkpoint |= self.running and local is not None and not local.agreed.is_shown
         self.replica.show_agreed_weights()
 
     def after_checkpoint(self) -> None:
         """It may have been saved in the middle of a step."""
         if self._was_training_before_checkpoint:
             self.replica.use_own_weights()
+        self._was_training_before_checkpoint = False
 
     def no_loss(self) -> Tensor:
         """What Lightning gets when ``training_step`` returns None, so that this worker still joins the exchange."""
@@ -104,6 +108,15 @@ class Fit:
             workers = saved["workers"]
             reenters = self._point.load(workers[self.replica.courier.rank % len(workers)]["loop"])
             self._feed.load([worker["data"] for worker in workers], reenters)
+
+    def _place(self) -> dict[str, Any]:
+        own = {"data": self._feed.place(), "loop": self._point.between_batches()}
+        return {state.KEY: {"format_version": state.FORMAT_VERSION, "workers": [own]}}
+
+    def _note_sigterm(self) -> None:
+        if self.replica.keeper is not None:
+            self.replica.keeper.note_signal()
+        self.replica.reducer.requests.add(STOP)
 
     def _end(self) -> None:
         """A checkpoint may still be saved, after a test or anything else that draws random numbers."""
@@ -152,8 +165,7 @@ class Fit:
                 replica.random_to_save = earlier
 
     def _reset(self, original: Callable[[], None]) -> None:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="You're resuming from a checkpoint that ended before the epoch")
+        with ignoring("You're resuming from a checkpoint that ended before the epoch"):
             original()
 
     def _end_batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
@@ -164,16 +176,22 @@ class Fit:
         if _REQUEUE in agreed:
             agreed.discard(_REQUEUE)
             self._requeue(trainer._accelerator_connector.cluster_environment.requeue_signal, None)
-        if _STOP in agreed:
-            folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
-            path = os.path.join(folder, "interrupted.ckpt")
-            trainer.save_checkpoint(path, weights_only=False)
-            if trainer.is_global_zero:
-                log.warning(
-                    f"Stopped by SIGTERM after step {trainer.global_step}. To resume, use the checkpoint {path}"
-                )
-            self.stopped_together = trainer._signal_connector.received_sigterm = True
-            raise module_beside(trainer, "utilities.exceptions").SIGTERMException(STOPPED_STATUS)
+        keeper = self.replica.keeper
+        if STOP in agreed and (keeper is None or keeper.must_stop()):
+            self._stop()
+
+    def _stop(self) -> None:
+        trainer, keeper = self._trainer, self.replica.keeper
+        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
+        path = os.path.join(self.replica.config.recovery.folder or folder, "interrupted.ckpt")
+        trainer.save_checkpoint(path, weights_only=False)
+        self.stopped_together = True
+        if keeper is not None and keeper.job.ending is not None:
+            raise keeper.failure(path)
+        if trainer.is_global_zero:
+            log.warning(f"Stopped by SIGTERM after step {trainer.global_step}. To resume, use the checkpoint {path}")
+        trainer._signal_connector.received_sigterm = True
+        raise module_beside(trainer, "utilities.exceptions").SIGTERMException(STOPPED_STATUS)
 
     def _end_epoch(self, original: Callable[[], None]) -> None:
         self._feed.end_epoch()
@@ -202,7 +220,8 @@ class Fit:
         elif trainer.should_stop and not self._all_should_stop:
             occasion = f"{self._name}/{trainer.current_epoch}/{trainer.fit_loop.total_batch_idx}/{point}"
             patience = min(_STOP_PATIENCE_SECONDS, self.replica.config.timeouts.collective / 4)
-            trainer.should_stop = self.replica.courier.job.noticeboard.all_come(occasion, patience)
+            job = self.replica.courier.job
+            trainer.should_stop = job.replays or job.persist(lambda: job.noticeboard.all_come(occasion, patience))
             if not trainer.should_stop:
                 reducer.requests.add(_FINISH)
         self._all_should_stop = trainer.should_stop

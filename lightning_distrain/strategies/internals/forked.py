@@ -20,12 +20,12 @@ class Outcome:
     result: Any
     loader_count: int = 1
     state: dict[str, Any] = field(default_factory=dict)
-    """Only from the host's first worker."""
+    """Only from a worker that is, or may become, the host's first."""
 
 
-def outcome_of(trainer: Any, result: Any) -> Outcome:
+def outcome_of(trainer: Any, result: Any, with_state: bool) -> Outcome:
     outcome = Outcome(result, trainer.predict_loop.num_dataloaders if trainer.state.fn == "predict" else 1)
-    if trainer.local_rank == 0:
+    if with_state:
         outcome.state = {
             "trainer": trainer.state,
             "weights": trainer.lightning_module.state_dict(),

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from lightning_distrain.comm.courier import Courier
+from lightning_distrain.errors import Regrouped
 from lightning_distrain.strategies.internals.names import patch
 from lightning_distrain.training.loader import length_of
 
@@ -37,18 +39,36 @@ def adapt_setup(trainer: Any, loop: Any, courier: Courier, prepare: Callable[[An
         lengths = courier.share("the agreement on a loader's length", length_of(loader))
         return _Measured(loader, None if None in lengths else max(lengths))
 
+    job = courier.job
+
     def setup_data(original: Callable[[], None]) -> None:
+        """Loaders are made anew for other workers, as the user's may shard by rank."""
+        if loaders_made_for(loop) != job.members and not job.replays:
+            loop._combined_loader = None
+        earlier = loop._combined_loader
+        job.persist(partial(set_up, original))
+        if loop._combined_loader is not earlier and not job.replays:
+            loop._distrain_members = job.members
+
+    def set_up(original: Callable[[], None]) -> None:
         with ExitStack() as during:
             patch(during, trainer._data_connector, "_requires_distributed_sampler", lambda *_: False)
             patch(during, trainer.strategy, "process_dataloader", measure)
             try:
                 original()
+            except Regrouped:
+                loop._combined_loader = None
+                raise
             finally:
                 combined = loop._combined_loader
                 if combined is not None and any(isinstance(each, _Measured) for each in combined.flattened):
                     combined.flattened = [each.real() for each in combined.flattened]
 
     patch(undo, loop, "setup_data", setup_data)
+
+
+def loaders_made_for(loop: Any) -> list[str] | None:
+    return getattr(loop, "_distrain_members", None)
 
 
 def wants_sharding(trainer: Any) -> bool:

@@ -1,7 +1,8 @@
 """Single private functions and attributes of Lightning, under names of ours."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -12,6 +13,7 @@ from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
+from lightning_distrain.cluster.fixed_job import Job
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.patching import replace_method
 from lightning_distrain.training.loader import altered, batch_size_of_loader, with_sampler
@@ -57,6 +59,36 @@ def apply_layer_sync(strategy: Any, undo: ExitStack) -> None:
     if (layer_sync := strategy._layer_sync) is not None:
         strategy.model = layer_sync.apply(strategy.model)
         undo.callback(lambda: setattr(strategy, "model", layer_sync.revert(strategy.model)))
+
+
+def persist_saving(trainer: Any, job: Job) -> None:
+    """Only worker 0 has all of a checkpoint, so one that a loss interrupts starts again. Also after ``fit``."""
+    if "save_checkpoint" not in vars(trainer):
+        replace_method(
+            trainer, "save_checkpoint", lambda save, *args, **kwargs: job.persist(lambda: save(*args, **kwargs))
+        )
+
+
+def logger_kind(logger: object) -> str | None:
+    """If it writes to a folder with a version."""
+    bases = {base.__name__ for base in type(logger).__mro__}
+    return next((kind for kind in ("CSVLogger", "TensorBoardLogger") if kind in bases), None)
+
+
+def logger_folder(logger: Any) -> dict[str, Any]:
+    known = {name: vars(logger)[name] for name in ("_root_dir", "_save_dir") if name in vars(logger)}
+    return known | {"_version": logger.version}
+
+
+def logger_has_begun(logger: Any) -> bool:
+    return logger._experiment is not None
+
+
+@contextmanager
+def ignoring(message: str) -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=message)
+        yield
 
 
 def launches_nothing(function: Any) -> bool:

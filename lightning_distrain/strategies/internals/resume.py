@@ -36,6 +36,9 @@ class LoopPoint:
     def state(self) -> dict[str, Any]:
         return self._loaded or {"epoch": self._epoch, "phase": self._phase, "metrics": self._metrics()}
 
+    def between_batches(self) -> dict[str, Any]:
+        return {"epoch": self._trainer.current_epoch, "phase": _BETWEEN_BATCHES, "metrics": self._metrics()}
+
     def load(self, saved: dict[str, Any]) -> bool:
         """After Lightning has restored its counters. Returns whether the saved epoch is entered again."""
         if saved["epoch"] is None:

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -15,6 +16,7 @@ from lightning_distrain.compression import Compressor
 from lightning_distrain.compression.built_in import at_update
 from lightning_distrain.compression.feedback import take_payload
 from lightning_distrain.config import DistributedConfig, compressor_for
+from lightning_distrain.errors import Interrupted
 from lightning_distrain.sync.asynchronous.gate import Gate, Staleness
 from lightning_distrain.sync.asynchronous.shard import Shard
 from lightning_distrain.sync.outer import OuterRule
@@ -30,10 +32,11 @@ class Servers:
         self._steps, self._steps_before = 0, 0.0
         self.shard = Shard(rule, self._size, compressor_for(config), config.compression_schedule)
         self._gate = Gate(self._size, self.staleness.limit)
-        self._is_open = True
+        self.is_open = True
         self._mail = Mail(courier, config.timeouts.collective, self._answer)
         courier.job.long_wait_listeners.append(self._rest)
         courier.job.farewells.append(self.close)
+        courier.job.term_cleanups.append(self._abort)
 
     @property
     def bytes_sent(self) -> int:
@@ -90,22 +93,34 @@ class Servers:
 
     def close(self) -> None:
         """It waits for the others, who may still need this worker's shard."""
-        if not self._is_open:
-            return
-        self._is_open, job = False, self._courier.job
-        if self.close in job.farewells:
-            job.farewells.remove(self.close)
-        job.long_wait_listeners.remove(self._rest)
+        job = self._courier.job
         try:
-            if not job.failed:
-                self._rest(True)
-                self._mail.wait(self._mail.submit(lambda: None), "the last push to the servers")
-                self._courier.barrier("the end of asynchronous training")
-                self._mail.close()
+            job.persist(self._wait_for_all)
+            if self.is_open and not job.failed and not job.replays:
+                with suppress(Interrupted):
+                    self._mail.close()
+                    self._withdraw()
         finally:
-            if job.failed:
-                self._gate.open_to_all()
-                self._mail.abort()
+            self._abort()
+
+    def _wait_for_all(self) -> None:
+        if self.is_open and not self._courier.job.failed and not self._courier.job.replays:
+            self._rest(True)
+            self._mail.wait(self._mail.submit(lambda: None), "the last push to the servers")
+            self._courier.barrier("the end of asynchronous training")
+
+    def _abort(self) -> None:
+        if self.is_open:
+            self._withdraw()
+            self._gate.open_to_all()
+            self._mail.abort()
+
+    def _withdraw(self) -> None:
+        self.is_open, job = False, self._courier.job
+        job.long_wait_listeners.remove(self._rest)
+        for calls, call in ((job.farewells, self.close), (job.term_cleanups, self._abort)):
+            if call in calls:
+                calls.remove(call)
 
     def _rest(self, is_resting: bool) -> None:
         self._mail.submit(lambda: self._mail.ask({0: ("rest", is_resting)}))

@@ -3,21 +3,23 @@
 
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_distrain.config import DistributedConfig
+from lightning_distrain.errors import Interrupted
 from lightning_distrain.sync.all_reduce import AllReduce
 from lightning_distrain.sync.outer import OuterRule
-from lightning_distrain.sync.round import Round, inputs_of
+from lightning_distrain.sync.round import inputs_of
 from lightning_distrain.training import consistency
 from lightning_distrain.training.lane import Lane
 from lightning_distrain.training.local.anchors import Anchors
 from lightning_distrain.training.local.route import Route
+from lightning_distrain.training.local.voyage import Voyage
 from lightning_distrain.training.reducer import Reducer
 
 
@@ -56,14 +58,15 @@ class Periods(Route):
         self._fragments: list[list[str]] = []
         self._wants_fresh_start = False
         self._flight: _Flight | None = None
-        self._land: Callable[[], None] | None = None
+        self._voyage: Voyage | None = None
 
     @torch.no_grad()
     def after_step(self, applied: bool) -> None:
         self.steps += 1
         if applied:
             self._weights = [weight + self.lane.weight for weight in self._weights]
-        self.sync.link.poll()
+        with suppress(Interrupted):
+            self.sync.link.poll()
         if self._flight is not None and self._flight.due <= self.steps:
             self._merge(self._flight)
         if (fragment := self._leaving.get(self.steps % self._period)) is not None:
@@ -74,9 +77,8 @@ class Periods(Route):
     @torch.no_grad()
     def settle(self) -> None:
         """The fragment is still merged only when it is due."""
-        land, self._land = self._land, None
-        if land is not None:
-            land()
+        if (voyage := self._voyage) is not None:
+            self._receive(voyage)
 
     def note_replaced_weights(self) -> None:
         self._wants_fresh_start = True
@@ -116,7 +118,6 @@ class Periods(Route):
         number = (self.steps - 1) // self._period
         checks_drift = number % max(1, consistency.DRIFT_CHECK_INTERVAL // self._period) == 0
         header = {
-            "names": zlib.crc32("\0".join(self._names).encode()),
             "weight": weight,
             "anchors": zlib.crc32(repr(consistency.checksums(likes)).encode()) if checks_drift else 0,
             "rates": self.lane.rates_checksum(),
@@ -124,32 +125,26 @@ class Periods(Route):
             "afresh": self._wants_fresh_start or not all(each.requires_grad for each in all_parameters.values()),
             "requests": sorted(self._reducer.requests),
         }
-        arrival = self._courier.start_sharing(f"the exchange of weight changes after local step {self.steps}", header)
-
-        @cache
-        def headers() -> list[dict[str, Any]]:
-            received = arrival()
-            if len({each["names"] for each in received}) > 1:
-                consistency.raise_different_names(self._courier, set(self._names))
-            return received
-
-        if is_new or not self._overlap:
-            headers()  # A backend can crash on buckets that do not correspond.
         self.sync.updates = self.lane.sync.updates - 1
-        transfer = Round(self.sync, likes, inputs_of(changes, weight, number))
-        flight = self._flight = _Flight(self.steps + self._overlap, fragment == len(self._weights) - 1, changes)
-        self._land = lambda: self._receive(flight, transfer, headers())
-        return flight
+        self._flight = _Flight(self.steps + self._overlap, fragment == len(self._weights) - 1, changes)
+        label = f"the exchange of weight changes after local step {self.steps}"
+        self._voyage = Voyage(self.sync, label, header, self._names, likes, inputs_of(changes, weight, number))
+        self._voyage.depart(checks_names=is_new or not self._overlap)
+        return self._flight
 
-    def _receive(self, flight: _Flight, transfer: Round, headers: list[dict[str, Any]]) -> None:
-        flight.means = transfer.finish([header["weight"] for header in headers])
+    def _receive(self, voyage: Voyage) -> None:
+        flight = self._flight
+        assert flight is not None
+        headers, flight.means = voyage.arrive()
+        self._voyage = None
+        self._reducer.on_shared(self._courier)
         flight.starts_afresh = any(header["afresh"] for header in headers)
         self.sync.feedback.commit()
         self._reducer.agree_on_requests(headers)
         self._reducer.equalise_rates(self.lane, headers, self._courier)
         if not flight.starts_afresh and len({header["anchors"] for header in headers}) > 1:
             anchors = {name: self._anchors[name] for name in flight.sent}
-            consistency.check_drift(self._courier, anchors, self.lane.sync.updates)
+            self._courier.job.persist(lambda: consistency.check_drift(self._courier, anchors, self.lane.sync.updates))
 
     def _merge(self, flight: _Flight) -> None:
         self.settle()

@@ -7,12 +7,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_distrain.comm.courier import Courier
+from lightning_distrain.compression import working_dtype
 from lightning_distrain.config import DistributedConfig, compressor_for
 from lightning_distrain.sync.all_reduce import AllReduce
 from lightning_distrain.sync.asynchronous.servers import Servers
 from lightning_distrain.sync.link import Link
 from lightning_distrain.sync.outer import OuterRule
 from lightning_distrain.training.buffers import Buffers, persistent_buffers
+from lightning_distrain.training.consistency import broadcast_tensors
 from lightning_distrain.training.lane import Lane
 from lightning_distrain.training.local.agreed import AgreedWeights
 from lightning_distrain.training.local.anchors import Anchors, watch_loading
@@ -34,11 +36,7 @@ class LocalPhase:
         self.anchors = Anchors()
         self.agreed = AgreedWeights(link.courier, self._tensors)
         self.team = team
-        self.servers: Servers | None = None
-        if config.sync_strategy == "asynchronous":
-            self.servers = Servers(
-                link.courier, config, OuterRule(config.local_steps.outer_lr, config.local_steps.outer_momentum)
-            )
+        self.servers = _servers_for(config, link.courier)
         self._config, self._reducer, self._registry = config, reducer, registry
         self._job_link, self._team_link = link, Link(team, two_rounds=False)
         self._watches: dict[nn.Module, ExitStack] = {}
@@ -50,6 +48,20 @@ class LocalPhase:
 
     def rate_scale(self, optimizer: Optimizer) -> float:
         return self._config.local_steps.rate_scale(optimizer, len(self.team.teams)) if self.is_on else 1.0
+
+    def reconnect(self, link: Link, team: Courier) -> Link:
+        """Among other workers. Returns the link that gradients take."""
+        self.team, self._job_link, self._team_link = team, link, Link(team, two_rounds=False)
+        earlier, servers = self.servers, _servers_for(self._config, link.courier)
+        for route in self.routes.values():
+            route.sync.reconnect(link)
+        if earlier is not None and servers is not None:
+            servers.job_step = self._take_freshest_anchors(link.courier, earlier.job_step)
+            self.servers = servers
+            for route in self.routes.values():
+                assert isinstance(route, Pushes)
+                route.change_servers(servers)
+        return self._team_link if self.is_on else link
 
     def add_module(self, module: nn.Module) -> None:
         if module not in self._watches:
@@ -99,15 +111,17 @@ class LocalPhase:
 
     def show(self) -> None:
         """Puts the agreed weights in the model, until training goes on. Every worker must call it."""
-        if not self.is_on:
-            return
+        if self.is_on and not self._job_link.courier.job.replays:
+            self._job_link.courier.job.persist(self._show)
+
+    def _show(self) -> None:
         if not self.agreed.is_shown:
             # Before this worker rests in a collective, so that its last push is within the bound on staleness.
-            self._settle()
+            self.settle()
         if self.agreed.is_shown_everywhere():
             return
         self.hide()
-        self._settle()
+        self.settle()
         if self.servers is not None:
             self._pull_all(self.servers)
         self.agreed.show()
@@ -126,10 +140,10 @@ class LocalPhase:
         for module in list(self._watches):
             self.remove_module(module)
         self._team_link.close()
-        if self.servers is not None:
+        while self.servers is not None and self.servers.is_open:
             self.servers.close()
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         for route in self.routes.values():
             route.settle()
 
@@ -148,6 +162,24 @@ class LocalPhase:
             if name in parameters:
                 self.anchors.move(name, parameters[name], step, sent=torch.zeros_like(step))
 
+    @torch.no_grad()
+    def _take_freshest_anchors(self, courier: Courier, job_step: float) -> float:
+        """A lost server's shard is gone, but the worker that pulled last has it. Each keeps its unpushed changes."""
+        label, parameters = "the search for the freshest weights", self._parameters()
+        offers = courier.share(label, (job_step if courier.job.has_state else -1.0, list(parameters)))
+        source = max(range(len(offers)), key=lambda rank: offers[rank][0])
+        named = {name: entry for lane in self._registry.lanes for name, entry in lane.parameters.items()}
+        own = {name: self.anchors.get(name, named[name].data) for name in offers[source][1]}
+        fresh = {name: anchor.to(working_dtype(anchor.dtype), copy=True) for name, anchor in own.items()}
+        broadcast_tensors(courier, label, list(fresh.values()), source)
+        for name, anchor in fresh.items():
+            if name in self.anchors:
+                step = anchor - self.anchors[name]
+                self.anchors.move(name, named[name], step, sent=torch.zeros_like(step))
+            else:
+                named[name].data.copy_(anchor)
+        return float(offers[source][0])
+
     def _parameters(self) -> dict[str, Tensor]:
         named = (entry for lane in self._registry.lanes for entry in lane.parameters.items())
         return {name: parameter for name, parameter in named if parameter.requires_grad or name in self.anchors}
@@ -157,3 +189,9 @@ class LocalPhase:
 
     def _tensors(self) -> dict[str, Tensor]:
         return {**self._parameters(), **self._buffers()}
+
+
+def _servers_for(config: DistributedConfig, courier: Courier) -> Servers | None:
+    if config.sync_strategy != "asynchronous":
+        return None
+    return Servers(courier, config, OuterRule(config.local_steps.outer_lr, config.local_steps.outer_momentum))

@@ -40,10 +40,12 @@ class Pushes(Route):
             return
         self.steps += 1
         self._unpushed += 1
-        if self._flight is not None and self._flight.due <= self.steps:
-            self._merge()
-        if self._unpushed >= self._period:
-            self._push(exactly=False)
+        self.sync.courier.job.persist(self._exchange_if_due)
+
+    def change_servers(self, servers: Servers) -> None:
+        """What was on its way to the old ones is still in the weights, and is pushed again."""
+        self._servers, self._flight, self._unpushed = servers, None, max(1, self._unpushed)
+        self.sync.feedback.load({}, {})
 
     @torch.no_grad()
     def settle(self) -> None:
@@ -96,6 +98,12 @@ class Pushes(Route):
                 )
                 momentum.count = outer.get("counts", {}).get(name, 0)
 
+    def _exchange_if_due(self) -> None:
+        if self._flight is not None and self._flight.due <= self.steps:
+            self._merge()
+        if self._unpushed >= self._period:
+            self._push(exactly=False)
+
     def _push(self, exactly: bool) -> None:
         feedback, waits = self.sync.feedback, exactly or not self._overlap
         changes, _ = self._changes(self.parameters)
@@ -112,9 +120,12 @@ class Pushes(Route):
             self._merge()
 
     def _merge(self, keep: bool = True) -> None:
-        flight, self._flight = self._flight, None
+        flight, servers, self._flight = self._flight, self._servers, None
         if flight is None:
             return
+        if not keep:
+            self.sync.courier.job.persist(lambda: flight.pull() if servers is self._servers else None)
+            return
         steps, parameters = flight.pull(), self.parameters
-        for name in steps.keys() & parameters.keys() if keep else ():
+        for name in steps.keys() & parameters.keys():
             self._anchors.move(name, parameters[name], steps[name], None if flight.sent is None else flight.sent[name])

@@ -10,7 +10,7 @@ from torchmetrics import Metric
 from lightning_distrain.comm.courier import Courier
 
 
-class _Gather:
+class Gather:
     """A metric's ``dist_sync_fn``. torchmetrics calls it for each element of a list state, and the workers' lists may
     differ in length; so the call for the first element sends the whole list."""
 
@@ -25,8 +25,8 @@ class _Gather:
             return []
         lists = (state for state in self._metric.metric_state.values() if isinstance(state, list))
         own = next((state for state in lists if state and state[0] is tensor), [tensor])
-        self._already_sent = len(own) - 1
         gathered = self._courier.share_among_active(self._label, own).values()
+        self._already_sent = len(own) - 1
         parts = [part.to(tensor.device) for tensors in gathered for part in tensors]
         if tensor.shape == (0,) or len(own) == 1:
             # A worker without updates sends an empty float vector, whatever the shape and dtype of the others.
@@ -42,7 +42,7 @@ class _Gather:
 def route_metrics(module: nn.Module, courier: Courier, undo: ExitStack | None = None) -> None:
     for name, metric in module.named_modules():
         if isinstance(metric, Metric) and metric.dist_sync_fn is None and metric.process_group is None:
-            metric.dist_sync_fn = _Gather(name, metric, courier)
+            metric.dist_sync_fn = Gather(name, metric, courier)
             if undo is not None:
                 undo.callback(setattr, metric, "dist_sync_fn", None)
 

@@ -1,0 +1,357 @@
+"""A job that outlives its workers. Every collective is a transaction, which all survivors complete or all repeat."""
+
+import json
+import os
+import socket
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from lightning_distrain.cluster import launcher, network, rendezvous
+from lightning_distrain.cluster.elastic import desk, groups, journal, supervisor
+from lightning_distrain.cluster.elastic.council import Council, Term
+from lightning_distrain.cluster.elastic.peer import RECORD, store_of
+from lightning_distrain.cluster.elastic.roster import Member, View, describe_losses
+from lightning_distrain.cluster.fixed_job import Job
+from lightning_distrain.cluster.membership import Placement
+from lightning_distrain.cluster.noticeboard import Noticeboard, Recourse
+from lightning_distrain.config import DistributedConfig, Timeouts
+from lightning_distrain.errors import CommunicationError, Interrupted, Regrouped
+from lightning_distrain.log import log
+
+Result = TypeVar("Result")
+_MOST_FRUITLESS_TERMS = 4
+
+
+class ElasticJob(Job):
+    """The council may be some views ahead. This worker takes up a new one only at the start of a collective, so ranks
+    change at the same point of the program on all workers."""
+
+    def __init__(self, placement: Placement, config: DistributedConfig) -> None:
+        super().__init__(placement)
+        assert config.min_workers is not None
+        self.min_workers, self.recovery = config.min_workers, config.recovery
+        self.term: Term | None = None
+        self.settled: View | None = None
+        """The view of the last collective of all workers. Under local steps, only this is the same on all."""
+        self.ending: str | None = None
+        """Why training cannot go on."""
+        self.rebuilders: list[Callable[[], None]] = []
+        """Run by all workers together, in each new view."""
+        self._timeouts, self._has_left = config.timeouts, False
+        self._is_supervised = supervisor.SUPERVISED in os.environ
+        self._lock = threading.RLock()
+        self.is_committing = False
+        self._persisting = threading.local()
+        self.patches: list[Callable[[], None]] = []
+        """What undoes our changes to other libraries."""
+        self.is_stopping = self._has_looked = False
+        self._fruitless_terms = 0
+        self._last_error = ""
+
+    @property
+    def view(self) -> View:
+        assert self.term is not None
+        return self.term.view
+
+    @property
+    def may_write(self) -> bool:
+        """After a pause, this waits to hear whether the others have gone on without this worker."""
+        if self.term is None or self.replays or self._has_left or not (self.view.has_quorum or self.is_stopping):
+            return False
+        self.council.wait_until(self.council.is_informed, self._timeouts.collective)
+        return True
+
+    @property
+    def is_settled(self) -> bool:
+        return self.term is not None and self.settled is self.term.view
+
+    @property
+    def speaks_for_host(self) -> bool:
+        me = self.council.me if self.term is not None and self.has_state else None
+        return me is None or me == next(member for member in self.view.members if member.host == me.host)
+
+    @property
+    def members(self) -> list[str] | None:
+        return None if self.settled is None else self.settled.ids
+
+    def take_resume_folder(self) -> Path | None:
+        """Only once, at the start of a job."""
+        has_looked, self._has_looked = self._has_looked, True
+        return None if has_looked or not self.founders else self.recovery.folder
+
+    def take_knocks(self) -> list[Member]:
+        return [member for member in self.council.take_knocks() if member.id not in self._note.lost]
+
+    def start_workers(self) -> None:
+        if not self._is_supervised:
+            super().start_workers()
+
+    def connect(self, backend: str, device: torch.device, timeouts: Timeouts) -> None:
+        if self.connected:
+            return
+        self._backend, self._device = backend, device
+        launcher.share_cores(self.founding.local_size)
+        launcher.end_forks_with_this_process()
+        # NCCL's watchdog would end the survivors.
+        self._export({name: "0" for name in ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] if name not in os.environ})
+        me, store, self._note = self._arrive()
+        self._choose_interface(network.interface_of(me.address))
+        self.worker_id, self.journal = me.id, journal.Journal(store)
+        self.council = Council(me, store, self.founding.world_size, self.recovery.heartbeat_timeout, self._quit)
+        self.council.progress = lambda: self.journal.steps
+        self.council.start(self._note.view)
+        self._herald = desk.Herald(me, self.founding.port, self._is_supervised)
+        self.connected = True
+        self.founders = self._note.view.ids if self.council.term is not None else []
+        if self.founders:
+            self._regroup()
+            self.settled = self.view
+            return
+        self._make_default_group(dist.HashStore(), "gloo", device, timeouts, Placement())
+        self.has_state = False
+        self.set_replaying(True)
+        self.fetch_journal()
+
+    def persist(self, call: Callable[[], Result]) -> Result:
+        if getattr(self._persisting, "is_on", False):
+            return call()
+        self._persisting.is_on = True
+        try:
+            while True:
+                try:
+                    return call()
+                except Regrouped:
+                    continue
+        finally:
+            self._persisting.is_on = False
+
+    def commit(self, team: Sequence[int], run: Callable[[], Result], vote: Callable[[], object]) -> Result:
+        """Raises ``Regrouped`` unless all survivors among ``team`` have the result. ``vote`` meets them afterwards: a
+        worker that gets past it knows that, and one that does not learns it from the council."""
+        with self._lock:
+            if self.is_committing or self.replays:
+                return run()
+            if self._has_left or (term := self.term) is None:
+                raise CommunicationError("The job has ended.")
+            key, number, is_whole_job = ",".join(map(str, team)), None, len(team) == self.placement.world_size
+            self.is_committing = True
+            try:
+                if term.alarm.is_set():
+                    raise Interrupted("")
+                result = run()
+                if len(team) > 1:
+                    if (number := self.council.note_result(term, key)) is None:
+                        raise Interrupted("")
+                    vote()
+            except Interrupted as error:
+                self._last_error = str(error) or self._last_error
+                results = self._next_term(term).view.results
+                counts = [results[each].get(key, 0) for rank in team if (each := term.view.ids[rank]) in results]
+                if number is None or min(counts) < number:
+                    self._regroup()
+                    raise Regrouped from None
+            finally:
+                self.is_committing = False
+            if is_whole_job:
+                self.settled, self._fruitless_terms = term.view, 0
+            return result
+
+    def guard(self, wait: Callable[[], Result]) -> Result:
+        return self.commit((), wait, lambda: None)
+
+    def lost(self, message: str, alarm: threading.Event) -> CommunicationError:
+        if (term := self.term) is not None and term.alarm is alarm:
+            self.council.raise_alarm(term)
+        return Interrupted(message)
+
+    def disagree(self, ranks: Sequence[int], message: str) -> None:
+        if self.placement.rank not in ranks and not any(self.view.ids[rank] in self.founders for rank in ranks):
+            log.warning(f"{message} The workers that joined later are evicted.")
+            self.evict(ranks)
+            raise Interrupted(message)
+
+    def evict(self, ranks: Sequence[int]) -> None:
+        if self.term is not None and not self.replays:
+            self.council.raise_alarm(self.term, evict=[self.view.ids[rank] for rank in ranks])
+            if self.placement.rank in ranks:
+                self._quit(True, "it was evicted")
+
+    def admit(self, joining: list[Member]) -> None:
+        """Every worker must call it, and worker 0 says whom. If a loss comes between, nobody is admitted this time."""
+        assert self.term is not None
+        with self._lock:
+            if self.placement.rank:
+                self.alarm.wait(self._timeouts.collective)
+            self.council.raise_alarm(self.term, joining=joining)
+            self._regroup()
+
+    def enter(self) -> None:
+        """Waits until the running job admits this worker."""
+        self.council.knock()
+        while not self.council.wait_until(lambda: self.council.term, 1):
+            continue
+        with self._lock:
+            self.replays = False
+            self._regroup()
+
+    def fetch_journal(self) -> int:
+        """Returns a number of steps that it covers."""
+        while True:
+            if (peer := self.council.first_peer()) is not None:
+                steps, read = int(peer.record["steps"]), partial(self._read_journal, peer.member)
+                with suppress(RuntimeError):
+                    self.journal.load(groups.abandonable(read, self._timeouts.collective, peer.is_doubtful))
+                    return steps
+            time.sleep(0.02)
+
+    def set_replaying(self, replays: bool) -> None:
+        self.replays = replays
+        self._place()
+
+    def leave(self) -> None:
+        """The others go on without this worker."""
+        self._has_left = True
+        self._herald.stop()
+        self.council.leave()
+
+    def end(self) -> str | None:
+        if not self.connected:
+            return super().end()
+        failure = self._say_farewells()
+        self.leave()
+        self._close_term()
+        while self.patches:
+            self.patches.pop()()
+        self._owns_default_group = False
+        cut_off = None if self.term is None or self.view.has_quorum or self.failed else self.ending
+        return super().end() or failure or cut_off
+
+    def _arrive(self) -> tuple[Member, dist.Store, desk.Note]:
+        placement = self.founding
+        if self._listener is not None:
+            self._desk = rendezvous.serve(self._listener, self._timeouts.startup)
+        listener = network.listen(replace(placement, port=0))
+        name, replaces = os.environ.pop(supervisor.SUPERVISED, "") or uuid.uuid4().hex, supervisor.is_replacement()
+        me = Member(name, placement.rank, placement.node_rank, listener.getsockname()[0], listener.getsockname()[1])
+        store = rendezvous.serve(listener, self._timeouts.startup)
+        store.set(RECORD, json.dumps({"id": name}))
+        if placement.world_size == 1:
+            return me, store, desk.founding_note([me])
+        me, note = desk.arrive(placement, me, self._is_supervised, replaces, self._timeouts.startup)
+        return me, store, note
+
+    def _read_journal(self, member: Member) -> str:
+        socket.create_connection((member.address, member.port), 1).close()
+        return store_of(member, timedelta(seconds=self.recovery.heartbeat_timeout)).get(journal.KEY).decode()
+
+    def _next_term(self, term: Term) -> Term:
+        self.council.raise_alarm(term)
+        if not self.council.wait_until(lambda: term.next, self._timeouts.collective):
+            self.failed = True
+            raise CommunicationError(
+                f"The workers did not agree on who goes on within timeouts.collective={self._timeouts.collective:g} s."
+            )
+        assert term.next is not None
+        return term.next
+
+    def _regroup(self) -> None:
+        was_committing, self.is_committing = self.is_committing, True
+        before, losses = self.term, dict[str, int]()
+        try:
+            while True:
+                term = self._next_term(self.term) if self.term is not None else self.council.term
+                assert term is not None
+                self._close_term()
+                self.term, self.alarm, losses = term, term.alarm, losses | term.view.losses
+                self._count_attempt(term.view)
+                try:
+                    if not term.alarm.is_set():
+                        self._open_term(term, before, losses)
+                        return
+                except Interrupted as error:
+                    self._last_error = str(error) or self._last_error
+        finally:
+            self.is_committing = was_committing
+
+    def _count_attempt(self, view: View) -> None:
+        self._fruitless_terms = 0 if view.losses else self._fruitless_terms + 1
+        self._note = self._note._replace(lost=[*self._note.lost[-99:], *view.losses])
+        if self._fruitless_terms > _MOST_FRUITLESS_TERMS:
+            raise super()._not_connected(RuntimeError(f"All are alive, but collectives fail. {self._last_error}"))
+
+    def _open_term(self, term: Term, before: Term | None, losses: dict[str, int]) -> None:
+        view, size = term.view, len(term.view.members)
+        self._place()
+        cause = describe_losses(before.view, losses) if before is not None else ""
+        if self.ending is None and not view.has_quorum:
+            self.ending = f"Training cannot go on here: {cause}, and the other side of the network may be going on."
+        elif self.ending is None and size < self.min_workers:
+            self.ending = (
+                f"Training cannot go on: {cause or 'workers were lost'}, "
+                f"which leaves {size} of the min_workers={self.min_workers}."
+            )
+        term.on_alarm.append(partial(groups.cut_off, self._groups, self.shared_memories))
+        store = dist.PrefixStore(view.name, self._making(partial(store_of, view.members[0])))
+        self._making(partial(self._make_default_group, store, self._backend, self._device, self._timeouts))
+        assert dist.group.WORLD is not None
+        self._groups.append(dist.group.WORLD)
+        slots = [member.slot for member in view.members]
+        self.noticeboard = Noticeboard(
+            store, self.placement, Recourse(self.alarm, self.guard, slots, self.noticeboard.memos)
+        )
+        for rebuild in list(self.rebuilders):
+            rebuild()
+        desks = self._note.desks | {str(member.host): member.address for member in view.members if member.host}
+        self._note = self._note._replace(view=view, is_ending=self.ending is not None, desks=desks)
+        if self.founding.world_size > 1:
+            self._herald.announce(self._note)
+        if before is not None and self.placement.rank == 0 and self.ending is None and view.ids != before.view.ids:
+            news = cause.capitalize() if cause else "A worker has joined"
+            log.warning(f"{news}. Going on with {size} of {self.founding.world_size} workers.")
+
+    def _close_term(self) -> None:
+        groups.cut_off(self._groups, self.shared_memories)
+        while self.term_cleanups:
+            self.term_cleanups.pop()()
+        groups.destroy_all()
+        self._forget_groups()
+
+    def _making(self, make: Callable[[], Result]) -> Result:
+        def on_own_device() -> Result:
+            if self._device.type == "cuda":
+                torch.cuda.set_device(self._device)
+            return make()
+
+        try:
+            return groups.abandonable(on_own_device, self._timeouts.collective, self.alarm.is_set)
+        except RuntimeError as error:
+            raise Interrupted(rendezvous.first_line(error)) from None
+
+    def _not_connected(self, error: Exception) -> CommunicationError:
+        return Interrupted(rendezvous.first_line(error))
+
+    def _place(self) -> None:
+        """While it replays the script, a worker must not take itself for the one that writes."""
+        rank, size = self.founding.rank, self.founding.world_size
+        if self.term is not None:
+            rank, size = self.view.ids.index(self.council.me.id), len(self.view.members)
+        self.placement = replace(self.founding, rank=(rank or size - 1) if self.replays else rank, world_size=size)
+        self.placement_listeners[:] = [each for each in self.placement_listeners if each() is not None]
+        for listener in filter(None, [each() for each in self.placement_listeners]):
+            listener()
+
+    def _quit(self, was_member: bool, cause: str) -> NoReturn:
+        print(f"The worker that was started as rank {self.founding.rank} exits: {cause}.", file=sys.stderr)
+        launcher.exit_now(supervisor.EVICTED_STATUS if was_member else supervisor.JOB_GONE_STATUS)

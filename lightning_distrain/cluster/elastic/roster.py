@@ -1,0 +1,73 @@
+"""Who is in the job, and which part of it may go on after a loss."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+
+class Member(NamedTuple):
+    id: str
+    """Of this process. Its replacement has another."""
+    slot: int
+    """The rank that it was started with."""
+    host: int
+    address: str
+    port: int
+    """Of its own store."""
+
+
+class Loss(IntEnum):
+    """Why a worker is given up. Where workers differ on that, the highest counts."""
+
+    CUT_OFF = 1
+    """The only kind that may still be training, on the other side of a partition."""
+    FROZEN = 2
+    DEAD = 3
+    EVICTED = 4
+
+
+_WORDS = {Loss.CUT_OFF: "is cut off", Loss.FROZEN: "is frozen", Loss.DEAD: "has ended", Loss.EVICTED: "was evicted"}
+
+
+@dataclass(frozen=True)
+class View:
+    """The members in rank order, which is the order in which they joined."""
+
+    generation: int
+    members: tuple[Member, ...]
+    has_quorum: bool = True
+    losses: dict[str, int] = field(default_factory=dict)
+    """Of the view before, by id."""
+    results: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For each survivor of the view before: how many collectives of each team it had the result of."""
+
+    @property
+    def ids(self) -> list[str]:
+        return [member.id for member in self.members]
+
+    @property
+    def name(self) -> str:
+        """Two sides of a partition have the same generation, but not the same name."""
+        return f"{self.generation}-{zlib.crc32(' '.join(self.ids).encode()):x}"
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "View":
+        view = cls(**data)
+        return replace(view, members=tuple(Member(*member) for member in view.members))
+
+    def is_quorum_without(self, losses: Mapping[str, int]) -> bool:
+        """More than half of those who may be training, or exactly half with the first of them."""
+        counted = [each for each in self.ids if losses.get(each, Loss.CUT_OFF) == Loss.CUT_OFF]
+        kept = [each for each in counted if each not in losses]
+        return self.has_quorum and (2 * len(kept), counted[0] in kept) >= (len(counted), True)
+
+
+def describe_losses(before: View, losses: Mapping[str, int]) -> str:
+    return ", ".join(
+        f"worker {rank} {_WORDS[Loss(losses[each])]}" for rank, each in enumerate(before.ids) if each in losses
+    )

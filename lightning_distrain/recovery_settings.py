@@ -1,0 +1,48 @@
+"""``Recovery``: the settings that go with ``min_workers``."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.parsing import parse_count, parse_positive
+
+MAX_WORKERS_WITH_RECOVERY = 64
+"""Each worker watches every other."""
+_SHORTEST_HEARTBEAT_TIMEOUT = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recovery:
+    """What happens when a worker is lost."""
+
+    heartbeat_timeout: float = 10.0
+    """Seconds after which a worker that is frozen or cut off is evicted."""
+
+    resume_folder: str | None = None
+    """The job resumes from the newest valid checkpoint under this folder, and writes one there if it has to stop."""
+
+    max_restarts: int | None = None
+    """How often our own launcher replaces each worker. None: 3 times."""
+
+    def __post_init__(self) -> None:
+        seconds = parse_positive("recovery.heartbeat_timeout", self.heartbeat_timeout, maximum=3600)
+        if seconds < _SHORTEST_HEARTBEAT_TIMEOUT:
+            raise ConfigurationError(
+                f"recovery.heartbeat_timeout must be at least {_SHORTEST_HEARTBEAT_TIMEOUT} s, got {seconds:g}."
+            )
+        object.__setattr__(self, "heartbeat_timeout", seconds)
+        if self.max_restarts is not None:
+            object.__setattr__(self, "max_restarts", parse_count("recovery.max_restarts", self.max_restarts, minimum=0))
+        if (folder := self.resume_folder) is not None:
+            if not isinstance(folder, str | os.PathLike) or not str(folder).strip() or "://" in str(folder):
+                raise ConfigurationError(f"recovery.resume_folder must be the path of a folder, got {folder!r}.")
+            object.__setattr__(self, "resume_folder", os.fspath(folder))
+
+    @property
+    def restarts(self) -> int:
+        return 3 if self.max_restarts is None else self.max_restarts
+
+    @property
+    def folder(self) -> Path | None:
+        return None if self.resume_folder is None else Path(self.resume_folder).expanduser()

@@ -1,0 +1,107 @@
+"""The Trainer's side of ``min_workers``: resuming by itself, joining a running fit, and a new worker 0's bar."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from lightning_distrain.strategies.internals.names import patch
+from lightning_distrain.training.recovery import clone, files
+from lightning_distrain.training.recovery.keeper import ADMIT, Keeper
+from lightning_distrain.training.replica import START, Replica
+
+_NOT_HANDED_OVER = ("hyper_parameters", "datamodule_hyper_parameters", "hparams_type")
+# Outside their state_dict, but they decide when a worker calls a collective.
+_CHECKPOINT_ATTRIBUTES = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
+
+
+class Rejoin:
+    def __init__(
+        self, trainer: Any, replica: Replica, keeper: Keeper, place: Callable[[], dict[str, Any]], undo: ExitStack
+    ) -> None:
+        """``place()`` is our part of a checkpoint, for a worker that goes on from this one's next batch."""
+        self._trainer, self._replica, self._keeper, self._job, self._place = trainer, replica, keeper, keeper.job, place
+        self._undo = undo
+        self._handed_over: dict[str, Any] | None = None
+        bar = trainer.progress_bar_callback
+        self._bar = bar if getattr(bar, "is_enabled", False) else None
+        self._bar_total: float | None = None
+        patch(undo, trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._restore_newest)
+        patch(undo, trainer._checkpoint_connector, "restore_training_state", self._restore_or_join)
+        undo.callback(self._end)
+
+    def before_draw(self, has_room: bool) -> None:
+        if self._handed_over is not None:
+            self._replica.occasions.clear()
+            self._replica.occasions.update(self._handed_over["replica"]["occasions"])
+            self._handed_over = None
+            self._job.set_replaying(False)
+        self._keeper.listen()
+        if has_room and ADMIT in self._replica.reducer.agreed and self._is_between_windows():
+            self._keeper.admit(self._capture)
+
+    def show_bar(self) -> None:
+        trainer, bar = self._trainer, self._bar
+        if bar is None or not trainer.is_global_zero:
+            return
+        total, self._bar_total = self._bar_total, trainer.num_training_batches
+        if is_new := not bar.is_enabled:
+            bar.enable()
+            bar.on_train_start(trainer, trainer.lightning_module)
+        if is_new or (
+            total not in (None, self._bar_total) and trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        ):
+            bar.on_train_epoch_start(trainer, trainer.lightning_module)
+
+    def _is_between_windows(self) -> bool:
+        ready = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        return bool(ready % self._trainer.accumulate_grad_batches == 0)
+
+    def _capture(self) -> dict[str, Any]:
+        trainer, place = self._trainer, self._place()
+        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        callbacks = [vars(callback) for callback in trainer.checkpoint_callbacks]
+        return {
+            "checkpoint": {key: part for key, part in checkpoint.items() if key not in _NOT_HANDED_OVER} | place,
+            "should_stop": trainer.should_stop,
+            "callbacks": [{name: each[name] for name in _CHECKPOINT_ATTRIBUTES if name in each} for each in callbacks],
+        }
+
+    def _restore_newest(self, original: Callable[..., None], path: Any = None, *args: Any) -> None:
+        if not self._job.has_state:
+            path = None
+        elif folder := self._job.take_resume_folder():
+            given = [Path(path)] if path and "://" not in str(path) else []
+            path = files.newest_checkpoint(self._replica.courier, folder, "optimizer_states", given) or path
+        original(path, *args)
+
+    def _restore_or_join(self, original: Callable[[], None]) -> None:
+        """Until its first batch, a worker that joins runs hooks whose collectives the others passed long ago."""
+        trainer, job, connector = self._trainer, self._job, self._trainer._checkpoint_connector
+        if not job.has_state:
+            job.fetch_journal()
+        is_past = job.journal.has_unused(START)
+        job.journal.is_paused = True
+        if job.has_state:
+            return original()
+        patch(self._undo, trainer, "_run_sanity_check", lambda _: None)
+        if is_past:
+            return patch(self._undo, trainer.fit_loop, "run", lambda _: None)
+        trainer.fit_loop.setup_data()
+        self._handed_over = saved = self._keeper.enter()
+        job.journal.forget_loaded()
+        connector._loaded_checkpoint = saved.pop("checkpoint")
+        connector.restore_model()
+        connector.restore_datamodule()
+        connector.restore_callbacks()
+        original()
+        clone.restore(self._replica, saved["replica"])
+        trainer.should_stop = saved["should_stop"]
+        for callback, attributes in zip(trainer.checkpoint_callbacks, saved["callbacks"], strict=True):
+            vars(callback).update(attributes)
+        return None
+
+    def _end(self) -> None:
+        self._job.journal.is_paused = False
+        if self._bar is not None and self._trainer.is_global_zero:
+            self._bar.enable()

@@ -1,0 +1,142 @@
+"""Keeps one replica in step with the job's membership."""
+
+import io
+import pickle
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lightning_distrain.cluster.elastic.job import ElasticJob
+from lightning_distrain.cluster.launcher import STOPPED_STATUS
+from lightning_distrain.comm.courier import Courier
+from lightning_distrain.errors import CheckpointError, CommunicationError
+from lightning_distrain.training.recovery import clone
+from lightning_distrain.training.recovery.libraries import adapt_libraries
+
+if TYPE_CHECKING:
+    from lightning_distrain.training.replica import Replica
+
+STOP, ADMIT = "stop", "admit"
+Capture = Callable[[], dict[str, Any]]
+_HANDOVER = "the handover to a worker that joins"
+
+
+class Keeper:
+    """Stopping and admitting travel as requests in the exchange. So all workers act on them at the same step, and no
+    step votes on them."""
+
+    def __init__(self, replica: "Replica", job: ElasticJob) -> None:
+        self.job, self._replica, self._courier = job, replica, replica.courier
+        self._reducer = replica.reducer
+        self._is_signalled = False
+        self._reducer.on_shared = self._note_shared
+        job.rebuilders.append(self._rebuild)
+        adapt_libraries(self._courier, job)
+        self._request_stop_if_ending()
+
+    def close(self) -> None:
+        self.job.rebuilders.remove(self._rebuild)
+
+    def note_signal(self) -> None:
+        self._is_signalled = True
+        self._reducer.requests.add(STOP)
+
+    def listen(self) -> None:
+        """This replica is the one that is training."""
+        self.job.council.on_knock = self._note_knock
+
+    def must_stop(self) -> bool:
+        """If enough workers have had no SIGTERM, those that have exit here, and the others go on."""
+        job, agreed = self.job, self._reducer.agreed
+        if STOP not in agreed:
+            return False
+        signalled = self._courier.share("the agreement to stop", is_signalled := self._is_signalled)
+        if job.ending is not None or signalled.count(False) < job.min_workers:
+            job.is_stopping = True
+            return True
+        agreed.discard(STOP)
+        if is_signalled:
+            job.failed = True
+            job.leave()
+            raise SystemExit(STOPPED_STATUS)
+        if self._is_signalled:
+            self._reducer.requests.add(STOP)
+        return False
+
+    def failure(self, checkpoint: object) -> CommunicationError:
+        return CommunicationError(f"{self.job.ending} The checkpoint is {checkpoint}", on_all_workers=True)
+
+    def admit(self, capture: Capture) -> None:
+        """Every worker must call it at the same point, between two steps."""
+        if ADMIT not in self._reducer.agreed:
+            return
+        if (local := self._replica.local) is not None and local.servers is None:
+            local.settle()
+        knocks = self.job.take_knocks() if self._courier.rank == 0 else []
+        self._reducer.requests.discard(ADMIT)
+        self._reducer.agreed.discard(ADMIT)
+        if self._courier.share("the admission of workers", bool(knocks))[0] and self.job.ending is None:
+            self.job.admit(knocks)
+            self.job.persist(lambda: self._hand_over(capture))
+
+    def enter(self) -> dict[str, Any]:
+        """Joins the running job. Returns the state of a worker in it, and goes on replaying."""
+        self._replica.refresh()
+        self.job.enter()
+        data = self.job.persist(lambda: self._hand_over(None))
+        self.job.set_replaying(True)
+        try:
+            state: dict[str, Any] = torch.load(io.BytesIO(data or b""), map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            unsafe = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data or b"")))
+            raise CheckpointError(
+                f"This worker cannot join: the training state holds {unsafe}, which is not unpickled from the network. "
+                "Keep state as plain data, or allow the class with torch.serialization.add_safe_globals."
+            ) from None
+        if "failure" in state:
+            raise CheckpointError(f"This worker cannot join: the training state cannot be saved: {state['failure']}")
+        clone.check(self._replica, state["replica"])
+        return state
+
+    def _hand_over(self, capture: Capture | None) -> bytes | None:
+        """A worker on the same host is the nearest, and under hierarchical local steps has the same weights."""
+        job, courier = self.job, self._courier
+        holders = [rank for rank, has_state in enumerate(courier.share(_HANDOVER, capture is not None)) if has_state]
+        if not holders:
+            raise CommunicationError("All workers that had the training state are lost.", on_all_workers=True)
+        hosts = [member.host for member in job.view.members]
+        sources = {
+            rank: min(holders, key=lambda holder, host=host: hosts[holder] != host)  # type: ignore[misc]
+            for rank, host in enumerate(hosts)
+            if rank not in holders
+        }
+        data = self._encode(capture) if capture is not None and courier.rank in sources.values() else b""
+        return courier.deliver(_HANDOVER, data, sources)
+
+    def _encode(self, capture: Capture) -> bytes:
+        """By this worker alone. A failure must cost the newcomer, not this worker."""
+        buffer, self.job.replays = io.BytesIO(), True
+        try:
+            torch.save(capture() | {"replica": clone.capture(self._replica)}, buffer)
+        except Exception as error:
+            torch.save({"failure": f"{type(error).__name__}: {error}"}, buffer := io.BytesIO())
+        finally:
+            self.job.replays = False
+        return buffer.getvalue()
+
+    def _rebuild(self) -> None:
+        self.job.noticeboard.carry_over(lambda value: self._courier.share("the regrouping", value))
+        self._replica.reconnect()
+        self._request_stop_if_ending()
+
+    def _request_stop_if_ending(self) -> None:
+        if self.job.ending is not None:
+            self._reducer.requests.add(STOP)
+
+    def _note_knock(self) -> None:
+        self._reducer.requests.add(ADMIT)
+
+    def _note_shared(self, courier: Courier) -> None:
+        for epoch in self._replica.epochs if courier.is_whole_job else ():
+            epoch.note_shared()

@@ -1,0 +1,112 @@
+"""min_workers in real scripts, under our launcher and torchrun, and on test hosts."""
+
+import json
+import os
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+from harness import ROOT, Program, run_program
+from mortal import Diary
+from test_launch import SCRIPTS, needs_hosts, torchrun
+from test_rejoin import all_weights
+from test_survival import assert_each_sample_once, linear
+from toy import assert_match
+
+from benchmarks import fault_rig
+
+
+def script(front_end, deaths=None, pace=0, epochs=3, **settings):
+    settings = {"min_workers": 1, "lr_scaling": "linear"} | settings
+    return [SCRIPTS / "mortal_job.py", front_end, json.dumps(settings), json.dumps(deaths or {}), pace, epochs]
+
+
+def test_the_exit_status_is_the_jobs_though_worker_0_was_killed_and_replaced(tmp_path):
+    with Program(sys.executable, *script("trainer", {0: ("forward", 3)}, 1.5, num_workers=2), cwd=tmp_path) as program:
+        program.wait_for(Diary(tmp_path).entries)
+        sockets = [each for process in program.processes() for each in process.net_connections()]
+        assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        assert program.finish() == 0, program.output
+    assert "Worker 0 has ended. Going on with 1 of 2 workers." in program.output
+    assert "Traceback" not in program.output
+    assert_match(all_weights(tmp_path, 2), Diary(tmp_path).one_process(linear))
+
+
+def test_a_worker_that_raises_after_training_fails_the_job(tmp_path):
+    (tmp_path / "fail afterwards").touch()
+    command = script("fabric", num_workers=2, recovery={"max_restarts": 0})
+    assert "Worker 1 exited with status 1" in run_program(sys.executable, *command, cwd=tmp_path, succeeds=False)
+
+
+def test_nothing_is_left_when_the_launcher_is_killed(tmp_path):
+    with Program(sys.executable, *script("fabric", epochs=10**6, num_workers=2), cwd=tmp_path) as program:
+        program.wait_for(lambda: Diary(tmp_path).entries() and len(program.processes()) == 4)
+        oldest = sorted(program.processes(), key=lambda process: process.pid)
+        oldest[1].suspend()
+        program.process.kill()
+        assert program.finish() == -signal.SIGKILL
+
+
+def test_torchrun_restarts_resume_from_the_step_that_the_survivor_reached(tmp_path):
+    command = script("trainer", {0: ("forward", 20)}, 0.5, recovery={"resume_folder": "resume"})
+    output = run_program(*torchrun(2), "--max-restarts=1", *command, cwd=tmp_path)
+    assert "Restored all states from the checkpoint at resume/interrupted.ckpt" in output
+    assert_match(all_weights(tmp_path, 2), Diary(tmp_path).one_process(linear))
+    assert_each_sample_once(Diary(tmp_path))
+
+
+@pytest.fixture
+def rig():
+    with fault_rig.rig(hosts=3) as made:
+        yield made
+
+
+def small_job(workers, **recovery):
+    return {"job": "small", "settings": {"num_workers": workers, "min_workers": 1, "recovery": recovery}}
+
+
+def has_stepped_with(run, workers, since=0):
+    return any(own[-1]["workers"] == workers and own[-1]["time"] > since for own in run.steps().values())
+
+
+def assert_agree(run, workers):
+    assert len(run.ends()) == workers, run.output()
+    assert len({tuple(end["weights"]) for end in run.ends()}) == 1
+
+
+@needs_hosts
+def test_hosts_are_lost_started_again_and_cut_off(rig):
+    """One test, as a job on test hosts is slow to start."""
+    with rig.run(task := small_job(3, heartbeat_timeout=2), hosts=3) as run:
+        run.wait_for(lambda: len(run.steps()) == 3)
+        for host in (0, 2):
+            os.killpg(run.launchers[host], signal.SIGKILL)
+            assert run.statuses[host](30) == -signal.SIGKILL
+        run.wait_for(lambda: has_stepped_with(run, 1))
+        for workers, host in enumerate((2, 0), start=2):
+            rig.start_host(run, host, task)
+            run.wait_for(lambda workers=workers, now=time.monotonic(): has_stepped_with(run, workers, now))  # noqa: B008
+
+        rig.hosts.set_link(1, up=False)
+        assert run.statuses[1](60) == 1
+        assert "the other side of the network may be going on" in run.output()
+        assert (run.folder / "checkpoints" / "interrupted.ckpt").exists()
+        assert run.finish(60)[3:] == [0, 0]
+        assert_agree(run, 2)
+    rig.hosts.set_link(1, up=True)
+
+    with rig.run(small_job(4, heartbeat_timeout=2), hosts=2) as run:
+        run.wait_for(lambda: len(run.steps()) == 4)
+        rig.hosts.set_link(1, up=False)
+        assert run.statuses[1](60) == 1
+        assert run.finish(60) == [0, 1]
+        assert_agree(run, 2)
+
+
+@needs_hosts
+def test_the_fault_benchmark_kills_workers_at_random(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.faults", "--parts=kills", "--kills=10"]
+    output = run_program(*command, cwd=tmp_path, variables={"PYTHONPATH": ROOT}, seconds=200)
+    assert output.count("| 1 | 5 | 1 | 1 | 0 |") == 2, output

@@ -1,0 +1,81 @@
+"""With min_workers, the workers that are left go on. None is replaced here."""
+
+import random
+from collections import Counter
+
+import mortal
+import pytest
+import torch
+import toy
+from harness import Raised, on_hosts, outcomes
+from mortal import RUN, SAMPLES, STRATEGIES, Diary, Fate, reports
+from toy import assert_identical, assert_match
+
+each_front_end = pytest.mark.parametrize("front_end", RUN)
+
+
+def survive(front_end, settings, folder, fate, hosts=(3,), survivors=None, **options):
+    settings = {"min_workers": 1} | settings
+    results = outcomes(sum(hosts), RUN[front_end], settings, folder, fate, variables=on_hosts(*hosts), **options)
+    assert not [result.trace for result in results if isinstance(result, Raised)]
+    found = reports(folder)
+    assert [report["rank"] for report in found] == list(range(survivors or len(found)))
+    assert {report["seven"] for report in found} == {7}
+    assert "distrain" in torch.load(folder / "checkpoints" / "last.ckpt", weights_only=True)
+    assert not list(folder.rglob("*.part"))
+    assert_identical(weights := [report["weights"] for report in found])
+    return weights
+
+
+def linear(step, workers):
+    return workers * mortal.schedule(step)
+
+
+def assert_each_sample_once(diary, missing=0):
+    counts = Counter((epoch, sample) for epoch, _, samples, _ in diary.steps() for sample in samples)
+    assert set(counts.values()) == {1}
+    assert len(counts) == mortal.EPOCHS * SAMPLES - missing
+
+
+PLACES = {
+    "forward": {1: ("forward", 4)},
+    "worker 0 in forward": {0: ("forward", 14)},
+    "exchange": {0: ("the gradient exchange", 9)},
+    "vote": {2: ("the commit", 40)},
+    "validation": {0: ("validation", 2)},
+    "metric": {0: ("the metric", 2)},
+    "collection for a checkpoint": {0: ("the collection of", 2)},
+    "checkpoint": {0: ("the writing of a checkpoint", 1)},
+    "set-up": {0: ("the broadcast of the model", 1)},
+    "two at once": {0: ("forward", 5), 2: ("forward", 5)},
+    "recovery": {1: ("forward", 3), 0: ("the regrouping", 1)},
+}
+
+
+@each_front_end
+@pytest.mark.parametrize("place", PLACES)
+def test_survivors_equal_one_process_on_their_batches_and_use_each_sample_once(front_end, place, tmp_path):
+    deaths = PLACES[place]
+    weights = survive(front_end, {"lr_scaling": "linear"}, tmp_path, Fate(deaths), survivors=3 - len(deaths))
+    diary = Diary(tmp_path)
+    assert_match(weights, diary.one_process(linear))
+    assert_each_sample_once(diary)
+
+
+@each_front_end
+def test_without_a_loss_it_changes_nothing(front_end, tmp_path):
+    weights = survive(front_end, {}, tmp_path, Fate(), survivors=3)
+    assert_match(weights, Diary(tmp_path).one_process(lambda step, _: mortal.schedule(step)))
+    assert [workers for _, workers, _, _ in Diary(tmp_path).steps()] == [3] * 33
+
+
+@each_front_end
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_every_strategy_survives_a_death_in_a_random_collective(front_end, strategy, tmp_path):
+    generator = random.Random(f"{front_end}{strategy}")
+    fate = Fate({generator.randrange(3): ("", generator.randrange(40, 120))})
+    weights = survive(front_end, STRATEGIES[strategy], tmp_path, fate, hosts=(2, 1), survivors=2)
+    net = toy.network()
+    before = toy.loss_of(net, mortal.data().tensors)
+    net.load_state_dict(weights[0])
+    assert toy.loss_of(net, mortal.data().tensors) < before / 2
