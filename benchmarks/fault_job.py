@@ -133,7 +133,9 @@ def train(task: dict[str, Any]) -> None:
         "vision": lambda: (ConvNet(), FashionMNISTData(task["fashion_mnist"])),
     }[task["job"]]()
     if task.get("front_end") == "fabric":
-        L.Fabric("cpu", DistrainFabricStrategy(task["settings"])).launch(with_fabric, task, module, data)
+        L.Fabric(accelerator="cpu", strategy=DistrainFabricStrategy(task["settings"])).launch(
+            with_fabric, task, module, data
+        )
     else:
         with_trainer(task, module, data)
 

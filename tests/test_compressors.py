@@ -88,6 +88,13 @@ def test_a_small_tensor_gets_more_bits(shape, bits):
     assert QuantizeCompressor().encode(torch.ones(shape)).nbytes == math.prod(shape) * bits / 8 + 2 * sum(shape)
 
 
+@each_packed
+def test_the_zeros_that_a_worker_without_data_sends_decode_to_zero(compressor):
+    total = torch.ones(40, 70)
+    compressor.unpack(torch.zeros(compressor.payload_bytes(total.shape), dtype=torch.uint8), total, 1.0, add=False)
+    assert not total.any()
+
+
 def test_rows_without_gradient_stay_exactly_zero():
     tensor = torch.randn(64, 32)
     tensor[::2] = 0

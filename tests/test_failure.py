@@ -87,10 +87,10 @@ def resume_to_the_end(path):
     return toy.weights(module)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_sigterm_to_any_worker_stops_all_at_one_step_with_one_checkpoint(tmp_path, victim):
-    with start(tmp_path, "trainer", "epochs=20", "pause=0.2", gradient_compression=True) as program:
-        os.kill(pid_of(program, tmp_path, victim), signal.SIGTERM)
+@pytest.mark.parametrize(("send", "victim"), [(os.killpg, 0), (os.kill, 1)], ids=["every process", "worker 1"])
+def test_sigterm_to_any_worker_stops_all_at_one_step_with_one_checkpoint(tmp_path, send, victim):
+    with start(tmp_path, "trainer", "epochs=20", "pause=0.2", "loader_workers=1", gradient_compression=True) as program:
+        send(pid_of(program, tmp_path, victim), signal.SIGTERM)
         assert program.finish(PROMPTLY) == 143
     (checkpoint,) = tmp_path.rglob("*.ckpt")
     assert str(checkpoint) in program.output

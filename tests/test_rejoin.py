@@ -16,7 +16,7 @@ from lightning.pytorch.loggers import CSVLogger
 from mortal import RUN, STRATEGIES, Diary, Fate, reports, supervised
 from test_survival import assert_each_sample_once, each_front_end, linear
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 from toy import assert_identical, assert_match
 
 from lightning_distrain.cluster import job
@@ -85,13 +85,17 @@ class Stream(IterableDataset):
         return iter(torch.utils.data.Subset(mortal.data(), range(toy.rank(), 50, 2)))
 
 
+class OwnBatches(BatchSampler):
+    pass
+
+
 def loader_of(kind):
     if kind == "stream":
         return DataLoader(Stream(), 2)
     if kind == "own sampler":
         return DataLoader(mortal.data(), 2, sampler=DistributedSampler(mortal.data(), 3, toy.rank()))
     if kind == "batch sampler":
-        return DataLoader(mortal.data(), batch_sampler=[[index, index + 1] for index in range(0, 62, 2)])
+        return DataLoader(mortal.data(), batch_sampler=OwnBatches(SequentialSampler(range(62)), 2, False))
     return DataLoader(
         mortal.data(), 2, shuffle=True, num_workers=kind == "loader workers", drop_last=kind == "drop_last"
     )
@@ -148,7 +152,9 @@ def varied(front_end, kind, settings, folder):
     if front_end == "trainer":
         toy.trainer(settings, max_epochs=3, default_root_dir=folder).fit(Varied(fate, kind))
     else:
-        L.Fabric("cpu", toy.DistrainFabricStrategy(settings)).launch(varied_loop, folder, fate, kind)
+        L.Fabric(accelerator="cpu", strategy=toy.DistrainFabricStrategy(settings)).launch(
+            varied_loop, folder, fate, kind
+        )
 
 
 KINDS = ["stream", "own sampler", "batch sampler", "loader workers", "drop_last"]

@@ -51,7 +51,8 @@ class PositionCode:
         lows, bitmap = self._parts(data)
         bits = (bitmap[:, None] >> torch.arange(8, dtype=torch.uint8, device=data.device)).bitwise_and_(1)
         positions = torch.nonzero_static(bits.view(-1), size=self._count).view(-1)
-        positions.sub_(torch.arange(self._count, device=data.device))
+        # A worker without data sends only zeros.
+        positions.sub_(torch.arange(self._count, device=data.device)).clamp_min_(0)
         for index in reversed(range(self._low_bytes)):
             positions.mul_(256).add_(lows[index])
         return positions

@@ -108,7 +108,6 @@ class Epoch:
 
     def place(self) -> dict[str, Any]:
         """For a worker that joins just before the next draw."""
-        self.follow_members()
         fresh = {"taken": 0, "exhausted": False, "random_at_start": None, "random_at_next": None, "loader": None}
         return self.state() | fresh | {"steps": self._steps, "members": self._members, "occasion": self._occasion}
 
@@ -162,6 +161,7 @@ class Epoch:
 
     def state(self) -> dict[str, Any]:
         """This worker's place. ``loader`` is of use after the epoch's end too."""
+        self.follow_members()
         if self._resumed is not None:
             return self._resumed
         ahead = self._before_lookahead or {"loader": self._loader_state(), "random": None}

@@ -18,6 +18,7 @@ from lightning_distrain.training.loader import (
     sharded,
     shards_of,
 )
+from lightning_distrain.training.loader_workers import outlast_sigterm
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.tickets import Tickets
 
@@ -41,6 +42,8 @@ class WorkerLoader:
         """``heed_set_epoch`` is False under Fabric, which sets its own count of passes, from 0 after a resume too."""
         loader = resized(loader, replica.config.batch_size_per_worker)
         loader = sharded(loader, replica.courier, seed) if shard else loader
+        if replica.loop is not None:
+            outlast_sigterm(loader)
         replica.loader_batch_sizes.append(batch_size_of_loader(loader))
         # Fabric copies these attributes to its own wrapper.
         vars(self).update({name: value for name, value in getattr(loader, "__dict__", {}).items() if name[0] != "_"})

@@ -1,6 +1,7 @@
 """Makes and ends process groups whose members may die at any moment."""
 
 import ctypes
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ import torch.distributed as dist
 
 Result = TypeVar("Result")
 _NEVER_SENT = 1 << 20
+_ERROR_LEVEL = 2
 
 
 def abandonable(make: Callable[[], Result], seconds: float, is_hopeless: Callable[[], bool]) -> Result:
@@ -56,6 +58,13 @@ def close_connections(group: dist.ProcessGroup) -> None:
             for peer in set(range(group.size())) - {group.rank()}:
                 with suppress(RuntimeError):
                     group.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+
+
+def quieten() -> None:
+    """torch logs a C++ backtrace for each connection that a dead worker leaves. Its variable is read only at import."""
+    if "TORCH_CPP_LOG_LEVEL" not in os.environ:
+        with suppress(OSError, ValueError):
+            ctypes.c_int.in_dll(ctypes.CDLL("libc10.so"), "FLAGS_caffe2_log_level").value = _ERROR_LEVEL
 
 
 def destroy_all() -> None:

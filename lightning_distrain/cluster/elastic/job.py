@@ -104,6 +104,7 @@ class ElasticJob(Job):
         self._backend, self._device = backend, device
         launcher.share_cores(self.founding.local_size)
         launcher.end_forks_with_this_process()
+        groups.quieten()
         # NCCL's watchdog would end the survivors.
         self._export({name: "0" for name in ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] if name not in os.environ})
         me, store, self._note = self._arrive()

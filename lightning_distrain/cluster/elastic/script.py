@@ -87,7 +87,5 @@ class _Workers:
             os.close(self._spare[1])
 
     def _run(self, variables: dict[str, str], *pipes: int) -> "subprocess.Popen[bytes]":
-        # torch logs a C++ backtrace for each connection that a dead worker leaves behind.
-        environment = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, **variables}
-        environment[launcher.PARENT_VARIABLE] = str(os.getpid())
+        environment = os.environ | variables | {launcher.PARENT_VARIABLE: str(os.getpid())}
         return subprocess.Popen(self._command, cwd=self._directory, env=environment, pass_fds=pipes)

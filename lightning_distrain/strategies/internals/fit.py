@@ -53,6 +53,8 @@ class Fit:
         patch(undo, loop, "reset", self._reset)
         patch(undo, loop, "_get_monitor_value", self._agreed_monitor_value)
         patch(undo, loop.automatic_optimization, "run", self._run_step)
+        for hooks in ("post_backward", "_after_closure"):
+            patch(undo, trainer.precision_plugin, hooks, self._run_gradient_hooks)
         patch(undo, loop.val_loop, "run", self._validate)
         patch(undo, trainer.fit_loop, "on_save_checkpoint", self._without_drawing)
         patch(undo, trainer.fit_loop, "on_run_start", self._announce)
@@ -152,6 +154,24 @@ class Fit:
             return self._last_output
         finally:
             self.step_has_no_loss = False
+
+    def _run_gradient_hooks(self, original: Callable[..., Any], first: Any, *rest: Any) -> Any:
+        """Under local steps a stand-in batch leaves no gradients, which the user's hooks expect."""
+        replica = self.replica
+        if not (replica.steps_alone and replica.weights.is_stand_in):
+            return original(first, *rest)
+        if replica.servers is not None:
+            return first
+        empty = [
+            each for each in self._trainer.lightning_module.parameters() if each.requires_grad and each.grad is None
+        ]
+        for parameter in empty:
+            parameter.grad = torch.zeros_like(parameter)
+        try:
+            return original(first, *rest)
+        finally:
+            for parameter in empty:
+                parameter.grad = None
 
     def _validate(self, original: Callable[[], Any]) -> Any:
         """Validation draws random numbers, and a resume may repeat or skip it. So training does not see its draws."""

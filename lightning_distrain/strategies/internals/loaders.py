@@ -9,6 +9,7 @@ from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import Regrouped
 from lightning_distrain.strategies.internals.names import patch
 from lightning_distrain.training.loader import length_of
+from lightning_distrain.training.loader_workers import outlast_sigterm
 
 
 class _Measured:
@@ -27,9 +28,11 @@ class _Measured:
     def __iter__(self) -> Iterator[Any]:
         return iter(())
 
-    def real(self) -> Any:
+    def real(self, is_fitting: bool) -> Any:
         if self.worker_init_fn:
             self.loader.worker_init_fn = self.worker_init_fn
+        if is_fitting:
+            outlast_sigterm(self.loader)
         return self.loader
 
 
@@ -62,7 +65,7 @@ def adapt_setup(trainer: Any, loop: Any, courier: Courier, prepare: Callable[[An
             finally:
                 combined = loop._combined_loader
                 if combined is not None and any(isinstance(each, _Measured) for each in combined.flattened):
-                    combined.flattened = [each.real() for each in combined.flattened]
+                    combined.flattened = [each.real(trainer.state.fn == "fit") for each in combined.flattened]
 
     patch(undo, loop, "setup_data", setup_data)
 

@@ -57,6 +57,11 @@ class Gate:
         with self._changed:
             return self._total / max(1, self._pushes), self._max, self._steps
 
+    def activity(self) -> int | None:
+        """The pushes so far, or None if all workers rest."""
+        with self._changed:
+            return None if len(self._resting) == len(self._last) else self._pushes
+
     def _has_room(self, rank: int) -> bool:
         """Whether after this push the others can still pass within the limit, the stalest first."""
         others = sorted(last for each, last in enumerate(self._last) if each != rank and each not in self._resting)

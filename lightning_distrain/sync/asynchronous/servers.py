@@ -1,10 +1,12 @@
 """A worker's dealings with the server shards, and its own part in serving."""
 
+import sys
+import time
 import zlib
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -23,6 +25,8 @@ from lightning_distrain.sync.outer import OuterRule
 from lightning_distrain.sync.pieces import Piece, deal
 from lightning_distrain.sync.plan import is_compressed
 
+_POLL_SECONDS = 0.01
+
 
 class Servers:
     def __init__(self, courier: Courier, config: DistributedConfig, rule: OuterRule) -> None:
@@ -32,7 +36,9 @@ class Servers:
         self._steps, self._steps_before = 0, 0.0
         self.shard = Shard(rule, self._size, compressor_for(config), config.compression_schedule)
         self._gate = Gate(self._size, self.staleness.limit)
-        self.is_open = True
+        self.is_open, self._timeout = True, config.timeouts.collective
+        self._is_failing = False
+        self._exit, sys.exit = sys.exit, self._note_exit
         self._mail = Mail(courier, config.timeouts.collective, self._answer)
         courier.job.long_wait_listeners.append(self._rest)
         courier.job.farewells.append(self.close)
@@ -55,6 +61,7 @@ class Servers:
         self, changes: Mapping[str, Tensor], compressor: Compressor | None, updates: int, number: int, steps: int
     ) -> Callable[[], dict[str, Tensor]]:
         """Leaves in ``changes`` what is not sent. Returns what waits for the pull: how far the weights have moved."""
+        self._is_failing = False
         compressor = compressor and at_update(compressor, number)
         codecs = {name: compressor if is_compressed(change, compressor) else None for name, change in changes.items()}
         payloads: dict[int, dict[str, Any]] = {}
@@ -87,6 +94,20 @@ class Servers:
         self._gate.level()
         return self._assemble(replies, likes, {})
 
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        """Around a meeting. The deadline for that starts only when no worker is pushing any more."""
+        self._rest(True)
+        questions, pushes, since = dict.fromkeys(range(self._size), ("activity",)), -1, time.monotonic()
+        while time.monotonic() - since < self._timeout / 2:
+            latest = self._mail.wait(self._mail.submit(lambda: self._mail.ask(questions)), "its wait for the others")[0]
+            if latest is None:
+                break
+            pushes, since = latest, since if latest == pushes else time.monotonic()
+            time.sleep(_POLL_SECONDS)
+        yield
+        self._rest(False)
+
     def pieces(self, name: str, like: Tensor) -> list[tuple[int, Piece]]:
         """Each with its owner."""
         return _pieces(name, like.shape, self._size)
@@ -94,6 +115,7 @@ class Servers:
     def close(self) -> None:
         """It waits for the others, who may still need this worker's shard."""
         job = self._courier.job
+        job.failed |= self._is_failing
         try:
             job.persist(self._wait_for_all)
             if self.is_open and not job.failed and not job.replays:
@@ -105,9 +127,13 @@ class Servers:
 
     def _wait_for_all(self) -> None:
         if self.is_open and not self._courier.job.failed and not self._courier.job.replays:
-            self._rest(True)
-            self._mail.wait(self._mail.submit(lambda: None), "the last push to the servers")
-            self._courier.barrier("the end of asynchronous training")
+            with self.resting():
+                self._courier.barrier("the end of asynchronous training")
+
+    def _note_exit(self, status: Any = None, /) -> NoReturn:
+        """A worker that fails must not wait for the others at exit, but exit handlers are not told the status."""
+        self._is_failing = status not in (None, 0)
+        self._exit(status)
 
     def _abort(self) -> None:
         if self.is_open:
@@ -118,6 +144,8 @@ class Servers:
     def _withdraw(self) -> None:
         self.is_open, job = False, self._courier.job
         job.long_wait_listeners.remove(self._rest)
+        if sys.exit == self._note_exit:
+            sys.exit = self._exit
         for calls, call in ((job.farewells, self.close), (job.term_cleanups, self._abort)):
             if call in calls:
                 calls.remove(call)
@@ -131,6 +159,8 @@ class Servers:
                 return self.shard.push(sender, payloads, updates, number)
             case ("pull",):
                 return self.shard.pull(sender)
+            case ("activity",):
+                return self._gate.activity()
             case ("admit", steps):
                 self._gate.admit(sender, steps)
             case ("rest", is_resting):

@@ -1,6 +1,6 @@
 """The part of a run in which gradients stay within a worker, or within a host, and weight changes travel instead."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -118,7 +118,9 @@ class LocalPhase:
         if not self.agreed.is_shown:
             # Before this worker rests in a collective, so that its last push is within the bound on staleness.
             self.settle()
-        if self.agreed.is_shown_everywhere():
+        with nullcontext() if self.servers is None else self.servers.resting():
+            is_shown = self.agreed.is_shown_everywhere()
+        if is_shown:
             return
         self.hide()
         self.settle()
