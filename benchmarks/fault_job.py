@@ -4,10 +4,12 @@ With a task as its argument this is a user's script. Without, it reads tasks fro
 which saves the seconds that imports take.
 """
 
+import faulthandler
 import json
 import logging
 import multiprocessing
 import os
+import signal
 import sys
 import time
 import warnings
@@ -160,6 +162,7 @@ def serve() -> None:
 
 
 if __name__ == "__main__":
+    faulthandler.register(signal.SIGUSR2)
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     train(json.loads(sys.argv[1])) if sys.argv[1:] else serve()

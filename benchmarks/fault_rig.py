@@ -74,13 +74,17 @@ class Run:
 
     def finish(self, seconds: float = 120) -> list[int | None]:
         (self.folder / "end").touch()
-        return [status(seconds) for status in self.statuses]
+        statuses = [status(seconds) for status in self.statuses]
+        for pid in self.alive():
+            os.kill(pid, signal.SIGUSR2)  # It prints where it hangs.
+            time.sleep(0.5)
+        return statuses
 
     def ends(self) -> list[dict[str, Any]]:
         return [notes[-1] for notes in self.notes().values() if notes and "weights" in notes[-1]]
 
     def output(self) -> str:
-        return (self.folder / "output").read_text(errors="replace")[-6000:]
+        return (self.folder / "output").read_text(errors="replace")[-30000:]
 
 
 class Rig:

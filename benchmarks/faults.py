@@ -48,13 +48,14 @@ def kills(on: Rig, arguments: argparse.Namespace) -> str:
             agree = len({tuple(end["weights"]) for end in ends}) == 1
             rows[name].update(runs=1, kills=killed, finished=finished, agree=agree, hung=None in statuses)
             progress(
-                f"{name}, {front_end}, compressed: {compressed}, {host_count} host(s): {statuses}, {len(ends)} ends"
+                f"{name}, {front_end}, compressed={compressed}, hosts={host_count}: {statuses}, {len(ends)} ends"
             )
             if not (finished and agree) or "Traceback" in run.output():
                 progress(run.output())
     columns = {"Runs": "runs", "Kills": "kills", "Finished": "finished", "Survivors agree": "agree", "Hung": "hung"}
     return table(
-        ["Strategy", *columns], [[name, *(str(row[key]) for key in columns.values())] for name, row in rows.items()]
+        ["Strategy", *columns],
+        [[name, *(str(int(row[key])) for key in columns.values())] for name, row in rows.items()],
     )
 
 

@@ -1,4 +1,4 @@
-"""A small job with every kind of collective in it, whose workers can be made to die, and keep a diary of their steps."""
+"""A small job with every kind of collective in it. Its workers can be made to die, and keep a diary."""
 
 import json
 import os

@@ -1,5 +1,6 @@
 """Who is evicted and who is not, which side goes on, and what happens when none can."""
 
+import gc
 import itertools
 import os
 import signal
@@ -21,7 +22,9 @@ from toy import assert_identical, assert_match
 
 from lightning_distrain import DistributedConfig, DistributedDataParallel, ParallelExecutor
 from lightning_distrain.cluster import job
+from lightning_distrain.cluster.elastic import groups
 from lightning_distrain.cluster.elastic.roster import Loss, Member, View
+from lightning_distrain.comm import channel
 from lightning_distrain.training.sampler import ShardSampler
 
 QUICK = {"min_workers": 1, "recovery": {"heartbeat_timeout": 1.5}}
@@ -132,6 +135,54 @@ def test_each_collective_is_complete_with_the_lost_worker_or_without(count):
     with_it, without = [[6], [6], [1, 2, 3], [1]], [[5], [5], [2, 3], [2]]
     assert first == second
     assert first in [(with_it[:done] + without[done:], 2) for done in range(5)]
+
+
+def die_in_mid_transfer(settings, call):
+    channel._PROBE_SECONDS = 0.5
+    executor, large = ParallelExecutor(settings), torch.ones(10_000_000)
+    executor.barrier()
+    if toy.rank() == 1:
+        threading.Thread(target=die_once_sending, daemon=True).start()
+    if call == "collect":
+        return len(executor._courier.collect("a checkpoint", large))
+    return int(executor.broadcast(large, src=1).sum()) and executor.world_size
+
+
+def die_once_sending():
+    while not any(fields[4] > "00010000" for fields in own_sockets()):
+        continue
+    mortal.die()
+
+
+def own_sockets():
+    """Their rows in the kernel's table, whose fifth field starts with the bytes that wait to be sent."""
+    links = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
+    rows = (line.split() for line in Path("/proc/self/net/tcp").read_text().splitlines()[1:])
+    return [fields for fields in rows if any(link.endswith(f"socket:[{fields[9]}]") for link in links)]
+
+
+@pytest.mark.parametrize(("settings", "call"), [(QUICK, "collect"), (QUICK, "broadcast"), ({}, "broadcast")], ids=str)
+def test_a_death_in_the_middle_of_a_transfer_is_noticed_though_gloo_does_not_report_it(settings, call):
+    result, _ = outcomes(2, die_in_mid_transfer, settings, call, transport="gloo")
+    # On a busy machine, the transfer may be over before the death.
+    assert result in (1, 2) or (not settings and "could not finish broadcast" in result.message)
+
+
+def open_files_after_each_regrouping():
+    executor, counts = ParallelExecutor({"min_workers": 1}), []
+    for _ in range(8):
+        executor.barrier()
+        job.current_job().admit([])
+        executor.barrier()
+        gc.collect()
+        groups.await_dropping(5)
+        counts.append(len(os.listdir("/proc/self/fd")))
+    return counts
+
+
+def test_groups_that_are_given_up_are_freed():
+    for counts in run_workers(2, open_files_after_each_regrouping):
+        assert min(counts[-3:]) <= max(counts[1:3]), counts
 
 
 @each_front_end

@@ -4,17 +4,18 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_distrain.cluster.elastic.groups import has_lost_a_connection
 from lightning_distrain.cluster.fixed_job import Job
 from lightning_distrain.cluster.rendezvous import first_line
 from lightning_distrain.comm.handle import Result
-from lightning_distrain.comm.shared_memory import SLICE_SECONDS, SharedMemory
+from lightning_distrain.comm.shared_memory import SharedMemory
+from lightning_distrain.comm.waiting import wait_aside, wait_for_future, wait_in_slices
 from lightning_distrain.comm.wire import byte_tensor
 from lightning_distrain.errors import CommunicationError, Interrupted
 
@@ -25,7 +26,7 @@ REDUCTIONS: dict[str, tuple[dist.ReduceOp.RedOpType, Callable[..., Tensor]]] = {
     "max": (dist.ReduceOp.MAX, torch.maximum),
     "product": (dist.ReduceOp.PRODUCT, torch.mul),
 }
-_POST_AFTER_SECONDS = 5.0
+_POST_AFTER_SECONDS = _PROBE_SECONDS = 5.0
 _SHORT_BYTES = 1 << 16
 
 
@@ -170,14 +171,9 @@ class Channel:
     def wait_for(self, future: "futures.Future[Result]", label: str) -> Result:
         """For communication in another thread: the same deadline, and the same errors."""
 
-        def wait(on_slice: Callable[[], None]) -> None:
-            while not futures.wait([future], SLICE_SECONDS).done:
-                on_slice()
-            future.result()
-
         self._refuse_after_failure(label)
         self.in_flight += 1
-        self._finish(label, wait)
+        self._finish(label, partial(wait_for_future, future))
         return future.result()
 
     def fail(self, message: str, on_all_workers: bool = False) -> CommunicationError:
@@ -240,17 +236,17 @@ class Channel:
         except RuntimeError as error:
             raise self._lost(label, error) from error
         self.in_flight += 1
-        # A timed wait on gloo's send or receive closes the connection, so those rely on the group's own deadline.
         # On a GPU, waiting orders the stream without blocking, and NCCL's watchdog enforces the deadline.
-        wait = partial(_wait_in_slices, work) if tensor.is_cpu and not paired else lambda _: work.wait()
+        wait = partial(wait_aside if paired else wait_in_slices, work) if tensor.is_cpu else lambda _: work.wait()
         return Transfer(partial(self._finish, label, wait), work)
 
     def _finish(self, label: str, wait: Callable[[Callable[[], None]], object]) -> None:
         start, board, posted = time.monotonic(), self._job.noticeboard, False
+        next_probe, was_broken = _PROBE_SECONDS, False
         told: list[Callable[[bool], None]] = []
 
         def on_slice() -> None:
-            nonlocal posted
+            nonlocal posted, next_probe, was_broken
             if self.is_given_up:
                 raise Interrupted("")
             for listener in self.long_wait_listeners[len(told) :]:
@@ -260,6 +256,11 @@ class Channel:
             if not posted and waited > min(_POST_AFTER_SECONDS, self._timeout / 4):
                 board.post_waiting(label)
                 posted = True
+            if waited > next_probe and self._is_gloo and self.group is not None:
+                # gloo does not fail a transfer that was half done. A peer that has merely finished gets one more turn.
+                if was_broken:
+                    raise RuntimeError("a connection has closed")
+                next_probe, was_broken = waited + _PROBE_SECONDS, has_lost_a_connection(self.group)
             if waited > self._timeout:
                 places = board.whereabouts() or "the first host does not answer"
                 raise self.fail(
@@ -290,15 +291,3 @@ class Channel:
         cause = self._job.noticeboard.first_failure() or f"Another worker has ended or is cut off ({first_line(error)})"
         self._failure = f"Worker {self._job.placement.rank} could not finish {label}. {cause}"
         return self._job.lost(self._failure, self._alarm)
-
-
-def _wait_in_slices(work: dist.Work, on_slice: Callable[[], None]) -> None:
-    while True:
-        try:
-            work.wait(timedelta(seconds=SLICE_SECONDS))
-            return
-        except RuntimeError:
-            if work.is_completed():
-                work.wait()  # Raises unless it was only the slice that ran out.
-                return
-        on_slice()

@@ -20,7 +20,7 @@ from lightning_distrain.comm.handle import CallQueue, Result
 _REQUEST, _REPLY = range(2)
 # The deadline is kept by whoever waits for the thread. An idle server has none.
 _FOR_EVER = timedelta(days=20)
-_JOIN_SECONDS = 2.0
+_JOIN_SECONDS = 0.1
 
 
 class Mail:

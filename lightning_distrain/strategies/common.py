@@ -131,7 +131,8 @@ class StrategyCore:
     @property
     def _forks(self) -> bool:
         placement = self._placement
-        return placement.started_by is None and placement.local_size > 1 and command.is_interactive()
+        workers = placement.local_size if self.config.min_workers is None else placement.world_size
+        return placement.started_by is None and workers > 1 and command.is_interactive()
 
     def _usable_courier(self) -> Courier | None:
         return self._courier if self._courier is not None and self._courier.job.connected else None

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,8 @@ import torch.distributed as dist
 Result = TypeVar("Result")
 _NEVER_SENT = 1 << 20
 _ERROR_LEVEL = 2
+_retired: list[dist.ProcessGroup] = []
+_reapers: list[threading.Thread] = []
 
 
 def abandonable(make: Callable[[], Result], seconds: float, is_hopeless: Callable[[], bool]) -> Result:
@@ -67,8 +70,45 @@ def quieten() -> None:
             ctypes.c_int.in_dll(ctypes.CDLL("libc10.so"), "FLAGS_caffe2_log_level").value = _ERROR_LEVEL
 
 
-def destroy_all() -> None:
+def has_lost_a_connection(group: dist.ProcessGroup) -> bool:
+    """On gloo. A receive from a closed connection fails as it starts, and one that is never matched does no harm."""
+    try:
+        for peer in set(range(group.size())) - {group.rank()}:
+            group.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT)
+    except RuntimeError:
+        return True
+    return False
+
+
+def retire(groups: Sequence[dist.ProcessGroup]) -> None:
+    """gloo does not fail a transfer that was half done when its connection closed, and a group's destructor waits for
+    it. So groups are kept until nothing else refers to them, and then dropped by a thread of their own."""
+    for group in groups:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))  # Not even the interpreter's exit may destroy it.
+        _retired.append(group)
     if dist.is_initialized():
         dist.destroy_process_group()
-    # A group that was never finished leaves this raised, and the next one's name would differ between workers.
-    dist.distributed_c10d._world.group_count = 0
+    # What a group that was never finished has left would clash with the next one.
+    world = dist.distributed_c10d._world
+    for table in (world.pg_map, world.pg_names, world.pg_group_ranks, world.pg_backend_config, world.pg_to_tag):
+        table.clear()
+    world.tags_to_pg.clear()
+    world.group_count = 0
+    torch._C._distributed_c10d._unregister_all_process_groups()
+
+
+def drop_unused() -> None:
+    # The list's reference, the extra one, and the argument's.
+    unused = [_retired.pop(index) for index in reversed(range(len(_retired))) if sys.getrefcount(_retired[index]) <= 3]
+    for index in range(len(unused)):
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(unused[index]))
+    if unused:
+        _reapers[:] = filter(threading.Thread.is_alive, _reapers)
+        _reapers.append(threading.Thread(target=unused.clear, name="distrain-reaper", daemon=True))
+        _reapers[-1].start()
+
+
+def await_dropping(seconds: float) -> None:
+    """A thread that comes back from a destructor while the interpreter exits aborts the process."""
+    while _reapers:
+        _reapers.pop().join(seconds)

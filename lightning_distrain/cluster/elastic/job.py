@@ -233,6 +233,7 @@ class ElasticJob(Job):
         failure = self._say_farewells()
         self.leave()
         self._close_term()
+        groups.await_dropping(1)
         while self.patches:
             self.patches.pop()()
         self._owns_default_group = False
@@ -314,6 +315,7 @@ class ElasticJob(Job):
         )
         for rebuild in list(self.rebuilders):
             rebuild()
+        groups.drop_unused()
         desks = self._note.desks | {str(member.host): member.address for member in view.members if member.host}
         self._note = self._note._replace(view=view, is_ending=self.ending is not None, desks=desks)
         if self.founding.world_size > 1:
@@ -326,7 +328,7 @@ class ElasticJob(Job):
         groups.cut_off(self._groups, self.shared_memories)
         while self.term_cleanups:
             self.term_cleanups.pop()()
-        groups.destroy_all()
+        groups.retire(self._groups)
         self._forget_groups()
 
     def _making(self, make: Callable[[], Result]) -> Result:

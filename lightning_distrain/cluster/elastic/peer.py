@@ -42,12 +42,14 @@ class Peer:
         self._wake, self._alarm = socket.socketpair()
         self._wake.setblocking(False)
         self._threads: list[threading.Thread] = []
+        self._line: socket.socket | None = None
         self._watcher: threading.Thread | None = None
         self._call()
 
     def loss_after(self, seconds: float) -> Loss | None:
         """Adds to the silence. Halfway it calls again: a host that accepts that call is not cut off."""
-        if self.is_dead:
+        if self.is_dead or self._has_hung_up():
+            self.is_dead = True
             return Loss.DEAD
         self.silence += seconds
         if self.silence > self._timeout / 2 and not self._has_called_again:
@@ -72,6 +74,13 @@ class Peer:
         for thread in self._threads:
             thread.join(seconds)
 
+    def _has_hung_up(self) -> bool:
+        """The watcher would see it too, unless it is held up in the store's client."""
+        try:
+            return self._line is not None and not self._line.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return isinstance(error, ConnectionResetError)
+
     def _call(self) -> None:
         self._watcher = threading.Thread(target=self._watch, name="distrain-peer", daemon=True)
         self._threads = [*filter(threading.Thread.is_alive, self._threads), self._watcher]
@@ -83,7 +92,8 @@ class Peer:
             try:
                 # This connection stays idle. Its closing shows a death at once, without the store client's log of it.
                 with socket.create_connection((self.member.address, self.member.port), self._timeout / 4) as line:
-                    self._is_reachable = is_first_try
+                    line.setblocking(False)
+                    self._line, self._is_reachable = line, is_first_try
                     self._listen(line)
             except (ConnectionRefusedError, ConnectionResetError):
                 self.is_dead = True

@@ -1,0 +1,37 @@
+"""Waits in slices, between which deadlines, alarms and Ctrl-C are heeded. ``on_slice`` ends a wait by raising."""
+
+from collections.abc import Callable
+from concurrent import futures
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_distrain.comm.handle import CallQueue
+from lightning_distrain.comm.shared_memory import SLICE_SECONDS
+
+
+def wait_in_slices(work: dist.Work, on_slice: Callable[[], None]) -> None:
+    while True:
+        try:
+            work.wait(timedelta(seconds=SLICE_SECONDS))
+            return
+        except RuntimeError:
+            if work.is_completed():
+                work.wait()  # Raises unless it was only the slice that ran out.
+                return
+        on_slice()
+
+
+def wait_aside(work: dist.Work, on_slice: Callable[[], None]) -> None:
+    """For gloo's send and receive, where a timed wait closes the connection."""
+    thread = CallQueue()
+    future = thread.submit(work.wait)
+    thread.close()
+    wait_for_future(future, on_slice)
+
+
+def wait_for_future(future: "futures.Future[Any]", on_slice: Callable[[], None]) -> None:
+    while not futures.wait([future], SLICE_SECONDS).done:
+        on_slice()
+    future.result()
