@@ -47,9 +47,7 @@ def kills(on: Rig, arguments: argparse.Namespace) -> str:
             finished = bool(ends) and None not in statuses and all(statuses[end["host"]] == 0 for end in ends)
             agree = len({tuple(end["weights"]) for end in ends}) == 1
             rows[name].update(runs=1, kills=killed, finished=finished, agree=agree, hung=None in statuses)
-            progress(
-                f"{name}, {front_end}, compressed={compressed}, hosts={host_count}: {statuses}, {len(ends)} ends"
-            )
+            progress(f"{name}, {front_end}, compressed={compressed}, hosts={host_count}: {statuses}, {len(ends)} ends")
             if not (finished and agree) or "Traceback" in run.output():
                 progress(run.output())
     columns = {"Runs": "runs", "Kills": "kills", "Finished": "finished", "Survivors agree": "agree", "Hung": "hung"}

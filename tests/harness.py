@@ -29,7 +29,8 @@ STRATEGIES = ["all_reduce", "all_reduce", "hierarchical", "parameter_server"]
 
 # Importing Lightning takes seconds, so workers are forked from a server that has done it once.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["lightning_distrain", "pytest"])
+_CONTEXT.set_forkserver_preload(["preload"])
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests"), str(ROOT)])
 
 
 @dataclass

@@ -32,7 +32,7 @@ QUICK = {"min_workers": 1, "recovery": {"heartbeat_timeout": 1.5}}
 
 @pytest.mark.parametrize("size", range(2, 7))
 def test_of_two_sides_that_know_the_same_dead_exactly_one_goes_on(size):
-    view = View(0, tuple(Member(str(rank), rank, rank, "", 0) for rank in range(size)))
+    view = View(0, tuple(Member(str(rank), rank, rank, "", 0) for rank in range(size)), size)
     for fates in itertools.product("ABx", repeat=size):
         if {"A", "B"} <= set(fates):
             kinds = [{other: Loss.CUT_OFF, "x": Loss.DEAD} for other in "AB"]

@@ -239,3 +239,28 @@ def test_a_worker_that_is_started_again_skips_the_fit_that_is_over(tmp_path):
         (tmp_path / name).mkdir()
     assert run_workers(2, restarting, tmp_path, variables=on_hosts(1, 1)) == [2, 2]
     assert_identical(all_weights(tmp_path / "second", 2))
+
+
+def branching_loop(fabric, folder, fate):
+    model, optimizer = fabric.setup(net := toy.network(), mortal.sgd(net.parameters()))
+    for batch in fabric.setup_dataloaders(DataLoader(mortal.data(), 1)):
+        fate.reach("forward")
+        fabric.backward(toy.loss_of(model, batch))
+        if not mortal.is_original():
+            fabric.barrier()
+        optimizer.step()
+        optimizer.zero_grad()
+    mortal.report(Diary(folder), net, fabric.global_rank, 7)
+
+
+def take_another_branch(folder):
+    mortal.as_in_a_notebook()
+    os.dup2(os.open(folder / "errors", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    strategy = toy.DistrainFabricStrategy(THREE, recovery={"max_restarts": 1})
+    L.Fabric(accelerator="cpu", strategy=strategy).launch(branching_loop, folder, Fate({1: ("forward", 2)}, pace=0.1))
+
+
+def test_a_newcomer_that_takes_another_branch_is_evicted(tmp_path):
+    run_alone(take_another_branch, tmp_path)
+    assert_identical(all_weights(tmp_path, 2))
+    assert "The workers that joined later are evicted" in (tmp_path / "errors").read_text()

@@ -68,7 +68,8 @@ class DistrainEnvironment(ClusterEnvironment):
         return self.placement.world_size
 
     def global_rank(self) -> int:
-        return self.placement.rank
+        running = job.current_job()
+        return self.placement.rank or int(running is not None and running.replays)  # A replay must not write.
 
     def local_rank(self) -> int:
         return self.placement.local_rank

@@ -75,7 +75,7 @@ class ParallelExecutor:
 
     @property
     def is_master(self) -> bool:
-        return self.rank == 0
+        return self.rank == 0 and not self._courier.job.replays
 
     @property
     def traffic(self) -> Traffic:

@@ -68,7 +68,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         replica = self._training_replica()
         replica.add_optimizer(optimizer)
         if (saved := self._loaded_early.pop(optimizer, None)) is not None:
-            replica.load_state(optimizer, saved)
+            replica.states.load(optimizer, saved)
         return optimizer
 
     def process_dataloader(self, dataloader: Any) -> Any:
@@ -128,7 +128,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
                 key: entry for key, entry in state.items() if isinstance(entry, Optimizer) and entry in replica.updates
             }
             for key, optimizer in optimizers.items():
-                checkpoint.setdefault(key, {})[KEY] = replica.whole_state(optimizer)
+                checkpoint.setdefault(key, {})[KEY] = replica.states.whole(optimizer)
             if optimizers:
                 checkpoint[KEY] = worker_state.save(replica)
         checkpoints.write_checkpoint(checkpoint, path, storage_options, self.checkpoint_io, self.global_rank, courier)

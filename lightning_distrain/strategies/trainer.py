@@ -11,6 +11,7 @@ from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from lightning_distrain.cluster import job
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import ConfigurationError
@@ -179,7 +180,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             return saved
         if self._usable_courier() is None:
             return saved | {state.KEY: state.replicated_state(self._replica.updates[optimizer])}
-        return saved | {state.KEY: self._replica.whole_state(optimizer)}
+        return saved | {state.KEY: self._replica.states.whole(optimizer)}
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         courier = self._usable_courier()
@@ -216,6 +217,11 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             self._check_trainer(trainer)
         work = partial(function, *args, **kwargs)
         if not self._forks:
+            try:
+                job.start_job(self._placement, self.config)
+            except SystemExit:
+                trainer.callbacks = []  # This process only supervised, and has nothing to save on an exception.
+                raise
             return self._run_here(work)
 
         def work_and_report() -> forked.Outcome:

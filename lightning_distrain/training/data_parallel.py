@@ -137,7 +137,7 @@ class DistributedDataParallel(ReplicatedModule):
 
         def collect() -> dict[str, Any]:
             return worker_state.save(replica) | {
-                "optimizers": [each.state_dict() | {state.KEY: replica.whole_state(each)} for each in replica.updates],
+                "optimizers": [each.state_dict() | {state.KEY: replica.states.whole(each)} for each in replica.updates],
                 "loaders": [loader.state_dict() for loader in self._loaders],
             }
 

@@ -27,8 +27,8 @@ from lightning_distrain.training import consistency, state, summary
 from lightning_distrain.training.buffers import Buffers
 from lightning_distrain.training.hooks import BackwardHooks, after_this_backward, inside_backward
 from lightning_distrain.training.lane import Lane, Pass
-from lightning_distrain.training.local import saved as saved_phase
 from lightning_distrain.training.local.phase import LocalPhase
+from lightning_distrain.training.optimizer_states import OptimizerStates
 from lightning_distrain.training.recovery.keeper import Keeper
 from lightning_distrain.training.recovery.loop import LoopKeeper
 from lightning_distrain.training.reducer import Reducer
@@ -78,7 +78,7 @@ class Replica:
         self.is_evaluating = False
         """A loop over evaluation data is under way, so a forward pass does not mean that training goes on."""
         self._unsynchronised: Counter[nn.Module] = Counter()
-        self._states_to_restore: dict[Update, dict[str, Any]] = {}
+        self.states = OptimizerStates(self)
         self._patches: dict[Optimizer, ExitStack] = {}
         self._closed = self._started = self._is_stepping = False
 
@@ -172,7 +172,7 @@ class Replica:
 
         def load_state_dict(original: Callable[..., Any], saved: dict[str, Any]) -> Any:
             if state.KEY in saved:
-                self.load_state(optimizer, saved[state.KEY])
+                self.states.load(optimizer, saved[state.KEY])
             return original({key: value for key, value in saved.items() if key != state.KEY})
 
         def state_dict(original: Callable[..., Any]) -> Any:
@@ -203,34 +203,11 @@ class Replica:
 
         return self._step(update, closure, step_if_due)
 
-    def whole_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        self.refresh()
-        self.show_agreed_weights()
-        update = self.updates[optimizer]
-        if self.courier.job.replays:
-            return state.replicated_state(update)
-        if self.loop is not None:
-            self.loop.note_checkpoint()
-        whole = state.whole_state(update, self.courier)
-        if self.local is not None and self.local.is_on:
-            whole["local_steps"] = saved_phase.save(self.local, update, self.config, self.scaler)
-        return whole | ({} if self.loop is None else {"step_calls": self.loop.steps})
-
-    def load_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
-        """The rest is restored by ``refresh``: in Fabric, the module that names the parameters may come later."""
-        state.check_format(saved)
-        update = self.updates[optimizer]
-        update.updates, update.skipped = saved["updates"], saved["skipped"]
-        self._states_to_restore[update] = saved
-        if self.loop is not None:
-            self.loop.note_loaded(saved)
-
     def refresh(self) -> None:
         """Takes note of new optimizers, parameter groups and loaded state."""
         if newcomers := self._registry.refresh():
             consistency.broadcast_tensors(self.courier, "the broadcast of new parameters", newcomers, source=0)
-        while self._states_to_restore:
-            self._restore(*self._states_to_restore.popitem())
+        self.states.restore_loaded()
 
     def show_agreed_weights(self) -> None:
         """Under local steps. They stay in the model until training goes on. Every worker must call it."""
@@ -241,7 +218,7 @@ class Replica:
     def use_own_weights(self) -> None:
         """Training goes on."""
         if self.local is not None:
-            if self._states_to_restore:
+            if self.states.are_loaded:
                 self.refresh()
             self.local.hide()
 
@@ -330,13 +307,6 @@ class Replica:
         self._hooks = BackwardHooks(self._begin_from_hook, self._take_gradient)
         self._registry = ParameterRegistry(Lane(AllReduce(self._link), None), self._hooks)
         self.local = None if team is None else LocalPhase(self.config, self._link, team, self.reducer, self._registry)
-
-    def _restore(self, update: Update, saved: dict[str, Any]) -> None:
-        if self.local is not None:
-            self.local.follow_counters()
-        state.restore(update, saved, self.config, self.courier)
-        if self.local is not None:
-            saved_phase.restore(self.local, update, saved.get("local_steps"), self.config, self.scaler)
 
     def _step(self, update: Update, closure: Callable[[], Any] | None, step: Callable[[], Any]) -> Any:
         is_outermost, self._is_stepping = not self._is_stepping, True

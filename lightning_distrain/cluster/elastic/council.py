@@ -16,7 +16,7 @@ import torch.distributed as dist
 from lightning_distrain.cluster.elastic.peer import RECORD, Peer
 from lightning_distrain.cluster.elastic.roster import Loss, Member, View
 
-_TICK_SECONDS = 0.1
+_LONGEST_TICK_SECONDS = 0.5
 _HASTY_SECONDS = 0.004
 
 
@@ -49,6 +49,9 @@ class Council:
         self._is_knocking = self._has_left = False
         self._published: dict[str, Any] = {}
         self._clock = time.monotonic()
+        self._tick = min(_LONGEST_TICK_SECONDS, timeout / 10)
+        """Without a spare core, each waking of a thread holds up all workers. Deaths and alarms need no tick."""
+        self._expects_news_in: Term | None = None
         self._changed = threading.Condition()
         self._news = threading.Event()
         self._thread = threading.Thread(target=self._run, name="distrain-council", daemon=True)
@@ -71,7 +74,7 @@ class Council:
             peers = list(self._peers.values())
             self._watch([])
             for peer in peers:
-                peer.join(_TICK_SECONDS)
+                peer.join(0.1)
 
     def note_result(self, term: Term, team: str) -> int | None:
         """Counts a collective whose result this worker has. None if it is too late for that."""
@@ -94,6 +97,11 @@ class Council:
     def wait_until(self, condition: Callable[[], object], seconds: float) -> bool:
         with self._changed:
             return bool(self._changed.wait_for(condition, seconds))
+
+    def expect_news(self) -> None:
+        self._expects_news_in = self.term
+        for peer in list(self._peers.values()):
+            peer.look_now()
 
     def is_informed(self) -> bool:
         """Whether this process has been running, and has heard from the others since any pause."""
@@ -123,7 +131,8 @@ class Council:
     def _run(self) -> None:
         work = time.process_time()
         while not self._has_left:
-            self._news.wait(_TICK_SECONDS)
+            is_full = self.term is not None and len(self.term.view.members) == self._size
+            self._news.wait(self._tick if is_full else self._tick / 5)
             self._news.clear()
             gap, worked = time.monotonic() - self._clock, time.process_time() - work
             if gap > self._timeout / 2 and worked < gap / 10:
@@ -131,7 +140,7 @@ class Council:
                     peer.was_heard = False
             self._clock, work = self._clock + gap, work + worked
             # Time in which this thread did not run is no evidence against anyone.
-            losses = {each: peer.loss_after(min(gap, 2 * _TICK_SECONDS)) for each, peer in self._peers.items()}
+            losses = {each: peer.loss_after(min(gap, 2 * self._tick)) for each, peer in self._peers.items()}
             with self._changed:
                 term = self.term
                 if term is None:
@@ -157,8 +166,10 @@ class Council:
         else:
             self.seen = latest
             self._watch(latest.members)
-        for peer in self._peers.values():
-            peer.knock = (f"knock/{self.me.slot}", json.dumps(self.me)) if self._is_knocking else None
+        knock = (f"knock/{self.me.slot}", json.dumps(self.me)) if self._is_knocking else None
+        for peer in (peer for peer in self._peers.values() if peer.knock != knock):
+            peer.knock = knock
+            peer.look_now()
 
     def _deliberate(self, term: Term, observed: dict[str, Loss | None]) -> None:
         view = term.view
@@ -189,7 +200,8 @@ class Council:
         if all((each.get("view"), each.get("losses")) == (view.name, own["losses"]) for each in proposals.values()):
             members = kept + tuple(Member(*each) for each in proposals[kept[0].id]["joining"] if not term.losses)
             results = {each: proposal["results"] for each, proposal in proposals.items()}
-            self._begin(View(view.generation + 1, members, own["has_quorum"], own["losses"], results))
+            founders = sum(member in kept for member in view.members[: view.founders])
+            self._begin(View(view.generation + 1, members, founders, own["has_quorum"], own["losses"], results))
 
     def _heed(self, term: Term, peer: Peer) -> View | None:
         """Takes in what a peer says. Returns the next view, if it has decided on one with this worker."""
@@ -239,9 +251,9 @@ class Council:
         }
 
     def _pause(self) -> float:
-        is_hasty = self._is_knocking if self.term is None else self.term.alarm.is_set()
-        usual = min(_TICK_SECONDS * max(2, len(self._peers) / 4), self._timeout / 5)
-        return _HASTY_SECONDS * len(self._peers) if is_hasty else usual
+        term = self.term
+        is_hasty = self._is_knocking if term is None else term.alarm.is_set() or term is self._expects_news_in
+        return _HASTY_SECONDS * len(self._peers) if is_hasty else self._tick
 
     def _publish(self) -> None:
         record: dict[str, Any] = {"id": self.me.id, "has_left": self._has_left, "steps": self.progress()}

@@ -179,7 +179,7 @@ def _outcome(store: dist.Store, placement: Placement, me: Member) -> tuple[Membe
 
 def founding_note(founders: list[Member]) -> Note:
     desks = {str(member.host): member.address for member in founders}
-    return Note(View(0, tuple(founders)), [], False, len(founders), desks, "")
+    return Note(View(0, tuple(founders), len(founders)), [], False, len(founders), desks, "")
 
 
 def _checked_note(desk: dist.Store, placement: Placement) -> Note | None:

@@ -1,6 +1,7 @@
 """Makes and ends process groups whose members may die at any moment."""
 
 import ctypes
+import gc
 import os
 import sys
 import threading
@@ -17,6 +18,7 @@ import torch.distributed as dist
 Result = TypeVar("Result")
 _NEVER_SENT = 1 << 20
 _ERROR_LEVEL = 2
+_MOST_RETIRED = 48
 _retired: list[dist.ProcessGroup] = []
 _reapers: list[threading.Thread] = []
 
@@ -98,6 +100,8 @@ def retire(groups: Sequence[dist.ProcessGroup]) -> None:
 
 
 def drop_unused() -> None:
+    if len(_retired) > _MOST_RETIRED:
+        gc.collect()  # Most are held by cycles, and each has open files.
     # The list's reference, the extra one, and the argument's.
     unused = [_retired.pop(index) for index in reversed(range(len(_retired))) if sys.getrefcount(_retired[index]) <= 3]
     for index in range(len(unused)):

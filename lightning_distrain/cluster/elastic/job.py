@@ -89,7 +89,7 @@ class ElasticJob(Job):
     def take_resume_folder(self) -> Path | None:
         """Only once, at the start of a job."""
         has_looked, self._has_looked = self._has_looked, True
-        return None if has_looked or not self.founders else self.recovery.folder
+        return None if has_looked or not self._is_founder else self.recovery.folder
 
     def take_knocks(self) -> list[Member]:
         return [member for member in self.council.take_knocks() if member.id not in self._note.lost]
@@ -115,8 +115,8 @@ class ElasticJob(Job):
         self.council.start(self._note.view)
         self._herald = desk.Herald(me, self.founding.port, self._is_supervised)
         self.connected = True
-        self.founders = self._note.view.ids if self.council.term is not None else []
-        if self.founders:
+        self._is_founder = me.id in self._note.view.ids
+        if self._is_founder:
             self._regroup()
             self.settled = self.view
             return
@@ -178,7 +178,7 @@ class ElasticJob(Job):
         return Interrupted(message)
 
     def disagree(self, ranks: Sequence[int], message: str) -> None:
-        if self.placement.rank not in ranks and not any(self.view.ids[rank] in self.founders for rank in ranks):
+        if self.placement.rank not in ranks and ranks and min(ranks) >= self.view.founders:
             log.warning(f"{message} The workers that joined later are evicted.")
             self.evict(ranks)
             raise Interrupted(message)
@@ -194,6 +194,7 @@ class ElasticJob(Job):
         assert self.term is not None
         with self._lock:
             if self.placement.rank:
+                self.council.expect_news()
                 self.alarm.wait(self._timeouts.collective)
             self.council.raise_alarm(self.term, joining=joining)
             self._regroup()

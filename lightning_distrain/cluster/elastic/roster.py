@@ -37,6 +37,8 @@ class View:
 
     generation: int
     members: tuple[Member, ...]
+    founders: int
+    """How many of them have been there from the start."""
     has_quorum: bool = True
     losses: dict[str, int] = field(default_factory=dict)
     """Of the view before, by id."""

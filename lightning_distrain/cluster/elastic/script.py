@@ -49,7 +49,7 @@ def is_supervised() -> bool:
 
 def wait_if_spare() -> None:
     """Until the supervisor says whose place this process takes."""
-    if is_supervised():
+    if is_supervised() or _SPARE in os.environ:
         launcher.end_with_parent()
     if (pipe := os.environ.pop(_SPARE, None)) is None:
         return

@@ -1,5 +1,6 @@
 """Starts a host's workers and stays outside the job. It replaces those that die, and its exit status is the job's."""
 
+import itertools
 import os
 import signal
 import sys
@@ -20,7 +21,7 @@ from lightning_distrain.recovery_settings import Recovery
 SUPERVISED = "DISTRAIN_WORKER_ID"
 EVICTED_STATUS, JOB_GONE_STATUS = 75, 76
 _REPLACES = "DISTRAIN_RESTART_COUNT"
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _POLLS_FOR_A_LOOK = 0.1, 10
 _GRACE_SECONDS = 3.0
 
 
@@ -81,11 +82,13 @@ class Supervisor:
         try:
             for local_rank in range(self._placement.local_size):
                 self._workers.append(self._start(self._placement.sibling(local_rank), restarts=0))
-            while True:
-                self._look()
-                if not self._running():
-                    return self._status()
+            for poll in itertools.cycle(range(_POLLS_FOR_A_LOOK)):
+                if not poll or any(worker.id and worker.process.poll() is not None for worker in self._workers):
+                    self._look()
+                    if not self._running():
+                        break
                 time.sleep(_POLL_SECONDS)
+            return self._status()
         finally:
             for worker in self._workers:
                 worker.process.kill()

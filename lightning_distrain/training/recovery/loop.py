@@ -102,6 +102,9 @@ class LoopKeeper:
                 self._goal = saved
                 self._journal.load(saved[_KEY]["journal"])
                 job.set_replaying(True)
+                # Should the loop save them without asking, then not the untrained ones.
+                for module, weights in zip(self._replica.modules, saved["modules"], strict=False):
+                    module.load_state_dict(weights)
 
     def before_forward(self) -> None:
         self.begin()
@@ -235,7 +238,7 @@ class LoopKeeper:
                 older.unlink(missing_ok=True)
 
         def save() -> None:
-            optimizers = [each.state_dict() | {state.KEY: replica.whole_state(each)} for each in replica.updates]
+            optimizers = [each.state_dict() | {state.KEY: replica.states.whole(each)} for each in replica.updates]
             loaders = {number: loader.state_dict() for number, loader in self.running.items()}
             workers = {state.KEY: worker_state.save(replica)}
             files.write_on_first(

@@ -1,0 +1,57 @@
+"""Saves and loads our part of the state of a replica's optimizers."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch.optim import Optimizer
+
+from lightning_distrain.training import state
+from lightning_distrain.training.local import saved as saved_phase
+from lightning_distrain.training.update import Update
+
+if TYPE_CHECKING:
+    from lightning_distrain.training.replica import Replica
+
+
+class OptimizerStates:
+    def __init__(self, replica: "Replica") -> None:
+        self._replica = replica
+        self._loaded: dict[Update, dict[str, Any]] = {}
+
+    @property
+    def are_loaded(self) -> bool:
+        """But not yet restored."""
+        return bool(self._loaded)
+
+    def whole(self, optimizer: Optimizer) -> dict[str, Any]:
+        """Every worker must call it."""
+        replica, local, update = self._replica, self._replica.local, self._replica.updates[optimizer]
+        replica.refresh()
+        replica.show_agreed_weights()
+        if replica.courier.job.replays:
+            return state.replicated_state(update)
+        whole = state.whole_state(update, replica.courier)
+        if local is not None and local.is_on:
+            whole["local_steps"] = saved_phase.save(local, update, replica.config, replica.scaler)
+        if replica.loop is not None:
+            replica.loop.note_checkpoint()
+            whole["step_calls"] = replica.loop.steps
+        return whole
+
+    def load(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        """The rest waits for ``restore_loaded``: in Fabric, the module that names the parameters may come later."""
+        state.check_format(saved)
+        update = self._replica.updates[optimizer]
+        update.updates, update.skipped = saved["updates"], saved["skipped"]
+        self._loaded[update] = saved
+        if self._replica.loop is not None:
+            self._replica.loop.note_loaded(saved)
+
+    def restore_loaded(self) -> None:
+        replica, local = self._replica, self._replica.local
+        while self._loaded:
+            update, saved = self._loaded.popitem()
+            if local is not None:
+                local.follow_counters()
+            state.restore(update, saved, replica.config, replica.courier)
+            if local is not None:
+                saved_phase.restore(local, update, saved.get("local_steps"), replica.config, replica.scaler)
