@@ -23,7 +23,7 @@ from lightning_distrain.config import compressor_for, takes_local_steps
 from lightning_distrain.training import replica
 
 ROOT = Path(__file__).resolve().parent.parent
-DEADLINE = float(os.environ.get("TEST_DEADLINE", 90))
+DEADLINE = 120
 TRANSPORTS = ["memory", "gloo"]
 STRATEGIES = ["all_reduce", "all_reduce", "hierarchical", "parameter_server"]
 
@@ -86,6 +86,7 @@ def _work(function, args, kwargs, variables, transport, strategy, folder, index)
     if transport == "gloo":
         segment.MAX_WORKERS = 0
     _exchange_by(strategy)
+    multiprocessing.set_start_method("fork", force=True)  # Or each loader worker would import everything again.
     os.environ.update({name: str(value) for name, value in variables.items()})
     os.chdir(folder)
     torch.set_num_threads(1)

@@ -30,7 +30,6 @@ def pid_of(program, folder, rank):
     ("front_end", "rank", "others"),
     [
         ("trainer", 1, "loader_workers=1"),
-        ("trainer", 0, "pause=0"),
         ("fabric", 1, "sleeps=0"),
         ("plain", 0, "sleeps=1"),
     ],

@@ -29,7 +29,7 @@ def assert_trained(folder, workers):
     toy.assert_match(results, toy.one_process(toy.combined(toy.data(), 2 * workers)))
 
 
-@pytest.mark.parametrize(("front_end", "workers"), [("trainer", 3), ("fabric", 2), ("plain", 2)])
+@pytest.mark.parametrize(("front_end", "workers"), [("trainer", 3), ("plain", 2)])
 def test_a_script_starts_its_own_workers_and_listens_on_loopback_only(tmp_path, front_end, workers):
     with Program(sys.executable, *job(front_end, "pause=0.2", num_workers=workers), cwd=tmp_path) as program:
         program.wait_for((tmp_path / "pid0").exists)

@@ -232,6 +232,10 @@ class ElasticJob(Job):
         if not self.connected:
             return super().end()
         failure = self._say_farewells()
+        if self.replays and not self.failed:
+            if not self._is_founder:
+                self._quit(False, "its script ended before it could join")
+            failure = "The script ended before the step of the checkpoint that it was resuming from."
         self.leave()
         self._close_term()
         groups.await_dropping(1)

@@ -207,6 +207,7 @@ class LoopKeeper:
             self._loaders[number].load_state_dict(saved)
         if "replica" in goal:
             clone.restore(replica, goal["replica"])
+            self.wants_checkpoint = goal["wants_checkpoint"]
         else:
             replica.refresh()
             worker_state.restore_random(goal[state.KEY], replica.courier)
@@ -214,7 +215,8 @@ class LoopKeeper:
 
     def _capture(self) -> dict[str, Any]:
         optimizers = [optimizer.state_dict() for optimizer in self._replica.updates]
-        return self._state(optimizers, {number: loader.place() for number, loader in self.running.items()})
+        places = {number: loader.place() for number, loader in self.running.items()}
+        return self._state(optimizers, places) | {"wants_checkpoint": self.wants_checkpoint}
 
     def _state(self, optimizers: list[dict[str, Any]], loaders: dict[int, Any]) -> dict[str, Any]:
         replica, journal = self._replica, self._journal
