@@ -164,12 +164,15 @@ def test_a_users_hydra_app_can_set_every_field():
         "find_unused_parameters": "false",
         "compressor": "threshold",
         "shared_memory": "off",
+        "min_workers": "2",
     }
     groups = {"compression_schedule": {"ramp": 9}, "local_steps": {"outer_lr": 0.7}, "timeouts": {"collective": 5}}
+    groups["recovery"] = {"max_restarts": 7, "resume_folder": "saved"}
     assert {*overrides, *groups} == set(FIELDS)
     arguments = [f"distributed.{name}={value}" for name, value in overrides.items()]
     arguments += ["distributed.compression_schedule.ramp=9", "distributed.timeouts.collective=5"]
     arguments += ["distributed.local_steps.outer_lr=7e-1"]
+    arguments += ["distributed.recovery.max_restarts=7", "distributed.recovery.resume_folder=saved"]
     with initialize(version_base="1.3"):
         defaults = compose(overrides=["+distributed=distrain"])
         cfg = compose(overrides=["+distributed=distrain", *arguments])

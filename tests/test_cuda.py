@@ -3,6 +3,7 @@
 from functools import partial
 
 import local_rule
+import mortal
 import pytest
 import torch
 import toy
@@ -111,3 +112,22 @@ def collectives(backend):
 @each_backend
 def test_the_executor(backend):
     assert on_gpus(collectives, backend) == [[3, 3, 9000, 36000]] * 2
+
+
+class Mortal(toy.Module):
+    def on_train_batch_start(self, batch, batch_idx):
+        if toy.rank() == 0 and batch_idx == 2:
+            mortal.die()
+
+
+def fit_with_a_death(backend):
+    trainer = toy.trainer({"backend": backend, "min_workers": 1}, accelerator="cuda", max_epochs=1)
+    trainer.fit(module := Mortal(), DataLoader(toy.data(16), 2))
+    return toy.weights(module)
+
+
+@each_backend
+def test_the_survivor_equals_one_process(backend):
+    batches = [[0, 1, 2, 3], [4, 5, 6, 7], [9, 11], [8, 10], [12, 13], [14, 15]]
+    expected = toy.one_process([toy.data(16)[batch] for batch in batches])
+    toy.assert_match(on_gpus(fit_with_a_death, backend)[1:], expected, 1e-9)

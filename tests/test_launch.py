@@ -1,6 +1,7 @@
 """Real scripts under each launcher give the weights of one process."""
 
 import json
+import pickle
 import shutil
 import socket
 import sys
@@ -12,8 +13,10 @@ import pytest
 import torch
 import toy
 from harness import ROOT, Program, free_port, outcomes, run_program, run_workers
+from torch.utils.data import DataLoader
 
 from benchmarks import hosts
+from lightning_distrain.training.loader_workers import outlast_sigterm
 
 SCRIPTS = Path(__file__).parent / "scripts"
 needs_hosts = pytest.mark.skipif(hosts.unavailable() is not None, reason=str(hosts.unavailable()))
@@ -152,3 +155,8 @@ def test_the_benchmark_runs_and_counts_bytes_on_the_interface(tmp_path):
     sent = {method: rounds[0][1] for method, rounds in speed.items()}
     assert sent["distrain"] == pytest.approx(sent["ddp"], rel=0.02)
     assert sent["distrain_compressed"] < sent["ddp"] / 12
+
+
+def test_a_loader_that_outlasts_sigterm_can_still_be_spawned():
+    outlast_sigterm(loader := DataLoader(range(4), 2, num_workers=1, worker_init_fn=torch.manual_seed))
+    assert pickle.loads(pickle.dumps(loader.worker_init_fn))._own is torch.manual_seed

@@ -48,7 +48,7 @@ class Council:
         self._peers: dict[str, Peer] = {}
         self._is_knocking = self._has_left = False
         self._published: dict[str, Any] = {}
-        self._clock = time.monotonic()
+        self._informed_at = time.monotonic()
         self._tick = min(_LONGEST_TICK_SECONDS, timeout / 10)
         """Without a spare core, each waking of a thread holds up all workers. Deaths and alarms need no tick."""
         self._expects_news_in: Term | None = None
@@ -105,8 +105,7 @@ class Council:
 
     def is_informed(self) -> bool:
         """Whether this process has been running, and has heard from the others since any pause."""
-        is_awake = time.monotonic() - self._clock < self._timeout / 2
-        return is_awake and all(peer.was_heard for peer in self._peers.values())
+        return time.monotonic() - self._informed_at < self._timeout / 2
 
     def knock(self) -> None:
         self._is_knocking = True
@@ -129,16 +128,17 @@ class Council:
         return [key for slot in sorted(vacant) if self.store.check([key := f"knock/{slot}"])]
 
     def _run(self) -> None:
-        work = time.process_time()
+        clock, work = time.monotonic(), time.process_time()
         while not self._has_left:
             is_full = self.term is not None and len(self.term.view.members) == self._size
             self._news.wait(self._tick if is_full else self._tick / 5)
             self._news.clear()
-            gap, worked = time.monotonic() - self._clock, time.process_time() - work
+            gap, worked = time.monotonic() - clock, time.process_time() - work
             if gap > self._timeout / 2 and worked < gap / 10:
                 for peer in self._peers.values():
                     peer.was_heard = False
-            self._clock, work = self._clock + gap, work + worked
+            clock, work = clock + gap, work + worked
+            has_heard_all = all(peer.was_heard for peer in self._peers.values())
             # Time in which this thread did not run is no evidence against anyone.
             losses = {each: peer.loss_after(min(gap, 2 * self._tick)) for each, peer in self._peers.items()}
             with self._changed:
@@ -147,6 +147,7 @@ class Council:
                     self._look_on(losses)
                 else:
                     self._deliberate(term, losses)
+                self._informed_at = clock if has_heard_all else self._informed_at
                 self._publish()
                 self._changed.notify_all()
             while term is not None and term.alarm.is_set() and term.on_alarm:

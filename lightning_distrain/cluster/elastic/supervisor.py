@@ -131,7 +131,7 @@ class Supervisor:
                 # Before the job has started, an error is the same for a replacement.
                 for other in self._workers if now - worker.last_running > _GRACE_SECONDS else ():
                     other.process.kill()
-            elif status and (worker.id not in members or (has_members_elsewhere and not has_members_here)):
+            elif status and (worker.id not in members or not (is_over or has_members_here)):
                 self._write_off(index, status, may_replace=not is_over)
         if note and not is_over and any(worker.restarts < self._recovery.restarts for worker in self._workers):
             self._prepare(self._placement.sibling(self._placement.local_size - 1).variables())
