@@ -14,6 +14,7 @@ import pytest
 import torch
 import toy
 from harness import ROOT, free_port, outcomes, run_program, run_workers
+from mortal import Fate
 
 from lightning_distrain.app import train
 from lightning_distrain.app.text import TextData
@@ -53,6 +54,20 @@ def test_a_preset_trains(preset, summary):
     status, output = run_workers(2, in_process, *arguments)[0]
     assert (status, summary in output) == (0, True), output
     assert float(figure(output, "val_loss")) < 4
+
+
+def losing_worker_0(folder, *arguments):
+    Fate({0: ("the gradient exchange", 30)}).arm()
+    status, output = in_process(*arguments, f"hydra.run.dir={folder}/of{toy.rank()}")
+    return status, figure(output, "checkpoint")
+
+
+def test_the_outputs_stay_in_the_jobs_folder_when_worker_0_is_lost(tmp_path):
+    arguments = ["distributed.min_workers=1", "trainer.max_steps=30", *SMALL]
+    _, (status, checkpoint) = run_workers(2, losing_worker_0, tmp_path, *arguments)
+    assert (status, Path(checkpoint)) == (0, tmp_path / "of0" / "checkpoints" / "final.ckpt")
+    assert torch.load(checkpoint, weights_only=True)["global_step"] == 30
+    assert list(csv.DictReader((tmp_path / "of0" / "metrics.csv").read_text().splitlines()))[-1]["val_loss"]
 
 
 def test_a_sweep_over_the_number_of_workers(tmp_path):

@@ -7,11 +7,12 @@ from functools import partial
 
 import lightning as L
 import mortal
+import numpy as np
 import pytest
 import torch
 import toy
 from harness import on_hosts, outcomes, run_alone, run_workers
-from lightning.pytorch.callbacks import EarlyStopping, TQDMProgressBar
+from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from mortal import RUN, STRATEGIES, Diary, Fate, reports, supervised
 from test_survival import assert_each_sample_once, each_front_end, linear
@@ -264,3 +265,29 @@ def test_a_newcomer_that_takes_another_branch_is_evicted(tmp_path):
     run_alone(take_another_branch, tmp_path)
     assert_identical(all_weights(tmp_path, 2))
     assert "The workers that joined later are evicted" in (tmp_path / "errors").read_text()
+
+
+class Unfreezing(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net[0])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.net[0], optimizer)
+
+
+class FineTuned(mortal.Module):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.net[3].parameters(), lr=np.float64(0.02))
+
+
+def fine_tune(folder):
+    mortal.as_in_a_notebook()
+    module = FineTuned(Fate({0: ("forward", 14)}, pace=0.3), Diary(folder))
+    toy.trainer(THREE, max_epochs=3, callbacks=[Unfreezing()]).fit(module, *mortal.loaders())
+
+
+def test_a_replacement_gets_parameter_groups_that_were_added_and_a_rate_from_numpy(tmp_path):
+    run_alone(fine_tune, tmp_path)
+    assert_identical(weights := all_weights(tmp_path, 3))
+    assert not torch.equal(weights[2]["0.weight"], toy.network()[0].weight)

@@ -62,6 +62,14 @@ def test_survivors_equal_one_process_on_their_batches_and_use_each_sample_once(f
     assert_each_sample_once(diary)
 
 
+@pytest.mark.parametrize(("front_end", "last"), [("trainer", "the end of fit"), ("fabric", "barrier")])
+def test_a_death_in_the_last_collective_does_not_fail_a_job_that_needs_all_workers(front_end, last, tmp_path):
+    # The hand-written loop saves after each epoch, with a barrier, and ends with one more.
+    fate = Fate({0: (last, 1 if front_end == "trainer" else mortal.EPOCHS + 1)})
+    weights = survive(front_end, {"min_workers": 3, "lr_scaling": "linear"}, tmp_path, fate, survivors=2)
+    assert_match(weights, Diary(tmp_path).one_process(linear))
+
+
 @each_front_end
 def test_without_a_loss_it_changes_nothing(front_end, tmp_path):
     weights = survive(front_end, {}, tmp_path, Fate(), survivors=3)

@@ -64,16 +64,16 @@ def train(cfg: DictConfig) -> None:
     if resume_from is not None and not resume_from.is_file():
         raise ConfigurationError(f"resume_from={resume_from} is not a file.")
 
-    options = settings.trainer_options(cfg)
+    options, shared = settings.trainer_options(cfg), _SharedFolder(folder)
     strategy = DistrainStrategy(settings.distributed_config(cfg, options))
-    trainer = settings.explained("trainer", lambda: pl.Trainer(strategy=strategy, **_with_outputs(options, folder)))
+    trainer = settings.explained("trainer", lambda: pl.Trainer(strategy=strategy, **_with_outputs(options, shared)))
     model, data = settings.build(cfg, "model", pl.LightningModule), settings.build(cfg, "data", object)
 
     trainer.fit(model, data, ckpt_path=resume_from)
     results = dict(trainer.callback_metrics)
     checkpoint = None
     if trainer.checkpoint_callback is not None:
-        checkpoint = strategy.broadcast(folder) / "checkpoints" / "final.ckpt"
+        checkpoint = shared.folder / "checkpoints" / "final.ckpt"
         trainer.save_checkpoint(checkpoint, weights_only=False)
     if trainer.enable_validation:
         for loader_results in trainer.validate(model, data, verbose=False):
@@ -82,13 +82,24 @@ def train(cfg: DictConfig) -> None:
         print(_report(results, strategy, checkpoint), flush=True)
 
 
-def _with_outputs(options: dict[str, Any], folder: Path) -> dict[str, Any]:
+class _SharedFolder(pl.Callback):
+    """Tells all workers the job's folder, as any of them may be worker 0 in the end."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self.folder = trainer.strategy.broadcast(self.folder)
+
+
+def _with_outputs(options: dict[str, Any], shared: _SharedFolder) -> dict[str, Any]:
+    folder = shared.folder
     options = {"default_root_dir": folder, "logger": CSVLogger(folder, name="", version="")} | options
     callbacks = options.get("callbacks") or []
     callbacks = list(callbacks) if isinstance(callbacks, list) else [callbacks]
     if options.get("enable_checkpointing", True) and not any(isinstance(each, ModelCheckpoint) for each in callbacks):
         callbacks.append(ModelCheckpoint(folder / "checkpoints"))
-    return options | {"callbacks": callbacks}
+    return options | {"callbacks": [shared, *callbacks]}
 
 
 def _report(results: dict[str, Any], strategy: DistrainStrategy, checkpoint: Path | None) -> str:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lightning_distrain.strategies.internals.names import patch
+from lightning_distrain.strategies.internals.names import module_beside, patch
 from lightning_distrain.training.recovery import clone, files
 from lightning_distrain.training.recovery.keeper import ADMIT, Keeper
 from lightning_distrain.training.replica import START, Replica
@@ -94,6 +94,9 @@ class Rejoin:
         connector.restore_model()
         connector.restore_datamodule()
         connector.restore_callbacks()
+        for callback in trainer.callbacks:
+            if isinstance(callback, module_beside(trainer, "callbacks").BaseFinetuning):
+                callback.on_fit_start(trainer, trainer.lightning_module)  # It restores the parameter groups there.
         original()
         clone.restore(self._replica, saved["replica"])
         trainer.should_stop = saved["should_stop"]

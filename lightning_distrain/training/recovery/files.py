@@ -6,8 +6,9 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 
 from lightning_distrain.comm.courier import Courier
@@ -72,6 +73,14 @@ def newest_checkpoint(courier: Courier, folder: Path, key: str, also: Iterable[P
             on_all_workers=True,
         )
     return path
+
+
+def load_plain(source: Path | BinaryIO) -> dict[str, Any]:
+    """Runs no code. A schedule that is computed with NumPy leaves its scalars in the optimizer."""
+    kinds = [type(np.dtype(kind)) for kind in (np.float64, np.float32, np.int64, np.int32, np.bool_)]
+    with torch.serialization.safe_globals([np.float64().__reduce__()[0], np.dtype, *kinds]):  # type: ignore[list-item]
+        state: dict[str, Any] = torch.load(source, map_location="cpu", weights_only=True)
+    return state
 
 
 def _flaw(path: Path, key: str) -> str | None:

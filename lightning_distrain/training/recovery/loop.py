@@ -9,8 +9,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from lightning_distrain.cluster.launcher import STOPPED_STATUS, exit_now
 from lightning_distrain.errors import CheckpointError
 from lightning_distrain.log import log
@@ -94,7 +92,7 @@ class LoopKeeper:
         if (folder := job.take_resume_folder()) and (
             path := files.newest_checkpoint(self._replica.courier, folder, _KEY)
         ):
-            saved = torch.load(path, map_location="cpu", weights_only=True)
+            saved = files.load_plain(path)
             state.check_format(saved[_KEY])
             if saved[_KEY]["steps"] > self._journal.steps:
                 if self._replica.courier.rank == 0:
