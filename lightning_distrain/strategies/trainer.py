@@ -220,7 +220,8 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             try:
                 job.start_job(self._placement, self.config)
             except SystemExit:
-                trainer.callbacks = []  # This process only supervised, and has nothing to save on an exception.
+                # This process only supervised, and has nothing to save on an exception.
+                self._trainer.callbacks = []
                 raise
             return self._run_here(work)
 
