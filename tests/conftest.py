@@ -1,9 +1,16 @@
+import compileall
 import os
 import threading
+from pathlib import Path
 
 import pytest
 import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_only
+
+
+def pytest_sessionstart():
+    """Under PYTHONDONTWRITEBYTECODE, each script that a test starts would compile the package again."""
+    compileall.compile_dir(Path(__file__).parent.parent / "lightning_distrain", quiet=2)
 
 
 def pytest_runtest_setup(item):

@@ -24,6 +24,7 @@ STOPPED_STATUS = 128 + signal.SIGTERM
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 2.0
 _PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
 def share_cores(local_size: int) -> None:
@@ -64,8 +65,8 @@ def follow_parent(parent: int) -> None:
 
 def end_with_parent() -> None:
     """At once, and even if this process is frozen. Linux only, and the parent's thread counts, not its process."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if _prctl is not None:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 @cache

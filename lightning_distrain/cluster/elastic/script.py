@@ -49,8 +49,6 @@ def is_supervised() -> bool:
 
 def wait_if_spare() -> None:
     """Until the supervisor says whose place this process takes."""
-    if is_supervised() or _SPARE in os.environ:
-        launcher.end_with_parent()
     if (pipe := os.environ.pop(_SPARE, None)) is None:
         return
     with suppress(KeyboardInterrupt), open(int(pipe), encoding="utf-8") as orders:
@@ -88,4 +86,7 @@ class _Workers:
 
     def _run(self, variables: dict[str, str], *pipes: int) -> "subprocess.Popen[bytes]":
         environment = os.environ | variables | {launcher.PARENT_VARIABLE: str(os.getpid())}
-        return subprocess.Popen(self._command, cwd=self._directory, env=environment, pass_fds=pipes)
+        # From its first moment, as its imports take seconds.
+        return subprocess.Popen(
+            self._command, cwd=self._directory, env=environment, pass_fds=pipes, preexec_fn=launcher.end_with_parent
+        )
