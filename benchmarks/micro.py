@@ -17,16 +17,16 @@ from lightning_distrain import Compressor, DistributedConfig, ParallelExecutor
 from lightning_distrain.config import compressor_for
 
 
-def measure_codecs(methods: list[str]) -> dict[str, float]:
+def measure_codecs(methods: list[str], device: str = "cpu") -> dict[str, float]:
     """8.4 M floats, decoded into a tensor that exists already, as the copy is."""
-    tensor, total = torch.randn(2048, 4096), torch.zeros(2048, 4096)
+    tensor, total = torch.randn(2048, 4096, device=device), torch.zeros(2048, 4096, device=device)
 
     def round_trip(compressor: Compressor | None) -> None:
         assert compressor is not None
         compressor.add_decoded(compressor.encode(tensor), total, 1.0)
 
     calls = {method: partial(round_trip, compressor_for(DistributedConfig(**SETTINGS[method]))) for method in methods}
-    return _interleaved({"copy": partial(total.copy_, tensor), **calls}, rounds=15, repeats=2)
+    return _interleaved({"copy": partial(total.copy_, tensor), **calls}, rounds=15, repeats=2 if device == "cpu" else 20)
 
 
 def measure_transport(megabytes: list[int]) -> dict[int, dict[str, float]]:
@@ -74,8 +74,14 @@ def _interleaved(calls: Mapping[str, Callable[[], object]], rounds: int, repeats
     for _ in range(rounds):
         for name, call in calls.items():
             call()
-            start = time.perf_counter()
+            start = _when_done()
             for _ in range(repeats):
                 call()
-            times[name].append((time.perf_counter() - start) / repeats)
+            times[name].append((_when_done() - start) / repeats)
     return {name: median(seconds) for name, seconds in times.items()}
+
+
+def _when_done() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()

@@ -94,7 +94,7 @@ def uneven_table(results: dict[str, list[dict[str, float]]]) -> str:
 
 def codecs_table(seconds: dict[str, float]) -> str:
     rows = [
-        [NAMES.get(name, "A copy"), f"{1000 * own:.1f} ms", f"{own / seconds['copy']:.1f}"]
+        [NAMES.get(name, "A copy"), f"{1000 * own:.3g} ms", f"{own / seconds['copy']:.1f}"]
         for name, own in seconds.items()
     ]
     return table(["Codec", "Encode and decode", "Copies"], rows)

@@ -1,4 +1,4 @@
-"""The same answers on GPUs. With one GPU, the workers share it over gloo."""
+"""The same answers on GPUs. With one GPU, the workers share it as if each were a host."""
 
 from functools import partial
 
@@ -19,15 +19,15 @@ from lightning_distrain.compression.quantize import QuantizeCompressor
 from lightning_distrain.compression.threshold import ThresholdCompressor
 
 pytestmark = pytest.mark.cuda
+LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
 
 
 def on_gpus(function, backend, *args):
     if torch.cuda.device_count() >= 2:
         return run_workers(2, function, backend, *args)
-    if backend != "gloo":
-        pytest.skip("NCCL needs a GPU for each worker")
+    # NCCL refuses two workers on one GPU, unless it takes them for two hosts. Then it uses sockets.
     as_hosts = [
-        variables | {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "GROUP_RANK": rank}
+        variables | {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "GROUP_RANK": rank, "NCCL_HOSTID": f"host{rank}"} | LOOPBACK
         for rank, variables in enumerate(torchrun_variables(2))
     ]
     return run_workers(2, function, backend, *args, variables=as_hosts)
