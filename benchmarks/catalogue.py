@@ -35,6 +35,7 @@ _OURS: dict[str, tuple[str, dict[str, Any]]] = {
     "local_10": ("Every 10 steps, compressed", _every_ten()),
     "local_10_unscaled": ("Every 10 steps, compressed, inner_lr_scale 1", _every_ten(inner_lr_scale=1)),
     "slow_network": ("Every 10 steps, compressed, streamed (slow_network)", PRESETS["slow_network"]),
+    "auto_tune": ("auto_tune", {"auto_tune": True}),
     "asynchronous": ("asynchronous", {"sync_strategy": "asynchronous"}),
     "uneven_machines": ("asynchronous, every 4 steps (uneven_machines)", PRESETS["uneven_machines"]),
 }

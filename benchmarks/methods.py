@@ -19,7 +19,6 @@ from benchmarks.hosts import bytes_sent
 from lightning_distrain import DistrainStrategy, DistributedDataParallel
 from lightning_distrain.app.text import ByteTransformer, TextData
 from lightning_distrain.app.vision import ConvNet, FashionMNISTData
-from lightning_distrain.config import takes_local_steps
 
 WARMUP_STEPS = 30
 UNTIMED_STEPS = 3
@@ -54,6 +53,7 @@ def rate_at(step: float, total_steps: int) -> float:
 def evaluate(module: nn.Module, job: Job) -> dict[str, float]:
     module.eval()
     pairs = [(module(inputs), targets) for inputs, targets in job.data.val_dataloader()]
+    module.train()
     logits, targets = (torch.cat(parts) for parts in zip(*pairs, strict=True))
     return {"loss": float(loss_of(logits, targets)), "accuracy": float((logits.argmax(-1) == targets).float().mean())}
 
@@ -80,17 +80,17 @@ class Loop:
 
     def __init__(self, method: str, job: Job, seed: int, total_steps: int) -> None:
         torch.manual_seed(seed)
-        self._job, self._module = job, job.model()
-        self._optimizer = self._module.make_optimizer()
+        self._job, self.module = job, job.model()
+        self._optimizer = self.module.make_optimizer()
         self._optimizer.param_groups[0]["lr"] *= 2**0.5 if method in FASTER_RATE else 1
-        self._model = wrap(FASTER_RATE.get(method, method), self._module, self._optimizer)
+        self.model = wrap(FASTER_RATE.get(method, method), self.module, self._optimizer)
         self._schedule = torch.optim.lr_scheduler.LambdaLR(self._optimizer, lambda step: rate_at(step, total_steps))
         self._batches = _endless(job.loader(seed))
 
     def train(self, steps: int) -> None:
         for inputs, targets in itertools.islice(self._batches, steps):
             self._optimizer.zero_grad()
-            loss_of(self._model(inputs), targets).backward()
+            loss_of(self.model(inputs), targets).backward()
             self._optimizer.step()
             self._schedule.step()
 
@@ -98,15 +98,24 @@ class Loop:
         """Seconds and bytes for each step."""
         meter = Meter()
         self.train(steps)
+        self.rest()
         return meter.read(steps)
 
     def train_to_the_end(self, steps: int) -> dict[str, float]:
         """The bytes include the averaging that local steps end with."""
         meter = Meter()
         self.train(steps)
-        if isinstance(self._model, DistributedDataParallel) and takes_local_steps(self._model.config):
-            self._model.sync_parameters()
-        return {"bytes": meter.read(steps)[1]} | evaluate(self._module, self._job)
+        self.agree()
+        return {"bytes": meter.read(steps)[1]} | evaluate(self.module, self._job)
+
+    def agree(self) -> None:
+        if isinstance(self.model, DistributedDataParallel) and self.model._live.steps_alone:
+            self.model.sync_parameters()
+
+    def rest(self) -> None:
+        """While other methods have their turn, which this one's metrics must not take for a slow loader."""
+        if isinstance(self.model, DistributedDataParallel):
+            self.model._live.observer.meter.pause()
 
 
 class TrainerRun(pl.Callback):

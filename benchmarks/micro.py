@@ -26,7 +26,9 @@ def measure_codecs(methods: list[str], device: str = "cpu") -> dict[str, float]:
         compressor.add_decoded(compressor.encode(tensor), total, 1.0)
 
     calls = {method: partial(round_trip, compressor_for(DistributedConfig(**SETTINGS[method]))) for method in methods}
-    return _interleaved({"copy": partial(total.copy_, tensor), **calls}, rounds=15, repeats=2 if device == "cpu" else 20)
+    return _interleaved(
+        {"copy": partial(total.copy_, tensor), **calls}, rounds=15, repeats=2 if device == "cpu" else 20
+    )
 
 
 def measure_transport(megabytes: list[int]) -> dict[int, dict[str, float]]:

@@ -10,6 +10,9 @@ from lightning_distrain.schema import register_schema as _register_schema
 from lightning_distrain.strategies.fabric import DistrainFabricStrategy
 from lightning_distrain.strategies.registration import register_strategies as _register_strategies
 from lightning_distrain.strategies.trainer import DistrainStrategy
+from lightning_distrain.telemetry.metrics import TrainingMetrics
+from lightning_distrain.telemetry.report import ProfilingReport
+from lightning_distrain.training.coordinator import DistributedTrainer
 from lightning_distrain.training.data_parallel import DistributedDataParallel
 
 __all__ = [
@@ -19,7 +22,10 @@ __all__ = [
     "DistrainStrategy",
     "DistributedConfig",
     "DistributedDataParallel",
+    "DistributedTrainer",
     "ParallelExecutor",
+    "ProfilingReport",
+    "TrainingMetrics",
 ]
 
 _follow_launching_worker()

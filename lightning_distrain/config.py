@@ -17,6 +17,7 @@ from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.local_settings import LocalSteps
 from lightning_distrain.parsing import as_number, check_keys, parse_choice, parse_count, parse_flag, parse_positive
 from lightning_distrain.recovery_settings import MAX_WORKERS_WITH_RECOVERY, Recovery
+from lightning_distrain.telemetry_settings import Telemetry
 
 MAX_WORKERS = 4096
 _MAX_TIMEOUT = 30 * 24 * 3600.0
@@ -98,6 +99,12 @@ class DistributedConfig:
     min_workers: int | None = None
     """Keep training while this many workers live. None: the loss of any ends the job."""
 
+    auto_tune: bool = False
+    """Measures link and compute, and chooses whichever of compression and ``sync_frequency`` is unset."""
+
+    telemetry: Telemetry = field(default_factory=Telemetry)
+    """Logging the metrics, and profiling. Takes a mapping, such as ``{"profile_folder": "profile"}``."""
+
     recovery: Recovery = field(default_factory=Recovery)
     """With ``min_workers``: the heartbeat, replacing workers, and resuming. Takes a mapping."""
 
@@ -116,6 +123,18 @@ class DistributedConfig:
         self._check_compression()
         self.local_steps.check(self.sync_strategy, self.sync_frequency or 1)
         self._check_recovery()
+        self._check_auto_tune()
+
+    def _check_auto_tune(self) -> None:
+        if self.auto_tune and self.sync_strategy == "asynchronous":
+            raise ConfigurationError(
+                "auto_tune cannot take effect with sync_strategy=asynchronous, whose workers have no step in common at "
+                "which to change a setting."
+            )
+        if self.auto_tune and not leaves_compression(self) and not leaves_frequency(self):
+            raise ConfigurationError(
+                "auto_tune has nothing to choose: both compression and sync_frequency are set. Unset one of them."
+            )
 
     def _check_recovery(self) -> None:
         if self.min_workers is None and self.recovery != Recovery():
@@ -174,6 +193,15 @@ def takes_local_steps(config: DistributedConfig) -> bool:
     return (config.sync_frequency or 1) > 1 or config.sync_strategy == "asynchronous"
 
 
+def leaves_compression(config: DistributedConfig) -> bool:
+    """Whether ``auto_tune`` is to choose it."""
+    return config.auto_tune and config.gradient_compression is None and compressor_for(config) is None
+
+
+def leaves_frequency(config: DistributedConfig) -> bool:
+    return config.auto_tune and config.sync_frequency is None
+
+
 def _parse_lr_scaling(name: str, value: object) -> str | float:
     if as_number(value) is not None:
         return parse_positive(name, value)
@@ -208,7 +236,7 @@ def _parse_group(kind: type, name: str, value: object) -> object:
         return value
     known = [setting.name for setting in fields(kind)]
     if not isinstance(value, Mapping):
-        raise ConfigurationError(f"{name} must be a mapping such as {{'{known[-1]}': 60}}, got {value!r}.")
+        raise ConfigurationError(f"{name} must be a mapping with some of the keys {', '.join(known)}, got {value!r}.")
     check_keys(value, known, name)
     return kind(**value)
 
@@ -232,6 +260,8 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     "local_steps": partial(_parse_group, LocalSteps),
     "shared_memory": parse_flag,
     "min_workers": lambda name, value: parse_count(name, value, maximum=MAX_WORKERS_WITH_RECOVERY),
+    "auto_tune": parse_flag,
+    "telemetry": partial(_parse_group, Telemetry),
     "recovery": partial(_parse_group, Recovery),
     "timeouts": partial(_parse_group, Timeouts),
 }

@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 
@@ -42,6 +43,15 @@ def parse_flag(name: str, value: object) -> bool:
     if word not in _FLAGS:
         raise ConfigurationError(f"{name} must be true or false, got {value!r}.")
     return _FLAGS[word]
+
+
+def parse_folder(name: str, value: object) -> str:
+    """It need not exist yet."""
+    if not isinstance(value, str | os.PathLike) or not str(value).strip() or "://" in str(value):
+        raise ConfigurationError(f"{name} must be the path of a folder, got {value!r}.")
+    if os.path.isfile(os.path.expanduser(value)):
+        raise ConfigurationError(f"{name} must be the path of a folder, but {value} is a file.")
+    return os.fspath(value)
 
 
 def as_number(value: object) -> float | None:

@@ -1,11 +1,10 @@
 """``Recovery``: the settings that go with ``min_workers``."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.parsing import parse_count, parse_positive
+from lightning_distrain.parsing import parse_count, parse_folder, parse_positive
 
 MAX_WORKERS_WITH_RECOVERY = 64
 """Each worker watches every other."""
@@ -34,10 +33,8 @@ class Recovery:
         object.__setattr__(self, "heartbeat_timeout", seconds)
         if self.max_restarts is not None:
             object.__setattr__(self, "max_restarts", parse_count("recovery.max_restarts", self.max_restarts, minimum=0))
-        if (folder := self.resume_folder) is not None:
-            if not isinstance(folder, str | os.PathLike) or not str(folder).strip() or "://" in str(folder):
-                raise ConfigurationError(f"recovery.resume_folder must be the path of a folder, got {folder!r}.")
-            object.__setattr__(self, "resume_folder", os.fspath(folder))
+        if self.resume_folder is not None:
+            object.__setattr__(self, "resume_folder", parse_folder("recovery.resume_folder", self.resume_folder))
 
     @property
     def restarts(self) -> int:

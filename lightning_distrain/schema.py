@@ -4,9 +4,11 @@ from dataclasses import MISSING, field, fields, make_dataclass
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
 
 from lightning_distrain.compression import COMPRESSORS, settings_of
 from lightning_distrain.config import DistributedConfig
+from lightning_distrain.parsing import parse_flag
 
 PRESETS: dict[str, dict[str, Any]] = {
     "slow_network": {"gradient_compression": True, "sync_frequency": 10, "local_steps": {"fragments": 2, "overlap": 2}},
@@ -28,6 +30,10 @@ def _permissive(source: type) -> type:
 
 def register_schema() -> None:
     """Adds ``distributed: distrain``, and the groups ``distributed/compressor`` and ``/preset``, to every Hydra app."""
+    # For a default that must leave a field unset under auto_tune.
+    OmegaConf.register_new_resolver(
+        "distrain.unless", lambda flag: None if parse_flag("auto_tune", flag) else True, replace=True
+    )
     store = ConfigStore.instance()
     store.store(group="distributed", name="distrain", node=_permissive(DistributedConfig))
     for name, settings in PRESETS.items():

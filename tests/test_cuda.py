@@ -27,7 +27,9 @@ def on_gpus(function, backend, *args):
         return run_workers(2, function, backend, *args)
     # NCCL refuses two workers on one GPU, unless it takes them for two hosts. Then it uses sockets.
     as_hosts = [
-        variables | {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "GROUP_RANK": rank, "NCCL_HOSTID": f"host{rank}"} | LOOPBACK
+        variables
+        | {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "GROUP_RANK": rank, "NCCL_HOSTID": f"host{rank}"}
+        | LOOPBACK
         for rank, variables in enumerate(torchrun_variables(2))
     ]
     return run_workers(2, function, backend, *args, variables=as_hosts)

@@ -5,5 +5,5 @@ defaults:
   - preset: null
   - compressor: null
 
-gradient_compression: true
+gradient_compression: ${distrain.unless:${.auto_tune}} # true, unless auto_tune is to choose
 warmup_steps: 30

@@ -9,6 +9,8 @@ from torch.optim import Optimizer
 from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 
+MAX_LOADER_WORKERS = 256
+
 
 class ReferenceModule(LightningModule):
     """A classifier of ``(inputs, targets)`` batches, whose rate falls linearly to zero over the run."""

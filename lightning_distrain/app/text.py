@@ -9,7 +9,7 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_distrain.app.reference import ReferenceModule
+from lightning_distrain.app.reference import MAX_LOADER_WORKERS, ReferenceModule
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.parsing import parse_count, parse_positive
 
@@ -51,10 +51,11 @@ class ByteTransformer(ReferenceModule):
 class TextData(LightningDataModule):
     """Windows of bytes from ``path``: a text file, or the .txt, .md and .py files directly in a folder."""
 
-    def __init__(self, path: str | None = None, context: int = 64, batch_size: int = 8) -> None:
+    def __init__(self, path: str | None = None, context: int = 64, batch_size: int = 8, num_workers: int = 0) -> None:
         super().__init__()
         self.context = parse_count("data.context", context)
         self.batch_size = parse_count("data.batch_size", batch_size)
+        self.num_workers = parse_count("data.num_workers", num_workers, minimum=0, maximum=MAX_LOADER_WORKERS)
         source = Path(sysconfig.get_path("stdlib") if path is None else str(path)).expanduser()
         text = b"".join(map(_read_text, _text_files(source)))
         window = self.context + 1
@@ -65,7 +66,13 @@ class TextData(LightningDataModule):
         self.training_set, self.validation_set = TensorDataset(windows[~held_out]), TensorDataset(windows[held_out])
 
     def train_dataloader(self) -> DataLoader[tuple[Tensor, ...]]:
-        return DataLoader(self.training_set, self.batch_size, shuffle=True, collate_fn=_inputs_and_targets)
+        return DataLoader(
+            self.training_set,
+            self.batch_size,
+            shuffle=True,
+            num_workers=self.num_workers,
+            collate_fn=_inputs_and_targets,
+        )
 
     def val_dataloader(self) -> DataLoader[tuple[Tensor, ...]]:
         return DataLoader(self.validation_set, 64, collate_fn=_inputs_and_targets)

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_distrain.app.reference import ReferenceModule
+from lightning_distrain.app.reference import MAX_LOADER_WORKERS, ReferenceModule
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.parsing import fold, parse_count, parse_positive
 
@@ -46,8 +46,9 @@ class ConvNet(ReferenceModule):
 class FashionMNISTData(LightningDataModule):
     """``path`` holds the four IDX files, gzipped or not. The 10,000 test images serve for validation."""
 
-    def __init__(self, path: str = DEBIAN_FOLDER, batch_size: int = 64) -> None:
+    def __init__(self, path: str = DEBIAN_FOLDER, batch_size: int = 64, num_workers: int = 0) -> None:
         super().__init__()
+        self.num_workers = parse_count("data.num_workers", num_workers, minimum=0, maximum=MAX_LOADER_WORKERS)
         self.batch_size = parse_count("data.batch_size", batch_size)
         folder = Path(str(path)).expanduser()
         if not folder.is_dir():
@@ -55,7 +56,7 @@ class FashionMNISTData(LightningDataModule):
         self.training_set, self.validation_set = _read_split(folder, "train"), _read_split(folder, "t10k")
 
     def train_dataloader(self) -> DataLoader[tuple[Tensor, ...]]:
-        return DataLoader(self.training_set, self.batch_size, shuffle=True)
+        return DataLoader(self.training_set, self.batch_size, shuffle=True, num_workers=self.num_workers)
 
     def val_dataloader(self) -> DataLoader[tuple[Tensor, ...]]:
         return DataLoader(self.validation_set, 500)

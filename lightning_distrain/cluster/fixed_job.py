@@ -50,6 +50,10 @@ class Job:
         self.noticeboard = Noticeboard(None, placement)
         self.failed = False
         """An exception has ended this worker's part, so the others cannot finish theirs."""
+        self.failures = 0
+        """Workers lost so far."""
+        self.recovery_seconds = 0.0
+        """From the start of each collective that a loss interrupted, until the survivors had new groups."""
         self.hydra_job = command.hydra_job()
         self.pid = os.getpid()
         self.connected = False

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -14,8 +13,10 @@ from lightning_distrain.cluster.elastic.groups import has_lost_a_connection
 from lightning_distrain.cluster.fixed_job import Job
 from lightning_distrain.cluster.rendezvous import first_line
 from lightning_distrain.comm.handle import Result
+from lightning_distrain.comm.instruments import Cards, Instruments
 from lightning_distrain.comm.shared_memory import SharedMemory
-from lightning_distrain.comm.waiting import wait_aside, wait_for_future, wait_in_slices
+from lightning_distrain.comm.stopwatch import Phase
+from lightning_distrain.comm.waiting import wait_aside, wait_for_future, wait_in_slices, wait_on_stream
 from lightning_distrain.comm.wire import byte_tensor
 from lightning_distrain.errors import CommunicationError, Interrupted
 
@@ -28,17 +29,6 @@ REDUCTIONS: dict[str, tuple[dist.ReduceOp.RedOpType, Callable[..., Tensor]]] = {
 }
 _POST_AFTER_SECONDS = _PROBE_SECONDS = 5.0
 _SHORT_BYTES = 1 << 16
-
-
-@dataclass
-class Traffic:
-    """What this worker has communicated."""
-
-    collectives: int = 0
-    bytes_sent: int = 0
-    """Payload that left this worker, as the ring algorithms send it. TCP's own headers are not counted."""
-    seconds_waited: float = 0.0
-    """Time blocked in collectives. Transfers that were hidden behind other work add nothing."""
 
 
 class Transfer:
@@ -64,7 +54,7 @@ class Channel:
     """
 
     def __init__(
-        self, job: Job, group: dist.ProcessGroup | None, ranks: Sequence[int], timeout: float, traffic: Traffic
+        self, job: Job, group: dist.ProcessGroup | None, ranks: Sequence[int], timeout: float, instruments: Instruments
     ) -> None:
         """``ranks`` are the members' ranks in the job. Every other rank here counts within the group."""
         self.group, self.ranks = group, ranks
@@ -74,8 +64,13 @@ class Channel:
         self.long_wait_listeners: list[Callable[[bool], None]] = []
         self.in_flight = 0
         self.bytes_sent = 0
-        self._job, self._timeout, self._traffic = job, timeout, traffic
+        self.cards: Cards | None = None
+        """Only the whole job's control messages carry them."""
+        self.is_within_host = False
+        self._job, self._timeout, self._instruments = job, timeout, instruments
+        self._traffic, self._stopwatch = instruments.traffic, instruments.stopwatch
         self._is_gloo = group is not None and dist.get_backend(group) == "gloo"
+        self._is_nccl = group is not None and "nccl" in dist.get_backend(group)
         self._swaps: dict[Transfer, list[dist.Work | None]] = {}
         """gloo holds only weak references to what it sends and receives."""
         self._failure: str | None = None
@@ -220,6 +215,7 @@ class Channel:
         self._traffic.collectives += 1
         self.bytes_sent += sent
         self._traffic.bytes_sent += sent
+        self._instruments.bytes_within_hosts += sent * self.is_within_host
 
     def _queue(self, label: str, sent: int, memory: SharedMemory, collective: Callable[[], None]) -> Transfer:
         self.count(label, sent)
@@ -236,9 +232,15 @@ class Channel:
         except RuntimeError as error:
             raise self._lost(label, error) from error
         self.in_flight += 1
-        # On a GPU, waiting orders the stream without blocking, and NCCL's watchdog enforces the deadline.
-        wait = partial(wait_aside if paired else wait_in_slices, work) if tensor.is_cpu else lambda _: work.wait()
-        return Transfer(partial(self._finish, label, wait), work)
+        wait = partial(wait_aside if paired else wait_in_slices, work)
+        if not tensor.is_cpu:
+            wait = partial(wait_on_stream, work, args)
+        transfer = Transfer(partial(self._finish, label, wait), work)
+        if self._is_nccl and tensor.is_cuda:
+            self._stopwatch.note_stream_flight(work)
+        else:
+            self._stopwatch.note_flight(lambda: transfer.is_done() or self.is_given_up)
+        return transfer
 
     def _finish(self, label: str, wait: Callable[[Callable[[], None]], object]) -> None:
         start, board, posted = time.monotonic(), self._job.noticeboard, False
@@ -271,7 +273,8 @@ class Channel:
         try:
             if self.is_given_up:
                 raise Interrupted("")
-            wait(on_slice)
+            with self._stopwatch.timing(Phase.BLOCKED):
+                wait(on_slice)
         except CommunicationError:
             raise
         except RuntimeError as error:

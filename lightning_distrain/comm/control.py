@@ -11,10 +11,11 @@ from typing import Any
 
 from lightning_distrain.cluster.noticeboard import describe_places
 from lightning_distrain.comm.channel import Channel
+from lightning_distrain.comm.instruments import CARD_BYTES
 
 INLINE_BYTES = 372
 _LABEL_BYTES = 128
-_ENVELOPE = struct.Struct(f"<IQ{_LABEL_BYTES}s{INLINE_BYTES}s")
+_ENVELOPE = struct.Struct(f"<IQ{_LABEL_BYTES}s{CARD_BYTES}s{INLINE_BYTES}s")
 IDLE = "its wait for the others' remaining evaluation batches"
 
 
@@ -27,8 +28,8 @@ def start_exchange(
     channel: Channel, label: str, body: bytes, idle_allowed: bool = False
 ) -> Callable[[], list[bytes | None]]:
     """Returns what waits for the result. Other messages may come in between, if no body is over ``INLINE_BYTES``."""
-    own = label.encode(errors="replace")
-    arrival = channel.gather_bytes(_ENVELOPE.pack(zlib.crc32(own), len(body), own, body), label)
+    own, card = label.encode(errors="replace"), b"" if channel.cards is None else channel.cards.own
+    arrival = channel.gather_bytes(_ENVELOPE.pack(zlib.crc32(own), len(body), own, card, body), label)
     return lambda: _read(channel, label, body, list(map(_ENVELOPE.unpack, arrival())), idle_allowed)
 
 
@@ -36,13 +37,15 @@ def _read(channel: Channel, label: str, body: bytes, envelopes: list[Any], idle_
     idle = zlib.crc32(IDLE.encode())
     calls = {call for call, *_ in envelopes}
     if len(calls - {idle} if idle_allowed else calls) > 1:
-        places = ["in " + text.rstrip(b"\0").decode(errors="replace") for _, _, text, _ in envelopes]
+        places = ["in " + text.rstrip(b"\0").decode(errors="replace") for _, _, text, *_ in envelopes]
         raise channel.disagree(
             [rank for rank, (call, *_) in enumerate(envelopes) if call not in (envelopes[0][0], idle)],
             f"The workers disagree on the next collective: {describe_places(places, channel.ranks)}. "
             "Every worker must make the same calls in the same order.",
         )
-    longest = max(length for _, length, _, _ in envelopes)
+    longest = max(length for _, length, *_ in envelopes)
+    if channel.cards is not None:
+        channel.cards.received = {rank: card for rank, (*_, card, _) in enumerate(envelopes)}
     bodies = [beginning for *_, beginning in envelopes]
     if longest > INLINE_BYTES:
         bodies = channel.gather_bytes(body.ljust(longest, b"\0"), label)()

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from lightning_distrain.cluster.fixed_job import Job, Result, Teams
 from lightning_distrain.comm import control, segment, wire
-from lightning_distrain.comm.channel import REDUCTIONS, Channel, Traffic
+from lightning_distrain.comm.channel import REDUCTIONS, Channel
 from lightning_distrain.comm.handle import CallQueue
+from lightning_distrain.comm.instruments import Instruments
 from lightning_distrain.comm.shared_memory import SharedMemory
+from lightning_distrain.comm.stopwatch import Stopwatch
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CommunicationError, ConfigurationError
 
@@ -22,7 +24,7 @@ _SMALL_BYTES = control.INLINE_BYTES - 100
 class _Split(NamedTuple):
     teams: Teams
     within_hosts: bool
-    traffic: Traffic
+    instruments: Instruments
 
 
 class Courier:
@@ -35,7 +37,7 @@ class Courier:
         self.job = job
         self.device = device
         self.backend = backend
-        self.traffic: Traffic = team_of.traffic if team_of else Traffic()
+        self.instruments: Instruments = team_of.instruments if team_of else Instruments(Stopwatch(device))
         self.queue = CallQueue()
         self.transport = backend
         """For the summary."""
@@ -62,7 +64,8 @@ class Courier:
 
     def split(self, teams: Teams, within_hosts: bool = False) -> "Courier":
         """A courier for this worker's team. Every worker must ask at the same point."""
-        return type(self)(self.job, self.backend, self.device, self._config, _Split(teams, within_hosts, self.traffic))
+        split = _Split(teams, within_hosts, self.instruments)
+        return type(self)(self.job, self.backend, self.device, self._config, split)
 
     def hosts(self) -> Teams:
         """Every worker must ask."""
@@ -208,6 +211,7 @@ class Courier:
         job = self.job
         self._control = self._channel(job.shared_group("control", "gloo", self._timeout, self.teams))
         self._control.long_wait_listeners = job.long_wait_listeners
+        self._control.cards = None if self._team_of else self.instruments.cards
         self._add_shared_memory(self._control)
         data = job.shared_group("data", self.backend, self._timeout, self.teams)
         self._data = self._add_shared_memory(self._channel(data))
@@ -263,7 +267,9 @@ class Courier:
     def _channel(self, group: dist.ProcessGroup | None) -> Channel:
         if not self.job.connected:
             raise CommunicationError("The job has ended.")
-        return Channel(self.job, group, self.ranks, self._timeout, self.traffic)
+        channel = Channel(self.job, group, self.ranks, self._timeout, self.instruments)
+        channel.is_within_host = self._team_of is not None and self._team_of.within_hosts
+        return channel
 
 
 def _describe(tensor: Tensor) -> str:

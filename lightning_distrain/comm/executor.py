@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_distrain.cluster import devices, job
-from lightning_distrain.comm.channel import REDUCTIONS, Traffic
+from lightning_distrain.comm.channel import REDUCTIONS
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.comm.handle import Handle
+from lightning_distrain.comm.instruments import Traffic
 from lightning_distrain.comm.resilient import courier_for
 from lightning_distrain.config import DistributedConfig, resolve_config
 from lightning_distrain.errors import ConfigurationError
@@ -80,7 +81,7 @@ class ParallelExecutor:
     @property
     def traffic(self) -> Traffic:
         """Running totals: ``collectives``, ``bytes_sent`` and ``seconds_waited``."""
-        return self._courier.traffic
+        return self._courier.instruments.traffic
 
     @overload
     def barrier(self, *, async_op: Literal[False] = False) -> None: ...

@@ -16,6 +16,7 @@ from lightning_distrain.comm import wire
 from lightning_distrain.comm.channel import Channel
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.comm.handle import CallQueue, Result
+from lightning_distrain.comm.instruments import CARD_BYTES
 
 _REQUEST, _REPLY = range(2)
 # The deadline is kept by whoever waits for the thread. An idle server has none.
@@ -33,7 +34,8 @@ class Mail:
         """``answer(sender, request)`` is called from several threads."""
         self._courier, self._timeout, self._answer = courier, timeout, answer
         self._group = courier.job.lease_group("gloo", timeout, courier.teams)
-        self._channel = Channel(courier.job, self._group, courier.ranks, timeout, courier.traffic)
+        self._channel = Channel(courier.job, self._group, courier.ranks, timeout, courier.instruments)
+        self._cards = courier.instruments.cards
         self._peers = [rank for rank in courier.ranks if rank != courier.rank and self._group is not None]
         self._queue = CallQueue()
         self._servers = [
@@ -48,7 +50,9 @@ class Mail:
         return self._channel.bytes_sent
 
     def submit(self, call: Callable[[], Result]) -> "Future[Result]":
-        return self._queue.submit(call)
+        future = self._queue.submit(call)
+        self._courier.instruments.stopwatch.note_flight(lambda: future.done() or self._channel.is_given_up)
+        return future
 
     def wait(self, future: "Future[Result]", label: str) -> Result:
         return self._courier.job.guard(lambda: self._channel.wait_for(future, label))
@@ -99,7 +103,8 @@ class Mail:
     def _send(self, value: object, peer: int, tag: int) -> list[dist.Work | None]:
         tensors: list[Tensor] = []
         text = wire.dumps(value, tensors)
-        parts = [wire.byte_tensor(len(text).to_bytes(8, "little")), wire.byte_tensor(text), *tensors]
+        card = self._cards.received[self._channel.rank] = self._cards.own
+        parts = [wire.byte_tensor(len(text).to_bytes(8, "little") + card), wire.byte_tensor(text), *tensors]
         self._channel.count("a message to a server", sum(map(len, parts)))
         return [dist.isend(part, peer, self._group, tag) for part in parts]
 
@@ -109,7 +114,8 @@ class Mail:
             _wait([dist.irecv(buffer, peer, self._group, tag)])
             return buffer
 
-        length = int.from_bytes(fetch(8).numpy().tobytes(), "little")
+        opening = fetch(8 + CARD_BYTES).numpy().tobytes()
+        length, self._cards.received[peer] = int.from_bytes(opening[:8], "little"), opening[8:]
         return wire.loads(fetch(length).numpy().tobytes(), fetch)
 
 

@@ -31,6 +31,14 @@ def wait_aside(work: dist.Work, on_slice: Callable[[], None]) -> None:
     wait_for_future(future, on_slice)
 
 
+def wait_on_stream(work: dist.Work, tensors: object, on_slice: Callable[[], None]) -> None:
+    """It orders the GPU's stream without blocking, and NCCL's watchdog enforces the deadline.
+
+    ``tensors`` must live until now: torch lets go of them at the first wait, which is the stopwatch's.
+    """
+    work.wait()
+
+
 def wait_for_future(future: "futures.Future[Any]", on_slice: Callable[[], None]) -> None:
     while not futures.wait([future], SLICE_SECONDS).done:
         on_slice()

@@ -1,6 +1,6 @@
 """What the Trainer's and Fabric's strategies share. They cannot be one class: their signatures clash."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.strategies.collectives import Collectives
 from lightning_distrain.strategies.takeover import Takeover
 from lightning_distrain.sync.asynchronous.gate import Staleness
+from lightning_distrain.training.observed import Observed
 from lightning_distrain.training.replica import Replica
 
 
@@ -34,7 +35,7 @@ class Launcher:
         """Lightning passes SIGTERM on with this. Here it travels in the exchange, which reaches other hosts too."""
 
 
-class StrategyCore:
+class StrategyCore(Observed):
     accelerator: Any
     cluster_environment: Any
     parallel_devices: Any
@@ -85,6 +86,12 @@ class StrategyCore:
     def handle_failure(self, rank: int) -> None:
         """Evicts that worker. It needs ``min_workers``, and any one worker may call it."""
         evict(self.executor._courier, rank)
+
+    def get_gpu_count(self) -> int:
+        """The job's workers that train on a GPU."""
+        if not self.parallel_devices:
+            raise ConfigurationError("The devices are not known yet: pass the strategy to Trainer or Fabric first.")
+        return self._placement.world_size if self.root_device.type != "cpu" else 0
 
     def set_batch_weight(self, weight: float | Tensor) -> None:
         """What the current micro-batch's loss is a mean over, such as a token count. The default is the batch size."""
@@ -137,6 +144,11 @@ class StrategyCore:
     def _usable_courier(self) -> Courier | None:
         return self._courier if self._courier is not None and self._courier.job.connected else None
 
+    def _observe(self, replica: Replica, loggers: Callable[[], Sequence[Any]]) -> None:
+        replica.observer.loggers = loggers
+        if self._wants_profile:
+            replica.observer.enable_profiling()
+
     def _training_replica(self) -> Replica:
         if self._replica is None:
             raise ConfigurationError("Training has not started: call fit() or launch() first.")
@@ -167,6 +179,7 @@ class StrategyCore:
         placement = self.cluster_environment.resolve(request)
         self.config.local_steps.staleness_limit(placement.world_size)
         job.check_recovery(self.config, placement)
+        self.config.telemetry.make_folder()
         if ids is not None or not chosen:
             self.parallel_devices = devices.host_devices(self.config, placement, device_type, visible)
         self._num_nodes = placement.num_hosts

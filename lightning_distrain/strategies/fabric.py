@@ -55,6 +55,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         if self._replica is None or self._replica.courier is not courier:
             self._replica = Replica(self.config, courier)
             self._replica.scaler = getattr(self.precision, "scaler", None)
+            self._observe(self._replica, lambda: self._loggers)
 
     def setup_module(self, module: nn.Module) -> ReplicatedModule:
         replica = self._training_replica()

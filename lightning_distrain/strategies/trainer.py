@@ -76,6 +76,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             micro_batches = 1 if trainer.lightning_module.automatic_optimization else None
             self._replica = Replica(self.config, courier, micro_batches, is_hand_written=False)
             self._replica.scaler = getattr(self.precision_plugin, "scaler", None)
+            self._observe(self._replica, lambda: trainer.loggers)
             # Outside training_step, as for a saliency map in a callback, a backward pass is the worker's own.
             self._replica.heeds_plain_backward = False
             self._undo.callback(self._replica.close)
@@ -229,7 +230,9 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             self._in_forked_predict = trainer.state.fn == "predict"
             return forked.outcome_of(trainer, work(), self._reports_to_notebook)
 
-        return forked.take_over(trainer, self._run_forked(work_and_report))
+        outcomes = self._run_forked(work_and_report)
+        self._figures = outcomes[0].state["figures"] or self._figures
+        return forked.take_over(trainer, outcomes)
 
     def _check_trainer(self, trainer: Trainer) -> None:
         if self.config.max_grad_norm is not None and trainer.gradient_clip_val:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.compression import CompressionSchedule, Compressor, ErrorFeedback
 from lightning_distrain.compression.built_in import Packed
 from lightning_distrain.compression.schedule import stage_at
@@ -47,6 +48,11 @@ class AllReduce:
         self.order = {name: index for index, name in enumerate(order)}
         self.compressor, self._stages = compressor, self._schedule.stages(compressor)
         self._plans.clear()
+
+    def use(self, compressor: Compressor | None) -> None:
+        """Residuals stay, and go with the next exchanges."""
+        self.restore(self.order, self.unit, compressor)
+        self.compresses = compressor is not None
 
     def relink(self, link: Link, compresses: bool) -> None:
         """Residuals that are left over go with the next exchange."""
@@ -118,6 +124,11 @@ class Exchange:
     def arrivals(self) -> list[str]:
         return list(self._arrivals)
 
+    @property
+    def offers(self) -> list[Offer]:
+        """Between ``start_rest`` and ``read``: this worker's own values."""
+        return [*self._inputs.offers.values(), *filter(None, self._sparse_offers.values())]
+
     def has_offer(self, name: str) -> bool:
         return name in self._inputs.offers
 
@@ -137,6 +148,7 @@ class Exchange:
         """Starts the buckets whose turn has come. Returns whether all have started."""
         if self._plan is None:
             return False
+        self._sync.link.stopwatch.poll()
         self._sync.link.poll()
         while self._early < len(self._plan):
             bucket = self._plan[self._early]
@@ -251,9 +263,10 @@ class Exchange:
         return name in self._arrivals and not is_sparse and name not in self._sync.repeated
 
     def _start(self, bucket: Bucket) -> None:
-        self._sync.link.before_start()
-        self._started.append(bucket)
-        bucket.start(self._inputs)
+        with self._sync.link.stopwatch.timing(Phase.ENCODING):
+            self._sync.link.before_start()
+            self._started.append(bucket)
+            bucket.start(self._inputs)
         self._sent.update(bucket.likes)
 
     def _bits(self, names: Iterable[str]) -> str:

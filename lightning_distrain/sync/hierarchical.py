@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.comm.handle import CallQueue
+from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.compression import ErrorFeedback
 from lightning_distrain.sync.buckets import LABEL, Bucket, DenseBucket, Inputs, Offer
 from lightning_distrain.sync.link import InFlight, Link
@@ -51,7 +52,8 @@ class TieredLink(Link):
 
     def wait(self) -> None:
         while self._running:
-            self._running.popleft().result()
+            with self.stopwatch.timing(Phase.BLOCKED):
+                self._running.popleft().result()
         while self._put_off:
             self._put_off.popleft()()
 

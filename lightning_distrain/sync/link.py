@@ -8,6 +8,7 @@ import torch
 
 from lightning_distrain.comm.channel import Transfer
 from lightning_distrain.comm.courier import Courier
+from lightning_distrain.comm.stopwatch import Phase
 
 
 class InFlight(Protocol):
@@ -33,7 +34,7 @@ class Link:
     have a channel of their own, where they keep the order of the first rounds, whenever they start."""
 
     def __init__(self, courier: Courier, two_rounds: bool, through_owners: bool = False) -> None:
-        self.courier = courier
+        self.courier, self.stopwatch = courier, courier.instruments.stopwatch
         self.through_owners = through_owners and courier.world_size > 1
         """Whether each worker is the server of a shard, for any compressor or none."""
         self.residual_shares = [1] * courier.job.placement.world_size
@@ -81,7 +82,8 @@ class Link:
     def advance(self) -> None:
         relay = self._waiting[0]
         relay.first.wait()
-        relay.second = relay.proceed()
+        with self.stopwatch.timing(Phase.ENCODING):
+            relay.second = relay.proceed()
         self._waiting.popleft()
 
     def close(self) -> None:

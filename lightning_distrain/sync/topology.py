@@ -1,14 +1,14 @@
 """Who exchanges with whom, for each ``sync_strategy``."""
 
 from lightning_distrain.comm.courier import Courier
-from lightning_distrain.config import DistributedConfig, compressor_for, takes_local_steps
+from lightning_distrain.config import DistributedConfig, compressor_for, leaves_frequency, takes_local_steps
 from lightning_distrain.sync.hierarchical import TieredLink
 from lightning_distrain.sync.link import Link
 
 
 def connect(config: DistributedConfig, courier: Courier) -> tuple[Link, Courier | None]:
-    """The link of the whole job, and under local steps the team that still shares gradients."""
-    compresses = compressor_for(config) is not None
+    """The link of the whole job, and if there may be local steps, the team that still shares gradients."""
+    compresses = compressor_for(config) is not None or config.auto_tune
     if config.sync_strategy == "hierarchical":
         team = courier.split(courier.hosts(), within_hosts=True)
         link: Link = TieredLink(courier, team, two_rounds=compresses)
@@ -16,4 +16,4 @@ def connect(config: DistributedConfig, courier: Courier) -> tuple[Link, Courier 
         team = courier.split(tuple((rank,) for rank in courier.ranks))
         through_owners = config.sync_strategy == "parameter_server"
         link = Link(courier, compresses or through_owners, through_owners)
-    return link, team if takes_local_steps(config) else None
+    return link, team if takes_local_steps(config) or leaves_frequency(config) else None

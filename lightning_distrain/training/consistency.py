@@ -21,7 +21,7 @@ DRIFT_CHECK_INTERVAL = 100
 _CHUNK_BYTES = 64 << 20
 _ROUNDING_DRIFT = 1e-3
 _ODD = 0x2545F4914F6CDD1D
-_MAY_DIFFER = ("num_workers", "device_ids", "batch_size_per_worker", "timeouts")
+_MAY_DIFFER = ("num_workers", "device_ids", "batch_size_per_worker", "timeouts", "telemetry")
 _COMPRESSION = ("gradient_compression", "compression_threshold", "compressor")
 
 

@@ -15,14 +15,35 @@ from lightning_distrain.errors import CheckpointError, ConfigurationError
 from lightning_distrain.patching import replace_method
 from lightning_distrain.sync.asynchronous.gate import Staleness
 from lightning_distrain.training import state, worker_state
+from lightning_distrain.training.observed import Observed
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.worker_loader import WorkerLoader
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
 
+def run_forward(
+    replica: Replica, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    # A compiled graph needs none of this: its backward is one node, which the parameters' own hooks see.
+    if torch.compiler.is_compiling():
+        return forward(*args, **kwargs)
+    if not torch.is_grad_enabled():
+        replica.before_inference(module)
+        return forward(*args, **kwargs)
+    replica.before_forward((args, kwargs))
+    if replica.loop is not None and replica.courier.job.replays:
+        return replica.loop.replay.forward(module, forward, args, kwargs)
+    output = forward(*args, **kwargs)
+    replica.after_forward(output)
+    return output
+
+
 class ReplicatedModule(nn.Module):
     """Runs ``module``, so that a backward pass from its output is synchronised."""
+
+    _forwards_itself = False
+    """Whether the module's own ``forward`` has been made to do that."""
 
     def __init__(self, module: nn.Module, replica: Replica) -> None:
         super().__init__()
@@ -31,15 +52,9 @@ class ReplicatedModule(nn.Module):
         replica.add_module(module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        # A compiled graph needs neither: its backward is one node, which the parameters' own hooks see.
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled() or self._replica is None:
+        if self._replica is None or self._forwards_itself:
             return self.module(*args, **kwargs)
-        self._replica.before_forward((args, kwargs))
-        if (loop := self._replica.loop) is not None and self._replica.courier.job.replays:
-            return loop.replay.forward(self.module, args, kwargs)
-        output = self.module(*args, **kwargs)
-        self._replica.after_forward(output)
-        return output
+        return run_forward(self._replica, self.module, self.module, args, kwargs)
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Backward passes inside add up locally, and are exchanged with the next one outside."""
@@ -56,7 +71,7 @@ class ReplicatedModule(nn.Module):
         return {**super().__getstate__(), "_replica": None, "executor": None, "_loaders": []}
 
 
-class DistributedDataParallel(ReplicatedModule):
+class DistributedDataParallel(ReplicatedModule, Observed):
     """Keeps the replicas of ``module`` in step.
 
     It joins the job as ``ParallelExecutor`` does, moves the module to this worker's device, and gives every worker the

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.training import random_state
@@ -132,6 +133,7 @@ class Epoch:
         self.follow_members()
         if self not in self._replica.epochs:
             self._replica.epochs.append(self)
+            self._replica.observer.loader_workers = getattr(self._loaders[0], "num_workers", 0)
         if self.has_own_batch():
             batch = self._take()
             size = self._size_of(batch)
@@ -247,7 +249,7 @@ class Epoch:
 
     def _fetch(self) -> Any:
         resumed, self._resumed = self._resumed, None
-        with ExitStack() as stack:
+        with self._courier.instruments.stopwatch.timing(Phase.DATA), ExitStack() as stack:
             if resumed is not None:
                 self._batches = self._reopen(resumed)
                 if self._shards is not None:

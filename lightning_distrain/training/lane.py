@@ -11,7 +11,9 @@ from torch.optim import Optimizer
 from lightning_distrain.compression import working_dtype
 from lightning_distrain.errors import CheckpointError, ReplicaError
 from lightning_distrain.sync.all_reduce import AllReduce, Exchange, Report
+from lightning_distrain.telemetry.meter import SAMPLING_STEPS
 from lightning_distrain.training.accumulation import LocalGradients
+from lightning_distrain.training.norms import total_norm
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Lane:
         self.weight = 0.0
         self.dense_bytes = 0
         """Of all its gradients so far."""
+        self.norms: tuple[Tensor, Tensor] | None = None
+        """Of a recent gradient: this worker's own, and the mean."""
 
     @property
     def is_due(self) -> bool:
@@ -144,7 +148,12 @@ class Lane:
             self.local.end_local_pass(self.active, self._pass.weight, self._pass.factor)
             self.is_averaged &= not self.active or self._pass.weight is None
             return
+        updates = self.sync.updates
+        is_sampled = self.optimizer is not None and (self.norms is None or (updates + 1) % SAMPLING_STEPS == 0)
+        own_norm = total_norm(exchange.offers) if is_sampled else None
         means = exchange.read(self._spare)
+        if own_norm is not None:
+            self.norms = own_norm, total_norm((mean, 1 / self._pass.loss_scale) for mean in means.values())
         self.dense_bytes += sum(mean.nbytes for mean in means.values() if not mean.is_sparse)
         self.local.end_exchanged_pass(self.active, means)
         self.is_averaged = True

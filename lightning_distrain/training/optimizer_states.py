@@ -25,13 +25,14 @@ class OptimizerStates:
     def whole(self, optimizer: Optimizer) -> dict[str, Any]:
         """Every worker must call it."""
         replica, local, update = self._replica, self._replica.local, self._replica.updates[optimizer]
+        replica.observer.meter.pause()
         replica.refresh()
         replica.show_agreed_weights()
         if replica.courier.job.replays:
             return state.replicated_state(update)
         whole = state.whole_state(update, replica.courier)
         if local is not None and local.is_on:
-            whole["local_steps"] = saved_phase.save(local, update, replica.config, replica.scaler)
+            whole["local_steps"] = saved_phase.save(local, update, replica.in_force, replica.scaler)
         if replica.loop is not None:
             replica.loop.note_checkpoint()
             whole["step_calls"] = replica.loop.steps
@@ -50,8 +51,10 @@ class OptimizerStates:
         replica, local = self._replica, self._replica.local
         while self._loaded:
             update, saved = self._loaded.popitem()
+            if replica.tuning is not None:
+                replica.tuning.restore(saved.get("tuned"))
             if local is not None:
                 local.follow_counters()
             state.restore(update, saved, replica.config, replica.courier)
             if local is not None:
-                saved_phase.restore(local, update, saved.get("local_steps"), replica.config, replica.scaler)
+                saved_phase.restore(local, update, saved.get("local_steps"), replica.in_force, replica.scaler)

@@ -66,7 +66,7 @@ class ParameterRegistry:
         return None if lane is None else (lane, self._names[parameter])
 
     def lanes_of(self, modules: Iterable[nn.Module]) -> set[Lane]:
-        return {lane for module in modules for lane in self._lanes_of_module[module]}
+        return {lane for module in modules for lane in self._lanes_of_module.get(module, ())}
 
     def refresh(self) -> list[Tensor]:
         """Deals the parameters out again if an optimizer has changed. Returns those that were not known before."""

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_distrain.cluster.elastic.job import ElasticJob
 from lightning_distrain.comm.courier import Courier
+from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.config import DistributedConfig, compressor_for
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
@@ -28,11 +29,13 @@ from lightning_distrain.training.buffers import Buffers
 from lightning_distrain.training.hooks import BackwardHooks, after_this_backward, inside_backward
 from lightning_distrain.training.lane import Lane, Pass
 from lightning_distrain.training.local.phase import LocalPhase
+from lightning_distrain.training.observer import Observer
 from lightning_distrain.training.optimizer_states import OptimizerStates
 from lightning_distrain.training.recovery.keeper import Keeper
 from lightning_distrain.training.recovery.loop import LoopKeeper
 from lightning_distrain.training.reducer import Reducer
 from lightning_distrain.training.registry import ParameterRegistry
+from lightning_distrain.training.tuning import Tuning
 from lightning_distrain.training.update import Update
 from lightning_distrain.training.weights import BatchWeights
 
@@ -52,6 +55,9 @@ class Replica:
     ) -> None:
         """``micro_batches`` replaces ``gradient_accumulation_steps`` where the caller counts the windows itself."""
         self.config, self.courier = config, courier
+        self.in_force = config
+        """With what ``auto_tune`` has chosen."""
+        self.observer = Observer(self)
         self.weights = BatchWeights()
         self.scaler: torch.amp.GradScaler | None = None
         self.updates: dict[Optimizer, Update] = {}
@@ -79,6 +85,7 @@ class Replica:
         """A loop over evaluation data is under way, so a forward pass does not mean that training goes on."""
         self._unsynchronised: Counter[nn.Module] = Counter()
         self.states = OptimizerStates(self)
+        self.tuning = Tuning(self) if config.auto_tune else None
         self._patches: dict[Optimizer, ExitStack] = {}
         self._closed = self._started = self._is_stepping = False
 
@@ -156,13 +163,14 @@ class Replica:
             raise ConfigurationError(
                 "This optimizer has been set up already. If it spans several modules, wrap them in one."
             )
-        sync = AllReduce(self._link, compressor_for(self.config), self.config.compression_schedule)
+        sync = AllReduce(self._link, compressor_for(self.in_force), self.config.compression_schedule)
         update = Update(Lane(sync, optimizer, self._micro_batches), self.config, self.courier, self._average)
         self._registry.add_lane(update.lane)
         if (local := self.local) is not None:
             local.add_lane(update.lane)
             local.follow_counters()
             update.phase = local
+        update.tuned = None if self.tuning is None else self.tuning.choice
         self.updates[optimizer] = update
         update.check_optimizer()
 
@@ -213,7 +221,8 @@ class Replica:
         """Under local steps. They stay in the model until training goes on. Every worker must call it."""
         if self.local is not None and not self._closed:
             self.refresh()
-            self.local.show()
+            with self.observer.outside_steps():
+                self.local.show()
 
     def use_own_weights(self) -> None:
         """Training goes on."""
@@ -251,8 +260,14 @@ class Replica:
                 self.loop.before_forward()
             if not self.is_evaluating:
                 self.use_own_weights()
+            self.observer.note_forward()
             self.weights.note_input(inputs)
             self.reducer.saw_forward = True
+
+    def before_inference(self, module: nn.Module) -> None:
+        """A forward pass without gradients is evaluation, unless it is a teacher's or the model is in training mode."""
+        if not module.training and any(lane.optimizer for lane in self._registry.lanes_of([module])):
+            self.observer.meter.pause()
 
     def after_forward(self, output: object) -> None:
         self._hooks.watch_output(output)
@@ -285,13 +300,14 @@ class Replica:
             if self.courier.rank == 0 and not self.courier.job.replays:
                 updates = list(self.updates.values())
                 log.info(
-                    summary.describe(self.config, self.courier, updates, self.loader_batch_sizes, self.accumulation)
+                    summary.describe(self.in_force, self.courier, updates, self.loader_batch_sizes, self.accumulation)
                 )
 
     def close(self) -> None:
         """Leaves the modules and optimizers as they were. The state can still be saved."""
         if not self._closed:
             self._closed = True
+            self.observer.close()
             self._hooks.remove()
             for patches in self._patches.values():
                 patches.close()
@@ -310,6 +326,7 @@ class Replica:
 
     def _step(self, update: Update, closure: Callable[[], Any] | None, step: Callable[[], Any]) -> Any:
         is_outermost, self._is_stepping = not self._is_stepping, True
+        counted = update.updates + update.skipped
         try:
             if self.loop is not None and self.courier.job.replays:
                 return self.loop.replay.step(update, closure)
@@ -317,15 +334,26 @@ class Replica:
             if self.local is not None:
                 self.refresh()
                 self.local.before_step()
-            return step()
+            self.observer.note_work()
+            result = step()
+            if is_outermost:
+                is_first = update is next(iter(self.updates.values()))
+                self._end_step(is_whole=is_first and update.updates + update.skipped != counted)
+            return result
         finally:
             self.did_update, self._is_stepping = update.did_update, not is_outermost
             self.activity += 1
             if self.loop is not None and is_outermost:
                 self.loop.note_step()
 
+    def _end_step(self, is_whole: bool) -> None:
+        self.observer.note_step(is_whole)
+        if is_whole and self.tuning is not None:
+            self.tuning.after_step()
+
     def _begin(self, weight: float | None, gain: float = 1.0) -> None:
         self.start()
+        self.observer.note_work(Phase.BACKWARD)
         self._hooks.run_last()
         lanes = self._registry.lanes
         any_due = any(lane.is_due for lane in lanes if lane.optimizer is not None) or not self.updates
@@ -339,7 +367,12 @@ class Replica:
     def _finish(self, demanded: Collection[Lane] = ()) -> bool:
         self.activity += 1
         self.weights.note_backward()
-        return self.reducer.finish(demanded)
+        with self._link.stopwatch.timing(Phase.ENCODING):
+            self.observer.note_work()
+            exchanged = self.reducer.finish(demanded)
+        if not self.updates:
+            self._end_step(is_whole=exchanged)
+        return exchanged
 
     def _average(self, lane: Lane) -> None:
         if not self.courier.job.replays:
@@ -357,9 +390,11 @@ class Replica:
             self._finish()
         else:
             self.reducer.abandon()
+            self.observer.note_work()
 
     def _take_gradient(self, parameter: Tensor) -> None:
         if self.reducer.is_alone:
+            self._link.stopwatch.poll()
             self.reducer.saw_gradient = True
         elif self.reducer.is_open and (place := self._registry.place_of(parameter)):
             self.reducer.take_gradient(*place, parameter)

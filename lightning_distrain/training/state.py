@@ -38,6 +38,7 @@ def replicated_state(update: Update) -> dict[str, Any]:
         "updates": update.updates,
         "skipped": update.skipped,
         "compressor": None if sync.compressor is None else describe_compressor(sync.compressor),
+        "tuned": update.tuned,
         "order": list(sync.order),
         "total_weight": sync.unit,
         "warm_starts": _copy(sync.feedback.warm_starts),

@@ -4,6 +4,8 @@ from lightning_distrain.comm.courier import Courier
 from lightning_distrain.config import (
     DistributedConfig,
     compressor_for,
+    leaves_compression,
+    leaves_frequency,
     rate_multiplier,
     takes_local_steps,
 )
@@ -22,6 +24,7 @@ def check_options_apply(config: DistributedConfig, lanes: list[Lane], loader_bat
         "gradient_accumulation_steps": (config.gradient_accumulation_steps or 1) > 1,
         "gradient_compression": compressor_for(config) is not None,
         "sync_frequency": (config.sync_frequency or 1) > 1,
+        "auto_tune": config.auto_tune,
         "sync_strategy=asynchronous": config.sync_strategy == "asynchronous",
     }
     options = ", ".join(name for name, used in in_use.items() if used)
@@ -86,6 +89,9 @@ def describe(
     lines["compression"] += f", ramped in over {schedule.ramp} updates" * (schedule.ramp > 0)
     if compressor is not None and workers == 1:
         lines["compression"] += " (one worker sends nothing, so it saves nothing)"
+    if config.auto_tune:
+        free = ["compression"] * leaves_compression(config) + ["sync_frequency"] * leaves_frequency(config)
+        lines["auto_tune"] = f"chooses {' and '.join(free)} from measurements"
     return "\n".join(["distrain", *(f"  {name:<14}{text}" for name, text in lines.items())])
 
 

@@ -36,6 +36,10 @@ class Update:
         self.optimizer: Optimizer = lane.optimizer
         self.skipped = 0
         self.did_update = False
+        self.applied_rate: float | None = None
+        """The first parameter group's, in the last update."""
+        self.tuned: dict[str, Any] | None = None
+        """What ``auto_tune`` has chosen, for checkpoints."""
         self._config, self._courier, self._average = config, courier, average
         self._own_rates: list[tuple[dict[str, Any], Any]] = []
         self._reached = False
@@ -94,6 +98,7 @@ class Update:
         try:
             with self.applied_rates():
                 result = original(*args, **kwargs)
+                self.applied_rate = self.lane.rates()[0]
         except _StepRefused:
             self._skip()
             return losses[0]

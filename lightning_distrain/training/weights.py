@@ -28,6 +28,9 @@ class BatchWeights:
     """The weight that the user gave, else the batch's size, else 1. A stand-in batch always weighs 0."""
 
     def __init__(self) -> None:
+        self.samples = 0
+        """Of the batches that have had a backward pass."""
+        self._uncounted = 0
         self._given: float | None = None
         self._input_size: int | None = None
         self._drawn: dict[object, int | None] = {}
@@ -44,11 +47,13 @@ class BatchWeights:
 
     def note_input(self, inputs: object) -> None:
         self._input_size = batch_size_of(inputs)
+        if not self._drawn:
+            self._uncounted = self._input_size or 0
 
     def note_batch(self, epoch: object, size: int | None) -> None:
         if torch.is_grad_enabled():
             self._drawn.pop(epoch, None)
-            self._drawn[epoch] = size
+            self._drawn[epoch], self._uncounted = size, size or 0
             self._given = None
 
     def note_epoch_end(self, epoch: object) -> None:
@@ -56,6 +61,7 @@ class BatchWeights:
 
     def note_backward(self) -> None:
         """Without a loader of ours, a backward pass is the only sign that a batch is over."""
+        self.samples, self._uncounted = self.samples + self._uncounted, 0
         if not self._drawn:
             self._given = None
 

@@ -110,6 +110,11 @@ class WorkerLoader:
 
     def _pass(self, is_training: bool) -> Generator[Any, None, None]:
         replica, earlier, saved = self._replica, self._running, self._saved
+        # A look at the data before training must not start the clock.
+        if is_training and replica.activity:
+            replica.observer.note_work()
+        else:
+            replica.observer.meter.pause()
         if not is_training and self._shards is not None:
             replica.show_agreed_weights()
         number, epoch = self._running = self._begin_epoch(is_training)
@@ -127,6 +132,8 @@ class WorkerLoader:
                 replica.is_evaluating = not is_training and replica.activity == activity
                 if not replica.is_evaluating:
                     replica.use_own_weights()
+                if replica.activity > activity:
+                    replica.observer.note_work()
                 yield epoch.draw()
             finished = True
         except GeneratorExit:

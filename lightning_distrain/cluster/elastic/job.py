@@ -70,8 +70,7 @@ class ElasticJob(Job):
         """After a pause, this waits to hear whether the others have gone on without this worker."""
         if self.term is None or self.replays or self._has_left or not (self.view.has_quorum or self.is_stopping):
             return False
-        self.council.wait_until(self.council.is_informed, self._timeouts.collective)
-        return True
+        return self.council.wait_until(self.council.is_informed, self._timeouts.collective)
 
     @property
     def is_settled(self) -> bool:
@@ -147,7 +146,7 @@ class ElasticJob(Job):
             if self._has_left or (term := self.term) is None:
                 raise CommunicationError("The job has ended.")
             key, number, is_whole_job = ",".join(map(str, team)), None, len(team) == self.placement.world_size
-            self.is_committing = True
+            self.is_committing, started = True, time.monotonic()
             try:
                 if term.alarm.is_set():
                     raise Interrupted("")
@@ -161,7 +160,9 @@ class ElasticJob(Job):
                 results = self._next_term(term).view.results
                 counts = [results[each].get(key, 0) for rank in team if (each := term.view.ids[rank]) in results]
                 if number is None or min(counts) < number:
+                    failures = self.failures
                     self._regroup()
+                    self.recovery_seconds += (time.monotonic() - started) * (self.failures > failures)
                     raise Regrouped from None
             finally:
                 self.is_committing = False
@@ -294,6 +295,7 @@ class ElasticJob(Job):
 
     def _count_attempt(self, view: View) -> None:
         self._fruitless_terms = 0 if view.losses else self._fruitless_terms + 1
+        self.failures += len(view.losses) * self.has_state
         self._note = self._note._replace(lost=[*self._note.lost[-99:], *view.losses])
         if self._fruitless_terms > _MOST_FRUITLESS_TERMS:
             raise super()._not_connected(RuntimeError(f"All are alive, but collectives fail. {self._last_error}"))

@@ -53,11 +53,13 @@ class TrainingFeed:
         assert epoch is not None
         loop = self._trainer.fit_loop
         self._follow_length(epoch)
+        self._replica.observer.note_work()
         while epoch.position < loop.max_batches and epoch.has_more():
             if self._rejoin is not None:
                 self._rejoin.before_draw(epoch.has_room())
                 self._follow_length(epoch)
                 self._rejoin.show_bar()
+            self._replica.observer.note_work()
             batch = epoch.draw()
             fetcher.done = epoch.position >= loop.max_batches or not epoch.has_more(lookahead=True)
             yield batch, epoch.position - 1, 0

@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_distrain.cluster.launcher import STOPPED_STATUS
 from lightning_distrain.log import log
 from lightning_distrain.strategies.collectives import Collectives
+from lightning_distrain.strategies.internals import monitors
 from lightning_distrain.strategies.internals.feed import TrainingFeed
 from lightning_distrain.strategies.internals.logged import LoggedValues
 from lightning_distrain.strategies.internals.names import ignoring, module_beside, patch
@@ -43,6 +44,7 @@ class Fit:
         self._feed = TrainingFeed(trainer, replica, rejoin, undo)
         undo.callback(self._end)
         self._point = LoopPoint(trainer, undo)
+        monitors.show_metrics(trainer, replica)
         self._logged = LoggedValues(trainer, loop._results, replica.courier, collectives, undo)
         self._requeue = signals._slurm_sigusr_handler_fn
         # Lightning's handlers and its check before each batch run collectives that the other workers may not be in.
@@ -80,6 +82,7 @@ class Fit:
 
     def before_checkpoint(self) -> None:
         local = self.replica.local
+        self.replica.observer.meter.pause()
         self._was_training_before_checkpoint |= self.running and local is not None and not local.agreed.is_shown
         self.replica.show_agreed_weights()
 
@@ -116,9 +119,10 @@ class Fit:
         return {state.KEY: {"format_version": state.FORMAT_VERSION, "workers": [own]}}
 
     def _note_sigterm(self) -> None:
-        if self.replica.keeper is not None:
+        if self.replica.keeper is None:
+            self.replica.reducer.requests.add(STOP)
+        else:
             self.replica.keeper.note_signal()
-        self.replica.reducer.requests.add(STOP)
 
     def _end(self) -> None:
         """A checkpoint may still be saved, after a test or anything else that draws random numbers."""
@@ -176,6 +180,7 @@ class Fit:
     def _validate(self, original: Callable[[], Any]) -> Any:
         """Validation draws random numbers, and a resume may repeat or skip it. So training does not see its draws."""
         replica, earlier = self.replica, self.replica.random_to_save
+        replica.observer.meter.pause()
         replica.show_agreed_weights()
         with random_state.preserved(replica.courier.device) as before:
             replica.random_to_save = earlier or before
@@ -214,6 +219,7 @@ class Fit:
         raise module_beside(trainer, "utilities.exceptions").SIGTERMException(STOPPED_STATUS)
 
     def _end_epoch(self, original: Callable[[], None]) -> None:
+        self.replica.observer.meter.pause()
         self._feed.end_epoch()
         if self.replica.servers is not None:
             self.replica.show_agreed_weights()  # All wait here anyway, and would go on from stale weights.

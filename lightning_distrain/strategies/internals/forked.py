@@ -30,6 +30,7 @@ def outcome_of(trainer: Any, result: Any, with_state: bool) -> Outcome:
             "trainer": trainer.state,
             "weights": trainer.lightning_module.state_dict(),
             "metrics": dict(trainer.callback_metrics),
+            "figures": _figures(trainer.strategy) if trainer.state.fn == "fit" else None,
             "progress": [progress.state_dict() for progress in _progress(trainer)],
             "checkpoints": [
                 {name: getattr(callback, name) for name in _CHECKPOINT_ATTRIBUTES if hasattr(callback, name)}
@@ -54,6 +55,10 @@ def take_over(trainer: Any, outcomes: list[Outcome]) -> Any:
     if first.loader_count == 1:
         return _interleave([outcome.result for outcome in outcomes])
     return [_interleave(list(parts)) for parts in zip(*(outcome.result for outcome in outcomes), strict=True)]
+
+
+def _figures(strategy: Any) -> tuple[Any, Any]:
+    return strategy.get_metrics(), strategy.get_profiling_report()
 
 
 def _interleave(shards: list[list[Any]]) -> list[Any]:

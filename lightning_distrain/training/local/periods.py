@@ -80,6 +80,15 @@ class Periods(Route):
         if (voyage := self._voyage) is not None:
             self._receive(voyage)
 
+    @torch.no_grad()
+    def hand_back(self) -> None:
+        """Leaves all of this worker's changes in its weights: none in flight, and none in a residual."""
+        if self._flight is not None:
+            self._merge(self._flight)
+        for name, residual in self.sync.feedback.residuals.items():
+            self.lane.parameters[name].data.add_(residual, alpha=self.sync.link.residual_share)
+        self.sync.feedback.load({}, self.sync.feedback.warm_starts)
+
     def note_replaced_weights(self) -> None:
         self._wants_fresh_start = True
 

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_distrain.comm.courier import Courier
+from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.compression import working_dtype
-from lightning_distrain.config import DistributedConfig, compressor_for
+from lightning_distrain.config import DistributedConfig, compressor_for, takes_local_steps
 from lightning_distrain.sync.all_reduce import AllReduce
 from lightning_distrain.sync.asynchronous.servers import Servers
 from lightning_distrain.sync.link import Link
@@ -16,6 +17,7 @@ from lightning_distrain.sync.outer import OuterRule
 from lightning_distrain.training.buffers import Buffers, persistent_buffers
 from lightning_distrain.training.consistency import broadcast_tensors
 from lightning_distrain.training.lane import Lane
+from lightning_distrain.training.local import switch
 from lightning_distrain.training.local.agreed import AgreedWeights
 from lightning_distrain.training.local.anchors import Anchors, watch_loading
 from lightning_distrain.training.local.periods import Periods
@@ -63,6 +65,24 @@ class LocalPhase:
                 route.change_servers(servers)
         return self._team_link if self.is_on else link
 
+    def reconfigure(self, config: DistributedConfig, is_loaded: bool) -> None:
+        """Between two steps, on every worker. ``is_loaded``: a checkpoint is about to replace the state anyway."""
+        earlier, self._config = self._config, config
+        if (earlier.sync_frequency or 1, earlier.local_steps) != (config.sync_frequency or 1, config.local_steps):
+            self.settle()
+            if self.is_on and not is_loaded:
+                courier, routes = self._job_link.courier, self.routes.values()
+                switch.make_weights_equal(
+                    courier, [each for each in routes if isinstance(each, Periods)], self._tensors()
+                )
+                for lane in self.routes if not takes_local_steps(config) else ():
+                    assert lane.optimizer is not None
+                    switch.make_states_equal(courier, lane.optimizer)
+            self.anchors.clear()
+            for lane, route in self.routes.items():
+                self.routes[lane] = Periods(lane, route.sync, self.anchors, config, self._reducer, self._buffers)
+        self.follow_counters()
+
     def add_module(self, module: nn.Module) -> None:
         if module not in self._watches:
             self._watches[module] = watch_loading(module, self._note_loading)
@@ -90,6 +110,7 @@ class LocalPhase:
         """It begins when an optimizer has applied ``local_steps.start`` updates."""
         lanes = self._registry.lanes
         is_on = max(lane.sync.updates for lane in lanes) >= self._config.local_steps.start
+        is_on &= takes_local_steps(self._config)
         link = self._team_link if is_on else self._job_link
         for lane in lanes:
             lane.sync.relink(link, compresses=not is_on)
@@ -105,7 +126,8 @@ class LocalPhase:
 
     def after_step(self, lane: Lane, applied: bool) -> None:
         if self.is_on:
-            self.routes[lane].after_step(applied)
+            with self._job_link.stopwatch.timing(Phase.ENCODING):
+                self.routes[lane].after_step(applied)
         else:
             self.follow_counters()
 

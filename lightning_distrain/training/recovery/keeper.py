@@ -71,6 +71,7 @@ class Keeper:
         """Every worker must call it at the same point, between two steps."""
         if ADMIT not in self._reducer.agreed:
             return
+        self._replica.observer.meter.pause()
         if (local := self._replica.local) is not None and local.servers is None:
             local.settle()
         knocks = self.job.take_knocks() if self._courier.rank == 0 else []

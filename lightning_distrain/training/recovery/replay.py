@@ -20,14 +20,14 @@ class Replay:
         self._outputs: dict[tuple[object, ...], Any] = {}
         self._zeros: dict[nn.Module, dict[Tensor, Tensor]] = {}
 
-    def forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def forward(self, module: nn.Module, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An earlier output for inputs of these shapes, cut off from the weights."""
         inputs = tree_leaves((args, kwargs))
         key = (module, *(each.shape if isinstance(each, Tensor) else str(each)[:100] for each in inputs))
         if key not in self._outputs:
             if len(self._outputs) == _KEPT_OUTPUTS:
                 del self._outputs[next(iter(self._outputs))]
-            self._outputs[key] = tree_map_only(Tensor, _leaf, module(*args, **kwargs))
+            self._outputs[key] = tree_map_only(Tensor, _leaf, run(*args, **kwargs))
         if module not in self._zeros:
             self._zeros[module] = {each: torch.zeros_like(each) for each in module.parameters() if each.requires_grad}
         for parameter, zero in self._zeros[module].items():

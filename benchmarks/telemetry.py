@@ -1,0 +1,175 @@
+"""Measures the metrics, the profile and auto_tune, on two test hosts."""
+
+import argparse
+import json
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+from benchmarks import hosts
+from benchmarks.__main__ import positive
+from benchmarks.catalogue import NAMES, SETTINGS
+from benchmarks.launch import UNSHAPED, run_part
+from benchmarks.report import interval_of_median, table
+
+PARTS = ["accuracy", "stages", "cost", "projection", "race", "retuning"]
+_STAGES = {"slow link": "100mbit", "slow loader": UNSHAPED, "slow worker": UNSHAPED, "healthy": UNSHAPED}
+_CHECKED = [
+    "distrain",
+    "distrain_compressed",
+    "topk",
+    "parameter_server",
+    "hierarchical",
+    "slow_network",
+    "asynchronous",
+]
+_RACERS = ["no_communication", "ddp", "fp16", "powersgd", "auto_tune"]
+_TIMES = ["data", "compute", "encoding", "transfer", "waiting"]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.telemetry", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--links", nargs="+", default=[UNSHAPED, "1gbit", "100mbit", "20mbit"], help="for the race")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="for the race")
+    parser.add_argument("--steps", type=positive, default=32, help="of each run that is profiled or checked")
+    parser.add_argument("--rounds", type=positive, default=40, help="for cost")
+    parser.add_argument("--fashion-mnist", type=Path, default="/usr/share/datasets/fashion-mnist", metavar="FOLDER")
+    parser.add_argument("--reports", type=Path, metavar="FOLDER", help="keep the staged runs' reports here")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement here")
+    arguments = parser.parse_args()
+    if problem := hosts.unavailable():
+        parser.error(problem)
+    if "cost" in arguments.parts and not arguments.fashion_mnist.is_dir():
+        parser.error(f"{arguments.fashion_mnist} is no folder. Install Debian's dataset-fashion-mnist.")
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"{arguments.json.parent} is no folder.")
+    return arguments
+
+
+def measure(part: str, arguments: argparse.Namespace) -> Any:
+    text, vision = ([name, str(arguments.fashion_mnist.resolve())] for name in ("text", "vision"))
+    match part:
+        case "accuracy":
+            return run_part(part, "100mbit", job=text, methods=_CHECKED, steps=arguments.steps)
+        case "stages":
+            task = {
+                "job": text,
+                "steps": arguments.steps,
+                "folder": arguments.reports and str(arguments.reports.resolve()),
+            }
+            return {stage: run_part("stage", link, stage=stage, **task) for stage, link in _STAGES.items()}
+        case "cost":
+            return {job[0]: run_part(part, UNSHAPED, job=job, rounds=arguments.rounds) for job in (text, vision)}
+        case "projection":
+            settings = [SETTINGS[method] for method in ("distrain", "distrain_compressed")]
+            return run_part(part, UNSHAPED, job=text, settings=settings, rates=[1000, 300, 50], steps=arguments.steps)
+        case "race":
+            return {
+                f"{link}, seed {seed}": run_part(part, link, job=text, methods=_RACERS, seed=seed)
+                for link in arguments.links
+                for seed in arguments.seeds
+            }
+    return run_part(part, UNSHAPED, job=text, rates=[10_000, 100, 10_000], most_seconds=180)
+
+
+def accuracy_table(results: dict[str, dict[str, float]]) -> str:
+    rows = [
+        [
+            NAMES[method],
+            f"{run['bytes'] / run['counter']:.1%}",
+            *(f"{1000 * run[part]:.1f}" for part in _TIMES),
+            f"{sum(run[part] for part in _TIMES) / run['clock']:.1%}",
+            f"{run['hidden']:.0%}",
+        ]
+        for method, run in results.items()
+    ]
+    return table(["Method", "Bytes, of the counter", *_TIMES, "Their sum, of the clock", "Hidden"], rows)
+
+
+def stages_table(results: dict[str, dict[str, Any]]) -> str:
+    rows = []
+    for stage, run in results.items():
+        cause = run["cause"] or {"kind": "none", "worker": None}
+        row = [stage, _ms(run["seconds"]), cause["kind"] + (f" {cause['worker']}" * (cause["worker"] is not None))]
+        if run["applied"] is not None:
+            predicted, overrides = run["advice"]["predicted_step_seconds"], " ".join(run["advice"]["overrides"])
+            row += [f"`{overrides.replace('distributed.', '')}`", _ms(predicted), _beside(run["applied"], predicted)]
+        rows.append(row + [""] * (6 - len(row)))
+    return table(["Run", "Step", "Cause named", "First recommendation", "Predicted", "Measured"], rows)
+
+
+def cost_table(results: dict[str, dict[str, dict[str, Any]]]) -> str:
+    rows = [
+        [
+            f"{job}, {name}",
+            _ms(run["step"]),
+            f"{1000 * run['inside']:.2f} ms, {run['inside'] / run['step']:.2%}",
+            "{:.1%} ({:.1%}-{:.1%})".format(median(run["ratios"]), *interval_of_median(run["ratios"])),
+        ]
+        for job, runs in results.items()
+        for name, run in runs.items()
+    ]
+    return table(["Job", "Step", "Inside the instruments", "Step time, of that without (95% interval)"], rows)
+
+
+def projection_table(results: list[dict[str, Any]]) -> str:
+    rows = [
+        [row["setting"], f"{row['rate']} Mbit/s", _ms(row["projected"]), _beside(row["real"], row["projected"])]
+        for row in results
+    ]
+    return table(["Setting", "Link", "Projected from 1 Gbit/s", "Measured"], rows)
+
+
+def race_table(results: dict[str, dict[str, Any]]) -> str:
+    def cell(run: dict[str, Any]) -> str:
+        return f"{run['reached']:.1f} s, step {run['steps']:.0f}" if run["reached"] else f"over {run['seconds']:.0f} s"
+
+    rows = [
+        [
+            link,
+            _choice(runs["auto_tune"]["choice"]),
+            f"{fmean(runs['no_communication']['turns']) / fmean(runs['auto_tune']['turns']):.0%}",
+            f"{fmean(runs['no_communication']['turns'][1:]) / fmean(runs['auto_tune']['turns'][1:]):.0%}",
+            *(cell(runs[method]) for method in _RACERS[:0:-1]),
+        ]
+        for link, runs in results.items()
+    ]
+    return table(["Link", "Choice", "Step rate", "After tuning", *(NAMES[each] for each in _RACERS[:0:-1])], rows)
+
+
+def retuning_table(results: list[dict[str, Any]]) -> str:
+    rows = [
+        [f"{row['rate']:,} Mbit/s", f"{row['after']:.0f} s", _choice(row["choice"]), _ms(row["step"])]
+        for row in results
+    ]
+    return table(["The link becomes", "Chosen after", "Choice", "Step"], rows)
+
+
+def _choice(choice: dict[str, Any]) -> str:
+    compressor = choice["compressor"] or {"name": "quantize", "bits": 2}
+    text = " ".join(map(str, compressor.values())) if choice["gradient_compression"] else "uncompressed"
+    text += f", every {choice['sync_frequency']} steps" * (choice["sync_frequency"] > 1)
+    return text + "".join(f", {key} {value}" for key, value in choice["local_steps"].items())
+
+
+def _ms(seconds: float) -> str:
+    return f"{1000 * seconds:,.0f} ms"
+
+
+def _beside(measured: float, predicted: float) -> str:
+    return f"{_ms(measured)} ({measured / predicted - 1:+.0%})"
+
+
+def main() -> None:
+    arguments, results = parse_arguments(), {}
+    tables = [accuracy_table, stages_table, cost_table, projection_table, race_table, retuning_table]
+    for part in arguments.parts:
+        results[part] = measure(part, arguments)
+        if arguments.json is not None:
+            arguments.json.write_text(json.dumps(results))
+        print(f"### {part}\n\n{tables[PARTS.index(part)](results[part])}\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

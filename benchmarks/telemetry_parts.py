@@ -1,0 +1,238 @@
+"""The measurements of ``benchmarks.telemetry``. Runs in a worker."""
+
+import gc
+import random
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from statistics import harmonic_mean, median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, Subset
+
+from benchmarks.hosts import INTERFACE, bytes_sent
+from benchmarks.methods import Job, Loop, evaluate, loss_of
+from lightning_distrain import DistributedTrainer, ParallelExecutor, ProfilingReport
+from lightning_distrain.comm import stopwatch
+from lightning_distrain.training import lane, observer
+
+TARGET_LOSS = 1.95
+_SCHEDULE_STEPS = 600
+_TURN_STEPS = 8
+_FIRST_EVALUATION, _EVALUATION_STEPS = 320, 32
+_PATIENCE = 1.25
+_WARM_UP_STEPS = 4
+_SAMPLE_DELAY = 0.02
+_PARTS_OF_A_STEP = ("data", "compute", "encoding", "transfer", "waiting")
+_INSTRUMENTS = [
+    *((stopwatch._Timing, name) for name in ("__init__", "__enter__", "__exit__")),
+    *((stopwatch.Stopwatch, name) for name in ("enter", "poll", "note_flight")),
+    (observer.Observer, "note_step"),
+    (lane, "total_norm"),
+]
+
+
+def measure_accuracy(job: Job, methods: list[str], steps: int) -> dict[str, dict[str, float]]:
+    """The metrics beside the interface's counter and a clock of our own."""
+    results = {}
+    for method in methods:
+        loop = Loop(method, job, seed=0, total_steps=_SCHEDULE_STEPS)
+        dist.barrier()
+        counter, start = bytes_sent(), time.perf_counter()
+        loop.train(steps)
+        seconds, metrics = time.perf_counter() - start, loop.model.get_metrics()
+        dist.barrier()
+        results[method] = {
+            "counter": bytes_sent() - counter,
+            "bytes": loop.model.get_metrics().bytes_sent,
+            "clock": seconds / steps,
+            "hidden": metrics.hidden_share,
+            **{part: getattr(metrics, f"{part}_seconds") / steps for part in _PARTS_OF_A_STEP},
+        }
+        loop.agree()
+    return results
+
+
+class _SlowToRead(Subset[Any]):
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        time.sleep(_SAMPLE_DELAY * len(indices))
+        return super().__getitems__(indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.__getitems__([index])[0]
+
+
+def _profiled(
+    job: Job, stage: str, settings: dict[str, Any], loaders: int, steps: int
+) -> tuple[float, ProfilingReport]:
+    """The time for one batch of each worker, by a clock of our own; and the report."""
+    torch.manual_seed(0)
+    module, plain = job.model(), job.data.train_dataloader()
+    trainer = DistributedTrainer(module, module.make_optimizer(), settings)
+    trainer.enable_profiling()
+    count = (_WARM_UP_STEPS + steps) * plain.batch_size * dist.get_world_size()
+    data = (_SlowToRead if stage == "slow loader" else Subset)(plain.dataset, range(count))
+    loader = DataLoader(data, plain.batch_size, collate_fn=plain.collate_fn, num_workers=loaders)
+    ends = []
+    for inputs, targets in trainer.model.setup_dataloader(loader):
+        repeats = 3 if stage == "slow worker" and dist.get_rank() == 1 else 1
+        trainer.training_step(sum(loss_of(module(inputs), targets) for _ in range(repeats)) / repeats)
+        ends.append(time.perf_counter())
+    own = (ends[-1] - ends[_WARM_UP_STEPS - 1]) / (len(ends) - _WARM_UP_STEPS)
+    seconds = harmonic_mean([float(each) for each in trainer.executor.all_gather(torch.tensor(own))])
+    report = trainer.get_profiling_report()
+    trainer.model._live.close()
+    return seconds, report
+
+
+def measure_stage(job: Job, stage: str, steps: int, folder: str | None) -> dict[str, Any]:
+    """Profiles a run, then repeats it with the first recommendation."""
+    seconds, report = _profiled(job, stage, {}, 0, steps)
+    if folder is not None and dist.get_rank() == 0:
+        report.save(f"{folder}/{stage}")
+    result = {"seconds": seconds, "cause": report.cause and asdict(report.cause), "applied": None}
+    first = _on_first([asdict(each) for each in report.recommendations[:1]])
+    for advice in first:
+        loaders = sum(int(each.partition("=")[2]) for each in advice["overrides"] if each.startswith("data."))
+        result |= {"advice": advice, "applied": _profiled(job, stage, advice["settings"], loaders, steps)[0]}
+    return result
+
+
+def measure_projection(job: Job, settings: list[dict[str, Any]], rates: list[int], steps: int) -> list[dict[str, Any]]:
+    """Profiles at the first rate (Mbit/s), and runs at each of the others."""
+    rows = []
+    for each in settings:
+        _set_rate(rates[0])
+        _, report = _profiled(job, "healthy", each, 0, steps)
+        for rate in rates[1:]:
+            _set_rate(rate)
+            seconds, projected = _profiled(job, "healthy", each, 0, steps)[0], report.project(gigabits=rate / 1000)
+            rows.append({"setting": report.setting, "rate": rate, "projected": projected.step_seconds, "real": seconds})
+    return rows
+
+
+@contextmanager
+def _instruments_replaced(make: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for owner, name in _INSTRUMENTS:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, make(getattr(owner, name)))
+        yield
+
+
+def measure_cost(job: Job, rounds: int) -> dict[str, Any]:
+    """The time inside the instruments, by a timer around each; and turns with and without them."""
+    loops = {name: Loop("distrain_compressed", job, 0, 100 * rounds) for name in ("metrics", "profiling")}
+    loops["profiling"].model.enable_profiling()
+    spent, depth, steps = 0.0, 0, 10
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            nonlocal spent, depth
+            depth, start = depth + 1, time.perf_counter()
+            try:
+                return function(*args)
+            finally:
+                depth -= 1
+                spent += (time.perf_counter() - start) * (depth == 0)
+
+        return call
+
+    results: dict[str, Any] = {}
+    for name, loop in loops.items():
+        loop.train(steps)
+        spent = 0.0
+        with _instruments_replaced(timed):
+            seconds = loop.measure(5 * steps)[0]
+            timed(lambda loop=loop: loop.model.get_metrics().as_dict())()  # As often as Trainer logs.
+        results[name] = {"step": seconds, "inside": spent / (5 * steps), "ratios": []}
+    gc.collect()
+    gc.freeze()
+    for index in range(rounds):
+        name = list(loops)[index % 2]
+        seconds = {}
+        for is_on in random.Random(index).sample([True, False], 2):
+            with ExitStack() if is_on else _instruments_replaced(lambda _: lambda *_: None):
+                seconds[is_on] = loops[name].measure(steps)[0]
+        results[name]["ratios"].append(seconds[True] / seconds[False])
+    return results
+
+
+def measure_race(job: Job, methods: list[str], seed: int) -> dict[str, Any]:
+    """Whichever method has had the least time takes the next turn, so the machine's moods fall on all alike.
+
+    A peer is given up once it has had a quarter more time than ``auto_tune`` needed.
+    """
+    loops = {method: Loop(method, job, seed, _SCHEDULE_STEPS) for method in methods}
+    runs: dict[str, Any] = {each: {"seconds": 0.0, "turns": [], "losses": [], "reached": None} for each in methods}
+    gc.collect()
+    gc.freeze()
+
+    def goes_on(method: str) -> bool:
+        run, ours = runs[method], runs["auto_tune"]["reached"]
+        if method == "no_communication":
+            return goes_on("auto_tune")
+        is_in_time = ours is None or run["seconds"] < _PATIENCE * ours
+        return run["reached"] is None and _TURN_STEPS * len(run["turns"]) < _SCHEDULE_STEPS and is_in_time
+
+    while running := list(filter(goes_on, methods)):
+        method = min(running, key=lambda each: runs[each]["seconds"])
+        loop, run = loops[method], runs[method]
+        run["turns"].append(_on_first(loop.measure(_TURN_STEPS)[0]))
+        run["seconds"] += _TURN_STEPS * run["turns"][-1]
+        steps = _TURN_STEPS * len(run["turns"])
+        if method != "no_communication" and steps >= _FIRST_EVALUATION and steps % _EVALUATION_STEPS == 0:
+            loop.agree()
+            run["losses"].append((steps, run["seconds"], _on_first(evaluate(loop.module, job)["loss"])))
+            if run["losses"][-1][2] <= TARGET_LOSS:
+                run["steps"], run["reached"] = _crossing(run["losses"])
+    runs["auto_tune"]["choice"] = loops["auto_tune"].model._live.tuning.choice
+    return runs
+
+
+def measure_retuning(job: Job, rates: list[int], most_seconds: float) -> list[dict[str, Any]]:
+    """Changes the link's rate (Mbit/s) under a running job, and waits for another choice."""
+    loop, rows = Loop("auto_tune", job, 0, 100_000), []
+    tuning = loop.model._live.tuning
+    for rate in rates:
+        _set_rate(rate)
+        earlier, start = tuning.choice, time.perf_counter()
+        while tuning.choice == earlier and _on_first(time.perf_counter() - start) < most_seconds:
+            loop.train(_TURN_STEPS // 2)
+        row = {"rate": rate, "after": time.perf_counter() - start, "choice": tuning.choice}
+        rows.append(row | {"step": median(loop.measure(_TURN_STEPS)[0] for _ in range(3))})
+    return rows
+
+
+def _set_rate(megabits: int) -> None:
+    """On this worker's own test host."""
+    command = f"tc qdisc replace dev {INTERFACE} root tbf rate {megabits}mbit burst 128kb latency 400ms"
+    subprocess.run(command.split(), check=True)
+    dist.barrier()
+
+
+def _on_first(value: Any) -> Any:
+    """Worker 0's."""
+    return ParallelExecutor({"backend": "cpu"})._courier.share("the benchmark's own figures", value)[0]
+
+
+def _crossing(losses: list[tuple[int, float, float]]) -> tuple[float, float]:
+    """The step and the time at which the loss passed the target, between the last two evaluations."""
+    before, after = losses[-2:] if len(losses) > 1 else losses * 2
+    share = (before[2] - TARGET_LOSS) / (before[2] - after[2]) if before != after else 0
+    steps, seconds = (first + share * (second - first) for first, second in zip(before[:2], after[:2], strict=True))
+    return steps, seconds
+
+
+PARTS: dict[str, Callable[..., object]] = {
+    "accuracy": measure_accuracy,
+    "stage": measure_stage,
+    "projection": measure_projection,
+    "cost": measure_cost,
+    "race": measure_race,
+    "retuning": measure_retuning,
+}

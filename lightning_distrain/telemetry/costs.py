@@ -1,0 +1,121 @@
+"""The cost model: what communication adds to a step. The tuner, the recommendations and projections all use it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+HIDDEN_SHARE = 0.08
+"""Communication counts as hidden if it adds no more than this to the time of a step without it."""
+_NEGLIGIBLE_SECONDS = 1e-3
+_OVERLAPPING_SHARE_OF_BACKWARD = 0.75
+_PASSES_OF_A_MERGE = 5
+_PERIODS = (2, 4, 8, 16, 32, 64, 128)
+_OVERLAPS = (0, 1, 2, 4)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    workers: int
+    hosts: int
+    """On one host, each worker counts as one: there the link is memory or a bus."""
+    bytes_per_second: float
+    """What one host can send."""
+    latency: float = 0.0
+    """Of a collective without data."""
+
+
+@dataclass(frozen=True)
+class Codec:
+    """One way of encoding the whole model, with what that was measured to cost."""
+
+    name: str
+    compressor: Any
+    """As a value of that setting. None: uncompressed."""
+    pattern: Literal["ring", "shards", "gather"]
+    payload_bytes: float
+    encode_seconds: float
+    decode_seconds: float
+    is_the_users: bool = False
+    """Whether the config names it already."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One worker's step, without communication."""
+
+    seconds: float
+    backward_seconds: float
+    """Of the pass behind which the gradients travel."""
+    last_bucket_share: float
+    copy_seconds: float
+    """For one pass over all parameters."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    codec: Codec
+    period: int = 1
+    overlap: int = 0
+    fragments: int = 1
+    is_hierarchical: bool = False
+
+    def __str__(self) -> str:
+        text = self.codec.name + ", summed within each host first" * self.is_hierarchical
+        text += f", every {self.period} steps" * (self.period > 1)
+        return text + f", merged {self.overlap} step{'s' * (self.overlap > 1)} later" * (self.overlap > 0)
+
+    def link_bytes(self, workers: int, hosts: int) -> float:
+        """What one host sends in one exchange."""
+        senders = hosts if self.is_hierarchical else workers
+        per_host = senders / hosts
+        copies = {
+            "ring": 2 * (senders - 1) / senders * (hosts > 1),
+            "shards": 2 * per_host * (senders - per_host) / senders,
+            "gather": per_host * (senders - per_host),
+        }
+        return copies[self.codec.pattern] * self.codec.payload_bytes
+
+    def encoding_seconds(self, workload: Workload, cluster: Cluster) -> float:
+        """For each step."""
+        senders = cluster.hosts if self.is_hierarchical else cluster.workers
+        decodes = {"ring": 1, "shards": 3, "gather": senders + 1}[self.codec.pattern]
+        seconds = self.codec.encode_seconds + decodes * self.codec.decode_seconds
+        if self.period > 1:
+            seconds = (seconds + _PASSES_OF_A_MERGE * workload.copy_seconds) / self.period
+        return seconds + 4 * workload.copy_seconds * (senders < cluster.workers)
+
+    def exposed_seconds(self, workload: Workload, cluster: Cluster) -> float:
+        """For each step, of the transfer that nothing hides."""
+        transfer = self.link_bytes(cluster.workers, cluster.hosts) / cluster.bytes_per_second
+        if self.period > 1:
+            behind_steps = self.fragments * (self.overlap * workload.seconds - cluster.latency)
+            return max(0.0, transfer - behind_steps) / self.period
+        behind_backward = _OVERLAPPING_SHARE_OF_BACKWARD * workload.backward_seconds
+        return max(transfer * workload.last_bucket_share, transfer - behind_backward) + cluster.latency
+
+    def added_seconds(self, workload: Workload, cluster: Cluster) -> float:
+        return self.encoding_seconds(workload, cluster) + self.exposed_seconds(workload, cluster)
+
+
+def allowance(workload: Workload) -> float:
+    return max(HIDDEN_SHARE * workload.seconds, _NEGLIGIBLE_SECONDS)
+
+
+def ladder(base: Setting, codecs: list[Codec], for_local_steps: Codec | None) -> list[Setting]:
+    """The settings to choose from, the gentlest first: the ``codecs`` at the period of ``base``, then local steps."""
+    settings = [replace(base, codec=codec) for codec in codecs]
+    if for_local_steps is not None:
+        settings += [
+            replace(base, codec=for_local_steps, period=period, overlap=overlap, fragments=1)
+            for period in _PERIODS
+            for overlap in _OVERLAPS
+            if overlap <= period // 2
+        ]
+    return settings
+
+
+def gentlest(settings: Iterable[Setting], workload: Workload, cluster: Cluster, margin: float = 1.0) -> Setting:
+    """The first that hides communication, or else the first that comes as close to the fastest."""
+    costs = [(setting.added_seconds(workload, cluster), setting) for setting in settings]
+    limit, least = margin * allowance(workload), min(seconds for seconds, _ in costs)
+    return next(setting for seconds, setting in costs if seconds <= (limit if least <= limit else least + limit))

@@ -1,0 +1,141 @@
+"""Reads a profile: what a step consists of, and what costs the most."""
+
+from statistics import fmean, median
+
+from lightning_distrain.telemetry.advice import recommend
+from lightning_distrain.telemetry.card import Card, Totals
+from lightning_distrain.telemetry.costs import Cluster
+from lightning_distrain.telemetry.findings import Bottleneck, Kind, StepTimes, TrendPoint, WorkerProfile
+from lightning_distrain.telemetry.forecast import Forecast
+from lightning_distrain.telemetry.profile import Profile, Stretch
+from lightning_distrain.telemetry.report import ProfilingReport
+from lightning_distrain.telemetry.situation import Situation
+from lightning_distrain.telemetry.trace import Timeline
+
+_LISTED_SHARE = 0.05
+_CAUSE_SHARE = 0.2
+_SLOWER = 1.15
+_MOST_UNEXPLAINED = 0.1
+
+
+def diagnose(profile: Profile, situation: Situation, own: Timeline) -> ProfilingReport:
+    timelines = [own, *(Timeline(rank, host, list(spans)) for rank, host, spans in profile.timelines.values())]
+    overall, by_rank, cards = profile.overall, profile.by_rank, profile.cards
+    if not by_rank:
+        return ProfilingReport(_timelines=timelines)
+    steps = {rank: totals.per_step() for rank, totals in by_rank.items()}
+    step, times = overall.totals.per_step(), _times_of(overall)
+    forecast = _forecast(overall, steps, cards, situation)
+    bottlenecks = _bottlenecks(times, steps, cards, forecast)
+    causes = [each for each in bottlenecks if each.kind != "compute" and each.share >= _CAUSE_SHARE]
+    has_link = len(steps) > 1 and overall.travel > 0
+    return ProfilingReport(
+        steps=round(overall.totals.steps),
+        setting=str(forecast.setting),
+        step_seconds=times.total,
+        times=times,
+        efficiency=step.work / times.total,
+        samples_per_second=sum(each.samples / each.seconds for each in steps.values()),
+        hidden_share=max(0.0, 1 - overall.transfer / overall.travel) if has_link else None,
+        link_gigabits=8e-9 * forecast.cluster.bytes_per_second if has_link else None,
+        workers=tuple(_worker(rank, steps[rank], cards[rank], times.transfer) for rank in steps),
+        trend=tuple(map(_trend_point, profile.trend)),
+        bottlenecks=tuple(bottlenecks),
+        cause=causes[0] if causes else None,
+        recommendations=tuple(recommend(causes, times.total, list(steps.values()), forecast, situation)),
+        _forecast=forecast,
+        _timelines=timelines,
+    )
+
+
+def _split(step: Totals, transfer: float) -> StepTimes:
+    transfer = min(transfer, step.blocked)
+    waiting = step.blocked - transfer
+    return StepTimes(data=step.data, compute=step.compute, encoding=step.encoding, transfer=transfer, waiting=waiting)
+
+
+def _times_of(stretch: Stretch) -> StepTimes:
+    return _split(stretch.totals.per_step(), stretch.transfer / stretch.totals.steps)
+
+
+def _worker(rank: int, step: Totals, card: Card, transfer: float) -> WorkerProfile:
+    return WorkerProfile(
+        rank=rank,
+        host=card.host,
+        times=_split(step, transfer),
+        samples_per_second=step.samples / step.seconds,
+        memory_bytes=int(card.memory_bytes),
+        utilisation=step.compute / step.seconds,
+    )
+
+
+def _trend_point(stretch: Stretch) -> TrendPoint:
+    rate = stretch.workers * stretch.totals.samples / stretch.totals.seconds
+    return TrendPoint(
+        step=stretch.last_step, workers=stretch.workers, times=_times_of(stretch), samples_per_second=rate
+    )
+
+
+def _forecast(overall: Stretch, steps: dict[int, Totals], cards: dict[int, Card], situation: Situation) -> Forecast:
+    step, times, workers = overall.totals.per_step(), _times_of(overall), len(steps)
+    hosts = len({card.node_rank for card in cards.values()})
+    hosts = hosts if hosts > 1 else workers
+    setting, workload = situation.setting(step, workers, hosts), situation.workload(step)
+    sent = setting.link_bytes(workers, hosts) / setting.period * overall.totals.steps
+    cluster = Cluster(workers, hosts, sent / overall.travel if sent and overall.travel else 1.0)
+    lag = min(times.waiting, max(each.work for each in steps.values()) - fmean(each.work for each in steps.values()))
+    beyond = times.encoding + times.transfer - setting.added_seconds(workload, cluster)
+    return Forecast(
+        config=situation.config,
+        workload=workload,
+        cluster=cluster,
+        setting=setting,
+        choices=situation.choices(setting),
+        samples=step.samples,
+        lag=lag,
+        jitter=times.waiting - lag,
+        unexplained=min(max(0.0, beyond), _MOST_UNEXPLAINED * step.work),
+    )
+
+
+def _bottlenecks(
+    times: StepTimes, steps: dict[int, Totals], cards: dict[int, Card], forecast: Forecast
+) -> list[Bottleneck]:
+    """The step of a typical worker, in parts. What the slowest takes beyond that is its own doing."""
+    slowest = max(steps, key=lambda rank: steps[rank].work)
+    others = [step for rank, step in steps.items() if rank != slowest] or [steps[slowest]]
+    is_slow = forecast.lag > 0 and steps[slowest].work > _SLOWER * median(each.work for each in others)
+    typical = others if is_slow else list(steps.values())
+    data, compute = (median(getattr(each, part) for each in typical) for part in ("data", "compute"))
+    short = max(steps, key=lambda rank: steps[rank].stalled)
+    stalled = steps[short].stalled
+    waiting = forecast.jitter if is_slow else times.waiting
+
+    link = (
+        f"{1000 * times.transfer:,.1f} ms of transfer that nothing hides, {1000 * times.encoding:,.1f} ms of encoding"
+    )
+    parts: list[tuple[Kind, float, str, int | None]] = [
+        (
+            "communication",
+            times.transfer + times.encoding + waiting,
+            f"{link}, {1000 * waiting:,.1f} ms of waiting",
+            None,
+        ),
+        ("compute", compute - median(each.stalled for each in typical), "forward, backward and the optimizer", None),
+        ("data", data, "waiting for the next batch", None),
+        ("memory", stalled, f"worker {short} on {cards[short].host} is short of memory, and stalls", short),
+    ]
+    if is_slow:
+        own = steps[slowest]
+        part = "its loader" if own.data - data > own.compute - compute else "its compute"
+        detail = (
+            f"worker {slowest} on {cards[slowest].host} takes {own.work / (data + compute):.1f} times as long as the "
+            f"others, because of {part}"
+        )
+        lost = min(own.work - own.stalled - data - compute, median(each.blocked for each in others))
+        parts.append(("slow_worker", lost, detail, slowest))
+    return [
+        Bottleneck(kind=kind, seconds=seconds, share=seconds / times.total, detail=detail, worker=worker)
+        for kind, seconds, detail, worker in sorted(parts, key=lambda part: -part[1])
+        if seconds >= _LISTED_SHARE * times.total
+    ]

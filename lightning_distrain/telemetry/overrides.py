@@ -1,0 +1,80 @@
+"""From a config to the cost model's setting, and back to what a user would change."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import asdict, is_dataclass
+from typing import Any
+
+from lightning_distrain.config import DistributedConfig
+from lightning_distrain.local_settings import LocalSteps
+from lightning_distrain.telemetry.codecs import DEFAULT
+from lightning_distrain.telemetry.costs import Codec, Setting
+
+COMPRESSION = ("gradient_compression", "compressor", "compression_threshold")
+FREQUENCY = ("sync_frequency", "local_steps")
+
+
+def setting_of(config: DistributedConfig, codec: Codec) -> Setting:
+    local = config.local_steps
+    is_hierarchical = config.sync_strategy == "hierarchical"
+    return Setting(codec, config.sync_frequency or 1, local.overlap, local.fragments, is_hierarchical)
+
+
+def compression_of(codec: Codec) -> dict[str, Any]:
+    compressor = None if codec.compressor == DEFAULT else codec.compressor
+    return dict(zip(COMPRESSION, (codec.compressor is not None, compressor, None), strict=True))
+
+
+def frequency_of(setting: Setting, config: DistributedConfig) -> dict[str, Any]:
+    """The user's outer optimizer stays, if there are still local steps."""
+    has_local_steps = setting.period > 1 or config.sync_strategy == "asynchronous"
+    local = asdict(config.local_steps) | {"overlap": setting.overlap, "fragments": setting.fragments}
+    usual = asdict(LocalSteps())
+    local = {key: value for key, value in local.items() if has_local_steps and value != usual[key]}
+    return dict(zip(FREQUENCY, (setting.period, local), strict=True))
+
+
+def settings_for(setting: Setting, config: DistributedConfig) -> dict[str, Any]:
+    """What ``config`` lacks for that setting."""
+    settings: dict[str, Any] = {"auto_tune": False}
+    if setting.is_hierarchical:
+        settings["sync_strategy"] = "hierarchical"
+    if setting.codec.compressor is None:
+        settings["compression_schedule"] = {}
+    if not setting.codec.is_the_users:
+        settings |= compression_of(setting.codec)
+    if setting.period > 1 or config.sync_frequency is not None:
+        settings |= frequency_of(setting, config)
+    return changed(config, settings)
+
+
+def changed(config: DistributedConfig, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that ``config`` does not have already."""
+    return {name: value for name, value in settings.items() if _leaves(config, name, value)}
+
+
+def as_overrides(config: DistributedConfig, settings: Mapping[str, Any]) -> tuple[str, ...]:
+    """In Hydra's terms, to go after those that made ``config``."""
+    leaves = (leaf for name, value in settings.items() for leaf in _leaves(config, name, value))
+    return tuple(f"distributed.{key}={_text(value)}" for key, value in leaves)
+
+
+def for_a_shell(overrides: tuple[str, ...]) -> str:
+    return shlex.join(overrides)
+
+
+def _leaves(config: DistributedConfig, name: str, value: Any) -> list[tuple[str, Any]]:
+    present = getattr(config, name)
+    if is_dataclass(present) and not isinstance(present, type) and name != "compressor":
+        wanted = asdict(type(present)(**value))
+        return [(f"{name}.{key}", each) for key, each in wanted.items() if each != getattr(present, key)]
+    if value == present:
+        return []
+    # Hydra would merge a mapping into the one that is there.
+    return [(name, None)] * (isinstance(value, Mapping) and present is not None) + [(name, value)]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_text(each)}" for key, each in value.items()) + "}"
+    return "null" if value is None else str(value).lower()

@@ -1,0 +1,35 @@
+"""Measures the link, with all-reduces of growing size."""
+
+from functools import partial
+
+import torch
+
+from lightning_distrain.comm.courier import Courier
+from lightning_distrain.telemetry.codecs import seconds_of
+from lightning_distrain.telemetry.costs import Cluster
+
+_LABEL = "auto_tune's measurement of the link"
+_FIRST_BYTES = 1 << 16
+_FEWEST_BYTES = 1 << 20
+_MOST_BYTES = 1 << 26
+_LONG_ENOUGH_SECONDS = 0.05
+
+
+def measure_link(courier: Courier, model_bytes: float) -> Cluster:
+    """Every worker must call it, and all get the same."""
+    workers = courier.world_size
+    hosts = len(courier.hosts())
+
+    def fastest(size: int, trials: int) -> float:
+        tensor = torch.zeros(size // 4, dtype=torch.float32, device=courier.device)
+        call = partial(courier.all_reduce, _LABEL, tensor, "sum")
+        # The worker that came last has waited for no other.
+        return float(min(courier.share(_LABEL, min(seconds_of(call, courier.device) for _ in range(trials)))))
+
+    # It is two collectives: the announcement, and the data.
+    empty, size = fastest(1 << 10, trials=5), _FIRST_BYTES
+    largest = int(min(max(model_bytes, _FEWEST_BYTES), _MOST_BYTES))
+    while (seconds := fastest(size, trials=2)) < empty + _LONG_ENOUGH_SECONDS and size < largest:
+        size = min(4 * size, largest)
+    sent = 2 * size * (workers - 1) / workers
+    return Cluster(workers, hosts if hosts > 1 else workers, sent / max(seconds - empty, seconds / 2), empty / 2)

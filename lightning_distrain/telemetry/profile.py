@@ -1,0 +1,89 @@
+"""What is kept of a run while it is profiled. All of it is bounded."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from functools import reduce
+
+from lightning_distrain.comm.stopwatch import Span
+from lightning_distrain.telemetry.card import Card, Totals, unpack_timeline
+from lightning_distrain.telemetry.meter import Meter, Round
+
+WARM_UP_STEPS = 2
+_MOST_TREND_POINTS = 128
+_KEPT_SPANS = 100_000
+_FEWEST_SPANS = 64
+
+
+@dataclass
+class Stretch:
+    """Some rounds, added up for the mean worker."""
+
+    last_step: int = 0
+    totals: Totals = field(default_factory=Totals)
+    transfer: float = 0.0
+    travel: float = 0.0
+    workers: int = 0
+
+    def add(self, other: "Stretch") -> "Stretch":
+        self.last_step, self.workers, self.totals = other.last_step, other.workers, self.totals.plus(other.totals)
+        self.transfer += other.transfer
+        self.travel += other.travel
+        return self
+
+
+class Profile:
+    """The figures are of the present workers and settings. The trend and the timelines reach further back."""
+
+    def __init__(self, meter: Meter) -> None:
+        self.overall = Stretch()
+        self.by_rank: dict[int, Totals] = {}
+        self.cards: dict[int, Card] = {}
+        self.trend: list[Stretch] = []
+        self.timelines: dict[int, tuple[int, str, deque[Span]]] = {}
+        """The other workers', by token: the rank, the host and the spans."""
+        self._meter = meter
+        self._steps_per_point = 1.0
+        self._first_step = max(WARM_UP_STEPS, meter.totals.steps)
+        self._is_provisional = True
+        meter.on_round = self._take_round
+
+    def start_afresh(self) -> None:
+        self._first_step = self._meter.totals.steps + WARM_UP_STEPS
+
+    def _take_round(self, latest: Round) -> None:
+        own = next(rank for rank, card in latest.cards.items() if card.token == self._meter.token)
+        if self.cards and [card.token for card in self.cards.values()] != [c.token for c in latest.cards.values()]:
+            self.start_afresh()
+        # Steps that still warm up stand only until there are better ones.
+        is_early = latest.cards[own].totals.steps - latest.totals[own].steps < self._first_step
+        if is_early or self._is_provisional:
+            self.overall, self.by_rank = Stretch(), {}
+        self._is_provisional, self.cards = is_early, latest.cards
+
+        count = len(latest.totals)
+        mean = Totals(*(value / count for value in reduce(Totals.plus, latest.totals.values())))
+        last_step = int(latest.cards[own].totals.steps)
+        stretch = Stretch(last_step, mean, latest.transfer * mean.steps, latest.travel * mean.steps, count)
+        self.overall.add(stretch)
+        for rank, totals in latest.totals.items():
+            self.by_rank[rank] = self.by_rank.get(rank, Totals()).plus(totals)
+        self._extend_trend(stretch)
+        self._extend_timelines({rank: card for rank, card in latest.cards.items() if rank != own})
+
+    def _extend_trend(self, stretch: Stretch) -> None:
+        if self.trend and self.trend[-1].totals.steps < self._steps_per_point:
+            self.trend[-1].add(stretch)
+            return
+        if len(self.trend) == _MOST_TREND_POINTS:
+            self.trend = [first.add(second) for first, second in zip(self.trend[::2], self.trend[1::2], strict=True)]
+            self._steps_per_point = self.trend[-1].totals.steps
+        self.trend.append(stretch)
+
+    def _extend_timelines(self, cards: dict[int, Card]) -> None:
+        for rank, card in cards.items():
+            room = max(_FEWEST_SPANS, _KEPT_SPANS // (4 * len(cards)))
+            spans = self.timelines.pop(card.token)[2] if card.token in self.timelines else deque[Span](maxlen=room)
+            spans.extend(unpack_timeline(card.timeline, after=spans[-1].end if spans else 0.0))
+            self.timelines[card.token] = rank, card.host, spans
+        while len(self.timelines) > 2 * len(cards) + 2:
+            del self.timelines[next(iter(self.timelines))]

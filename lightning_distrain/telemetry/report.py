@@ -1,0 +1,105 @@
+"""``ProfilingReport``: what ``get_profiling_report()`` returns."""
+
+import json
+import os
+from dataclasses import asdict, astuple, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.telemetry import page
+from lightning_distrain.telemetry.findings import Bottleneck, Recommendation, StepTimes, TrendPoint, WorkerProfile
+from lightning_distrain.telemetry.forecast import Forecast, Projection
+from lightning_distrain.telemetry.overrides import for_a_shell
+from lightning_distrain.telemetry.trace import Timeline, trace_of
+
+_FORMAT_VERSION = 1
+_MOST_PRINTED_WORKERS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfilingReport:
+    """Where the time of a step goes, and what would help. Times are seconds for one step of the mean worker."""
+
+    steps: int = 0
+    setting: str = ""
+    step_seconds: float = 0.0
+    times: StepTimes = field(default_factory=StepTimes)
+    efficiency: float | None = None
+    """The step rate as a share of that without communication."""
+    samples_per_second: float = 0.0
+    hidden_share: float | None = None
+    link_gigabits: float | None = None
+    """What the link carried while it was in use. A link that is no bottleneck may be faster."""
+    workers: tuple[WorkerProfile, ...] = ()
+    trend: tuple[TrendPoint, ...] = ()
+    bottlenecks: tuple[Bottleneck, ...] = ()
+    """The costliest first."""
+    cause: Bottleneck | None = None
+    """The first of them other than compute, if it takes a fifth of the step. None: the job is healthy."""
+    recommendations: tuple[Recommendation, ...] = ()
+    _forecast: Forecast | None = field(default=None, repr=False, compare=False)
+    _timelines: list[Timeline] = field(default_factory=list, repr=False, compare=False)
+
+    def project(
+        self,
+        workers: int | None = None,
+        gigabits: float | None = None,
+        workers_per_host: int | None = None,
+        latency_ms: float = 0.05,
+    ) -> Projection:
+        """The same job on another cluster. ``gigabits`` is what each host can send; None means as measured."""
+        if self._forecast is None:
+            raise ConfigurationError("A projection needs a profile with at least one exchange in it.")
+        return self._forecast.project(workers, gigabits, workers_per_host, latency_ms)
+
+    def as_dict(self) -> dict[str, Any]:
+        figures = asdict(replace(self, _forecast=None, _timelines=[]))
+        return {"format_version": _FORMAT_VERSION} | {key: part for key, part in figures.items() if key[0] != "_"}
+
+    def save_json(self, path: str | os.PathLike[str]) -> Path:
+        return _write(path, json.dumps(self.as_dict(), indent=1, default=repr))
+
+    def save_html(self, path: str | os.PathLike[str]) -> Path:
+        """One page, which loads nothing else and runs no script."""
+        return _write(path, page.render(self))
+
+    def save_trace(self, path: str | os.PathLike[str]) -> Path:
+        """The latest steps of all workers, for Perfetto."""
+        return _write(path, json.dumps(trace_of(self._timelines)))
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """All three, as ``profile.json``, ``profile.html`` and ``trace.json``. Returns the page's path."""
+        self.save_json(Path(folder, "profile.json"))
+        self.save_trace(Path(folder, "trace.json"))
+        return self.save_html(Path(folder, "profile.html"))
+
+    def __str__(self) -> str:
+        if not self.steps:
+            return "No profile yet: the workers have not told each other of a step since profiling began."
+        lines = [page.headline(self), ""]
+        lines.append(f"{'ms':<12}" + "".join(f"{part.name:>10}" for part in fields(StepTimes)) + f"{'memory':>11}")
+        slowest_first = sorted(self.workers, key=lambda worker: -worker.times.data - worker.times.compute)
+        for worker in sorted(slowest_first[:_MOST_PRINTED_WORKERS], key=lambda worker: worker.rank):
+            times = "".join(f"{1000 * seconds:>10,.1f}" for seconds in astuple(worker.times))
+            lines.append(f"{f'worker {worker.rank}':<12}{times}{worker.memory_bytes / 1e6:>8,.0f} MB")
+        if (hidden := len(self.workers) - _MOST_PRINTED_WORKERS) > 0:
+            lines.append(f"and {hidden} faster")
+        lines += ["", page.verdict(self)]
+        lines += [f"  {each.share:>4.0%}  {page.NAMES[each.kind]}: {each.detail}" for each in self.bottlenecks]
+        for number, each in enumerate(self.recommendations, start=1):
+            lines += ["", f"{number}. {each.advice} {page.prediction(each)}", f"   {for_a_shell(each.overrides)}"]
+        return "\n".join("".join(filter(str.isprintable, line)) for line in lines)
+
+
+def _write(path: str | os.PathLike[str], text: str) -> Path:
+    """Whole or not at all, also when several workers write the same file."""
+    target = Path(path).expanduser()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+    return target

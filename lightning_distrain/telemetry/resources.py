@@ -1,0 +1,36 @@
+"""A worker's memory, and the signs that it is short of it."""
+
+import resource
+
+import psutil
+import torch
+
+
+def memory_in_use(device: torch.device) -> int:
+    """On a GPU, what torch has reserved. Otherwise the process's resident size."""
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else int(psutil.Process().memory_info().rss)
+
+
+def count_stalls(device: torch.device) -> int:
+    """How often so far a page had to come from the disk, or the GPU's allocator had to empty its cache."""
+    retries = torch.cuda.memory_stats_as_nested_dict(device)["num_alloc_retries"] if device.type == "cuda" else 0
+    return int(retries) + resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+
+
+class Stalls:
+    """What a shortage of memory costs: how much longer the steps with a stall compute than the others."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.seconds = 0.0
+        self._device = device
+        self._count: int | None = None
+        self._usual: float | None = None
+
+    def note_step(self, compute_seconds: float) -> None:
+        earlier, self._count = self._count, count_stalls(self._device)
+        if self._usual is None or compute_seconds < self._usual / 2:
+            self._usual = compute_seconds
+        elif earlier == self._count or compute_seconds < self._usual:
+            self._usual += 0.2 * (compute_seconds - self._usual)
+        else:
+            self.seconds += compute_seconds - self._usual

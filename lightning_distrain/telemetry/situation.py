@@ -1,0 +1,53 @@
+"""The job as it is now, in the terms of the cost model."""
+
+from dataclasses import dataclass, replace
+
+from lightning_distrain.config import DistributedConfig, compressor_for
+from lightning_distrain.telemetry.card import Totals
+from lightning_distrain.telemetry.codecs import DEFAULT, Codecs
+from lightning_distrain.telemetry.costs import Setting, Workload, ladder
+from lightning_distrain.telemetry.overrides import setting_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Situation:
+    config: DistributedConfig
+    """As the user wrote it."""
+    in_force: DistributedConfig
+    """With what ``auto_tune`` has chosen."""
+    codecs: Codecs
+    last_bucket_share: float
+    micro_batches: int
+    batch_size: int | None
+    loader_workers: int
+    spare_cores: int
+    """For each worker, beside its own threads."""
+    loader_cpu_share: float
+    """Of the wait for a batch, in which this process itself was computing."""
+    may_compress: bool
+    may_step_alone: bool
+
+    def workload(self, step: Totals) -> Workload:
+        is_overlapped = self.in_force.sync_strategy != "asynchronous"
+        backward = step.backward / self.micro_batches * is_overlapped
+        return Workload(step.work, backward, self.last_bucket_share, self.codecs.dense.encode_seconds)
+
+    def setting(self, step: Totals, workers: int, hosts: int) -> Setting:
+        """``step`` is the mean worker's."""
+        config, compressor = self.in_force, compressor_for(self.in_force)
+        unit = setting_of(config, self.codecs.in_force(compressor, 1.0, 0.0))
+        senders = hosts if unit.is_hierarchical else workers
+        copies = unit.link_bytes(senders, senders) / unit.codec.payload_bytes * senders / workers if senders > 1 else 0
+        payload = step.payload_bytes * unit.period / copies if copies else self.codecs.dense.payload_bytes
+        codec = self.codecs.in_force(compressor, max(1.0, payload), step.encoding * unit.period)
+        is_the_users = compressor is not None and compressor_for(self.config) is not None
+        return replace(unit, codec=replace(codec, is_the_users=is_the_users))
+
+    def choices(self, present: Setting, compression: bool = True, frequency: bool = True) -> list[Setting]:
+        """The gentlest first. The flags say what may change."""
+        compression &= self.may_compress
+        frequency &= self.may_step_alone
+        base = replace(present, period=1, overlap=0, fragments=1) if frequency else present
+        codecs = self.codecs.candidates if compression else [present.codec]
+        for_local_steps = self.codecs.built_in(DEFAULT) if compression else present.codec
+        return ladder(base, codecs, for_local_steps if frequency else None)

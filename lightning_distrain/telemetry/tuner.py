@@ -1,0 +1,79 @@
+"""``auto_tune``'s judgement: which setting to take, and when to look again. It changes nothing itself."""
+
+from typing import NamedTuple
+
+from lightning_distrain.telemetry.costs import Cluster, Setting, Workload, allowance, gentlest
+from lightning_distrain.telemetry.meter import Meter
+
+FIRST_STEPS = 4
+CONFIRM_SECONDS = 10.0
+"""A change counts as lasting if it is still there so much later."""
+RECHECK_SECONDS = 60.0
+"""Compressed traffic does not show that the link has become faster."""
+_MOST_SHARE_FOR_MEASURING = 0.005
+_SLOWDOWN_SHARE = 0.15
+# Between these multiples of the allowance, a setting stays.
+_RELAX_BELOW, _TIGHTEN_ABOVE = 0.7, 1.5
+
+
+def reconsider(present: Setting, choices: list[Setting], workload: Workload, cluster: Cluster) -> Setting:
+    """Another setting only if the present one is clearly too slow, or clearly harsher than it need be."""
+    added, limit = present.added_seconds(workload, cluster), allowance(workload)
+    if added > _TIGHTEN_ABOVE * limit:
+        best = gentlest(choices, workload, cluster)
+        return best if best.added_seconds(workload, cluster) < added - limit / 2 else present
+    for choice in choices:
+        if str(choice) == str(present):
+            break
+        if choice.added_seconds(workload, cluster) <= _RELAX_BELOW * limit:
+            return choice
+    return present
+
+
+def explain(chosen: Setting, choices: list[Setting], workload: Workload, cluster: Cluster) -> str:
+    def share(setting: Setting) -> str:
+        return f"{setting.added_seconds(workload, cluster) / workload.seconds:.0%}"
+
+    text = f"auto_tune chose: {chosen}.\n  The link carries {8e-6 * cluster.bytes_per_second:,.0f} Mbit/s between "
+    text += f"{cluster.workers} workers, and a step works for {1000 * workload.seconds:,.1f} ms. "
+    text += f"Communication should add {share(chosen)} to that"
+    gentler = choices[: choices.index(chosen)] if chosen in choices else []
+    if not gentler:
+        return text + "."
+    nearest = min(gentler, key=lambda each: each.added_seconds(workload, cluster))
+    passed_over = "; ".join(dict.fromkeys(f"{each}: {share(each)}" for each in (gentler[0], nearest)))
+    return text + f".\n  Gentler settings would add more ({passed_over})."
+
+
+class _Look(NamedTuple):
+    seconds: float
+    steps: float
+    transfer: float
+
+
+class Watch:
+    """Tells one worker when the link should be measured again. Its clock is the time spent in steps."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self._due = CONFIRM_SECONDS
+        self._usual_transfer = self._latest_transfer = 0.0
+        self._look = self._now()
+
+    def note_measurement(self, seconds: float, is_unsure: bool, expected_transfer: float, has_changed: bool) -> None:
+        pause = CONFIRM_SECONDS if is_unsure else max(RECHECK_SECONDS, seconds / _MOST_SHARE_FOR_MEASURING)
+        self._look = self._now()
+        self._due = self._look.seconds + pause
+        # A slowdown that the measurement did not bear out must not ask for one again and again.
+        self._usual_transfer = expected_transfer if has_changed else max(expected_transfer, self._latest_transfer)
+
+    def is_due(self) -> bool:
+        now, earlier = self._now(), self._look
+        if now.seconds - earlier.seconds >= CONFIRM_SECONDS and now.steps > earlier.steps:
+            self._look, self._latest_transfer = now, (now.transfer - earlier.transfer) / (now.steps - earlier.steps)
+            if self._latest_transfer > self._usual_transfer + _SLOWDOWN_SHARE * self._meter.recent_step.work:
+                self._due = now.seconds
+        return now.seconds >= self._due
+
+    def _now(self) -> _Look:
+        return _Look(self._meter.totals.seconds, self._meter.totals.steps, self._meter.transfer_seconds)

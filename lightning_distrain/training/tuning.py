@@ -1,0 +1,126 @@
+"""``auto_tune``: the workers measure together between two steps, and all take up worker 0's choice."""
+
+import time
+from dataclasses import replace
+from itertools import pairwise
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+from lightning_distrain.config import compressor_for, leaves_compression, leaves_frequency
+from lightning_distrain.log import log
+from lightning_distrain.telemetry import overrides, tuner
+from lightning_distrain.telemetry.card import Totals
+from lightning_distrain.telemetry.costs import gentlest
+from lightning_distrain.telemetry.probe import measure_link
+
+if TYPE_CHECKING:
+    from lightning_distrain.training.replica import Replica
+
+TUNE = "tune"
+_LABEL = "auto_tune's choice"
+_LATEST_STEPS = 9
+
+
+class Tuning:
+    """The wish to measure travels as a request in the exchange, so no step votes on it."""
+
+    def __init__(self, replica: "Replica") -> None:
+        self.choice: dict[str, Any] | None = None
+        """Values for the fields that the user has left unset."""
+        self._replica, self._meter = replica, replica.observer.meter
+        self._watch = tuner.Watch(self._meter)
+        self._members = replica.courier.job.members
+        self._was_unsure = False
+
+    def after_step(self) -> None:
+        replica, reducer = self._replica, self._replica.reducer
+        if TUNE in reducer.agreed:
+            with replica.observer.outside_steps():
+                self._meet()
+            reducer.agreed.discard(TUNE)
+            reducer.requests.discard(TUNE)
+        elif replica.courier.rank == 0 and self._meter.totals.steps >= tuner.FIRST_STEPS:
+            has_regrouped = replica.courier.job.members != self._members
+            if self.choice is None or has_regrouped or self._watch.is_due():
+                reducer.requests.add(TUNE)
+
+    def restore(self, choice: dict[str, Any] | None) -> None:
+        """From a checkpoint, or from another worker. What the user has set since then comes first."""
+        if choice is None:
+            return
+        config = self._replica.config
+        unset = overrides.COMPRESSION * leaves_compression(config) + overrides.FREQUENCY * leaves_frequency(config)
+        self._put_in_force({name: value for name, value in choice.items() if name in unset}, is_loaded=True)
+
+    def _meet(self) -> None:
+        replica, courier = self._replica, self._replica.courier
+        if replica.local is not None:
+            replica.local.settle()  # Or the measurement would share the link with a fragment.
+        self._meter.catch_up()
+        situation, started = replica.observer.situation(), time.monotonic()
+
+        def measure() -> Any:
+            cluster = measure_link(courier, sum(each.nbytes for lane in replica.lanes for each in lane.active.values()))
+            return cluster, courier.share(_LABEL, [self._typical_step(), situation.may_step_alone])
+
+        cluster, answers = courier.transact(measure)
+        seconds, steps = time.monotonic() - started, [Totals(*step) for step, _ in answers]
+        situation = replace(situation, may_step_alone=all(may for _, may in answers))
+        mean = Totals(*(sum(column) / len(steps) for column in zip(*steps, strict=True)))
+        workload = situation.workload(max(steps, key=lambda step: step.work))
+
+        def decide() -> dict[str, Any]:
+            present = situation.setting(mean, cluster.workers, cluster.hosts)
+            free = leaves_compression(replica.config), leaves_frequency(replica.config)
+            choices = situation.choices(present, *free)
+            if cluster.workers == 1:
+                wanted = choices[0]
+            elif self.choice is None:
+                wanted = gentlest(choices, workload, cluster)
+            else:
+                wanted = tuner.reconsider(present, choices, workload, cluster)
+            differs = str(wanted) != str(present)
+            changes = self.choice is None or (differs and self._was_unsure)
+            chosen = wanted if changes else present
+            choice = overrides.compression_of(chosen.codec) if free[0] else {}
+            choice |= overrides.frequency_of(chosen, replica.config) if free[1] else {}
+            pins = overrides.as_overrides(replica.config, overrides.settings_for(chosen, replica.config))
+            why = tuner.explain(chosen, choices, workload, cluster) + f"\n  To pin it: {overrides.for_a_shell(pins)}"
+            return {
+                "choice": choice if changes else None,
+                "why": why if changes else "",
+                "is_unsure": differs and not changes,
+                "transfer": chosen.exposed_seconds(workload, cluster),
+            }
+
+        # The others may not have timed the codecs, which takes a moment that they would only spend waiting.
+        decision = courier.transact(lambda: courier.share(_LABEL, None if courier.rank else decide())[0])
+        has_changed, is_first = decision["choice"] is not None, self.choice is None
+        if has_changed:
+            self._put_in_force(decision["choice"], is_loaded=False)
+            if courier.rank == 0:
+                log.info(decision["why"])
+        self._was_unsure, self._members = decision["is_unsure"], courier.job.members
+        self._watch.note_measurement(seconds, self._was_unsure or is_first, decision["transfer"], has_changed)
+
+    def _typical_step(self) -> list[float]:
+        """A median passes over the steps that warm up. What comes only with an exchange needs a mean."""
+        recent = list(self._meter.recent)[-_LATEST_STEPS - 1 :]
+        steps = [later.since(earlier) for earlier, later in pairwise(recent)] or [Totals()]
+        typical, mean = Totals(*map(median, zip(*steps, strict=True))), self._meter.recent_step
+        return list(typical._replace(payload_bytes=mean.payload_bytes, encoding=mean.encoding))
+
+    def _put_in_force(self, choice: dict[str, Any], is_loaded: bool) -> None:
+        replica, self.choice = self._replica, choice
+        earlier, config = replica.in_force, replace(replica.config, auto_tune=False, **choice)
+        replica.in_force = config
+        for update in replica.updates.values():
+            update.tuned = choice
+        if repr(compressor := compressor_for(config)) != repr(compressor_for(earlier)):
+            syncs = [update.lane.sync for update in replica.updates.values()]
+            for sync in syncs + [route.sync for route in (replica.local.routes.values() if replica.local else ())]:
+                sync.use(compressor)
+        if replica.local is not None:
+            replica.local.reconfigure(config, is_loaded)
+        if config != earlier and replica.observer.profile is not None:
+            replica.observer.profile.start_afresh()
