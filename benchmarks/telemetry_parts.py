@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
+from functools import partial
 from statistics import harmonic_mean, median
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, Subset
 
 from benchmarks.hosts import INTERFACE, bytes_sent
-from benchmarks.methods import Job, Loop, evaluate, loss_of
+from benchmarks.methods import Job, Loop, Meter, evaluate, loss_of
 from lightning_distrain import DistributedTrainer, ParallelExecutor, ProfilingReport
 from lightning_distrain.comm import stopwatch
 from lightning_distrain.training import lane, observer
@@ -124,11 +125,9 @@ def _instruments_replaced(make: Callable[[Callable[..., Any]], Callable[..., Any
         yield
 
 
-def measure_cost(job: Job, rounds: int) -> dict[str, Any]:
-    """The time inside the instruments, by a timer around each; and turns with and without them."""
-    loops = {name: Loop("distrain_compressed", job, 0, 100 * rounds) for name in ("metrics", "profiling")}
-    loops["profiling"].model.enable_profiling()
-    spent, depth, steps = 0.0, 0, 10
+def seconds_inside(train: Callable[[], object], get_metrics: Callable[[], Any]) -> float:
+    """That the instruments take in 50 steps, by a timer around each. Trainer reads the metrics once in that time."""
+    spent, depth = 0.0, 0
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
@@ -142,14 +141,23 @@ def measure_cost(job: Job, rounds: int) -> dict[str, Any]:
 
         return call
 
+    with _instruments_replaced(timed):
+        train()
+        timed(lambda: get_metrics().as_dict())()
+    return spent
+
+
+def measure_cost(job: Job, rounds: int) -> dict[str, Any]:
+    """The time inside the instruments; and turns with and without them."""
+    loops = {name: Loop("distrain_compressed", job, 0, 100 * rounds) for name in ("metrics", "profiling")}
+    loops["profiling"].model.enable_profiling()
     results: dict[str, Any] = {}
+    steps = 10
     for name, loop in loops.items():
         loop.train(steps)
-        spent = 0.0
-        with _instruments_replaced(timed):
-            seconds = loop.measure(5 * steps)[0]
-            timed(lambda loop=loop: loop.model.get_metrics().as_dict())()  # As often as Trainer logs.
-        results[name] = {"step": seconds, "inside": spent / (5 * steps), "ratios": []}
+        meter = Meter()
+        inside = seconds_inside(partial(loop.train, 50), loop.model.get_metrics)
+        results[name] = {"step": meter.read(50)[0], "inside": inside / 50, "ratios": []}
     gc.collect()
     gc.freeze()
     for index in range(rounds):

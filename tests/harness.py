@@ -1,5 +1,7 @@
 """Runs a function on real worker processes, or a script in a fresh interpreter, under a deadline."""
 
+import atexit
+import json
 import multiprocessing
 import os
 import secrets
@@ -14,6 +16,7 @@ import uuid
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -154,15 +157,50 @@ def messages(size, function, *args, **kwargs):
     return [result.message for result in results]
 
 
-class Program:
-    """A command whose descendants can all be found, by a mark in their environment."""
+@cache
+def _warm_python():
+    command = [sys.executable, str(ROOT / "tests" / "warm_python.py")]
+    server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    atexit.register(server.stdin.close)
+    return server
 
-    def __init__(self, *command, cwd, variables=None):
+
+class _WarmProcess:
+    """In the terms of ``subprocess.Popen``."""
+
+    def __init__(self, order):
+        self._status, self.returncode = Path(order["status"]), None
+        print(json.dumps(order), file=_warm_python().stdin, flush=True)
+        self.pid = int(_warm_python().stdout.readline())
+
+    def poll(self):
+        self.returncode = int(self._status.read_text()) if self._status.exists() else None
+        return self.returncode
+
+    def wait(self):
+        while self.poll() is None:
+            time.sleep(0.01)
+
+
+class Program:
+    """A command whose descendants can all be found, by their session or a mark in their environment.
+
+    With ``warm``, it is a Python script, and it and so many of its workers do not have to import Lightning.
+    """
+
+    def __init__(self, *command, cwd, variables=None, warm=None):
         self._mark = uuid.uuid4().hex
         self._log = Path(cwd) / f"{self._mark}.log"
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT / "tests"), "TEST_MARK": self._mark}
         environment |= {name: str(value) for name, value in (variables or {}).items()}
+        if warm is not None:
+            self._log.touch()
+            order = {"arguments": list(map(str, command[1:])), "cwd": str(cwd), "variables": environment}
+            self.process = _WarmProcess(
+                order | {"log": str(self._log), "status": f"{self._log}.status", "blanks": warm}
+            )
+            return
         with open(self._log, "wb") as log:
             self.process = subprocess.Popen(
                 list(map(str, command)),
@@ -181,7 +219,8 @@ class Program:
 
     def __exit__(self, *_):
         for process in self.processes():
-            process.kill()
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
         self.process.wait()
 
     @property
@@ -189,9 +228,13 @@ class Program:
         return self._log.read_text(errors="replace")
 
     def processes(self):
-        found = psutil.process_iter(["environ", "status"])
-        marked = (each for each in found if (each.info["environ"] or {}).get("TEST_MARK") == self._mark)
-        return [each for each in marked if each.info["status"] != psutil.STATUS_ZOMBIE]
+        alive = (each for each in psutil.process_iter(["environ", "status"]) if each.info["status"] != "zombie")
+        return [each for each in alive if self._is_ours(each)]
+
+    def _is_ours(self, process):
+        with suppress(ProcessLookupError):
+            is_marked = (process.info["environ"] or {}).get("TEST_MARK") == self._mark
+            return is_marked or os.getsid(process.pid) == self.process.pid
 
     def wait_for(self, condition, seconds=DEADLINE):
         deadline = time.monotonic() + seconds
@@ -206,8 +249,8 @@ class Program:
         return self.process.returncode
 
 
-def run_program(*command, cwd, variables=None, succeeds=True, seconds=DEADLINE):
-    with Program(*command, cwd=cwd, variables=variables) as program:
+def run_program(*command, cwd, variables=None, succeeds=True, seconds=DEADLINE, warm=None):
+    with Program(*command, cwd=cwd, variables=variables, warm=warm) as program:
         status = program.finish(seconds)
         assert (status == 0) == succeeds, f"exit status {status}:\n{program.output}"
         return program.output

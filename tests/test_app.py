@@ -20,6 +20,7 @@ from lightning_distrain.app import train
 from lightning_distrain.app.text import TextData
 from lightning_distrain.app.vision import FashionMNISTData
 
+COMMAND = Path(sys.executable).parent / "distrain-train"
 SMALL = ["model.layers=1", "model.width=64", "trainer.enable_progress_bar=false"]
 TEXT = "def grüße():\n    return 1\n" * 40
 
@@ -29,7 +30,7 @@ def figure(output, name):
 
 
 def test_the_main_job_cut_short(tmp_path):
-    output = run_program("distrain-train", "trainer.max_steps=40", cwd=tmp_path)
+    output = run_program(sys.executable, COMMAND, "trainer.max_steps=40", cwd=tmp_path, warm=1)
     assert "2 on 1 host" in output
     assert "40/" in output, "the progress bar"
     assert float(figure(output, "val_loss")) < 3.5
@@ -38,7 +39,17 @@ def test_the_main_job_cut_short(tmp_path):
     assert Path(figure(output, "checkpoint")) == folder / "checkpoints" / "final.ckpt"
     checkpoint = torch.load(figure(output, "checkpoint"), weights_only=True)
     assert [bool(each["residuals"]) for each in checkpoint["optimizer_states"][0]["distrain"]["workers"]] == [True] * 2
-    assert [row["step"] for row in csv.DictReader((folder / "metrics.csv").read_text().splitlines())][:2] == ["9", "19"]
+    rows = list(csv.DictReader((folder / "metrics.csv").read_text().splitlines()))
+    for column in ("train_loss", "distrain/steps"):
+        assert [row["step"] for row in rows if row[column]][:2] == ["9", "19"]
+
+
+def test_auto_tune_is_left_the_compression_and_the_profile_is_saved(tmp_path):
+    tuned = ["distributed.auto_tune=true", f"distributed.telemetry.profile_folder={tmp_path}", "data.num_workers=1"]
+    status, output = run_workers(2, in_process, *tuned, "trainer.max_steps=12", *SMALL)[0]
+    assert (status, "chooses compression and sync_frequency" in output) == (0, True), output
+    assert "To pin it: distributed.auto_tune=false distributed.gradient_compression=" in output
+    assert f"The profile is {tmp_path / 'profile.html'}" in output
 
 
 @pytest.mark.parametrize(
@@ -72,7 +83,7 @@ def test_the_outputs_stay_in_the_jobs_folder_when_worker_0_is_lost(tmp_path):
 
 def test_a_sweep_over_the_number_of_workers(tmp_path):
     arguments = ["-m", "distributed.num_workers=1,2", "trainer.max_steps=3", 'hydra.sweep.dir="a sweep, ü"', *SMALL]
-    output = run_program("distrain-train", *arguments, cwd=tmp_path)
+    output = run_program(sys.executable, COMMAND, *arguments, cwd=tmp_path, warm=1)
     assert re.findall(r"workers +(\d) on", output) == ["1", "2"]
     assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["a sweep, ü"]
     for number, workers in enumerate([1, 2]):

@@ -168,14 +168,17 @@ def test_a_users_hydra_app_can_set_every_field():
     }
     groups = {"compression_schedule": {"ramp": 9}, "local_steps": {"outer_lr": 0.7}, "timeouts": {"collective": 5}}
     groups["recovery"] = {"max_restarts": 7, "resume_folder": "saved"}
-    assert {*overrides, *groups} == set(FIELDS)
+    groups["telemetry"] = {"log_every": 3}
+    assert {*overrides, *groups, "auto_tune"} == set(FIELDS)
     arguments = [f"distributed.{name}={value}" for name, value in overrides.items()]
     arguments += ["distributed.compression_schedule.ramp=9", "distributed.timeouts.collective=5"]
-    arguments += ["distributed.local_steps.outer_lr=7e-1"]
+    arguments += ["distributed.local_steps.outer_lr=7e-1", "distributed.telemetry.log_every=3"]
     arguments += ["distributed.recovery.max_restarts=7", "distributed.recovery.resume_folder=saved"]
     with initialize(version_base="1.3"):
         defaults = compose(overrides=["+distributed=distrain"])
         cfg = compose(overrides=["+distributed=distrain", *arguments])
+        tuned = compose(overrides=["+distributed=distrain", "distributed.auto_tune=Yes"])
+    assert DistributedConfig(**tuned.distributed).auto_tune is True
     assert DistributedConfig(**defaults.distributed) == DistributedConfig()
     assert DistrainStrategy(cfg.distributed).config == DistributedConfig(**overrides, **groups)
 

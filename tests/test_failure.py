@@ -18,7 +18,9 @@ PROMPTLY = 30
 
 
 def start(folder, front_end, *options, workers=2, **settings):
-    return Program(sys.executable, *job(front_end, *options, num_workers=workers, **settings), cwd=folder)
+    return Program(
+        sys.executable, *job(front_end, *options, num_workers=workers, **settings), cwd=folder, warm=workers - 1
+    )
 
 
 def pid_of(program, folder, rank):
@@ -69,7 +71,7 @@ def test_a_signal_ends_every_worker(tmp_path, front_end, victim, number):
 
 
 def test_a_frozen_worker_meets_the_deadline_and_is_ended(tmp_path):
-    with start(tmp_path, "trainer", "epochs=10000", "pause=0.01", timeouts={"collective": 8}) as program:
+    with start(tmp_path, "trainer", "epochs=10000", "pause=0.01", timeouts={"collective": 4}) as program:
         os.kill(pid_of(program, tmp_path, 1), signal.SIGSTOP)
         assert program.finish(PROMPTLY) == 1
     assert "worker 0 is in the gradient exchange; worker 1 is in no collective" in program.output
@@ -77,7 +79,7 @@ def test_a_frozen_worker_meets_the_deadline_and_is_ended(tmp_path):
 
 def test_a_worker_that_fails_after_training_fails_the_job(tmp_path):
     command = [sys.executable, *job("trainer", "fails_afterwards=1", num_workers=2)]
-    assert "Worker 1 exited with status 3" in run_program(*command, cwd=tmp_path, succeeds=False)
+    assert "Worker 1 exited with status 3" in run_program(*command, cwd=tmp_path, succeeds=False, warm=1)
 
 
 def resume_to_the_end(path):

@@ -32,9 +32,10 @@ def assert_trained(folder, workers):
     toy.assert_match(results, toy.one_process(toy.combined(toy.data(), 2 * workers)))
 
 
-@pytest.mark.parametrize(("front_end", "workers"), [("trainer", 3), ("plain", 2)])
-def test_a_script_starts_its_own_workers_and_listens_on_loopback_only(tmp_path, front_end, workers):
-    with Program(sys.executable, *job(front_end, "pause=0.2", num_workers=workers), cwd=tmp_path) as program:
+@pytest.mark.parametrize(("front_end", "workers", "warm"), [("trainer", 3, 2), ("plain", 2, None)])
+def test_a_script_starts_its_own_workers_and_listens_on_loopback_only(tmp_path, front_end, workers, warm):
+    command = sys.executable, *job(front_end, "pause=0.2", num_workers=workers)
+    with Program(*command, cwd=tmp_path, warm=warm) as program:
         program.wait_for((tmp_path / "pid0").exists)
         sockets = [each for process in program.processes() for each in process.net_connections()]
         assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
@@ -114,14 +115,14 @@ def test_a_notebook(tmp_path):
 
 @pytest.mark.parametrize("order", ["before", "after"])
 def test_pytorch_lightning(tmp_path, order):
-    output = run_program(sys.executable, SCRIPTS / "standalone.py", order, cwd=tmp_path)
+    output = run_program(sys.executable, SCRIPTS / "standalone.py", order, cwd=tmp_path, warm=1)
     assert "worker 0 is done" in output
     assert "worker 1 is done" in output
 
 
 def test_a_sweep_of_a_users_hydra_app_gives_each_job_its_workers_and_one_folder(tmp_path):
     overrides = ["+distributed=distrain", "distributed.num_workers=2,1,3", "hydra.job.chdir=true"]
-    run_program(sys.executable, SCRIPTS / "own_app.py", "-m", *overrides, cwd=tmp_path)
+    run_program(sys.executable, SCRIPTS / "own_app.py", "-m", *overrides, cwd=tmp_path, warm=3)
     (sweep,) = tmp_path.glob("multirun/*/*")
     assert not (tmp_path / "outputs").exists()
     for number, workers in enumerate([2, 1, 3]):
@@ -132,20 +133,20 @@ def test_a_busy_port_is_refused_before_any_worker_starts(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         command = [sys.executable, *job("trainer", num_workers=2)]
-        output = run_program(*command, cwd=tmp_path, variables={"MASTER_PORT": port}, succeeds=False)
+        output = run_program(*command, cwd=tmp_path, variables={"MASTER_PORT": port}, succeeds=False, warm=0)
     assert output.count(f"Port {port} is in use") == 1
 
 
-@pytest.mark.parametrize("name", ["trainer_script", "fabric_script", "plain_loop", "own_compressor"])
+@pytest.mark.parametrize("name", ["trainer_script", "fabric_script", "plain_loop", "profiled_loop", "own_compressor"])
 def test_an_example_learns(tmp_path, name):
-    output = run_program(sys.executable, ROOT / "examples" / f"{name}.py", cwd=tmp_path)
+    output = run_program(sys.executable, ROOT / "examples" / f"{name}.py", cwd=tmp_path, warm=3)
     assert float(output.rpartition("accuracy ")[2][:5]) > 0.9
 
 
 @needs_hosts
 def test_the_benchmark_runs_and_counts_bytes_on_the_interface(tmp_path):
     options = ["--jobs=text", "--links=1gbit", "--rounds=1", "--round-steps=2", "--seeds=1", "--quality-steps=3"]
-    methods = ["no_communication", "ddp", "powersgd", "distrain", "distrain_compressed"]
+    methods = ["no_communication", "ddp", "distrain", "distrain_compressed"]
     options += ["--parts", "speed", "quality", "--methods", *methods, "--plot=quality.png"]
     command = [sys.executable, "-m", "benchmarks", *options, "--json=result.json"]
     output = run_program(*command, cwd=tmp_path, variables={"PYTHONPATH": ROOT}, seconds=200)

@@ -24,7 +24,8 @@ def script(front_end, deaths=None, pace=0, epochs=3, **settings):
 
 
 def test_the_exit_status_is_the_jobs_though_worker_0_was_killed_and_replaced(tmp_path):
-    with Program(sys.executable, *script("trainer", {0: ("forward", 3)}, 1.5, num_workers=2), cwd=tmp_path) as program:
+    command = script("trainer", {0: ("forward", 3)}, 1.5, num_workers=2)
+    with Program(sys.executable, *command, cwd=tmp_path, warm=0) as program:
         program.wait_for(Diary(tmp_path).entries)
         sockets = [each for process in program.processes() for each in process.net_connections()]
         assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
@@ -37,7 +38,9 @@ def test_the_exit_status_is_the_jobs_though_worker_0_was_killed_and_replaced(tmp
 def test_a_worker_that_raises_after_training_fails_the_job(tmp_path):
     (tmp_path / "fail afterwards").touch()
     command = script("fabric", num_workers=2, recovery={"max_restarts": 0})
-    assert "Worker 1 exited with status 1" in run_program(sys.executable, *command, cwd=tmp_path, succeeds=False)
+    assert "Worker 1 exited with status 1" in run_program(
+        sys.executable, *command, cwd=tmp_path, succeeds=False, warm=0
+    )
 
 
 def test_nothing_is_left_when_the_launcher_is_killed(tmp_path):
