@@ -9,10 +9,10 @@ from typing import Any
 from benchmarks import hosts
 from benchmarks.__main__ import positive
 from benchmarks.catalogue import NAMES, SETTINGS
-from benchmarks.launch import UNSHAPED, run_part
+from benchmarks.launch import ONE_HOST, UNSHAPED, run_part
 from benchmarks.report import interval_of_median, table
 
-PARTS = ["accuracy", "stages", "cost", "projection", "race", "retuning"]
+PARTS = ["accuracy", "stages", "cost", "memory", "projection", "race", "retuning"]
 _STAGES = {"slow link": "100mbit", "slow loader": UNSHAPED, "slow worker": UNSHAPED, "healthy": UNSHAPED}
 _CHECKED = [
     "distrain",
@@ -61,6 +61,8 @@ def measure(part: str, arguments: argparse.Namespace) -> Any:
             return {stage: run_part("stage", link, stage=stage, **task) for stage, link in _STAGES.items()}
         case "cost":
             return {job[0]: run_part(part, UNSHAPED, job=job, rounds=arguments.rounds) for job in (text, vision)}
+        case "memory":
+            return run_part(part, ONE_HOST, steps=1_000_000)
         case "projection":
             settings = [SETTINGS[method] for method in ("distrain", "distrain_compressed")]
             return run_part(part, UNSHAPED, job=text, settings=settings, rates=[1000, 300, 50], steps=arguments.steps)
@@ -113,6 +115,12 @@ def cost_table(results: dict[str, dict[str, dict[str, Any]]]) -> str:
     return table(["Job", "Step", "Inside the instruments", "Step time, of that without (95% interval)"], rows)
 
 
+def memory_table(sizes: list[tuple[int, int]]) -> str:
+    return table(
+        ["Steps", *(f"{steps:,}" for steps, _ in sizes)], [["MB", *(f"{size / 1e6:.1f}" for _, size in sizes)]]
+    )
+
+
 def projection_table(results: list[dict[str, Any]]) -> str:
     rows = [
         [row["setting"], f"{row['rate']} Mbit/s", _ms(row["projected"]), _beside(row["real"], row["projected"])]
@@ -163,7 +171,7 @@ def _beside(measured: float, predicted: float) -> str:
 
 def main() -> None:
     arguments, results = parse_arguments(), {}
-    tables = [accuracy_table, stages_table, cost_table, projection_table, race_table, retuning_table]
+    tables = [accuracy_table, stages_table, cost_table, memory_table, projection_table, race_table, retuning_table]
     for part in arguments.parts:
         results[part] = measure(part, arguments)
         if arguments.json is not None:

@@ -11,13 +11,14 @@ from functools import partial
 from statistics import harmonic_mean, median
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Subset
 
 from benchmarks.hosts import INTERFACE, bytes_sent
 from benchmarks.methods import Job, Loop, Meter, evaluate, loss_of
-from lightning_distrain import DistributedTrainer, ParallelExecutor, ProfilingReport
+from lightning_distrain import DistributedDataParallel, DistributedTrainer, ParallelExecutor, ProfilingReport
 from lightning_distrain.comm import stopwatch
 from lightning_distrain.training import lane, observer
 
@@ -170,6 +171,20 @@ def measure_cost(job: Job, rounds: int) -> dict[str, Any]:
     return results
 
 
+def measure_memory(steps: int) -> list[tuple[int, int]]:
+    """The resident size after each fifth of so many empty steps, which are profiled."""
+    model = DistributedDataParallel(torch.nn.Linear(1, 1))
+    model.enable_profiling()
+    observer, sizes = model._live.observer, []
+    for step in range(1, steps + 1):
+        observer.note_forward()
+        model.executor.barrier()
+        observer.note_step(is_whole=True)
+        if step % (steps // 5) == 0:
+            sizes.append((model.get_metrics().steps, psutil.Process().memory_info().rss))
+    return sizes
+
+
 def measure_race(job: Job, methods: list[str], seed: int) -> dict[str, Any]:
     """Whichever method has had the least time takes the next turn, so the machine's moods fall on all alike.
 
@@ -241,6 +256,7 @@ PARTS: dict[str, Callable[..., object]] = {
     "stage": measure_stage,
     "projection": measure_projection,
     "cost": measure_cost,
+    "memory": measure_memory,
     "race": measure_race,
     "retuning": measure_retuning,
 }

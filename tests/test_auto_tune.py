@@ -250,7 +250,7 @@ def restricted(kind):
 
 @pytest.mark.parametrize("kind", ["lbfgs", "two optimizers", "parameters left out"])
 def test_it_passes_over_what_the_job_cannot_take(kind):
-    assert run_workers(2, restricted, kind)[0] == ["uncompressed" if kind == "lbfgs" else "8 bits"]
+    assert run_workers(2, restricted, kind)[0] == ["uncompressed" if kind == "lbfgs" else "1 bit"]
 
 
 def measured():

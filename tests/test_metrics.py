@@ -2,9 +2,10 @@
 
 import copy
 import csv
+import gc
 import pickle
+import sys
 import time
-import tracemalloc
 from types import SimpleNamespace
 
 import lightning as L
@@ -269,22 +270,22 @@ def growth():
     observer, courier, sizes = model._live.observer, model._live.courier, []
     watch = courier.instruments.stopwatch
     watch.spans = type(watch.spans)(maxlen=watch.spans.maxlen // 100)
-    tracemalloc.start()
-    for _ in range(3):
-        for _ in range(1024):
+    for _ in range(2):
+        for _ in range(2048):
             observer.note_forward()
             with watch.timing(Phase.ENCODING):
                 watch.note_flight(lambda: True)
                 courier.barrier("a step")
             observer.note_step(is_whole=True)
-        sizes.append(tracemalloc.get_traced_memory()[0])
+        gc.collect()
+        sizes.append(sys.getallocatedblocks())
     return sizes, model.get_metrics().steps, len(model.get_profiling_report().trend)
 
 
 def test_memory_does_not_grow_with_the_steps():
     sizes, steps, points = run_alone(growth)
-    assert (steps, points <= 128) == (3072, True)
-    assert sizes[2] - sizes[0] < 40_000, "one float for each step would be 50 kB"
+    assert (steps, points <= 128) == (4096, True)
+    assert sizes[1] - sizes[0] < 1000, "one object for each step would be 2,048"
 
 
 def in_a_notebook():

@@ -72,19 +72,25 @@ class DenseBucket(Bucket):
 
     def start(self, inputs: Inputs) -> None:
         self._unit, self.residuals = inputs.unit, {}
-        sizes = [like.numel() for like in self.likes.values()]
-        buffer = self._new_buffer(sum(sizes))
-        parts = zip(self.likes.items(), buffer[: sum(sizes)].split(sizes), strict=True)
-        self._slots = {name: part.view(like.shape) for (name, like), part in parts}
-        share = inputs.weight / inputs.unit
-        for name, slot in self._slots.items():
-            offer = inputs.offers.get(name)
-            if offer is None:
-                slot.zero_()
-            else:
-                torch.mul(offer.tensor, offer.factor * share, out=slot)
-            # From a checkpoint of a compressed run.
-            if share and (residual := self._feedback.current(name)) is not None:
+        likes, share = list(self.likes.values()), inputs.weight / inputs.unit
+        offers = [inputs.offers.get(name) for name in self.likes]
+        buffer = self._new_buffer(length := sum(map(Tensor.numel, likes)))
+        slots = torch._utils._unflatten_dense_tensors(buffer, likes)
+        self._slots = dict(zip(self.likes, slots, strict=True))
+        factors = {offer and offer.tensor.dtype == buffer.dtype and offer.factor for offer in offers}
+        if len(factors) == 1 and (factor := factors.pop()):
+            # Two calls instead of one for each tensor, which cost more than a second pass over memory.
+            torch._foreach_copy_(slots, [offer.tensor for offer in offers if offer])
+            buffer[:length].mul_(factor * share)
+        else:
+            for slot, offer in zip(slots, offers, strict=True):
+                if offer is None:
+                    slot.zero_()
+                else:
+                    torch.mul(offer.tensor, offer.factor * share, out=slot)
+        for name, slot in self._slots.items() if share else ():
+            # From compressed steps before.
+            if (residual := self._feedback.current(name)) is not None:
                 slot.add_(residual, alpha=share)
                 self.residuals[name] = None
         self._transfer = self._sum(buffer, inputs)

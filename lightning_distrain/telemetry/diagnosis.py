@@ -1,5 +1,6 @@
 """Reads a profile: what a step consists of, and what costs the most."""
 
+import math
 from statistics import fmean, median
 
 from lightning_distrain.telemetry.advice import recommend
@@ -82,7 +83,7 @@ def _forecast(overall: Stretch, steps: dict[int, Totals], cards: dict[int, Card]
     hosts = hosts if hosts > 1 else workers
     setting, workload = situation.setting(step, workers, hosts), situation.workload(step)
     sent = setting.link_bytes(workers, hosts) / setting.period * overall.totals.steps
-    cluster = Cluster(workers, hosts, sent / overall.travel if sent and overall.travel else 1.0)
+    cluster = Cluster(workers, hosts, sent / overall.travel if sent and overall.travel else math.inf)
     lag = min(times.waiting, max(each.work for each in steps.values()) - fmean(each.work for each in steps.values()))
     beyond = times.encoding + times.transfer - setting.added_seconds(workload, cluster)
     return Forecast(
