@@ -11,6 +11,7 @@ import runpy
 import signal
 import subprocess
 import sys
+from itertools import dropwhile
 from pathlib import Path
 
 import hydra  # noqa: F401
@@ -75,7 +76,7 @@ def run(order):
     os.environ.clear()
     os.environ.update(order["variables"])
     os.chdir(order["cwd"])
-    sys.argv = order["arguments"]
+    sys.argv = list(dropwhile(lambda argument: argument.startswith("-"), order["arguments"]))
     sys.path[0] = os.path.dirname(sys.argv[0])
     sys.path.insert(1, os.path.dirname(__file__))
     runpy.run_path(sys.argv[0], run_name="__main__")
