@@ -1,6 +1,7 @@
 import compileall
 import os
 import threading
+from itertools import combinations, groupby
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,27 @@ from lightning.fabric.utilities.rank_zero import rank_zero_only
 def pytest_sessionstart():
     """Under PYTHONDONTWRITEBYTECODE, each script that a test starts would compile the package again."""
     compileall.compile_dir(Path(__file__).parent.parent / "lightning_distrain", quiet=2)
+
+
+def _pairs(item):
+    axes = [mark.args[0] for mark in item.iter_markers("parametrize")]
+    names = [axis.split(",") if isinstance(axis, str) else axis for axis in axes]
+    values = [tuple((name, id(item.callspec.params[name.strip()])) for name in axis) for axis in names]
+    return set(combinations(values, 2)) if len(values) > 2 else {item.nodeid}
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of a grid with three or more axes, only enough cases for every pair of values. TEST_GRIDS=whole runs all."""
+    if os.environ.get("TEST_GRIDS") == "whole" or any("[" in argument for argument in config.args):
+        return
+    kept = set()
+    for _, cases in groupby(items, lambda item: (item.path, item.originalname)):
+        open_pairs = {item: _pairs(item) for item in cases}
+        while open_pairs[best := max(open_pairs, key=lambda item: len(open_pairs[item]))]:
+            kept.add(best)
+            open_pairs = {item: pairs - open_pairs[best] for item, pairs in open_pairs.items()}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_runtest_setup(item):
