@@ -5,7 +5,7 @@ import random
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from statistics import harmonic_mean, median
@@ -31,8 +31,8 @@ _WARM_UP_STEPS = 4
 _SAMPLE_DELAY = 0.02
 _PARTS_OF_A_STEP = ("data", "compute", "encoding", "transfer", "waiting")
 _INSTRUMENTS = [
-    *((stopwatch._Timing, name) for name in ("__init__", "__enter__", "__exit__")),
-    *((stopwatch.Stopwatch, name) for name in ("enter", "poll", "note_flight")),
+    *((stopwatch._Timing, name) for name in ("__enter__", "__exit__")),
+    *((stopwatch.Stopwatch, name) for name in ("enter", "timing", "poll", "note_flight")),
     (observer.Observer, "note_step"),
     (lane, "total_norm"),
 ]
@@ -128,17 +128,18 @@ def _instruments_replaced(make: Callable[[Callable[..., Any]], Callable[..., Any
 
 def seconds_inside(train: Callable[[], object], get_metrics: Callable[[], Any]) -> float:
     """That the instruments take in 50 steps, by a timer around each. Trainer reads the metrics once in that time."""
-    spent, depth = 0.0, 0
+    spent, is_inside = 0.0, False
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
-            nonlocal spent, depth
-            depth, start = depth + 1, time.perf_counter()
-            try:
+            nonlocal spent, is_inside
+            if is_inside:
                 return function(*args)
-            finally:
-                depth -= 1
-                spent += (time.perf_counter() - start) * (depth == 0)
+            is_inside, start = True, time.perf_counter()
+            result = function(*args)
+            end, is_inside = time.perf_counter(), False
+            spent += end - start
+            return result
 
         return call
 
@@ -146,6 +147,11 @@ def seconds_inside(train: Callable[[], object], get_metrics: Callable[[], Any]) 
         train()
         timed(lambda: get_metrics().as_dict())()
     return spent
+
+
+def _doing_nothing(function: Callable[..., Any]) -> Callable[..., Any]:
+    result = nullcontext() if function.__name__ == "timing" else None
+    return lambda *_: result
 
 
 def measure_cost(job: Job, rounds: int) -> dict[str, Any]:
@@ -165,7 +171,7 @@ def measure_cost(job: Job, rounds: int) -> dict[str, Any]:
         name = list(loops)[index % 2]
         seconds = {}
         for is_on in random.Random(index).sample([True, False], 2):
-            with ExitStack() if is_on else _instruments_replaced(lambda _: lambda *_: None):
+            with ExitStack() if is_on else _instruments_replaced(_doing_nothing):
                 seconds[is_on] = loops[name].measure(steps)[0]
         results[name]["ratios"].append(seconds[True] / seconds[False])
     return results

@@ -231,6 +231,13 @@ class Program:
         alive = (each for each in psutil.process_iter(["environ", "status"]) if each.info["status"] != "zombie")
         return [each for each in alive if self._is_ours(each)]
 
+    def listening_addresses(self):
+        sockets = []
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                sockets += process.net_connections()
+        return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+
     def _is_ours(self, process):
         with suppress(ProcessLookupError):
             is_marked = (process.info["environ"] or {}).get("TEST_MARK") == self._mark

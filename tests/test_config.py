@@ -27,7 +27,10 @@ def test_the_public_names():
         "DistrainStrategy",
         "DistributedConfig",
         "DistributedDataParallel",
+        "DistributedTrainer",
         "ParallelExecutor",
+        "ProfilingReport",
+        "TrainingMetrics",
     ]
 
 

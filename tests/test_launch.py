@@ -8,7 +8,6 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 import toy
@@ -37,8 +36,7 @@ def test_a_script_starts_its_own_workers_and_listens_on_loopback_only(tmp_path, 
     command = sys.executable, *job(front_end, "pause=0.2", num_workers=workers)
     with Program(*command, cwd=tmp_path, warm=warm) as program:
         program.wait_for((tmp_path / "pid0").exists)
-        sockets = [each for process in program.processes() for each in process.net_connections()]
-        assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        assert program.listening_addresses() == {"127.0.0.1"}
         assert program.finish() == 0, program.output
     assert program.output.count("global batch") == 1
     assert_trained(tmp_path, workers)

@@ -149,6 +149,7 @@ def test_the_stopwatch_counts_a_transfer_behind_other_work_as_hidden(monkeypatch
         clock.spend(1, flight.clear())
     clock.spend(9)
     watch.enter(Phase.OUTSIDE)
+    watch.read()
     assert (watch.seconds[Phase.BACKWARD], watch.seconds[Phase.BLOCKED], watch.travel_seconds) == (19, 1, 4)
 
 

@@ -6,7 +6,6 @@ import signal
 import sys
 import time
 
-import psutil
 import pytest
 from harness import ROOT, Program, run_program
 from mortal import Diary
@@ -27,8 +26,7 @@ def test_the_exit_status_is_the_jobs_though_worker_0_was_killed_and_replaced(tmp
     command = script("trainer", {0: ("forward", 3)}, 1.5, num_workers=2)
     with Program(sys.executable, *command, cwd=tmp_path, warm=0) as program:
         program.wait_for(Diary(tmp_path).entries)
-        sockets = [each for process in program.processes() for each in process.net_connections()]
-        assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        assert program.listening_addresses() == {"127.0.0.1"}
         assert program.finish() == 0, program.output
     assert "Worker 0 has ended. Going on with 1 of 2 workers." in program.output
     assert "Traceback" not in program.output

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 _MOST_UNREAD = 512
 _KEPT_SPANS = 20_000
+_MAIN_THREAD = threading.main_thread().ident
 
 
 class Phase(IntEnum):
@@ -32,14 +33,15 @@ class Span(NamedTuple):
     seconds: float
 
 
-class _Mark(NamedTuple):
-    wall: float
-    steady: float
-    event: Any
+_HIDES_NOTHING = (Phase.OUTSIDE, Phase.BLOCKED)
+_UNTIMED = nullcontext()
 
 
 class Stopwatch:
-    """The loop moves it from phase to phase with ``enter``, and our own code interrupts that with ``timing``."""
+    """The loop moves it from phase to phase with ``enter``, and our own code interrupts that with ``timing``.
+
+    Between the model's operations the caches are cold, so a change of phase is only noted, and ``read`` adds them up.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.seconds = [0.0] * len(Phase)
@@ -48,15 +50,18 @@ class Stopwatch:
         self._device = device if device.type == "cuda" else None
         self._base = self._phase = Phase.OUTSIDE
         self._nested: list[Phase] = []
-        self._since: _Mark | None = None
-        self._unread: deque[tuple[Phase, _Mark, _Mark, Callable[[], None] | None]] = deque()
+        self._timings = [_Timing(self, phase) for phase in Phase]
+        self._unread: deque[tuple[Phase, float, Any, Callable[[], None] | None]] = deque()
+        """Each span's phase, and its end by the host's clock and as a GPU's event."""
+        self._read_until: tuple[float, Any] | None = None
         self._clock = 0.0
         self._flights: deque[Callable[[], bool]] = deque()
         self._polled_at = self._hidden_seconds = self._stream_seconds = 0.0
         self._stream: torch.cuda.Stream | None = None
         self._stream_flights: deque[tuple[Any, Any]] = deque(maxlen=_MOST_UNREAD)
         self._landed: Any = None
-        self._cpu_at_turn = self._loader_cpu_seconds = 0.0
+        self._cpu_at_turn: float | None = None
+        self._loader_cpu_seconds = self._loader_seconds = 0.0
 
     @property
     def travel_seconds(self) -> float:
@@ -65,16 +70,18 @@ class Stopwatch:
 
     @property
     def loader_cpu_share(self) -> float:
-        """Of the wait for batches, in which this process was computing and not blocked."""
-        return min(1.0, self._loader_cpu_seconds / (self.seconds[Phase.DATA] or 1.0))
+        """Of the wait for batches, in which this process was computing and not blocked. Only while it keeps spans."""
+        return min(1.0, self._loader_cpu_seconds / (self._loader_seconds or 1.0))
 
     def enter(self, phase: Phase) -> None:
         self._base = phase
         self._turn()
 
-    def timing(self, phase: Phase) -> "_Timing":
+    def timing(self, phase: Phase) -> AbstractContextManager[None]:
         """A context, which also labels the phase in ``torch.profiler``."""
-        return _Timing(self, phase)
+        # Our own threads work behind the step. A GPU's backward pass has a thread too, but the loop waits for it.
+        is_behind = threading.get_ident() != _MAIN_THREAD and threading.current_thread().name.startswith("distrain")
+        return _UNTIMED if is_behind else self._timings[phase]
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -88,25 +95,30 @@ class Stopwatch:
 
     def lap(self, on_read: Callable[[], None]) -> None:
         """Calls ``on_read`` when ``seconds`` has reached this moment: at once, or when the GPU has."""
-        self._close_span(on_read)
+        self.poll()
+        self._unread.append((self._phase, time.perf_counter(), self._device and self._event(), on_read))
         self.read()
 
     def read(self, wait: bool = False) -> None:
+        to_wall = time.time() - time.perf_counter()
         while self._unread:
-            phase, start, end, on_read = self._unread[0]
-            if end.event is None:
-                seconds = end.steady - start.steady
-            elif wait or end.event.query():
-                end.event.synchronize()
-                seconds = start.event.elapsed_time(end.event) / 1000
+            phase, end, event, on_read = self._unread[0]
+            start, start_event = self._read_until or (end, event)
+            if event is None:
+                seconds = end - start
+            elif wait or event.query():
+                event.synchronize()
+                seconds = start_event.elapsed_time(event) / 1000
             else:
                 return
             self._unread.popleft()
+            self._read_until = end, event
             self.seconds[phase] += seconds
             if self.keeps_spans and phase:
                 # A GPU may be behind the host, and never ahead.
-                self._clock = end.wall if end.event is None else max(self._clock + seconds, end.wall)
+                self._clock = max(end + to_wall, 0.0 if event is None else self._clock + seconds)
                 self.spans.append(Span(phase, self._clock, seconds))
+                self._loader_seconds += seconds * (phase == Phase.DATA)
             if on_read is not None:
                 self._read_stream_flights()
                 on_read()
@@ -133,27 +145,28 @@ class Stopwatch:
         while self._flights and self._flights[0]():
             self._flights.popleft()
         now = time.perf_counter()
-        if self._phase not in (Phase.OUTSIDE, Phase.BLOCKED):
+        if self._phase not in _HIDES_NOTHING:
             # One that has ended did so at some time since the last look.
             self._hidden_seconds += (now - self._polled_at) * (1.0 if self._flights else 0.5)
         self._polled_at = now
 
     def _turn(self) -> None:
-        phase = self._nested[-1] if self._nested and self._base else self._base
-        if phase != self._phase:
-            if Phase.DATA in (phase, self._phase):
-                earlier, self._cpu_at_turn = self._cpu_at_turn, time.process_time()
-                self._loader_cpu_seconds += (self._cpu_at_turn - earlier) * (self._phase == Phase.DATA)
-            self._close_span(None)
-            self._phase = phase
-            if self._device is None or len(self._unread) > _MOST_UNREAD:
-                self.read()
+        earlier, phase = self._phase, self._nested[-1] if self._nested and self._base else self._base
+        if phase is earlier:
+            return
+        if self._flights and (earlier in _HIDES_NOTHING or phase in _HIDES_NOTHING):
+            self.poll()
+        if self.keeps_spans and Phase.DATA in (earlier, phase):
+            self._note_loader_cpu(is_over=earlier is Phase.DATA)
+        self._phase = phase
+        self._unread.append((earlier, time.perf_counter(), self._device and self._event(), None))
+        if len(self._unread) > _MOST_UNREAD:
+            self.read()
 
-    def _close_span(self, on_read: Callable[[], None] | None) -> None:
-        self.poll()
-        now = _Mark(time.time(), time.perf_counter(), None if self._device is None else self._event())
-        self._unread.append((self._phase, self._since or now, now, on_read))
-        self._since = now
+    def _note_loader_cpu(self, is_over: bool) -> None:
+        if is_over and self._cpu_at_turn is not None:
+            self._loader_cpu_seconds += time.process_time() - self._cpu_at_turn
+        self._cpu_at_turn = None if is_over else time.process_time()
 
     def _event(self) -> Any:
         event = torch.Event(self._device, enable_timing=True)
@@ -169,25 +182,20 @@ class Stopwatch:
 
 
 class _Timing:
-    __slots__ = ("_label", "_phase", "_watch")
-
     def __init__(self, watch: Stopwatch, phase: Phase) -> None:
-        # Our own threads work behind the step. A GPU's backward pass has a thread too, but the loop waits for it.
-        self._watch = None if threading.current_thread().name.startswith("distrain") else watch
-        self._phase = phase
-        self._label: Any = None
+        self._watch, self._phase = watch, phase
+        self._labels: list[Any] = []
 
     def __enter__(self) -> None:
-        if (watch := self._watch) is not None:
-            watch._nested.append(self._phase)
-            watch._turn()
-            if torch.autograd._profiler_enabled():
-                self._label = torch.profiler.record_function(f"distrain::{self._phase.name.lower()}")
-                self._label.__enter__()
+        self._watch._nested.append(self._phase)
+        self._watch._turn()
+        self._labels.append(self._label() if torch.autograd._profiler_enabled() else None)
 
     def __exit__(self, *_: object) -> None:
-        if (watch := self._watch) is not None:
-            if self._label is not None:
-                self._label.__exit__(None, None, None)
-            watch._nested.pop()
-            watch._turn()
+        if (label := self._labels.pop()) is not None:
+            label.__exit__(None, None, None)
+        self._watch._nested.pop()
+        self._watch._turn()
+
+    def _label(self) -> Any:
+        return torch.profiler.record_function(f"distrain::{self._phase.name.lower()}").__enter__()

@@ -47,6 +47,7 @@ class Totals(NamedTuple):
 
 
 _HEAD = struct.Struct(f"<QI?32sd{len(Totals._fields)}d")
+_PROFILING_AT = struct.calcsize("<QI")
 _END = struct.Struct("<d")
 _MOST_SPANS = (CARD_BYTES - _HEAD.size - _END.size) // 4
 _SPANS = struct.Struct(f"<{_MOST_SPANS}I")
@@ -70,6 +71,10 @@ class Card(NamedTuple):
         host = self.host.encode(errors="replace")
         head = _HEAD.pack(self.token, self.node_rank, self.is_profiling, host, self.memory_bytes, *self.totals)
         return (head + self.timeline).ljust(CARD_BYTES, b"\0")
+
+    @staticmethod
+    def says_profiling(data: bytes) -> bool:
+        return bool(data[_PROFILING_AT])
 
     @classmethod
     def unpack(cls, data: bytes) -> "Card":

@@ -66,6 +66,10 @@ class Setting:
 
     def link_bytes(self, workers: int, hosts: int) -> float:
         """What one host sends in one exchange."""
+        return self.copies(workers, hosts) * self.codec.payload_bytes
+
+    def copies(self, workers: int, hosts: int) -> float:
+        """The same, in payloads."""
         senders = hosts if self.is_hierarchical else workers
         per_host = senders / hosts
         copies = {
@@ -73,7 +77,7 @@ class Setting:
             "shards": 2 * per_host * (senders - per_host) / senders,
             "gather": per_host * (senders - per_host),
         }
-        return copies[self.codec.pattern] * self.codec.payload_bytes
+        return copies[self.codec.pattern]
 
     def encoding_seconds(self, workload: Workload, cluster: Cluster) -> float:
         """For each step."""
@@ -114,8 +118,8 @@ def ladder(base: Setting, codecs: list[Codec], for_local_steps: Codec | None) ->
     return settings
 
 
-def gentlest(settings: Iterable[Setting], workload: Workload, cluster: Cluster, margin: float = 1.0) -> Setting:
+def gentlest(settings: Iterable[Setting], workload: Workload, cluster: Cluster) -> Setting:
     """The first that hides communication, or else the first that comes as close to the fastest."""
     costs = [(setting.added_seconds(workload, cluster), setting) for setting in settings]
-    limit, least = margin * allowance(workload), min(seconds for seconds, _ in costs)
+    limit, least = allowance(workload), min(seconds for seconds, _ in costs)
     return next(setting for seconds, setting in costs if seconds <= (limit if least <= limit else least + limit))

@@ -12,7 +12,7 @@ from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.telemetry.card import Card, Totals, pack_timeline
 from lightning_distrain.telemetry.resources import Stalls, memory_in_use
 
-SAMPLING_STEPS = 10
+SAMPLING_STEPS = 25
 """Memory and norms are read once in so many steps."""
 _RECENT_STEPS = 20
 
@@ -55,6 +55,7 @@ class Meter:
         self._stalls = Stalls(courier.device)
         self._origin = self._reading(0, 0, 0)
         self._steps = 0
+        self._unread_cards: list[dict[int, bytes]] = []
         self._last_received: dict[int, bytes] = {}
         self._round_start: dict[int, Card] = {}
         self._publish()
@@ -79,7 +80,10 @@ class Meter:
         """Both count from the start."""
         self._steps += 1
         self._stopwatch.lap(partial(self._take_step, self._steps, samples, payload_bytes))
-        self.read_cards()
+        self._unread_cards.append(dict(self._instruments.cards.received))
+        # Many at once cost little more than one, whose code has left the caches.
+        if self._stopwatch.keeps_spans or len(self._unread_cards) >= SAMPLING_STEPS:
+            self.read_cards()
 
     def catch_up(self) -> None:
         """Waits for this worker's GPU, but for no other worker."""
@@ -87,7 +91,11 @@ class Meter:
         self.read_cards()
 
     def read_cards(self) -> None:
-        received = dict(self._instruments.cards.received)
+        unread, self._unread_cards = self._unread_cards, []
+        for received in (*unread, dict(self._instruments.cards.received)):
+            self._take_cards(received)
+
+    def _take_cards(self, received: dict[int, bytes]) -> None:
         if received == self._last_received:
             return
         self._last_received = received
@@ -115,7 +123,7 @@ class Meter:
         totals = self._reading(steps, samples, payload_bytes).since(self._origin)
         if self._stopwatch.keeps_spans:
             self._stalls.note_step(totals.compute - self.totals.compute)
-        self.totals = totals._replace(stalled=self._stalls.seconds)
+        self.totals = totals._replace(stalled=self._stalls.seconds) if self._stalls.seconds else totals
         self.recent.append(self.totals)
         if steps == 1 or steps % SAMPLING_STEPS == 0:
             self._memory = memory_in_use(self._courier.device)
@@ -127,9 +135,9 @@ class Meter:
         return Totals(steps, samples, data, compute + backward, encoding, blocked, backward, 0, travel, payload_bytes)
 
     def _publish(self) -> None:
-        card, watch = self.own_card, self._stopwatch
+        card, watch, cards = self.own_card, self._stopwatch, self._instruments.cards
         # One worker that profiles is enough for all to tell it more.
-        watch.keeps_spans = card.is_profiling or any(each.is_profiling for each in self.cards.values())
+        watch.keeps_spans = card.is_profiling or any(map(Card.says_profiling, cards.received.values()))
         if watch.keeps_spans:
             card = card._replace(timeline=pack_timeline(watch.spans, self.recent_step.seconds))
-        self._instruments.cards.own = card.pack()
+        cards.own = card.pack()

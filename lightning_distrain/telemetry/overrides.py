@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, is_dataclass
 from typing import Any
 
-from lightning_distrain.config import DistributedConfig
+from lightning_distrain.config import DistributedConfig, compressor_for
 from lightning_distrain.local_settings import LocalSteps
 from lightning_distrain.telemetry.codecs import DEFAULT
 from lightning_distrain.telemetry.costs import Codec, Setting
@@ -41,7 +41,8 @@ def settings_for(setting: Setting, config: DistributedConfig) -> dict[str, Any]:
         settings["sync_strategy"] = "hierarchical"
     if setting.codec.compressor is None:
         settings["compression_schedule"] = {}
-    if not setting.codec.is_the_users:
+    is_off_anyway = setting.codec.compressor is None and compressor_for(config) is None
+    if not setting.codec.is_the_users and not is_off_anyway:
         settings |= compression_of(setting.codec)
     if setting.period > 1 or config.sync_frequency is not None:
         settings |= frequency_of(setting, config)

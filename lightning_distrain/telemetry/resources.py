@@ -1,9 +1,12 @@
 """A worker's memory, and the signs that it is short of it."""
 
-import resource
+import sys
 
 import psutil
 import torch
+
+if sys.platform != "win32":
+    import resource
 
 
 def memory_in_use(device: torch.device) -> int:
@@ -14,7 +17,7 @@ def memory_in_use(device: torch.device) -> int:
 def count_stalls(device: torch.device) -> int:
     """How often so far a page had to come from the disk, or the GPU's allocator had to empty its cache."""
     retries = torch.cuda.memory_stats_as_nested_dict(device)["num_alloc_retries"] if device.type == "cuda" else 0
-    return int(retries) + resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+    return int(retries) + (0 if sys.platform == "win32" else resource.getrusage(resource.RUSAGE_SELF).ru_majflt)
 
 
 class Stalls:

@@ -37,7 +37,7 @@ class Situation:
         config, compressor = self.in_force, compressor_for(self.in_force)
         unit = setting_of(config, self.codecs.in_force(compressor, 1.0, 0.0))
         senders = hosts if unit.is_hierarchical else workers
-        copies = unit.link_bytes(senders, senders) / unit.codec.payload_bytes * senders / workers if senders > 1 else 0
+        copies = unit.copies(senders, senders) * senders / workers
         payload = step.payload_bytes * unit.period / copies if copies else self.codecs.dense.payload_bytes
         codec = self.codecs.in_force(compressor, max(1.0, payload), step.encoding * unit.period)
         is_the_users = compressor is not None and compressor_for(self.config) is not None

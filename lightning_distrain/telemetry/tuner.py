@@ -68,12 +68,14 @@ class Watch:
         self._usual_transfer = expected_transfer if has_changed else max(expected_transfer, self._latest_transfer)
 
     def is_due(self) -> bool:
-        now, earlier = self._now(), self._look
-        if now.seconds - earlier.seconds >= CONFIRM_SECONDS and now.steps > earlier.steps:
+        totals, earlier = self._meter.totals, self._look
+        if totals.seconds - earlier.seconds >= CONFIRM_SECONDS and totals.steps > earlier.steps:
+            now = self._now()
             self._look, self._latest_transfer = now, (now.transfer - earlier.transfer) / (now.steps - earlier.steps)
             if self._latest_transfer > self._usual_transfer + _SLOWDOWN_SHARE * self._meter.recent_step.work:
                 self._due = now.seconds
-        return now.seconds >= self._due
+        return totals.seconds >= self._due
 
     def _now(self) -> _Look:
+        self._meter.read_cards()
         return _Look(self._meter.totals.seconds, self._meter.totals.steps, self._meter.transfer_seconds)

@@ -17,14 +17,12 @@ from lightning_distrain.cluster.elastic.job import ElasticJob
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.config import DistributedConfig, compressor_for
-from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
-from lightning_distrain.patching import replace_method
 from lightning_distrain.sync.all_reduce import AllReduce
 from lightning_distrain.sync.asynchronous.gate import Staleness
 from lightning_distrain.sync.asynchronous.servers import Servers
 from lightning_distrain.sync.topology import connect
-from lightning_distrain.training import consistency, state, summary
+from lightning_distrain.training import consistency, optimizer_methods, summary
 from lightning_distrain.training.buffers import Buffers
 from lightning_distrain.training.hooks import BackwardHooks, after_this_backward, inside_backward
 from lightning_distrain.training.lane import Lane, Pass
@@ -159,10 +157,7 @@ class Replica:
         self.reducer.buffers.watch(self.modules)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
-        if getattr(optimizer, "_is_distrain_optimizer", False):
-            raise ConfigurationError(
-                "This optimizer has been set up already. If it spans several modules, wrap them in one."
-            )
+        optimizer_methods.check_not_taken(optimizer)
         sync = AllReduce(self._link, compressor_for(self.in_force), self.config.compression_schedule)
         update = Update(Lane(sync, optimizer, self._micro_batches), self.config, self.courier, self._average)
         self._registry.add_lane(update.lane)
@@ -173,24 +168,7 @@ class Replica:
         update.tuned = None if self.tuning is None else self.tuning.choice
         self.updates[optimizer] = update
         update.check_optimizer()
-
-        def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
-            return self._step(update, closure, lambda: update.step(original, *args, **kwargs))
-
-        def load_state_dict(original: Callable[..., Any], saved: dict[str, Any]) -> Any:
-            if state.KEY in saved:
-                self.states.load(optimizer, saved[state.KEY])
-            return original({key: value for key, value in saved.items() if key != state.KEY})
-
-        def state_dict(original: Callable[..., Any]) -> Any:
-            return original() | {state.KEY: state.replicated_state(update)}
-
-        optimizer._is_distrain_optimizer = True  # type: ignore[attr-defined]
-        patches = self._patches[optimizer] = ExitStack()
-        patches.callback(delattr, optimizer, "_is_distrain_optimizer")
-        for method in (step, load_state_dict, state_dict):
-            patches.callback(replace_method(optimizer, method.__name__, method))
+        self._patches[optimizer] = optimizer_methods.take_over(optimizer, update, self.states, self._step)
 
     def remove_optimizer(self, optimizer: Optimizer) -> None:
         if self.local is not None:

@@ -33,7 +33,9 @@ def make_states_equal(courier: Courier, optimizer: Optimizer) -> None:
 
     data = courier.job.persist(first)
     if courier.rank:
+        groups = optimizer.param_groups  # Loading would replace them, and the loop may hold on to one.
         type(optimizer).load_state_dict(optimizer, own | {"state": wire.loads(data)})
+        optimizer.param_groups = groups
 
 
 def has_plain_state(optimizer: Optimizer) -> bool:

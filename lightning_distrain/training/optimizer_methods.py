@@ -1,0 +1,45 @@
+"""Takes over an optimizer's ``step``, ``state_dict`` and ``load_state_dict``, for as long as it is set up."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch.optim import Optimizer
+
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.patching import replace_method
+from lightning_distrain.training import state
+from lightning_distrain.training.optimizer_states import OptimizerStates
+from lightning_distrain.training.update import Update
+
+_MARK = "_is_distrain_optimizer"
+
+
+def check_not_taken(optimizer: Optimizer) -> None:
+    if getattr(optimizer, _MARK, False):
+        raise ConfigurationError(
+            "This optimizer has been set up already. If it spans several modules, wrap them in one."
+        )
+
+
+def take_over(optimizer: Optimizer, update: Update, states: OptimizerStates, run_step: Callable[..., Any]) -> ExitStack:
+    """``run_step(update, closure, step)`` goes around each step. Closing the result gives the methods back."""
+
+    def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
+        return run_step(update, closure, lambda: update.step(original, *args, **kwargs))
+
+    def load_state_dict(original: Callable[..., Any], saved: dict[str, Any]) -> Any:
+        if state.KEY in saved:
+            states.load(optimizer, saved[state.KEY])
+        return original({key: value for key, value in saved.items() if key != state.KEY})
+
+    def state_dict(original: Callable[..., Any]) -> Any:
+        return original() | {state.KEY: state.replicated_state(update)}
+
+    setattr(optimizer, _MARK, True)
+    patches = ExitStack()
+    patches.callback(delattr, optimizer, _MARK)
+    for method in (step, load_state_dict, state_dict):
+        patches.callback(replace_method(optimizer, method.__name__, method))
+    return patches
