@@ -159,6 +159,23 @@ def test_a_projection_follows_the_formula_of_a_ring(slow_link):
     assert slow_link.project(workers=1).efficiency == 1
 
 
+def bytes_in_a_step(config):
+    net = nn.Linear(1000, 1000, bias=False)
+    trainer = DistributedTrainer(net, toy.sgd(net.parameters()), config)
+    trainer.enable_profiling()
+    for _ in range(8):
+        before = trainer.get_metrics().bytes_sent
+        trainer.training_step(net(torch.randn(2, 1000)).square().mean())
+    return trainer.get_metrics().bytes_sent - before, trainer.get_profiling_report().project(4).link_bytes_per_step
+
+
+@pytest.mark.parametrize("config", [{}, {"gradient_compression": True}, {"compressor": "topk"}])
+def test_a_projection_from_two_workers_gives_the_bytes_of_four(config):
+    runs = (run_workers(count, bytes_in_a_step, config, transport="gloo", strategy="all_reduce") for count in (2, 4))
+    (_, projected), (sent, _) = (run[0] for run in runs)
+    assert projected == pytest.approx(sent, rel=0.05)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -216,6 +233,7 @@ def test_the_files(slow_link, tmp_path):
 def test_the_page_in_a_browser(slow_link, tmp_path):
     flags = ["--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking", "--disable-sync"]
     flags += ["--disable-component-update", f"--user-data-dir={tmp_path}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    flags.append("--host-resolver-rules=MAP * ~NOTFOUND")
     command = ["chromium", *flags, "--dump-dom", slow_link.save_html(tmp_path / "page.html").as_uri()]
     assert_names_are_text(Page(subprocess.run(command, capture_output=True, check=True, timeout=90).stdout.decode()))
 

@@ -78,7 +78,7 @@ def _sections(report: "ProfilingReport") -> Iterable[_Markup]:
     if report.link_gigabits is not None:
         link = f"The link carried {1000 * report.link_gigabits:,.0f} Mbit/s while in use"
         yield _tag("p", f"{link}, and {report.hidden_share:.0%} of the transfer was hidden behind other work.")
-    yield _tag("h2", verdict(report))
+    yield _tag("h2", verdict(report).removesuffix("."))
     rows = [
         [NAMES[each.kind], f"{1000 * each.seconds:,.1f}", f"{each.share:.0%}", each.detail]
         for each in report.bottlenecks
@@ -100,12 +100,12 @@ def _sections(report: "ProfilingReport") -> Iterable[_Markup]:
     rows = [
         [
             f"{each.rank} on {each.host}",
-            *(f"{1000 * seconds:,.1f}" for seconds in astuple(each.times)),
-            *(f"{each.utilisation:.0%}", f"{each.memory_bytes / 1e6:,.0f}"),
+            *(f"{1000 * seconds:,.1f} ms" for seconds in astuple(each.times)),
+            *(f"{each.utilisation:.0%}", f"{each.memory_bytes / 1e6:,.0f} MB"),
         ]
         for each in workers
     ]
-    yield _table(["Worker", *_PARTS, "utilisation", "MB"], rows)
+    yield _table(["Worker", *_PARTS, "utilisation", "memory"], rows)
     yield from (_tag("h2", "Over time"), legend, _bars([(point.step, point.times) for point in report.trend], "step"))
 
     yield _tag("h2", "Projection")
