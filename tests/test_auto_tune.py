@@ -26,6 +26,7 @@ from lightning_distrain.telemetry.codecs import DEFAULT, LADDER, Codecs
 from lightning_distrain.telemetry.costs import Cluster, Codec, Setting, Workload
 from lightning_distrain.telemetry.situation import Situation
 from lightning_distrain.training import tuning
+from lightning_distrain.training.local.periods import Periods
 
 FAST, SLOW, SLOWER, CRAWLING = 1e9, 5e4, 1e4, 1e3
 """Bytes in a second, for the toy network's 13 kB and a step of 1 s."""
@@ -38,7 +39,8 @@ def script_link(*rates):
 
     def measure(courier, _):
         rate = courier.share("the scripted link", rates.pop(0) if len(rates) > 1 else rates[0])[0]
-        return Cluster(courier.world_size, courier.world_size, rate)
+        workers = courier.world_size
+        return Cluster(workers, workers, rate) if workers > 1 else probe.measure_link(courier, 0)
 
     tuning.measure_link = measure
     Situation.workload = lambda *_: Workload(1.0, 0.0, 1.0, 0.0)
@@ -154,17 +156,45 @@ def test_no_residual_is_lost_from_setting_to_setting(hosts, strategy):
     toy.assert_match(weights, -total / workers, 1e-9)
 
 
-def adam_there_and_back():
+class NormedSGD(torch.optim.SGD):
+    """It keeps a statistic in its group."""
+
+    def step(self, closure):
+        loss, (group,) = closure(), self.param_groups
+        group["squares"] = group.get("squares", 1) + sum(float(each.grad.square().sum()) for each in group["params"])
+        torch._foreach_div_([each.grad for each in group["params"]], group["squares"])
+        super().step()
+        return loss
+
+
+def there_and_back(optimizer):
     script_link(SLOWER, FAST)
     heard = Heard()
-    weights = toy.train("trainer", TUNED, optimizer=torch.optim.Adam, epochs=4)
-    return weights, heard.names
+    return toy.train("trainer", TUNED, optimizer=optimizer, epochs=4), heard.names
 
 
-def test_the_optimizers_are_equal_again_after_local_steps():
-    weights, names = zip(*run_workers(3, adam_there_and_back), strict=True)
+@pytest.mark.parametrize("optimizer", [torch.optim.NAdam, NormedSGD])
+def test_the_optimizers_are_equal_again_after_local_steps(optimizer):
+    weights, names = zip(*run_workers(3, there_and_back, optimizer), strict=True)
     toy.assert_identical(weights)
     assert ["every" in name for name in names[0]] == [True, False]
+
+
+def overflowing_before_the_change():
+    hand_back = Periods.hand_back
+
+    def overflow_first(route):
+        route.parameters["net.0.weight"].data[0] /= 1 - toy.rank()
+        hand_back(route)
+
+    Periods.hand_back = overflow_first
+    return there_and_back(toy.sgd)[0]
+
+
+def test_one_workers_overflow_does_not_get_into_the_mean():
+    weights = run_workers(2, overflowing_before_the_change)
+    toy.assert_identical(weights)
+    assert weights[0]["0.weight"].isfinite().all()
 
 
 def resumed(folder, config, rate, stop=None, resume=False):
@@ -266,6 +296,7 @@ def test_with_the_real_probe_all_agree_and_no_random_number_is_drawn():
     names, links, untouched = zip(*run_workers(2, measured), strict=True)
     assert (names[0], untouched) == (["uncompressed"], (True, True))
     assert links[0] == links[1]
+    assert run_alone(measured)[0] == ["uncompressed"]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 import torch
 import toy
 from harness import messages, run_workers
+from lightning.fabric.plugins import MixedPrecision
 from test_data_parallel import Awkward, Lookup, decaying, plain_sgd, sparse_adam
 from test_several_optimizers import gan_in_one_process, train_gan
 from torch import nn
@@ -14,6 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from toy import assert_match, combined, data, one_process, rank
 
 from lightning_distrain import DistributedDataParallel
+
+PLAIN_MEAN = {"outer_lr": 1, "outer_momentum": 0, "inner_lr_scale": 1}
 
 
 def zero_weight():
@@ -64,6 +67,32 @@ def skip_and_clip(scaled):
 @pytest.mark.parametrize("scaled", [False, True])
 def test_a_worker_that_skipped_backward_applies_the_clipped_gradient(scaled):
     assert run_workers(2, skip_and_clip, scaled) == [pytest.approx(-3)] * 2
+
+
+def skip_a_local_step(front_end):
+    scaler, settings = torch.amp.GradScaler("cpu", init_scale=8), {"sync_frequency": 3, "local_steps": PLAIN_MEAN}
+    if front_end == "fabric":
+        fabric, net = toy.fabric(settings, plugins=[MixedPrecision("16-mixed", "cpu", scaler)]), zero_weight()
+        model, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters(), lr=1))
+    else:
+        model, optimizer = set_up(settings, scaler)
+    for step in range(3):
+        optimizer.zero_grad()
+        if (step, rank()) != (1, 1):
+            scaler.scale(slope(model, 1)).backward() if front_end == "plain" else fabric.backward(slope(model, 1))
+        if front_end == "fabric":
+            fabric.clip_gradients(model, optimizer, max_norm=10)
+            optimizer.step()
+        else:
+            scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+    return model.module.weight.item(), scaler.get_scale()
+
+
+@pytest.mark.parametrize("front_end", ["plain", "fabric"])
+def test_a_scaler_lets_a_worker_skip_a_local_step(front_end):
+    assert run_workers(2, skip_a_local_step, front_end) == [(pytest.approx(-(3 * 3 + 2 * 2) / 5), 8)] * 2
 
 
 def skip_after_a_discarded_pass(set_to_none):

@@ -103,6 +103,22 @@ def test_a_step_has_its_micro_batches_and_their_loading_and_no_evaluation(front_
         assert all(worker.memory_bytes > 1e7 for worker in metrics.workers)
 
 
+def taking_turns(turns):
+    net = toy.network()
+    model = DistributedDataParallel(net)
+    optimizers = {name: model.setup_optimizer(toy.sgd(net[i].parameters())) for name, i in (("a", 0), ("b", 3))}
+    for name in turns:
+        net.zero_grad()
+        toy.loss_of(model, toy.data()[:]).backward()
+        optimizers[name].step()
+    return model.get_metrics().steps
+
+
+@pytest.mark.parametrize(("turns", "steps"), [("ab" * 4, 4), ("aaa" + "b" * 6, 8), ("abbb" * 3, 9)])
+def test_the_optimizer_that_updates_most_often_counts_the_steps(turns, steps):
+    assert run_alone(taking_turns, turns) == steps
+
+
 def without_our_loader():
     clock, net = Clock(), toy.network()
     trainer = DistributedTrainer(net, toy.sgd(net.parameters()))
@@ -277,7 +293,7 @@ def growth():
             with watch.timing(Phase.ENCODING):
                 watch.note_flight(lambda: True)
                 courier.barrier("a step")
-            observer.note_step(is_whole=True)
+            observer.note_step(observer._replica.lanes[0])
         gc.collect()
         sizes.append(sys.getallocatedblocks())
     return sizes, model.get_metrics().steps, len(model.get_profiling_report().trend)

@@ -277,6 +277,7 @@ def test_one_worker_alone_can_profile_any_strategy(strategy, tmp_path):
     assert (others, len(report.workers)) == ([None, None], 3)
     assert 0 < report.efficiency < 1
     assert report.project(64, 1, 4).step_seconds > 0
+    assert (report.project().workers, report.project().hosts) == (3, 2)
     assert "Projection" in report.save(tmp_path).read_text()
 
 

@@ -57,7 +57,9 @@ class Stopwatch:
         self._clock = 0.0
         self._flights: deque[Callable[[], bool]] = deque()
         self._polled_at = self._hidden_seconds = self._stream_seconds = 0.0
-        self._stream: torch.cuda.Stream | None = None
+        self._own_stream: torch.Stream | None = None
+        """That of the last step's end. A prefetcher's stream may be ahead of it, and time would run backwards."""
+        self._flight_stream: torch.cuda.Stream | None = None
         self._stream_flights: deque[tuple[Any, Any]] = deque(maxlen=_MOST_UNREAD)
         self._landed: Any = None
         self._cpu_at_turn: float | None = None
@@ -96,6 +98,7 @@ class Stopwatch:
     def lap(self, on_read: Callable[[], None]) -> None:
         """Calls ``on_read`` when ``seconds`` has reached this moment: at once, or when the GPU has."""
         self.poll()
+        self._own_stream = None
         self._unread.append((self._phase, time.perf_counter(), self._device and self._event(), on_read))
         self.read()
 
@@ -108,7 +111,7 @@ class Stopwatch:
                 seconds = end - start
             elif wait or event.query():
                 event.synchronize()
-                seconds = start_event.elapsed_time(event) / 1000
+                seconds = max(0.0, start_event.elapsed_time(event) / 1000)
             else:
                 return
             self._unread.popleft()
@@ -133,11 +136,11 @@ class Stopwatch:
     def note_stream_flight(self, work: dist.Work) -> None:
         """The same for NCCL, which the host runs ahead of. The caller must keep the tensors until it has waited."""
         if self._phase and self._device is not None:
-            self._stream = self._stream or torch.cuda.Stream(self._device)
+            self._flight_stream = self._flight_stream or torch.cuda.Stream(self._device)
             start = self._event()
-            with torch.cuda.stream(self._stream):
+            with torch.cuda.stream(self._flight_stream):
                 work.wait()
-                self._stream_flights.append((start, self._event()))
+                self._stream_flights.append((start, self._event(self._flight_stream)))
 
     def poll(self) -> None:
         if not self._flights:
@@ -168,9 +171,10 @@ class Stopwatch:
             self._loader_cpu_seconds += time.process_time() - self._cpu_at_turn
         self._cpu_at_turn = None if is_over else time.process_time()
 
-    def _event(self) -> Any:
+    def _event(self, stream: torch.Stream | None = None) -> Any:
+        self._own_stream = self._own_stream or torch.accelerator.current_stream(self._device)
         event = torch.Event(self._device, enable_timing=True)
-        event.record(torch.accelerator.current_stream(self._device))
+        event.record(stream or self._own_stream)
         return event
 
     def _read_stream_flights(self) -> None:

@@ -184,7 +184,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         update = self._training_replica().updates.get(optimizer)
         if update is not None and update.lane.is_due:
             update.ensure_averaged()
-        return update is None or update.lane.is_due
+        return update is None or (update.lane.is_due and bool(update.gradients()))
 
     def _drop_abandoned_modules(self, replica: Replica) -> None:
         """A loop over many models must not keep them all. The workers vote, as their garbage is collected unevenly."""

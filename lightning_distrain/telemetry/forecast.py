@@ -70,10 +70,11 @@ class Forecast:
     def project(self, workers: Any, gigabits: Any, workers_per_host: Any, latency_ms: Any) -> Projection:
         measured = self.cluster
         workers = measured.workers if workers is None else parse_count("workers", workers, maximum=MAX_WORKERS)
-        per_host = measured.workers // measured.hosts if workers_per_host is None else workers_per_host
-        per_host = min(workers, parse_count("workers_per_host", per_host))
-        if workers % per_host:
-            raise ConfigurationError(f"workers={workers} is no multiple of workers_per_host={per_host}.")
+        hosts = math.ceil(workers * measured.hosts / measured.workers)
+        if workers_per_host is not None:
+            hosts, rest = divmod(workers, min(workers, parse_count("workers_per_host", workers_per_host)))
+            if rest:
+                raise ConfigurationError(f"workers={workers} is no multiple of workers_per_host={workers_per_host}.")
         if gigabits is None and measured.workers == 1:
             raise ConfigurationError("One worker has measured no link, so the projection needs gigabits.")
         if not 0 <= (latency := -1 if as_number(latency_ms) is None else float(latency_ms)) < math.inf:
@@ -81,7 +82,6 @@ class Forecast:
         rate = measured.bytes_per_second
         if gigabits is not None:
             rate = parse_positive("gigabits", gigabits, MAX_GIGABITS) * _BYTES_PER_GIGABIT
-        hosts = workers // per_host
         # A ring has 2 (n - 1) hops. Those that the profile has seen are in its figures already.
         hops = 2 * max(0, hosts - measured.hosts)
         cluster = Cluster(workers, hosts if hosts > 1 else workers, rate, hops * latency / 1000)

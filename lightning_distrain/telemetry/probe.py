@@ -1,5 +1,6 @@
 """Measures the link, with all-reduces of growing size."""
 
+import math
 from functools import partial
 
 import torch
@@ -18,6 +19,8 @@ _LONG_ENOUGH_SECONDS = 0.05
 def measure_link(courier: Courier, model_bytes: float) -> Cluster:
     """Every worker must call it, and all get the same."""
     workers = courier.world_size
+    if workers == 1:
+        return Cluster(1, 1, math.inf)
     hosts = len(courier.hosts())
 
     def fastest(size: int, trials: int) -> float:

@@ -34,6 +34,8 @@ def explain(chosen: Setting, choices: list[Setting], workload: Workload, cluster
     def share(setting: Setting) -> str:
         return f"{setting.added_seconds(workload, cluster) / workload.seconds:.0%}"
 
+    if cluster.workers == 1:
+        return f"auto_tune chose: {chosen}.\n  One worker has nothing to send."
     text = f"auto_tune chose: {chosen}.\n  The link carries {8e-6 * cluster.bytes_per_second:,.0f} Mbit/s between "
     text += f"{cluster.workers} workers, and a step works for {1000 * workload.seconds:,.1f} ms. "
     text += f"Communication should add {share(chosen)} to that"

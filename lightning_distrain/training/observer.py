@@ -20,6 +20,7 @@ from lightning_distrain.telemetry.profile import Profile
 from lightning_distrain.telemetry.report import ProfilingReport
 from lightning_distrain.telemetry.situation import Situation
 from lightning_distrain.telemetry.trace import Timeline
+from lightning_distrain.training.lane import Lane
 from lightning_distrain.training.local.switch import has_plain_state
 from lightning_distrain.training.norms import total_norm
 
@@ -31,7 +32,7 @@ _PREFIX = "distrain/"
 
 
 class Observer:
-    """A step is an update of the first optimizer, with all of its micro-batches. No call here waits for a worker."""
+    """A step is an update of the busiest optimizer, with all of its micro-batches. No call here waits for a worker."""
 
     def __init__(self, replica: "Replica") -> None:
         self.meter = Meter(replica.courier)
@@ -45,6 +46,8 @@ class Observer:
         self._replica, self._settings = replica, replica.config.telemetry
         self._steps: int = 0
         self._saw_forward = False
+        self._leader: Lane | None = None
+        self._updated_since_leader: list[Lane] = []
         self._codecs: Codecs | None = None
         self._bytes_before: int | None = None
         self._bytes_at_close: int | None = None
@@ -69,10 +72,10 @@ class Observer:
         self._saw_forward = True
         self.note_work()
 
-    def note_step(self, is_whole: bool) -> None:
-        """``is_whole`` is False for a micro-batch that was held, and for the other optimizers."""
+    def note_step(self, updated: Lane | None) -> None:
+        """None for a micro-batch that was held."""
         replica = self._replica
-        if is_whole:
+        if updated is not None and self._leads(updated):
             self._steps += 1
             self.meter.end_step(replica.weights.samples, replica.sent_bytes)
             self._log_if_due()
@@ -159,6 +162,14 @@ class Observer:
                 log.info(f"{report}\n\nThe profile is {report.save(self._folder)}")
             except OSError as error:
                 log.warning(f"{report}\n\nThe profile could not be written to {self._folder}: {error}")
+
+    def _leads(self, lane: Lane) -> bool:
+        """An optimizer that updates twice while the leader rests takes its place."""
+        if self._leader is None or lane is self._leader or lane in self._updated_since_leader:
+            self._leader, self._updated_since_leader = lane, []
+        else:
+            self._updated_since_leader.append(lane)
+        return lane is self._leader
 
     def _log_if_due(self) -> None:
         wanted, replica = self._settings.log_every, self._replica

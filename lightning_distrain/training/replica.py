@@ -185,6 +185,8 @@ class Replica:
                 return update.hold(closure)
             if closure is None:
                 update.ensure_averaged()
+                if self.scaler is not None and not update.gradients():
+                    return update.step_through(lambda: None)  # The scaler would raise.
             return update.step_through(step)
 
         return self._step(update, closure, step_if_due)
@@ -315,8 +317,7 @@ class Replica:
             self.observer.note_work()
             result = step()
             if is_outermost:
-                is_first = update is next(iter(self.updates.values()))
-                self._end_step(is_whole=is_first and update.updates + update.skipped != counted)
+                self._end_step(update.lane if update.updates + update.skipped != counted else None)
             return result
         finally:
             self.did_update, self._is_stepping = update.did_update, not is_outermost
@@ -324,9 +325,9 @@ class Replica:
             if self.loop is not None and is_outermost:
                 self.loop.note_step()
 
-    def _end_step(self, is_whole: bool) -> None:
-        self.observer.note_step(is_whole)
-        if is_whole and self.tuning is not None:
+    def _end_step(self, updated: Lane | None) -> None:
+        self.observer.note_step(updated)
+        if updated is not None and self.tuning is not None:
             self.tuning.after_step()
 
     def _begin(self, weight: float | None, gain: float = 1.0) -> None:
@@ -349,7 +350,7 @@ class Replica:
             self.observer.note_work()
             exchanged = self.reducer.finish(demanded)
         if not self.updates:
-            self._end_step(is_whole=exchanged)
+            self._end_step(self.lanes[-1] if exchanged else None)
         return exchanged
 
     def _average(self, lane: Lane) -> None:

@@ -85,6 +85,7 @@ class Periods(Route):
         """Leaves all of this worker's changes in its weights: none in flight, and none in a residual."""
         if self._flight is not None:
             self._merge(self._flight)
+        self._changes(self.parameters)  # Weights that have overflowed must not get into the mean.
         for name, residual in self.sync.feedback.residuals.items():
             self.lane.parameters[name].data.add_(residual, alpha=self.sync.link.residual_share)
         self.sync.feedback.load({}, self.sync.feedback.warm_starts)
