@@ -144,20 +144,20 @@ class Exchange:
             self._sync.repeated.add(name)
         self._arrivals[name] = None
 
-    def start_ready(self) -> bool:
-        """Starts the buckets whose turn has come. Returns whether all have started."""
+    def start_ready(self) -> int:
+        """Starts the buckets whose turn has come. Returns the fewest arrivals that the next one lacks, or 0."""
         if self._plan is None:
-            return False
+            return 1
         self._sync.link.stopwatch.poll()
         self._sync.link.poll()
         while self._early < len(self._plan):
             bucket = self._plan[self._early]
-            # Most calls find the bucket far from full, so count before looking at each name.
-            if len(self._arrivals) < len(self._sent) + len(bucket.likes) or not all(map(self._is_final, bucket.likes)):
-                return False
+            lacking = len(self._sent) + len(bucket.likes) - len(self._arrivals)
+            if lacking > 0 or not all(map(self._is_final, bucket.likes)):
+                return max(1, lacking)
             self._start(bucket)
             self._early += 1
-        return True
+        return 0
 
     def start_all(self) -> None:
         """Without waiting for the reports. A GPU collective that another worker has started can block that worker's

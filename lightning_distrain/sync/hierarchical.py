@@ -57,6 +57,10 @@ class TieredLink(Link):
         while self._put_off:
             self._put_off.popleft()()
 
+    @property
+    def needs_polling(self) -> bool:
+        return True
+
     def poll(self) -> None:
         if not self._put_off and (not self._running or self._running[-1].done()):
             self.between.poll()

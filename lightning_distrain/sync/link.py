@@ -56,6 +56,11 @@ class Link:
     def bytes_sent(self) -> int:
         return sum(channel.bytes_sent for channel in {self.first, self.second})
 
+    @property
+    def needs_polling(self) -> bool:
+        """Often, to start second rounds soon, or for a profile that tells when each transfer has ended."""
+        return self.stopwatch.keeps_spans or (bool(self._waiting) and not self._in_lockstep)
+
     def relay(self, first: Transfer, proceed: Callable[[], Transfer]) -> Relay:
         self._waiting.append(Relay(self, first, proceed))
         return self._waiting[-1]

@@ -55,7 +55,7 @@ class Lane:
         self._pass = Pass(None)
         self.weight = 0.0
         self.dense_bytes = 0
-        """Of all its gradients so far."""
+        """Of the gradients that the last pass has averaged."""
         self.norms: tuple[Tensor, Tensor] | None = None
         """Of a recent gradient: this worker's own, and the mean."""
 
@@ -72,7 +72,7 @@ class Lane:
             self.local.adopt_edits()
 
     def begin(self, backward: Pass, exchanged: bool) -> None:
-        self._pass = backward
+        self._pass, self.dense_bytes = backward, 0
         self.active = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
         self.catch_up()
         self.local.begin_pass(self.active)
@@ -154,7 +154,7 @@ class Lane:
         means = exchange.read(self._spare)
         if own_norm is not None:
             self.norms = own_norm, total_norm((mean, 1 / self._pass.loss_scale) for mean in means.values())
-        self.dense_bytes += sum(mean.nbytes for mean in means.values() if not mean.is_sparse)
+        self.dense_bytes = sum(mean.nbytes for mean in means.values() if not mean.is_sparse)
         self.local.end_exchanged_pass(self.active, means)
         self.is_averaged = True
         if self.optimizer is None:

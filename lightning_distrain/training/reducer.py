@@ -17,18 +17,21 @@ from lightning_distrain.sync.link import Link
 from lightning_distrain.training.buffers import Buffers
 from lightning_distrain.training.consistency import raise_different_names
 from lightning_distrain.training.lane import Lane, Pass
+from lightning_distrain.training.registry import ParameterRegistry
 
 
 class Reducer:
-    def __init__(self, link: Link, buffers: Buffers, find_unused_parameters: bool) -> None:
+    def __init__(self, link: Link, buffers: Buffers, registry: ParameterRegistry, find_unused_parameters: bool) -> None:
         self.requests: set[str] = set()
         """Added on any worker, as by a signal handler, they reach ``agreed`` on all at the same exchange."""
         self.agreed: set[str] = set()
         self.relink(link, buffers, carries_requests=True)
-        self._find_unused_parameters = find_unused_parameters
+        self._registry, self._find_unused_parameters = registry, find_unused_parameters
         self._lanes: list[Lane] = []
         self._exchanging: list[Lane] = []
         self._pass: Pass | None = None
+        self._arrived: list[Tensor] = []
+        self._awaited = 1
         self._warned_of_rates = False
         self.on_shared: Callable[[Courier], None] = lambda _: None
         """Told that the work so far has reached all of that courier's workers."""
@@ -57,22 +60,21 @@ class Reducer:
 
     def begin(self, backward: Pass, lanes: list[Lane], exchanged: Callable[[Lane], bool]) -> None:
         self._pass, self._lanes, self.saw_gradient, self._is_interrupted = backward, lanes, False, False
+        self._arrived, self._awaited = [], 1
         for lane in lanes:
             lane.begin(backward, exchanged(lane))
         self._exchanging = [lane for lane in lanes if lane.exchange is not None]
 
-    def take_gradient(self, lane: Lane, name: str, parameter: Tensor) -> None:
+    def take_gradient(self, parameter: Tensor) -> None:
+        """The caches are cold between the model's operations, so this only takes note until a bucket may be full."""
         self.saw_gradient = True
-        if lane.exchange is None or name not in lane.active:
-            return
-        lane.offer(name, parameter.grad)
-        # One order on every worker: a lane's buckets start only after all those of the lanes before it.
-        try:
-            for each in self._exchanging if not self._is_interrupted else ():
-                if each.exchange is not None and not each.exchange.start_ready():
-                    break
-        except Interrupted:
-            self._is_interrupted = True  # Backward goes on, and the exchange is repeated after it.
+        if self.is_alone:
+            self._link.stopwatch.poll()
+        elif self._pass is not None:
+            self._arrived.append(parameter)
+            if len(self._arrived) >= self._awaited:
+                self._offer_arrived()
+                self._start_ready()
 
     @torch.no_grad()
     def finish(self, demanded: Collection[Lane] = ()) -> bool:
@@ -81,6 +83,7 @@ class Reducer:
         A ``demanded`` lane is exchanged even if the pass did not reach it.
         """
         try:
+            self._offer_arrived()
             averaged = self._settle(demanded) if self._exchanging else []
         except BaseException:
             self.abandon()
@@ -102,6 +105,24 @@ class Reducer:
                 if lane.exchange is not None:
                     lane.exchange.abandon()
                 lane.end_untouched()
+
+    def _offer_arrived(self) -> None:
+        arrived, self._arrived = self._arrived, []
+        for parameter in arrived:
+            if (place := self._registry.place_of(parameter)) is not None:
+                lane, name = place
+                if lane.exchange is not None and name in lane.active:
+                    lane.offer(name, parameter.grad)
+
+    def _start_ready(self) -> None:
+        # One order on every worker: a lane's buckets start only after all those of the lanes before it.
+        try:
+            for lane in self._exchanging if not self._is_interrupted else ():
+                if lane.exchange is not None and (awaited := lane.exchange.start_ready()):
+                    self._awaited = 1 if self._link.needs_polling else awaited
+                    break
+        except Interrupted:
+            self._is_interrupted = True  # Backward goes on, and the exchange is repeated after it.
 
     def _settle(self, demanded: Collection[Lane]) -> list[Lane]:
         assert self._pass is not None

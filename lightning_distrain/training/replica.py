@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from lightning_distrain.cluster.elastic.job import ElasticJob
@@ -75,6 +75,8 @@ class Replica:
         self.occasions: Counter[str] = Counter()
         self.epochs: list[Epoch] = []
         """Those that are under way."""
+        self.raw_bytes = 0
+        """What this worker would have sent for its gradients in a plain all-reduce."""
         self._bytes_of_old_links = 0
         courier.transact(self._assemble)
         self.keeper = Keeper(self, courier.job) if isinstance(courier.job, ElasticJob) else None
@@ -94,12 +96,6 @@ class Replica:
     @property
     def lanes(self) -> list[Lane]:
         return self._registry.lanes
-
-    @property
-    def raw_bytes(self) -> int:
-        """What this worker would have sent for its gradients in a plain all-reduce."""
-        workers = self.courier.world_size
-        return sum(lane.dense_bytes for lane in self._registry.lanes) * 2 * (workers - 1) // workers
 
     @property
     def sent_bytes(self) -> int:
@@ -299,9 +295,9 @@ class Replica:
 
     def _assemble(self) -> None:
         self._link, team = connect(self.config, self.courier)
-        self.reducer = Reducer(self._link, Buffers(self.courier), self.config.find_unused_parameters)
-        self._hooks = BackwardHooks(self._begin_from_hook, self._take_gradient)
+        self._hooks = BackwardHooks(self._begin_from_hook, lambda parameter: self.reducer.take_gradient(parameter))
         self._registry = ParameterRegistry(Lane(AllReduce(self._link), None), self._hooks)
+        self.reducer = Reducer(self._link, Buffers(self.courier), self._registry, self.config.find_unused_parameters)
         self.local = None if team is None else LocalPhase(self.config, self._link, team, self.reducer, self._registry)
 
     def _step(self, update: Update, closure: Callable[[], Any] | None, step: Callable[[], Any]) -> Any:
@@ -349,6 +345,8 @@ class Replica:
         with self._link.stopwatch.timing(Phase.ENCODING):
             self.observer.note_work()
             exchanged = self.reducer.finish(demanded)
+        workers = self.courier.world_size
+        self.raw_bytes += sum(lane.dense_bytes for lane in self.lanes) * 2 * (workers - 1) // workers
         if not self.updates:
             self._end_step(self.lanes[-1] if exchanged else None)
         return exchanged
@@ -370,13 +368,6 @@ class Replica:
         else:
             self.reducer.abandon()
             self.observer.note_work()
-
-    def _take_gradient(self, parameter: Tensor) -> None:
-        if self.reducer.is_alone:
-            self._link.stopwatch.poll()
-            self.reducer.saw_gradient = True
-        elif self.reducer.is_open and (place := self._registry.place_of(parameter)):
-            self.reducer.take_gradient(*place, parameter)
 
     def _loss_scale(self) -> float:
         if self.scaler is None:
