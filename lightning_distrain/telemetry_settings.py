@@ -27,10 +27,11 @@ class Telemetry:
         if self.profile_folder is not None:
             object.__setattr__(self, "profile_folder", parse_folder("telemetry.profile_folder", self.profile_folder))
 
-    def make_folder(self) -> Path | None:
+    def make_folder(self, job: str = "") -> Path | None:
+        """Each ``job`` of a sweep has its own inside."""
         if self.profile_folder is None:
             return None
-        folder = Path(self.profile_folder).expanduser().absolute()
+        folder = Path(self.profile_folder, job).expanduser().absolute()
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:

@@ -83,10 +83,12 @@ def test_the_outputs_stay_in_the_jobs_folder_when_worker_0_is_lost(tmp_path):
 
 def test_a_sweep_over_the_number_of_workers(tmp_path):
     arguments = ["-m", "distributed.num_workers=1,2", "trainer.max_steps=3", 'hydra.sweep.dir="a sweep, ü"', *SMALL]
+    arguments.append('distributed.telemetry.profile_folder="a sweep, ü/profiles"')
     output = run_program(sys.executable, COMMAND, *arguments, cwd=tmp_path, warm=1)
     assert re.findall(r"workers +(\d) on", output) == ["1", "2"]
     assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["a sweep, ü"]
     for number, workers in enumerate([1, 2]):
+        assert (tmp_path / f"a sweep, ü/profiles/{number}/profile.html").is_file()
         assert (
             len(torch.load(tmp_path / f"a sweep, ü/{number}/checkpoints/final.ckpt")["distrain"]["workers"]) == workers
         )

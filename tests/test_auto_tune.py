@@ -79,6 +79,7 @@ def test_on_a_fast_link_it_equals_one_process(front_end):
 @pytest.mark.parametrize(
     ("config", "rate", "chosen"),
     [
+        ({}, FAST, "uncompressed"),
         ({}, 7e4, "bf16"),
         ({}, SLOW, "8 bits"),
         ({}, SLOWER, "2 bits, every 2 steps, merged 1 step later"),
@@ -111,6 +112,14 @@ def test_it_changes_only_for_a_link_that_stays_changed():
     weights, names, *_ = zip(*run_workers(2, tuned_run, "fabric", {}, *rates, epochs=5), strict=True)
     toy.assert_identical(weights)
     assert names[0] == ["uncompressed", "8 bits", "uncompressed"]
+
+
+@pytest.mark.parametrize(
+    ("is_first", "is_unsure", "is_gentlest", "pause"),
+    [(True, False, True, float("inf")), (False, True, True, 10), (True, False, False, 10), (False, False, False, 200)],
+)
+def test_when_it_measures_again(is_first, is_unsure, is_gentlest, pause):
+    assert tuner.pause_after(1.0, is_first, is_unsure, is_gentlest) == pause
 
 
 def pull_of(rank, step):

@@ -1,9 +1,7 @@
 """The metrics against figures that are known from elsewhere. Times come from a clock that the test moves."""
 
-import copy
 import csv
 import gc
-import pickle
 import sys
 import time
 from types import SimpleNamespace
@@ -13,7 +11,7 @@ import mortal
 import pytest
 import torch
 import toy
-from harness import messages, outcomes, run_alone, run_hosts, run_workers
+from harness import outcomes, run_alone, run_hosts, run_workers
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
@@ -101,6 +99,24 @@ def test_a_step_has_its_micro_batches_and_their_loading_and_no_evaluation(front_
         assert metrics.load_balance == pytest.approx(4 / 4.5, rel=0.01)
         assert [worker.utilisation for worker in metrics.workers] == pytest.approx([3 / 3.5, 4 / 4.5], rel=0.02)
         assert all(worker.memory_bytes > 1e7 for worker in metrics.workers)
+
+
+def with_other_work():
+    clock, fabric, net = Clock(), toy.fabric(), toy.network()
+    model, optimizer = fabric.setup(net, toy.sgd(net.parameters()))
+    loader = fabric.setup_dataloaders(DataLoader(toy.data(), 8))
+    fabric.strategy.checkpoint_io.save_checkpoint = lambda *_, **__: clock.spend(100)
+    for _ in range(2):
+        for index, batch in enumerate(loader):
+            fabric.backward(clock.spend(1, toy.loss_of(model, batch)))
+            optimizer.step()
+            fabric.save("weights.ckpt", {"model": model}) if index == 0 else None
+        clock.spend(100)
+    return fabric.strategy.get_metrics().mean_step_seconds
+
+
+def test_checkpoints_and_the_time_between_epochs_are_no_part_of_a_step():
+    assert run_alone(with_other_work) == 1
 
 
 def taking_turns(turns):
@@ -240,6 +256,9 @@ def with_a_death():
 def test_a_failure_is_counted_and_the_report_is_of_the_survivors():
     for metrics, report in outcomes(3, with_a_death)[::2]:
         assert (metrics.failures, len(metrics.workers), len(report.workers)) == (1, 2, 2)
+        assert metrics.bytes_raw == pytest.approx(
+            8 * sum(map(torch.numel, toy.network().parameters())) * (2 * 4 / 3 + metrics.steps - 2), abs=2
+        )
         assert 0 < metrics.recovery_seconds < metrics.total_step_seconds
         assert [report.trend[0].workers, report.trend[-1].workers] == [3, 2]
 
@@ -260,7 +279,6 @@ def logged(front_end, folder, telemetry):
     for batch in DataLoader(toy.data(), 2):
         fabric.backward(toy.loss_of(model, batch))
         optimizer.step()
-    logger.finalize("success")
     return {}
 
 
@@ -317,58 +335,6 @@ def in_a_notebook():
 
 def test_a_notebook_gets_the_figures_of_its_forks():
     assert run_alone(in_a_notebook) == ((TrainingMetrics(), None), 6, 2, 0)
-
-
-def coordinated(settings):
-    net = toy.network()
-    trainer = DistributedTrainer(net, toy.sgd(net.parameters()), settings)
-    loader = trainer.model.setup_dataloader(DataLoader(toy.data(), 2))
-    updated = [trainer.training_step(toy.loss_of(net, batch)) for batch in loader]
-    updated += [trainer.training_step(toy.loss_of(trainer.model, batch)) for batch in loader]
-    trainer.barrier_sync()
-    for twin in (copy.deepcopy(net), pickle.loads(pickle.dumps(net))):
-        toy.loss_of(twin, toy.data(2)[:]).backward() if toy.rank() else None
-        assert twin.forward.__self__ is twin
-    return toy.weights(net), updated, trainer.get_gpu_count(), trainer.get_profiling_report()
-
-
-def test_the_coordinator_equals_one_process():
-    settings = {"gradient_accumulation_steps": 2, "max_grad_norm": 0.3, "warmup_steps": 3}
-    weights, *rest = zip(*run_workers(2, coordinated, settings), strict=True)
-    toy.assert_match(weights, toy.one_process(toy.combined(toy.data(), 8), clip=0.3, multiplier=toy.warm_up(3)))
-    assert rest == [([False, True] * 6,) * 2, (0, 0), (None, None)]
-
-
-def skipping_and_evicting():
-    net = toy.network()
-    trainer = DistributedTrainer(net, toy.sgd(net.parameters()), {"min_workers": 1})
-    updated = [trainer.training_step(None if toy.rank() else toy.loss_of(net, toy.data(4)[:]))]
-    updated.append(trainer.training_step(toy.loss_of(net, toy.data(4)[:]) * float("nan")))
-    trainer.handle_failure(1) if toy.rank() == 0 else None
-    trainer.barrier_sync()
-    return toy.weights(net), updated, trainer.get_metrics().failures
-
-
-def test_the_coordinator_skips_batches_and_evicts():
-    (weights, updated, failures), evicted = outcomes(2, skipping_and_evicting)
-    toy.assert_match([weights], toy.one_process([toy.data(4)[:]]))
-    assert (updated, failures, evicted) == ([True, False], 1, None)
-
-
-def misused(how):
-    net = toy.network()
-    trainer = DistributedTrainer(net, net if how == "optimizer" else toy.sgd(net.parameters()))
-    if how == "twice":
-        DistributedTrainer(net, toy.sgd(net.parameters()))
-    trainer.training_step(net(toy.data(4)[:][0]))
-
-
-@pytest.mark.parametrize(
-    ("how", "message"),
-    [("optimizer", "must be a torch Optimizer"), ("twice", "kept in step already"), ("loss", "shape [4, 2]")],
-)
-def test_the_coordinator_names_a_mistake(how, message):
-    assert message in messages(1, misused, how)[0]
 
 
 def labels():

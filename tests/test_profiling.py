@@ -157,6 +157,7 @@ def test_a_projection_follows_the_formula_of_a_ring(slow_link):
     assert str(there).startswith("Projection, not a measurement")
     assert slow_link.project(1024, 100, workers_per_host=8).hosts == 128
     assert slow_link.project(workers=1).efficiency == 1
+    assert slow_link.project(latency_ms=500).step_seconds == pytest.approx(slow_link.step_seconds + 1, rel=0.01)
 
 
 def bytes_in_a_step(config):
@@ -244,6 +245,15 @@ def test_a_report_without_steps_says_so(tmp_path):
         ProfilingReport().project()
 
 
+def test_a_file_is_written_through_a_link_and_an_error_names_it(tmp_path):
+    (tmp_path / "link").symlink_to("file")
+    ProfilingReport().save_json(tmp_path / "link")
+    assert json.loads((tmp_path / "file").read_text())["steps"] == 0
+    with pytest.raises(IsADirectoryError) as error:
+        ProfilingReport().save_json(tmp_path)
+    assert error.value.filename == str(tmp_path)
+
+
 def profiled_by_setting(front_end, folder):
     face, _ = train(front_end, {"telemetry": {"profile_folder": folder}, "sync_frequency": 2})
     face.executor._courier.job.end()
@@ -283,7 +293,7 @@ def test_one_worker_alone_can_profile_any_strategy(strategy, tmp_path):
 
 def test_one_worker_has_a_profile_but_no_link(tmp_path):
     report = run_alone(on_the_real_clock, {})
-    assert (report.link_gigabits, report.project(8, 1).workers) == (None, 8)
+    assert (report.link_gigabits, report.project(8, 1).workers, report.project().efficiency) == (None, 8, 1)
     assert "Projection" in report.save(tmp_path).read_text()
     with pytest.raises(ValueError, match="needs gigabits"):
         report.project(8)

@@ -31,6 +31,12 @@ def is_hydra_sweep() -> bool:
     return HydraConfig.initialized() and HydraConfig.get().mode is RunMode.MULTIRUN
 
 
+def sweep_number() -> str:
+    """Empty outside a sweep."""
+    job: Any = HydraConfig.get().job if HydraConfig.initialized() else {}
+    return str(job["num"]) if "num" in job else ""
+
+
 def worker_command() -> tuple[list[str], str]:
     """The command, and the directory to run it in."""
     main = sys.modules["__main__"]

@@ -122,6 +122,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
     ) -> None:
         replica = self._replica
         if replica is not None and courier is not None:
+            replica.observer.meter.pause()
             replica.show_agreed_weights()
         checkpoint = self._convert_stateful_objects_in_state(state, filter=filter or {})
         if replica is not None and courier is not None:

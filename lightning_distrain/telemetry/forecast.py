@@ -12,6 +12,7 @@ from lightning_distrain.telemetry.overrides import as_overrides, for_a_shell, se
 
 MAX_WORKERS = 1024
 MAX_GIGABITS = 100
+USUAL_LATENCY_MS = 0.05
 _BYTES_PER_GIGABIT = 1e9 / 8
 
 
@@ -34,8 +35,9 @@ class Projection:
 
     def __str__(self) -> str:
         text = (
-            f"Projection, not a measurement: {self.workers} workers on {self.hosts} hosts at {self.gigabits:.3g} "
-            f"Gbit/s take {1000 * self.step_seconds:,.1f} ms for a step (efficiency {self.efficiency:.0%}, "
+            f"Projection, not a measurement: with {self.workers} worker{'s' * (self.workers > 1)} on {self.hosts} "
+            f"host{'s' * (self.hosts > 1)} at {self.gigabits:.3g} Gbit/s, "
+            f"a step takes {1000 * self.step_seconds:,.1f} ms (efficiency {self.efficiency:.0%}, "
             f"{self.samples_per_second:,.0f} samples/s)."
         )
         tuned = f"\nWith {self.tuned_setting}: {1000 * self.tuned_step_seconds:,.1f} ms. "
@@ -75,7 +77,7 @@ class Forecast:
             hosts, rest = divmod(workers, min(workers, parse_count("workers_per_host", workers_per_host)))
             if rest:
                 raise ConfigurationError(f"workers={workers} is no multiple of workers_per_host={workers_per_host}.")
-        if gigabits is None and measured.workers == 1:
+        if gigabits is None and measured.workers == 1 < workers:
             raise ConfigurationError("One worker has measured no link, so the projection needs gigabits.")
         if not 0 <= (latency := -1 if as_number(latency_ms) is None else float(latency_ms)) < math.inf:
             raise ConfigurationError(f"latency_ms must be a finite number, 0 or more, got {latency_ms!r}.")
@@ -83,8 +85,8 @@ class Forecast:
         if gigabits is not None:
             rate = parse_positive("gigabits", gigabits, MAX_GIGABITS) * _BYTES_PER_GIGABIT
         # A ring has 2 (n - 1) hops. Those that the profile has seen are in its figures already.
-        hops = 2 * max(0, hosts - measured.hosts)
-        cluster = Cluster(workers, hosts if hosts > 1 else workers, rate, hops * latency / 1000)
+        delay = 2 * max(0.0, (hosts - 1) * latency - (measured.hosts - 1) * USUAL_LATENCY_MS) / 1000
+        cluster = Cluster(workers, hosts if hosts > 1 else workers, rate, delay)
         tuned = self.setting if workers == 1 else gentlest(self.choices, self.workload, cluster)
         seconds = self.step_seconds(self.setting, cluster)
         is_same = str(tuned) == str(self.setting)

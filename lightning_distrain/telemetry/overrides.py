@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, is_dataclass
 from typing import Any
 
-from lightning_distrain.config import DistributedConfig, compressor_for
+from lightning_distrain.config import DistributedConfig, compressor_for, leaves_compression
 from lightning_distrain.local_settings import LocalSteps
 from lightning_distrain.telemetry.codecs import DEFAULT
 from lightning_distrain.telemetry.costs import Codec, Setting
@@ -41,7 +41,8 @@ def settings_for(setting: Setting, config: DistributedConfig) -> dict[str, Any]:
         settings["sync_strategy"] = "hierarchical"
     if setting.codec.compressor is None:
         settings["compression_schedule"] = {}
-    is_off_anyway = setting.codec.compressor is None and compressor_for(config) is None
+    # Without auto_tune, a config may have another default.
+    is_off_anyway = not (setting.codec.compressor or compressor_for(config) or leaves_compression(config))
     if not setting.codec.is_the_users and not is_off_anyway:
         settings |= compression_of(setting.codec)
     if setting.period > 1 or config.sync_frequency is not None:

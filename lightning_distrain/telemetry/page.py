@@ -44,7 +44,8 @@ class _Markup(str):
 
 
 def headline(report: "ProfilingReport") -> str:
-    text = f"{len(report.workers)} worker{'s' * (len(report.workers) > 1)}, {report.steps} steps ({report.setting}): "
+    text = f"{len(report.workers)} worker{'s' * (len(report.workers) > 1)}, "
+    text += f"{report.steps} step{'s' * (report.steps > 1)} ({report.setting}): "
     text += f"{1000 * report.step_seconds:,.1f} ms each, {report.samples_per_second:,.0f} samples/s, "
     return text + f"efficiency {report.efficiency:.0%}"
 

@@ -9,7 +9,7 @@ from typing import Any
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.telemetry import page
 from lightning_distrain.telemetry.findings import Bottleneck, Recommendation, StepTimes, TrendPoint, WorkerProfile
-from lightning_distrain.telemetry.forecast import Forecast, Projection
+from lightning_distrain.telemetry.forecast import USUAL_LATENCY_MS, Forecast, Projection
 from lightning_distrain.telemetry.overrides import for_a_shell
 from lightning_distrain.telemetry.trace import Timeline, trace_of
 
@@ -46,7 +46,7 @@ class ProfilingReport:
         workers: int | None = None,
         gigabits: float | None = None,
         workers_per_host: int | None = None,
-        latency_ms: float = 0.05,
+        latency_ms: float = USUAL_LATENCY_MS,
     ) -> Projection:
         """The same job on another cluster. ``gigabits`` is what each host can send; None means as measured."""
         if self._forecast is None:
@@ -96,10 +96,12 @@ def _write(path: str | os.PathLike[str], text: str) -> Path:
     """Whole or not at all, also when several workers write the same file."""
     target = Path(path).expanduser()
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
+    draft = target.resolve().with_name(f".{target.name}.{os.urandom(4).hex()}")
     try:
         draft.write_text(text, encoding="utf-8")
-        draft.replace(target)
+        draft.replace(target.resolve())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(target)) from None
     finally:
         draft.unlink(missing_ok=True)
     return target

@@ -1,5 +1,6 @@
 """``auto_tune``'s judgement: which setting to take, and when to look again. It changes nothing itself."""
 
+import math
 from typing import NamedTuple
 
 from lightning_distrain.telemetry.costs import Cluster, Setting, Workload, allowance, gentlest
@@ -30,6 +31,15 @@ def reconsider(present: Setting, choices: list[Setting], workload: Workload, clu
     return present
 
 
+def pause_after(measuring_seconds: float, is_first: bool, is_unsure: bool, is_gentlest: bool) -> float:
+    """Until the next measurement, unless transfers slow down before."""
+    if is_gentlest and not is_unsure:
+        return math.inf  # A faster link would change nothing.
+    if is_first or is_unsure:
+        return CONFIRM_SECONDS
+    return max(RECHECK_SECONDS, measuring_seconds / _MOST_SHARE_FOR_MEASURING)
+
+
 def explain(chosen: Setting, choices: list[Setting], workload: Workload, cluster: Cluster) -> str:
     def share(setting: Setting) -> str:
         return f"{setting.added_seconds(workload, cluster) / workload.seconds:.0%}"
@@ -38,7 +48,9 @@ def explain(chosen: Setting, choices: list[Setting], workload: Workload, cluster
         return f"auto_tune chose: {chosen}.\n  One worker has nothing to send."
     text = f"auto_tune chose: {chosen}.\n  The link carries {8e-6 * cluster.bytes_per_second:,.0f} Mbit/s between "
     text += f"{cluster.workers} workers, and a step works for {1000 * workload.seconds:,.1f} ms. "
-    text += f"Communication should add {share(chosen)} to that"
+    added = chosen.added_seconds(workload, cluster)
+    text += f"Communication should add {1000 * added:,.1f} ms ({share(chosen)})"
+    text += ", as no setting hides it" * (added > allowance(workload))
     gentler = choices[: choices.index(chosen)] if chosen in choices else []
     if not gentler:
         return text + "."
@@ -62,8 +74,7 @@ class Watch:
         self._usual_transfer = self._latest_transfer = 0.0
         self._look = self._now()
 
-    def note_measurement(self, seconds: float, is_unsure: bool, expected_transfer: float, has_changed: bool) -> None:
-        pause = CONFIRM_SECONDS if is_unsure else max(RECHECK_SECONDS, seconds / _MOST_SHARE_FOR_MEASURING)
+    def note_measurement(self, pause: float, expected_transfer: float, has_changed: bool) -> None:
         self._look = self._now()
         self._due = self._look.seconds + pause
         # A slowdown that the measurement did not bear out must not ask for one again and again.

@@ -1,11 +1,12 @@
 """``DistributedTrainer``: the coordinator of a hand-written loop."""
 
 from collections.abc import Callable, Mapping
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import ConfigurationError
@@ -36,6 +37,10 @@ class DistributedTrainer(Observed):
                 raise ConfigurationError(f"{name} must be a torch {kind.__name__}, got {type(value).__name__}.")
         if isinstance(module, DistributedDataParallel) or isinstance(module.forward, _Forward):
             raise ConfigurationError("This module is being kept in step already. Pass one that is not wrapped.")
+        if isinstance(optimizer, LBFGS):
+            raise ConfigurationError("LBFGS needs a closure, so use it with DistributedDataParallel.")
+        if set(module.parameters()).isdisjoint(each for group in optimizer.param_groups for each in group["params"]):
+            raise ConfigurationError("The optimizer has none of this module's parameters.")
         self.model = DistributedDataParallel(module, config)
         self.config, self.executor = self.model.config, self.model.executor
         self._optimizer, self._scaler = self.model.setup_optimizer(optimizer, scaler), scaler
@@ -82,6 +87,11 @@ class _Forward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return run_forward(self._replica, self._module, self.__wrapped__, args, kwargs)
+
+    @property
+    def __code__(self) -> CodeType:
+        """``torch.export`` reads it."""
+        return self.__wrapped__.__code__
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the module, such as an average of the weights, has its ordinary ``forward``."""

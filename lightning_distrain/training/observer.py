@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import LBFGS
 
+from lightning_distrain.cluster.command import sweep_number
 from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.log import log
 from lightning_distrain.sync.plan import plan_buckets
@@ -52,7 +53,7 @@ class Observer:
         self._bytes_before: int | None = None
         self._bytes_at_close: int | None = None
         self._spans_at_close: list[Any] | None = None
-        self._folder = self._settings.make_folder()
+        self._folder = self._settings.make_folder(sweep_number())
         if self._folder is not None:
             self.enable_profiling()
             replica.courier.job.farewells.append(self.close)
@@ -179,6 +180,7 @@ class Observer:
         figures = self.metrics().as_dict()
         for logger in loggers:
             logger.log_metrics({_PREFIX + name: value for name, value in figures.items()}, step=self.log_step())
+            logger.save()
         if not loggers:
             log.info(" ".join(f"{name}={value:.6g}" for name, value in figures.items() if "/" not in name))
 

@@ -92,6 +92,8 @@ def describe(
     if config.auto_tune:
         free = ["compression"] * leaves_compression(config) + ["sync_frequency"] * leaves_frequency(config)
         lines["auto_tune"] = f"chooses {' and '.join(free)} from measurements"
+    elif updates and updates[0].tuned is not None:
+        lines["auto_tune"] = "goes on with its earlier choice"
     return "\n".join(["distrain", *(f"  {name:<14}{text}" for name, text in lines.items())])
 
 

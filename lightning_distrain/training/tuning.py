@@ -90,6 +90,7 @@ class Tuning:
                 "choice": choice if changes else None,
                 "why": why if changes else "",
                 "is_unsure": differs and not changes,
+                "is_gentlest": str(chosen) == str(choices[0]),
                 "transfer": chosen.exposed_seconds(workload, cluster),
             }
 
@@ -101,7 +102,8 @@ class Tuning:
             if courier.rank == 0:
                 log.info(decision["why"])
         self._was_unsure, self._members = decision["is_unsure"], courier.job.members
-        self._watch.note_measurement(seconds, self._was_unsure or is_first, decision["transfer"], has_changed)
+        pause = tuner.pause_after(seconds, is_first, self._was_unsure, decision["is_gentlest"])
+        self._watch.note_measurement(pause, decision["transfer"], has_changed)
 
     def _typical_step(self) -> list[float]:
         """A median passes over the steps that warm up. What comes only with an exchange needs a mean."""

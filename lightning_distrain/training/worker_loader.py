@@ -150,6 +150,7 @@ class WorkerLoader:
             replica.is_evaluating = False
             epoch.close()
         self._is_between_epochs = finished
+        replica.observer.meter.pause()
         if isinstance(epoch, DealtEpoch) or replica.activity > activity or resumed:
             replica.show_agreed_weights()
         if replica.activity == activity and self._shards_are_uneven() and not isinstance(epoch, DealtEpoch):
