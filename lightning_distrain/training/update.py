@@ -1,7 +1,7 @@
 """An optimizer's step: hold it or take it, clip, scale the rate, and commit."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -148,8 +148,9 @@ class Update:
         if not gradients:
             return False
         if self._config.max_grad_norm is None and all(grad.is_cpu and not grad.is_sparse for grad in gradients):
-            # There a sum takes half the time of a norm.
-            return bool(torch.stack([grad.sum(dtype=working_dtype(grad.dtype)) for grad in gradients]).isfinite().all())
+            # There a sum takes half the time of a norm. Uncompressed gradients are views of a few buckets.
+            wholes = {id(whole := grad if grad._base is None else grad._base): whole for grad in gradients}
+            return _sums_are_finite(wholes.values()) or _sums_are_finite(gradients)
         norm = float(torch.nn.utils.get_total_norm(list(map(_values_for_norm, gradients))))
         if not math.isfinite(norm):
             return False
@@ -228,6 +229,10 @@ class Update:
                 "so it does not work with compression or gradient accumulation.",
                 on_all_workers=True,
             )
+
+
+def _sums_are_finite(tensors: Iterable[Tensor]) -> bool:
+    return bool(torch.stack([each.sum(dtype=working_dtype(each.dtype)) for each in tensors]).isfinite().all())
 
 
 def _values_for_norm(grad: Tensor) -> Tensor:
