@@ -14,6 +14,7 @@ from benchmarks.report import interval_of_median, table
 
 PARTS = ["accuracy", "stages", "cost", "memory", "projection", "race", "retuning"]
 _STAGES = {"slow link": "100mbit", "slow loader": UNSHAPED, "slow worker": UNSHAPED, "healthy": UNSHAPED}
+_STAGE_RUNS = 3
 _CHECKED = [
     "distrain",
     "distrain_compressed",
@@ -58,7 +59,10 @@ def measure(part: str, arguments: argparse.Namespace) -> Any:
                 "steps": arguments.steps,
                 "folder": arguments.reports and str(arguments.reports.resolve()),
             }
-            return {stage: run_part("stage", link, stage=stage, **task) for stage, link in _STAGES.items()}
+            return {
+                stage: [run_part("stage", link, stage=stage, **task) for _ in range(_STAGE_RUNS)]
+                for stage, link in _STAGES.items()
+            }
         case "cost":
             return {job[0]: run_part(part, UNSHAPED, job=job, rounds=arguments.rounds) for job in (text, vision)}
         case "memory":
@@ -89,9 +93,9 @@ def accuracy_table(results: dict[str, dict[str, float]]) -> str:
     return table(["Method", "Bytes, of the counter", *_TIMES, "Their sum, of the clock", "Hidden"], rows)
 
 
-def stages_table(results: dict[str, dict[str, Any]]) -> str:
+def stages_table(results: dict[str, list[dict[str, Any]]]) -> str:
     rows = []
-    for stage, run in results.items():
+    for stage, run in ((stage, run) for stage, runs in results.items() for run in runs):
         cause = run["cause"] or {"kind": "none", "worker": None}
         row = [stage, _ms(run["seconds"]), cause["kind"] + (f" {cause['worker']}" * (cause["worker"] is not None))]
         if run["applied"] is not None:

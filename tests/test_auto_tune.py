@@ -329,6 +329,17 @@ def test_it_needs_an_optimizer():
     assert "auto_tune cannot take effect" in messages(1, without_an_optimizer)[0]
 
 
+def tail_share():
+    net = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(4)))
+    trainer = DistributedTrainer(net, toy.sgd(net.parameters()))
+    trainer.training_step(net(torch.ones(512)).sum())
+    return trainer._replica.observer.situation().tail_share
+
+
+def test_backward_hides_neither_the_last_of_four_buckets_nor_half_of_the_third():
+    assert run_alone(tail_share) == 1.5 / 4
+
+
 def test_a_codecs_bytes_are_those_of_its_payloads():
     tensors = [torch.randn(shape) for shape in [(300, 100), (300, 100), (40, 40), (7,)]]
     codecs = Codecs(tensors, torch.device("cpu"))

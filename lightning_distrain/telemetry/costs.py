@@ -46,7 +46,8 @@ class Workload:
     seconds: float
     backward_seconds: float
     """Of the pass behind which the gradients travel."""
-    last_bucket_share: float
+    tail_share: float
+    """Of the gradients, which are ready too late for backward to hide them."""
     copy_seconds: float
     """For one pass over all parameters."""
 
@@ -95,7 +96,7 @@ class Setting:
             behind_steps = self.fragments * (self.overlap * workload.seconds - cluster.latency)
             return max(0.0, transfer - behind_steps) / self.period
         behind_backward = _OVERLAPPING_SHARE_OF_BACKWARD * workload.backward_seconds
-        return max(transfer * workload.last_bucket_share, transfer - behind_backward) + cluster.latency
+        return max(transfer * workload.tail_share, transfer - behind_backward) + cluster.latency
 
     def added_seconds(self, workload: Workload, cluster: Cluster) -> float:
         return self.encoding_seconds(workload, cluster) + self.exposed_seconds(workload, cluster)

@@ -16,7 +16,7 @@ class Situation:
     in_force: DistributedConfig
     """With what ``auto_tune`` has chosen."""
     codecs: Codecs
-    last_bucket_share: float
+    tail_share: float
     micro_batches: int
     batch_size: int | None
     loader_workers: int
@@ -30,7 +30,7 @@ class Situation:
     def workload(self, step: Totals) -> Workload:
         is_overlapped = self.in_force.sync_strategy != "asynchronous"
         backward = step.backward / self.micro_batches * is_overlapped
-        return Workload(step.work, backward, self.last_bucket_share, self.codecs.dense.encode_seconds)
+        return Workload(step.work, backward, self.tail_share, self.codecs.dense.encode_seconds)
 
     def setting(self, step: Totals, workers: int, hosts: int) -> Setting:
         """``step`` is the mean worker's."""

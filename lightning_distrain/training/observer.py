@@ -135,7 +135,7 @@ class Observer:
             config=replica.config,
             in_force=replica.in_force,
             codecs=self._codecs,
-            last_bucket_share=self._last_bucket_share(),
+            tail_share=self._tail_share(),
             micro_batches=replica.accumulation,
             batch_size=next(iter(replica.loader_batch_sizes), None),
             loader_workers=self.loader_workers,
@@ -188,12 +188,12 @@ class Observer:
         instruments = self._replica.courier.instruments
         return instruments.traffic.bytes_sent - instruments.bytes_within_hosts
 
-    def _last_bucket_share(self) -> float:
-        """It is ready only when backward ends, so nothing hides it."""
+    def _tail_share(self) -> float:
+        """The last bucket is ready only when backward ends. The one before is taken to be half sent by then."""
         lane = self._replica.lanes[0]
         names = sorted(lane.active, key=lambda name: -lane.sync.order.get(name, 0))[::-1]
         sizes = [
             sum(lane.active[name].nbytes for name in bucket)
             for bucket in plan_buckets({name: lane.active[name] for name in names}, None)
         ]
-        return sizes[-1] / sum(sizes) if any(sizes) else 1.0
+        return (sizes[-1] + sum(sizes[-2:-1]) / 2) / sum(sizes) if any(sizes) else 1.0

@@ -3,7 +3,6 @@
 import time
 from dataclasses import replace
 from itertools import pairwise
-from statistics import median
 from typing import TYPE_CHECKING, Any
 
 from lightning_distrain.config import compressor_for, leaves_compression, leaves_frequency
@@ -106,10 +105,11 @@ class Tuning:
         self._watch.note_measurement(pause, decision["transfer"], has_changed)
 
     def _typical_step(self) -> list[float]:
-        """A median passes over the steps that warm up. What comes only with an exchange needs a mean."""
+        """The lower quartile, as most of the first steps still warm up. What comes only with an exchange needs a mean."""
         recent = list(self._meter.recent)[-_LATEST_STEPS - 1 :]
         steps = [later.since(earlier) for earlier, later in pairwise(recent)] or [Totals()]
-        typical, mean = Totals(*map(median, zip(*steps, strict=True))), self._meter.recent_step
+        typical = Totals(*(sorted(column)[len(steps) // 4] for column in zip(*steps, strict=True)))
+        mean = self._meter.recent_step
         return list(typical._replace(payload_bytes=mean.payload_bytes, encoding=mean.encoding))
 
     def _put_in_force(self, choice: dict[str, Any], is_loaded: bool) -> None:
