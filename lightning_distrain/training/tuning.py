@@ -105,7 +105,7 @@ class Tuning:
         self._watch.note_measurement(pause, decision["transfer"], has_changed)
 
     def _typical_step(self) -> list[float]:
-        """The lower quartile, as most of the first steps still warm up. What comes only with an exchange needs a mean."""
+        """The lower quartile, as the first steps still warm up. What comes only with an exchange needs a mean."""
         recent = list(self._meter.recent)[-_LATEST_STEPS - 1 :]
         steps = [later.since(earlier) for earlier, later in pairwise(recent)] or [Totals()]
         typical = Totals(*(sorted(column)[len(steps) // 4] for column in zip(*steps, strict=True)))
