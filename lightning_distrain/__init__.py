@@ -6,6 +6,7 @@ from lightning_distrain.cluster.launcher import follow_launching_worker as _foll
 from lightning_distrain.comm.executor import ParallelExecutor
 from lightning_distrain.compression import Compressor
 from lightning_distrain.config import DistributedConfig
+from lightning_distrain.parallel.folder import export_checkpoint
 from lightning_distrain.schema import register_schema as _register_schema
 from lightning_distrain.strategies.fabric import DistrainFabricStrategy
 from lightning_distrain.strategies.registration import register_strategies as _register_strategies
@@ -26,6 +27,7 @@ __all__ = [
     "ParallelExecutor",
     "ProfilingReport",
     "TrainingMetrics",
+    "export_checkpoint",
 ]
 
 _follow_launching_worker()

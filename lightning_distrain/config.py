@@ -15,6 +15,7 @@ from lightning_distrain.compression import (
 )
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.local_settings import LocalSteps
+from lightning_distrain.parallel_settings import ModelParallel, parse_parallelism
 from lightning_distrain.parsing import as_number, check_keys, parse_choice, parse_count, parse_flag, parse_positive
 from lightning_distrain.recovery_settings import MAX_WORKERS_WITH_RECOVERY, Recovery
 from lightning_distrain.telemetry_settings import Telemetry
@@ -102,6 +103,12 @@ class DistributedConfig:
     auto_tune: bool = False
     """Measures link and compute, and chooses whichever of compression and ``sync_frequency`` is unset."""
 
+    parallelism: str = "data"
+    """``sharded``, ``tensor`` or ``pipeline`` split the model over all workers; ``hybrid`` over each group of them."""
+
+    model_parallel: ModelParallel = field(default_factory=ModelParallel)
+    """How the model is split. Takes a mapping, such as ``{"plan": {"up": "colwise", "down": "rowwise"}}``."""
+
     telemetry: Telemetry = field(default_factory=Telemetry)
     """Logging the metrics, and profiling. Takes a mapping, such as ``{"profile_folder": "profile"}``."""
 
@@ -124,6 +131,35 @@ class DistributedConfig:
         self.local_steps.check(self.sync_strategy, self.sync_frequency or 1)
         self._check_recovery()
         self._check_auto_tune()
+        self.model_parallel.check(self.parallelism)
+        if self.parallelism != "data":
+            self._check_parallelism()
+
+    def _check_parallelism(self) -> None:
+        between_replicas = {
+            "compression": compressor_for(self) is not None,
+            "sync_frequency": (self.sync_frequency or 1) > 1,
+            f"sync_strategy={self.sync_strategy}": self.sync_strategy == "parameter_server",
+            "min_workers": self.min_workers is not None,
+        }
+        if self.parallelism != "hybrid" and any(between_replicas.values()):
+            raise ConfigurationError(
+                f"{max(between_replicas, key=between_replicas.__getitem__)} acts between replicas, and "
+                f"parallelism={self.parallelism} has only one. Use parallelism=hybrid, or leave it out."
+            )
+        if self.sync_strategy == "hierarchical":
+            problem = "sync_strategy=hierarchical: under hybrid, a group takes the place of its host"
+        elif self.sync_strategy == "asynchronous":
+            problem = "sync_strategy=asynchronous, which deals batches to single workers"
+        elif self.auto_tune:
+            problem = "auto_tune, whose cost model is for whole replicas"
+        elif self.recovery.max_restarts:
+            problem = "recovery.max_restarts: a lost replica is not replaced until the job is resumed"
+        elif self.recovery.resume_folder is not None and self.model_parallel.distributed_checkpoint:
+            problem = "both recovery.resume_folder, which looks for files, and model_parallel.distributed_checkpoint"
+        else:
+            return
+        raise ConfigurationError(f"parallelism={self.parallelism} does not work with {problem}.")
 
     def _check_auto_tune(self) -> None:
         if self.auto_tune and self.sync_strategy == "asynchronous":
@@ -181,6 +217,11 @@ def compressor_for(config: DistributedConfig) -> Compressor | None:
     if config.compressor is not None:
         return build_compressor(config.compressor)
     return default_compressor() if config.gradient_compression else None
+
+
+def recovery_for(config: DistributedConfig) -> Recovery:
+    """A split replica cannot join a running job, so its workers are not replaced."""
+    return config.recovery if config.parallelism == "data" else replace(config.recovery, max_restarts=0)
 
 
 def rate_multiplier(config: DistributedConfig, replicas: int) -> float:
@@ -261,6 +302,8 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     "shared_memory": parse_flag,
     "min_workers": lambda name, value: parse_count(name, value, maximum=MAX_WORKERS_WITH_RECOVERY),
     "auto_tune": parse_flag,
+    "parallelism": parse_parallelism,
+    "model_parallel": partial(_parse_group, ModelParallel),
     "telemetry": partial(_parse_group, Telemetry),
     "recovery": partial(_parse_group, Recovery),
     "timeouts": partial(_parse_group, Timeouts),

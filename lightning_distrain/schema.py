@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 
 from lightning_distrain.compression import COMPRESSORS, settings_of
 from lightning_distrain.config import DistributedConfig
+from lightning_distrain.parallel_settings import KINDS, parse_parallelism
 from lightning_distrain.parsing import parse_flag
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -28,12 +29,16 @@ def _permissive(source: type) -> type:
     return make_dataclass(source.__name__, entries)
 
 
+def _true_unless(auto_tune: object, parallelism: object = "data") -> bool | None:
+    """For compression by default: it stays unset for ``auto_tune``, and where there is only one replica."""
+    return (
+        None if parse_flag("auto_tune", auto_tune) or parse_parallelism("parallelism", parallelism) in KINDS else True
+    )
+
+
 def register_schema() -> None:
     """Adds ``distributed: distrain``, and the groups ``distributed/compressor`` and ``/preset``, to every Hydra app."""
-    # For a default that must leave a field unset under auto_tune.
-    OmegaConf.register_new_resolver(
-        "distrain.unless", lambda flag: None if parse_flag("auto_tune", flag) else True, replace=True
-    )
+    OmegaConf.register_new_resolver("distrain.unless", _true_unless, replace=True)
     store = ConfigStore.instance()
     store.store(group="distributed", name="distrain", node=_permissive(DistributedConfig))
     for name, settings in PRESETS.items():

@@ -81,7 +81,7 @@ def _exchange_by(strategy):
 
     def connect_otherwise(config, courier):
         is_plain = compressor_for(config) is None and not takes_local_steps(config) and not config.shared_memory
-        if config.sync_strategy == "all_reduce" and is_plain:
+        if config.sync_strategy == "all_reduce" and is_plain and config.parallelism == "data":
             config = replace(config, sync_strategy=strategy)
             if courier.job.placement.num_hosts == 1:
                 courier.hosts = lambda: tuple(filter(None, [courier.ranks[:-1], courier.ranks[-1:]]))

@@ -14,11 +14,13 @@ def shares(size, workers, batch_size=2, epochs=2):
     return [[own[step] if step < len(own) else None for own in loaders] for step in range(len(loaders[0]))] * epochs
 
 
-def simulate(steps, settings, teams=None, optimizer=toy.sgd, multiplier=lambda step: 1.0, clip=None, scale=1):
+def simulate(
+    steps, settings, teams=None, optimizer=toy.sgd, multiplier=lambda step: 1.0, clip=None, scale=1, net=toy.network
+):
     """The mean of the workers' weights at the end."""
     period, local = settings["sync_frequency"], settings["local_steps"]
     workers = range(len(steps[0]))
-    nets = [toy.network() for _ in workers]
+    nets = [net() for _ in workers]
     optimizers = [optimizer(net.parameters()) for net in nets]
     base = optimizers[0].param_groups[0]["lr"]
     own = [net.state_dict() for net in nets]

@@ -5,5 +5,6 @@ defaults:
   - preset: null
   - compressor: null
 
-gradient_compression: ${distrain.unless:${.auto_tune}} # true, unless auto_tune is to choose
+# True, unless auto_tune is to choose or there is only one replica.
+gradient_compression: ${distrain.unless:${.auto_tune},${.parallelism}}
 warmup_steps: 30

@@ -9,7 +9,13 @@ from torch.optim import Optimizer
 from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 
+from lightning_distrain.strategies.trainer import DistrainStrategy
+
 MAX_LOADER_WORKERS = 256
+
+
+def loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return torch.nn.functional.cross_entropy(logits.flatten(0, -2), targets.flatten())
 
 
 class ReferenceModule(LightningModule):
@@ -24,13 +30,17 @@ class ReferenceModule(LightningModule):
         raise NotImplementedError
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
-        loss = torch.nn.functional.cross_entropy(*self._logits_and_targets(batch))
-        self.log("train_loss", loss, prog_bar=True)
-        return loss
+        strategy, (inputs, targets) = self.trainer.strategy, batch
+        if isinstance(strategy, DistrainStrategy) and strategy.config.model_parallel.split_points:
+            value = strategy.pipeline_loss(inputs, targets)
+        else:
+            value = loss(self(inputs), targets)
+        self.log("train_loss", value, prog_bar=True)
+        return value
 
     def validation_step(self, batch: tuple[Tensor, Tensor]) -> None:
-        logits, targets = self._logits_and_targets(batch)
-        self.held_out_loss.update(torch.nn.functional.cross_entropy(logits, targets), len(targets))
+        logits, targets = self(batch[0]).flatten(0, -2), batch[1].flatten()
+        self.held_out_loss.update(loss(logits, targets), len(targets))
         self.held_out_accuracy.update(logits, targets)
         self.log_dict({"val_loss": self.held_out_loss, "val_accuracy": self.held_out_accuracy}, prog_bar=True)
 
@@ -41,7 +51,3 @@ class ReferenceModule(LightningModule):
             return optimizer
         decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(0.0, 1 - step / steps))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": decay, "interval": "step"}}
-
-    def _logits_and_targets(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        inputs, targets = batch
-        return self(inputs).flatten(0, -2), targets.flatten()

@@ -25,6 +25,7 @@ _DEFAULT_WORKERS = 2
 _TOP_KEYS = ("distributed", "model", "data", "trainer", "seed", "resume_from")
 _TRAINER_KEYS = [name for name in inspect.signature(pl.Trainer).parameters if name != "strategy"]
 _DATA_OF_MODEL = {"text": "text", "vision": "fashion_mnist"}
+_OPEN_KEYS = ("distributed.compressor.", "distributed.model_parallel.plan.")
 _NAME = re.compile(r"[\w-]+")
 _GROUPS = ("distributed", "distributed/compressor", "distributed/preset", "model", "data", "trainer")
 
@@ -49,7 +50,7 @@ def check_overrides(arguments: list[str], config_module: str) -> None:
     for key, _ in overrides:
         group, _, name = key.partition(".")
         is_hydras = key.startswith(("+", "~", "hydra")) or "@" in key
-        if is_hydras or key in (*known, *_GROUPS) or group in swept or key.startswith("distributed.compressor."):
+        if is_hydras or key in (*known, *_GROUPS) or group in swept or key.startswith(_OPEN_KEYS):
             continue
         if group == "trainer" and name in _TRAINER_KEYS:
             raise ConfigurationError(f"{key} is not in the config yet. Add it as +{key}=...")

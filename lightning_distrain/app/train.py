@@ -22,6 +22,7 @@ from lightning_distrain.cluster import job
 from lightning_distrain.cluster.command import quote_for_hydra
 from lightning_distrain.cluster.membership import is_first_process
 from lightning_distrain.errors import ConfigurationError, DistrainError
+from lightning_distrain.parallel.folder import INDEX
 from lightning_distrain.parsing import parse_count
 from lightning_distrain.strategies.trainer import DistrainStrategy
 
@@ -61,8 +62,8 @@ def train(cfg: DictConfig) -> None:
     pl.seed_everything(parse_count("seed", cfg.seed, minimum=0, maximum=2**32 - 1), workers=True, verbose=False)
     folder = Path(HydraConfig.get().runtime.output_dir)
     resume_from = None if cfg.resume_from is None else Path(str(cfg.resume_from)).expanduser()
-    if resume_from is not None and not resume_from.is_file():
-        raise ConfigurationError(f"resume_from={resume_from} is not a file.")
+    if resume_from is not None and not (resume_from.is_file() or (resume_from / INDEX).is_file()):
+        raise ConfigurationError(f"resume_from={resume_from} is not a file, nor a distributed checkpoint.")
 
     options, shared = settings.trainer_options(cfg), _SharedFolder(folder)
     strategy = DistrainStrategy(settings.distributed_config(cfg, options))

@@ -59,6 +59,13 @@ class Job:
         self.connected = False
         self.shared_memories: dict[dist.ProcessGroup, Any] = {}
         """For each group that has asked: its shared memory, which ends with the job, or why it has none."""
+        self.lasting_memories: dict[dist.ProcessGroup, Any] = {}
+        """The same for the groups inside a replica, which outlast a regrouping."""
+        self.lasting_alarm = threading.Event()
+        """Theirs, which is never set."""
+        self.meshes: dict[object, Any] = {}
+        self.first_rebuilders: list[weakref.WeakMethod[Callable[[], None]]] = []
+        """Run by all workers together after a regrouping, before anything else."""
         self.farewells: list[Callable[[], None]] = []
         """Run at the job's end, while its groups still exist."""
         self.long_wait_listeners: list[Callable[[bool], None]] = []
@@ -153,16 +160,13 @@ class Job:
             return None
         if free := self._free_groups[backend, timeout, teams]:
             return free.pop()
-        own, limit = None, timedelta(seconds=timeout + (_BACKEND_SLACK_SECONDS if backend == "gloo" else 0))
-        for ranks in (team for team in teams if len(team) > 1):
-            try:
-                group = self._making(partial(_new_group, list(ranks), limit, backend))
-            except RuntimeError as error:
-                raise self._not_connected(error) from error
-            if self.placement.rank in ranks:
-                own = group
-                self._groups.append(group)
-        return own
+        return self._own_of_new_groups(backend, timeout, tuple(team for team in teams if len(team) > 1))
+
+    def lasting_group(self, backend: str, teams: Teams, timeout: float) -> dist.ProcessGroup:
+        """For torch's use inside a replica, even one of a single worker. Every worker must ask at the same point."""
+        group = self._own_of_new_groups(backend, timeout, teams)
+        assert group is not None
+        return group
 
     def release_group(self, group: dist.ProcessGroup | None, backend: str, timeout: float, teams: Teams) -> None:
         self._free_groups[backend, timeout, teams].append(group)
@@ -184,6 +188,8 @@ class Job:
                     dist.destroy_process_group(owned)
         self.connected = False
         self._forget_groups()
+        _close(self.lasting_memories)
+        self.meshes.clear()
         for name, value in self._replaced_variables.items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
@@ -198,10 +204,20 @@ class Job:
                 failure = str(error)
         return failure
 
+    def _own_of_new_groups(self, backend: str, timeout: float, teams: Teams) -> dist.ProcessGroup | None:
+        own, limit = None, timedelta(seconds=timeout + (_BACKEND_SLACK_SECONDS if backend == "gloo" else 0))
+        for ranks in teams:
+            try:
+                group = self._making(partial(_new_group, list(ranks), limit, backend))
+            except RuntimeError as error:
+                raise self._not_connected(error) from error
+            if self.placement.rank in ranks:
+                own = group
+                self._groups.append(group)
+        return own
+
     def _forget_groups(self) -> None:
-        for memory in self.shared_memories.values():
-            if not isinstance(memory, str):
-                memory.close()
+        _close(self.shared_memories)
         self._groups, self.shared_memories = [], {}
         self._shared_groups.clear()
         self._free_groups.clear()
@@ -245,6 +261,12 @@ class Job:
         for name in variables:
             self._replaced_variables.setdefault(name, os.environ.get(name))
         os.environ.update(variables)
+
+
+def _close(memories: dict[dist.ProcessGroup, Any]) -> None:
+    for memory in memories.values():
+        if not isinstance(memory, str):
+            memory.close()
 
 
 def _new_group(ranks: list[int], limit: timedelta, backend: str) -> Any:

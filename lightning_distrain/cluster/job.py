@@ -14,8 +14,9 @@ from lightning_distrain.cluster import command, launcher
 from lightning_distrain.cluster.elastic import script
 from lightning_distrain.cluster.elastic.job import ElasticJob
 from lightning_distrain.cluster.fixed_job import Job
+from lightning_distrain.cluster.layout import layout_for
 from lightning_distrain.cluster.membership import Placement, Request, check_request, place
-from lightning_distrain.config import DistributedConfig
+from lightning_distrain.config import DistributedConfig, recovery_for
 from lightning_distrain.errors import CommunicationError, ConfigurationError, DistrainError
 from lightning_distrain.recovery_settings import MAX_WORKERS_WITH_RECOVERY
 
@@ -69,9 +70,15 @@ def check_recovery(config: DistributedConfig, placement: Placement) -> None:
 def start_job(placement: Placement, config: DistributedConfig) -> Job:
     """The running job, or a new one with its workers started. With ``min_workers``, the process that starts them
     supervises them instead, and exits."""
-    job = current_job()
+    job, group_size = current_job(), layout_for(config, placement).group_size
     if job is not None and placement.world_size in (job.placement.world_size, job.founding.world_size):
         same = isinstance(job, ElasticJob) and (job.min_workers, job.recovery) == (config.min_workers, config.recovery)
+        if isinstance(job, ElasticJob) and job.group_size != group_size:
+            raise ConfigurationError(
+                f"The workers were started earlier in this program, to be lost in groups of {job.group_size}. "
+                "With min_workers, all strategies and executors must have the same parallelism.",
+                on_all_workers=True,
+            )
         if same or config.min_workers is None:
             return job
         if job.founding.world_size > 1:
@@ -83,7 +90,7 @@ def start_job(placement: Placement, config: DistributedConfig) -> Job:
     end_job()
     check_recovery(config, placement)
     if config.min_workers is not None and placement.started_by is None and placement.world_size > 1:
-        script.supervise(placement, config.recovery)
+        script.supervise(placement, recovery_for(config))
     job = Job(placement) if config.min_workers is None else ElasticJob(placement, config)
     job.start_workers()
     _adopt(job)

@@ -20,7 +20,7 @@ import torch
 from lightning_distrain.cluster import job, launcher, network, rendezvous
 from lightning_distrain.cluster.elastic.supervisor import Supervisor
 from lightning_distrain.cluster.membership import Placement
-from lightning_distrain.config import DistributedConfig
+from lightning_distrain.config import DistributedConfig, recovery_for
 from lightning_distrain.errors import CommunicationError, ConfigurationError
 
 
@@ -81,7 +81,7 @@ def run_forked(placement: Placement, config: DistributedConfig, work: Callable[[
         if config.min_workers is None:
             failure = run_fixed()
         else:
-            supervisor = Supervisor(placement, config.recovery, start_supervised)
+            supervisor = Supervisor(placement, recovery_for(config), start_supervised)
             failure = supervisor.failure if supervisor.run() else None
         if failure:
             reports = (folder / "failures").read_text("utf-8").split("\0") if (folder / "failures").exists() else []

@@ -29,6 +29,8 @@ REDUCTIONS: dict[str, tuple[dist.ReduceOp.RedOpType, Callable[..., Tensor]]] = {
 }
 _POST_AFTER_SECONDS = _PROBE_SECONDS = 5.0
 _SHORT_BYTES = 1 << 16
+_GATHER_INTO = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+_SCATTER_SUMS = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
 
 
 class Transfer:
@@ -74,11 +76,11 @@ class Channel:
         self._swaps: dict[Transfer, list[dist.Work | None]] = {}
         """gloo holds only weak references to what it sends and receives."""
         self._failure: str | None = None
-        self._alarm = job.alarm
+        self.alarm = job.alarm
 
     @property
     def is_given_up(self) -> bool:
-        return self._alarm.is_set()
+        return self.alarm.is_set()
 
     def disagree(self, ranks: Sequence[int], message: str) -> CommunicationError:
         self._job.disagree([self.ranks[rank] for rank in ranks], message)
@@ -124,6 +126,24 @@ class Channel:
             return gathered if rows is None else [row.tobytes() for row in rows.numpy()]
 
         return wait
+
+    def gather_shards(self, whole: Tensor, shard: Tensor, label: str) -> Transfer:
+        """Both have one dimension, and ``shard`` may be its own part of ``whole``."""
+        if shard.is_cpu:
+            return self.all_gather(whole.view(self.size, -1), shard, label)
+        return self._start(label, shard, shard.nbytes * (self.size - 1), _GATHER_INTO, whole, shard)
+
+    def sum_shards(self, shard: Tensor, whole: Tensor, label: str) -> None:
+        """Each worker gets the sum of all workers' parts of ``whole`` for it."""
+        if not shard.is_cpu:
+            self._start(label, shard, shard.nbytes * (self.size - 1), _SCATTER_SUMS, shard, whole).wait()
+            return
+        rows, lengths = torch.empty_like(whole).view(self.size, -1), [shard.nbytes] * self.size
+        into, out = rows.view(-1).view(torch.uint8), whole.view(torch.uint8)
+        self.all_to_all(into, lengths, out, lengths, shard.nbytes, label).wait()
+        shard.copy_(whole.view(self.size, -1)[self.rank])
+        for rank in set(range(self.size)) - {self.rank}:
+            shard.add_(rows[rank])
 
     def to_owners(self, mine: Tensor, theirs: Tensor, lengths: list[int], label: str) -> Transfer:
         """``theirs`` has ``lengths[rank]`` bytes for each other rank. ``mine`` gets a row from each."""
@@ -293,4 +313,4 @@ class Channel:
     def _lost(self, label: str, error: Exception) -> CommunicationError:
         cause = self._job.noticeboard.first_failure() or f"Another worker has ended or is cut off ({first_line(error)})"
         self._failure = f"Worker {self._job.placement.rank} could not finish {label}. {cause}"
-        return self._job.lost(self._failure, self._alarm)
+        return self._job.lost(self._failure, self.alarm)

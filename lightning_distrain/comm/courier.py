@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_distrain.cluster.fixed_job import Job, Result, Teams
+from lightning_distrain.cluster.layout import MeshPlace, layout_for
 from lightning_distrain.comm import control, segment, wire
 from lightning_distrain.comm.channel import REDUCTIONS, Channel
 from lightning_distrain.comm.handle import CallQueue
@@ -18,17 +19,26 @@ from lightning_distrain.comm.stopwatch import Stopwatch
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CommunicationError, ConfigurationError
 
+if TYPE_CHECKING:
+    from lightning_distrain.comm.mesh import Mesh
+
 _SMALL_BYTES = control.INLINE_BYTES - 100
 
 
 class _Split(NamedTuple):
-    teams: Teams
+    teams: Teams | Callable[[int], Teams]
+    """A function of the number of workers, for teams that outlast a regrouping."""
     within_hosts: bool
     instruments: Instruments
 
 
 class Courier:
     """Each call opens with a labelled message, which carries a small tensor along and vouches for a large one."""
+
+    mesh: "Mesh | None" = None
+    """Of the whole job's courier, if the model is split."""
+    before_post: Callable[[str], None] | None = None
+    is_journaled = True
 
     def __init__(
         self, job: Job, backend: str, device: torch.device, config: DistributedConfig, team_of: _Split | None = None
@@ -41,14 +51,25 @@ class Courier:
         self.queue = CallQueue()
         self.transport = backend
         """For the summary."""
-        self._config, self._timeout, self._team_of = config, config.timeouts.collective, team_of
-        self._on_one_host = team_of.within_hosts if team_of else job.placement.num_hosts == 1
+        self.layout = layout_for(config, job.founding)
+        self.wide = self
+        """Carries the headers of exchanges. Under model parallelism, those of all parts travel and commit as one."""
+        self._config, self.timeout, self._team_of = config, config.timeouts.collective, team_of
+        self._on_one_host = job.placement.num_hosts == 1 or (team_of is not None and team_of.within_hosts)
         self._take_place()
         self._connect()
 
     @property
     def is_whole_job(self) -> bool:
         return len(self.teams) == 1
+
+    @property
+    def place(self) -> MeshPlace:
+        return self.layout.place(self.job.placement)
+
+    def own_of(self, values: list[Result]) -> list[Result]:
+        """Of the values that ``wide`` has shared, those of this courier's workers."""
+        return values if self.wide is self else [values[rank] for rank in self.ranks]
 
     def commit(self, run: Callable[[], Result]) -> Result:
         """Makes the communication in ``run`` a transaction, which all survivors of a loss complete or all give up."""
@@ -62,7 +83,7 @@ class Courier:
         """What gives this worker's rank from now on, or 0 once it is lost."""
         return lambda: rank
 
-    def split(self, teams: Teams, within_hosts: bool = False) -> "Courier":
+    def split(self, teams: Teams | Callable[[int], Teams], within_hosts: bool = False) -> "Courier":
         """A courier for this worker's team. Every worker must ask at the same point."""
         split = _Split(teams, within_hosts, self.instruments)
         return type(self)(self.job, self.backend, self.device, self._config, split)
@@ -77,7 +98,13 @@ class Courier:
 
     def open_channel(self) -> Channel:
         """A group of its own, for gradients. Every worker must ask at the same point."""
-        return self._add_shared_memory(self._channel(self.job.lease_group(self.backend, self._timeout, self.teams)))
+        return self._add_shared_memory(self._channel(self.job.lease_group(self.backend, self.timeout, self.teams)))
+
+    def lasting_channel(self, group: dist.ProcessGroup) -> Channel:
+        """On a group from ``Job.lasting_group``."""
+        channel = self._channel(group if self.world_size > 1 else None)
+        channel.alarm = self.job.lasting_alarm
+        return self._add_shared_memory(channel, self.job.lasting_memories)
 
     def close_channel(self, channel: Channel) -> None:
         if channel.is_given_up or self.job.replays:
@@ -85,10 +112,12 @@ class Courier:
         if channel.in_flight:
             self.job.failed = True
         elif self.job.connected:
-            self.job.release_group(channel.group, self.backend, self._timeout, self.teams)
+            self.job.release_group(channel.group, self.backend, self.timeout, self.teams)
 
     def post(self, label: str, body: bytes, idle_allowed: bool = False) -> list[bytes | None]:
         self.queue.drain()
+        if self.before_post is not None:
+            self.before_post(label)
         return self.commit(lambda: control.exchange(self._control, label, body, idle_allowed))
 
     def start_sharing(self, label: str, value: object) -> Callable[[], list[Any]]:
@@ -202,18 +231,19 @@ class Courier:
 
     def _take_place(self) -> None:
         placement = self.job.placement
-        self.teams: Teams = self._team_of.teams if self._team_of else (tuple(range(placement.world_size)),)
+        teams = self._team_of.teams if self._team_of else (tuple(range(placement.world_size)),)
+        self.teams: Teams = teams(placement.world_size) if callable(teams) else teams
         self.ranks = next(team for team in self.teams if placement.rank in team)
         """In the job, of the workers that this courier connects. ``rank`` and ``world_size`` count among them."""
         self.rank, self.world_size = self.ranks.index(placement.rank), len(self.ranks)
 
     def _connect(self) -> None:
         job = self.job
-        self._control = self._channel(job.shared_group("control", "gloo", self._timeout, self.teams))
+        self._control = self._channel(job.shared_group("control", "gloo", self.timeout, self.teams))
         self._control.long_wait_listeners = job.long_wait_listeners
         self._control.cards = None if self._team_of else self.instruments.cards
         self._add_shared_memory(self._control)
-        data = job.shared_group("data", self.backend, self._timeout, self.teams)
+        data = job.shared_group("data", self.backend, self.timeout, self.teams)
         self._data = self._add_shared_memory(self._channel(data))
 
     def _receive(self, length: int, source: int, label: str) -> bytes:
@@ -246,9 +276,10 @@ class Courier:
         device = self.device if self.backend == "nccl" else tensor.device
         return tensor.detach().to(device).contiguous()
 
-    def _add_shared_memory(self, channel: Channel) -> Channel:
-        wanted, memories = self._config.shared_memory, self.job.shared_memories
-        is_between_hosts = self._config.sync_strategy == "hierarchical" and not self._on_one_host
+    def _add_shared_memory(self, channel: Channel, memories: dict[Any, Any] | None = None) -> Channel:
+        wanted, memories = self._config.shared_memory, self.job.shared_memories if memories is None else memories
+        has_tiers = self._config.sync_strategy == "hierarchical" or self._config.parallelism == "hybrid"
+        is_between_hosts = has_tiers and not self._on_one_host
         if wanted is False or channel.group is None or is_between_hosts:
             return channel
         applies = self._on_one_host and (self.device.type, self.backend) == ("cpu", "gloo")
@@ -267,7 +298,7 @@ class Courier:
     def _channel(self, group: dist.ProcessGroup | None) -> Channel:
         if not self.job.connected:
             raise CommunicationError("The job has ended.")
-        channel = Channel(self.job, group, self.ranks, self._timeout, self.instruments)
+        channel = Channel(self.job, group, self.ranks, self.timeout, self.instruments)
         channel.is_within_host = self._team_of is not None and self._team_of.within_hosts
         return channel
 

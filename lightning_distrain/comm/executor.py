@@ -7,8 +7,10 @@ from typing import Any, Literal, TypeVar, overload
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_distrain.cluster import devices, job
+from lightning_distrain.cluster.layout import MeshPlace
 from lightning_distrain.comm.channel import REDUCTIONS
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.comm.handle import Handle
@@ -77,6 +79,18 @@ class ParallelExecutor:
     @property
     def is_master(self) -> bool:
         return self.rank == 0 and not self._courier.job.replays
+
+    @property
+    def mesh_place(self) -> MeshPlace:
+        """``replica`` of ``replicas``, ``part`` of ``parts``, and ``data_rank`` of ``data_size``."""
+        return self._courier.place
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        """The workers of this one's replica, along ``data_parallel``, ``tensor_parallel`` or ``pipeline_parallel``."""
+        if self._courier.mesh is None:
+            raise ConfigurationError("Under parallelism=data there is no device mesh: each worker has a whole model.")
+        return self._courier.mesh.device_mesh
 
     @property
     def traffic(self) -> Traffic:

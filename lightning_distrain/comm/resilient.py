@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_distrain.cluster.elastic.job import ElasticJob
 from lightning_distrain.cluster.fixed_job import Job, Result
 from lightning_distrain.comm.courier import Courier
+from lightning_distrain.comm.mesh import Mesh
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.parsing import parse_count
@@ -21,7 +22,10 @@ class _NotRecorded(Exception):
 
 
 def courier_for(job: Job, backend: str, device: torch.device, config: DistributedConfig) -> Courier:
-    return (ResilientCourier if isinstance(job, ElasticJob) else Courier)(job, backend, device, config)
+    courier = (ResilientCourier if isinstance(job, ElasticJob) else Courier)(job, backend, device, config)
+    if config.parallelism != "data":
+        courier.mesh = Mesh(courier, is_hybrid=config.parallelism == "hybrid")
+    return courier
 
 
 def evict(courier: Courier, rank: object) -> None:
@@ -86,10 +90,10 @@ class ResilientCourier(Courier):
     def _post(self, label: str, body: bytes, idle_allowed: bool) -> list[bytes | None]:
         job = self.job
         if job.replays:
-            if (recalled := job.journal.recall(label)) is None:
+            if not self.is_journaled or (recalled := job.journal.recall(label)) is None:
                 raise _NotRecorded
             return recalled
-        is_own_transaction = not job.is_committing
+        is_own_transaction = self.is_journaled and not job.is_committing
         bodies = super().post(label, body, idle_allowed)
         if is_own_transaction and any(bodies):
             job.journal.record(label, bodies)
@@ -109,7 +113,7 @@ class ResilientCourier(Courier):
             self._depth -= 1
 
     def _connect(self) -> None:
-        if self._team_of is None:
+        if self._team_of is None or callable(self._team_of.teams):
             self.job.placement_listeners.append(weakref.WeakMethod(self._take_place))
         self.transact(lambda: None)
 

@@ -1,24 +1,60 @@
-"""Writes a checkpoint from worker 0, by the strategy's ``CheckpointIO`` or atomically."""
+"""Writes and reads checkpoints: one file, from worker 0, or a folder with a file from each part of the model."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import torch
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_distrain.comm.courier import Courier
+from lightning_distrain.errors import CheckpointError
+from lightning_distrain.parallel import folder, joining
 from lightning_distrain.training.recovery import files
 
 
-def write_checkpoint(
+def write_file(
     checkpoint: dict[str, Any], path: Any, storage_options: Any, checkpoint_io: Any, rank: int, courier: Courier | None
 ) -> None:
+    """By the strategy's ``CheckpointIO``, or atomically."""
+    if courier is not None and courier.mesh is not None:
+        checkpoint = joining.join(checkpoint, courier)
+
     def write() -> None:
-        filesystem, local_path = url_to_fs(str(path))
-        is_default_io = type(checkpoint_io).__name__ == "TorchCheckpointIO" and storage_options is None
-        if is_default_io and isinstance(filesystem, LocalFileSystem):
-            files.replace_file(checkpoint, Path(local_path), courier)
+        if (local := _plain_path(path, checkpoint_io)) is not None and storage_options is None:
+            files.replace_file(checkpoint, local, courier)
         else:
             checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
 
     files.write_on_first(path, write, courier, is_first=rank == 0)
+
+
+def write_folder(
+    checkpoint: dict[str, Any], path: Any, storage_options: Any, checkpoint_io: Any, rank: int, courier: Courier | None
+) -> None:
+    from lightning_distrain.parallel import folder_writer  # It takes a while, and few jobs need it.
+
+    if (local := _plain_path(path, checkpoint_io)) is None or storage_options is not None or courier is None:
+        raise CheckpointError(
+            f"Could not write {path}: model_parallel.distributed_checkpoint needs running workers, a local path, "
+            "and no CheckpointIO plugin or storage_options.",
+            on_all_workers=True,
+        )
+    folder_writer.write_folder(checkpoint, local, courier)
+
+
+def read(path: Any, checkpoint_io: Any, weights_only: bool | None, parts: Collection[str] | None) -> Any:
+    """``parts`` are the keys under which this worker needs only its part of each tensor; None if nothing is split."""
+    local = _plain_path(path, checkpoint_io)
+    if local is not None and local.is_dir():
+        return folder.read_folder(local, parts or (), weights_only)
+    if local is not None and parts is not None and local.is_file():
+        return torch.load(local, "cpu", weights_only=weights_only is not False, mmap=True)
+    return checkpoint_io.load_checkpoint(path, weights_only=weights_only)
+
+
+def _plain_path(path: Any, checkpoint_io: Any) -> Path | None:
+    filesystem, local_path = url_to_fs(str(path))
+    is_default_io = type(checkpoint_io).__name__ == "TorchCheckpointIO"
+    return Path(local_path) if is_default_io and isinstance(filesystem, LocalFileSystem) else None

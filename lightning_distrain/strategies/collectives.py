@@ -86,7 +86,8 @@ class Collectives:
         name = parse_reduction("sum" if op is None else op)
         if name == "mean" and not (tensor.is_floating_point() or tensor.is_complex()):
             tensor = tensor.to(torch.get_default_dtype())
-        return courier.all_reduce(self._subject or "all_reduce", tensor, name, self._abstains)
+        is_counted_twice = self._subject is not None and courier.rank % courier.layout.batch_sharers > 0
+        return courier.all_reduce(self._subject or "all_reduce", tensor, name, self._abstains or is_counted_twice)
 
     def all_gather(self, tensor: Tensor, group: Any, sync_grads: bool) -> Tensor:
         """One row for each worker. Tensors of unequal length are joined into a single row, so none is padded."""

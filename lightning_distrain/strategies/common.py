@@ -6,16 +6,19 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_distrain.cluster import command, devices, job, launcher, notebook
 from lightning_distrain.cluster.elastic.job import ElasticJob
 from lightning_distrain.cluster.environment import DistrainEnvironment
+from lightning_distrain.cluster.layout import MeshPlace, layout_for
 from lightning_distrain.cluster.membership import Placement
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.comm.executor import ParallelExecutor
 from lightning_distrain.comm.resilient import courier_for, evict
 from lightning_distrain.config import DistributedConfig, resolve_config
-from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.errors import CheckpointError, ConfigurationError
+from lightning_distrain.strategies import checkpoints
 from lightning_distrain.strategies.collectives import Collectives
 from lightning_distrain.strategies.takeover import Takeover
 from lightning_distrain.sync.asynchronous.gate import Staleness
@@ -39,6 +42,8 @@ class StrategyCore(Observed):
     accelerator: Any
     cluster_environment: Any
     parallel_devices: Any
+    checkpoint_io: Any
+    global_rank: Any
 
     def _configure(self, config: DistributedConfig | Mapping[str, Any] | None, settings: Mapping[str, Any]) -> None:
         self.config = resolve_config(config, **settings)
@@ -53,6 +58,11 @@ class StrategyCore(Observed):
         if self._courier is None:
             raise ConfigurationError("The executor exists only in a worker, after fit() or launch() has started it.")
         return ParallelExecutor._around(self._courier, self.config)
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        """The workers of this one's replica, along ``data_parallel``, ``tensor_parallel`` or ``pipeline_parallel``."""
+        return self.executor.device_mesh
 
     @property
     def did_update(self) -> bool:
@@ -132,6 +142,18 @@ class StrategyCore(Observed):
         return placement
 
     @property
+    def _place(self) -> MeshPlace:
+        return (
+            layout_for(self.config, self._placement).place(self._placement)
+            if self._courier is None
+            else self._courier.place
+        )
+
+    @property
+    def _splits(self) -> bool:
+        return self.config.parallelism != "data"
+
+    @property
     def _reports_to_notebook(self) -> bool:
         return self._placement.local_rank == 0 or self.config.min_workers is not None
 
@@ -179,6 +201,7 @@ class StrategyCore(Observed):
         placement = self.cluster_environment.resolve(request)
         self.config.local_steps.staleness_limit(placement.world_size)
         job.check_recovery(self.config, placement)
+        layout_for(self.config, placement)
         self.config.telemetry.make_folder()
         if ids is not None or not chosen:
             self.parallel_devices = devices.host_devices(self.config, placement, device_type, visible)
@@ -194,6 +217,16 @@ class StrategyCore(Observed):
         if isinstance(running, ElasticJob):
             self._takeover = Takeover(self._courier, running, loggers)
         return self._courier
+
+    def _write(self, checkpoint: dict[str, Any], path: Any, storage_options: Any, courier: Courier | None) -> None:
+        if self._splits and courier is None and self._courier is not None:
+            raise CheckpointError(
+                "A split model can be saved only by all workers together, and the others are not here."
+            )
+        write = (
+            checkpoints.write_folder if self.config.model_parallel.distributed_checkpoint else checkpoints.write_file
+        )
+        write(checkpoint, path, storage_options, self.checkpoint_io, self.global_rank, courier)
 
     def _run_forked(self, work: Callable[[], Any]) -> list[Any]:
         return notebook.run_forked(self._placement, self.config, work)

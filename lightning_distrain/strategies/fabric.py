@@ -1,9 +1,11 @@
 """``DistrainFabricStrategy``: the adapter for ``Fabric``."""
 
+import copy
 import gc
+import math
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,8 +22,10 @@ from lightning_distrain.strategies import checkpoints
 from lightning_distrain.strategies.common import Launcher, StrategyCore
 from lightning_distrain.strategies.internals import names
 from lightning_distrain.training import metrics, worker_state
-from lightning_distrain.training.data_parallel import ReplicatedModule
+from lightning_distrain.training.data_parallel import ReplicatedModule, run_pipeline
 from lightning_distrain.training.replica import Replica
+from lightning_distrain.training.split.replica import replica_for
+from lightning_distrain.training.split.update import SplitUpdate
 from lightning_distrain.training.state import KEY
 from lightning_distrain.training.worker_loader import WorkerLoader
 
@@ -48,12 +52,12 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
-        return {"num_replicas": names.InjectedCount(self.world_size), "rank": self.global_rank}
+        return {"num_replicas": names.InjectedCount(self._place.data_size), "rank": self._place.data_rank}
 
     def setup_environment(self) -> None:
         courier = self._connect(self._loggers)
         if self._replica is None or self._replica.courier is not courier:
-            self._replica = Replica(self.config, courier)
+            self._replica = replica_for(self.config, courier)
             self._replica.scaler = getattr(self.precision, "scaler", None)
             self._observe(self._replica, lambda: self._loggers)
 
@@ -78,7 +82,25 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         return WorkerLoader(original, self._training_replica(), shard, seed, heed_set_epoch=False)
 
     def module_to_device(self, module: nn.Module) -> None:
-        module.to(self.root_device)
+        if not self._splits:  # Or only the worker's part goes there, in setup_module.
+            module.to(self.root_device)
+
+    @contextmanager
+    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """A model that is to be split is built on the CPU; with ``empty_init``, on the meta device."""
+        with ExitStack() as stack:
+            if self._splits:
+                stack.enter_context(torch.device("meta" if empty_init else "cpu"))
+            stack.enter_context(
+                self.precision.module_init_context() if self._splits else super().module_init_context(empty_init)
+            )
+            yield
+
+    def pipeline_loss(self, inputs: Any, targets: Any) -> Tensor:
+        """``model_parallel.loss`` of the pipelined model on this batch, on every stage. Run backward on it as usual."""
+        inputs, targets = self.precision.convert_input((inputs, targets))
+        with self.precision.forward_context():
+            return run_pipeline(self._training_replica(), inputs, targets)
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         step = partial(super().optimizer_step, optimizer, **kwargs)
@@ -94,10 +116,19 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
     ) -> Tensor:
         if not self._may_clip(optimizer):
             return torch.zeros((), device=self.root_device)
+        if isinstance(update := self._training_replica().updates.get(optimizer), SplitUpdate):
+            norm = update.clip_norm(max_norm, float(norm_type)) or 0.0
+            if error_if_nonfinite and not math.isfinite(norm):
+                raise RuntimeError(f"The gradient's norm is {norm}. To go on, pass error_if_nonfinite=False.")
+            return torch.tensor(norm, device=self.root_device)
         return super().clip_gradients_norm(module, optimizer, max_norm, norm_type, error_if_nonfinite)
 
     def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
-        if self._may_clip(optimizer):
+        if not self._may_clip(optimizer):
+            return
+        if isinstance(update := self._training_replica().updates.get(optimizer), SplitUpdate):
+            update.clip_values(clip_val)
+        else:
             super().clip_gradients_value(module, optimizer, clip_val)
 
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
@@ -130,10 +161,10 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
                 key: entry for key, entry in state.items() if isinstance(entry, Optimizer) and entry in replica.updates
             }
             for key, optimizer in optimizers.items():
-                checkpoint.setdefault(key, {})[KEY] = replica.states.whole(optimizer)
+                checkpoint[key] = replica.states.with_ours(optimizer, checkpoint.get(key, {}))
             if optimizers:
                 checkpoint[KEY] = worker_state.save(replica)
-        checkpoints.write_checkpoint(checkpoint, path, storage_options, self.checkpoint_io, self.global_rank, courier)
+        self._write(checkpoint, path, storage_options, courier)
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
@@ -144,11 +175,20 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
             for optimizer in optimizers:
                 if self._replica is None or optimizer not in self._replica.updates:
                     undo.callback(replace_method(optimizer, "load_state_dict", partial(self._load_early, optimizer)))
+            read = partial(checkpoints.read, path, copy.copy(self.checkpoint_io), weights_only, self._split_keys(state))
+            undo.callback(replace_method(self.checkpoint_io, "load_checkpoint", lambda *_, **__: read()))
             remainder = super().load_checkpoint(path, state, strict, weights_only)
         saved = remainder.pop(KEY, None) if state else None
         if saved is not None and optimizers and self._courier is not None:
             worker_state.restore_random(saved, self._courier)
         return remainder
+
+    def _split_keys(self, state: Any) -> list[str] | None:
+        if self._replica is None or not self._splits:
+            return None
+        known = [*self._replica.modules, *self._wrappers, *self._replica.updates]
+        entries = state.items() if isinstance(state, Mapping) else ()
+        return [key for key, entry in entries if any(entry is each for each in known)]
 
     def _load_early(self, optimizer: Optimizer, load: Callable[..., None], saved: dict[str, Any]) -> None:
         """The optimizer has not been set up yet, so our part waits until it is."""
@@ -185,7 +225,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         update = self._training_replica().updates.get(optimizer)
         if update is not None and update.lane.is_due:
             update.ensure_averaged()
-        return update is None or (update.lane.is_due and bool(update.gradients()))
+        return update is None or (update.lane.is_due and (self._splits or bool(update.gradients())))
 
     def _drop_abandoned_modules(self, replica: Replica) -> None:
         """A loop over many models must not keep them all. The workers vote, as their garbage is collected unevenly."""

@@ -15,12 +15,14 @@ from lightning_distrain.cluster import job
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.parallel.splitting import pipeline_of, split
 from lightning_distrain.strategies import checkpoints
 from lightning_distrain.strategies.common import Launcher, StrategyCore
 from lightning_distrain.strategies.internals import evaluation, forked, loaders, names
 from lightning_distrain.strategies.internals.fit import Fit
+from lightning_distrain.strategies.internals.split import adapt_to_split
 from lightning_distrain.training import metrics, state
-from lightning_distrain.training.replica import Replica
+from lightning_distrain.training.split.replica import replica_for
 
 
 class DistrainStrategy(StrategyCore, ParallelStrategy):
@@ -39,11 +41,11 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         self._trainer: Any = None
         self._fit: Fit | None = None
         self._undo = ExitStack()
-        self._in_forked_predict = False
+        self._in_forked_predict = self._is_model_ready = False
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
-        return {"num_replicas": self.world_size, "rank": self.global_rank}
+        return {"num_replicas": self._place.data_size, "rank": self._place.data_rank}
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -69,12 +71,15 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         courier, trainer = self._connect(self._trainer.loggers), self._trainer
         self._undo.close()
         evaluation.adapt(trainer, courier, self._collectives, self._in_forked_predict, self._undo)
+        self._is_model_ready = False
+        if self._splits:
+            adapt_to_split(trainer, courier, self._undo)
         if courier.job.members is not None or courier.job.replays:
             names.persist_saving(trainer, courier.job)
         if trainer.state.fn == "fit":
             # With automatic optimization it is Lightning that counts the windows.
             micro_batches = 1 if trainer.lightning_module.automatic_optimization else None
-            self._replica = Replica(self.config, courier, micro_batches, is_hand_written=False)
+            self._replica = replica_for(self.config, courier, micro_batches, is_hand_written=False)
             self._replica.scaler = getattr(self.precision_plugin, "scaler", None)
             self._observe(self._replica, lambda: trainer.loggers)
             # Outside training_step, as for a saliency map in a callback, a backward pass is the worker's own.
@@ -87,10 +92,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         assert self.model is not None
         self.accelerator.setup(trainer)
         fitting = trainer.state.fn == "fit"
-        if fitting:
-            names.apply_layer_sync(self, self._undo)
-        self.model = self.precision_plugin.convert_module(self.model)
-        self.model_to_device()
+        self._prepare_model()
         metrics.route_metrics(self.model, self._courier, self._undo)
         if fitting:
             self._training_replica().add_module(self.model)
@@ -106,7 +108,14 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
 
     def model_to_device(self) -> None:
         assert self.model is not None
-        self.model.to(self.root_device)
+        if self._splits and self._courier is not None:
+            split(self.model, self._courier, self.config.model_parallel)
+        else:
+            self.model.to(self.root_device)
+
+    def pipeline_loss(self, inputs: Any, targets: Any) -> Tensor:
+        """``model_parallel.loss`` of the pipelined model on this batch, for ``training_step`` to return."""
+        return pipeline_of([self._trainer.lightning_module] if self._trainer else []).loss(inputs, targets)
 
     def on_train_start(self) -> None:
         assert self._fit is not None
@@ -181,17 +190,25 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             return saved
         if self._usable_courier() is None:
             return saved | {state.KEY: state.replicated_state(self._replica.updates[optimizer])}
-        return saved | {state.KEY: self._replica.states.whole(optimizer)}
+        return self._replica.states.with_ours(optimizer, saved)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         courier = self._usable_courier()
         if self._fit is not None and courier is not None and "optimizer_states" in checkpoint:
             checkpoint[state.KEY] = self._fit.state()
-        checkpoints.write_checkpoint(
-            checkpoint, filepath, storage_options, self.checkpoint_io, self.global_rank, courier
-        )
+        self._write(checkpoint, filepath, storage_options, courier)
         if self._fit is not None:
             self._fit.after_checkpoint()
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        parts = ("state_dict", "optimizer_states") if self._splits else None
+        checkpoint: dict[str, Any] = checkpoints.read(checkpoint_path, self.checkpoint_io, weights_only, parts)
+        return checkpoint
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if self._splits:
+            self._prepare_model()  # So that only this worker's part is read.
+        super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         super().load_optimizer_state_dict(checkpoint)
@@ -200,7 +217,21 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
 
     def teardown(self) -> None:
         self._undo.close()
-        super().teardown()
+        if not self._splits:
+            return super().teardown()
+        # The parts stay where their mesh is.
+        for owner in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
+            owner.teardown()
+
+    def _prepare_model(self) -> None:
+        if self._is_model_ready:
+            return
+        self._is_model_ready = True
+        if self._trainer.state.fn == "fit":
+            names.apply_layer_sync(self, self._undo)
+        assert self.model is not None
+        self.model = self.precision_plugin.convert_module(self.model)
+        self.model_to_device()
 
     def _configure_launcher(self) -> None:
         self._resolve_shape()
@@ -228,11 +259,11 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
 
         def work_and_report() -> forked.Outcome:
             self._in_forked_predict = trainer.state.fn == "predict"
-            return forked.outcome_of(trainer, work(), self._reports_to_notebook)
+            return forked.outcome_of(trainer, work(), self.executor._courier, self._reports_to_notebook)
 
         outcomes = self._run_forked(work_and_report)
         self._figures = outcomes[0].state["figures"] or self._figures
-        return forked.take_over(trainer, outcomes)
+        return forked.take_over(trainer, outcomes[:: self._placement.world_size // self._place.data_size])
 
     def _check_trainer(self, trainer: Trainer) -> None:
         if self.config.max_grad_norm is not None and trainer.gradient_clip_val:
@@ -241,6 +272,8 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
                 f"Trainer(gradient_clip_val={trainer.gradient_clip_val}). Remove one of the two.",
                 on_all_workers=True,
             )
+        if self._splits:
+            self._check_split(trainer)
         if self.config.sync_strategy == "asynchronous":
             self._check_asynchronous(trainer)
         steps = self.config.gradient_accumulation_steps
@@ -252,6 +285,18 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             )
         if steps is not None and trainer.lightning_module.automatic_optimization:
             trainer.accumulate_grad_batches = steps
+
+    def _check_split(self, trainer: Trainer) -> None:
+        kind = self.config.model_parallel.kind(self.config.parallelism)
+        if getattr(self.precision_plugin, "scaler", None) is not None:
+            cause = "precision=16-mixed, whose GradScaler would judge each part alone. Use bf16-mixed"
+        elif kind == "sharded" and not trainer.lightning_module.automatic_optimization:
+            cause = "manual optimization, which steps while the model is gathered. Use Fabric"
+        elif kind != "sharded" and self._layer_sync is not None:
+            cause = "sync_batchnorm, which takes every worker for a replica"
+        else:
+            return
+        raise ConfigurationError(f"{kind.capitalize()} parallelism does not work with {cause}.", on_all_workers=True)
 
     def _check_asynchronous(self, trainer: Trainer) -> None:
         if not trainer.lightning_module.automatic_optimization:

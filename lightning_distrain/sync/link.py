@@ -37,8 +37,8 @@ class Link:
         self.courier, self.stopwatch = courier, courier.instruments.stopwatch
         self.through_owners = through_owners and courier.world_size > 1
         """Whether each worker is the server of a shard, for any compressor or none."""
-        self.residual_shares = [1] * courier.job.placement.world_size
-        """For each worker of the job, for how many workers its residuals stand."""
+        self.residual_shares = [1] * courier.place.replicas
+        """For each replica, for how many replicas its residuals stand."""
         self._lender = courier
         self.first = courier.open_channel()
         # Collectives of two communicators can deadlock a GPU, so there the one order is kept on one channel.
@@ -50,7 +50,7 @@ class Link:
 
     @property
     def residual_share(self) -> int:
-        return self.residual_shares[self.courier.job.placement.rank]
+        return self.residual_shares[self.courier.place.replica]
 
     @property
     def bytes_sent(self) -> int:

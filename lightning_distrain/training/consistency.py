@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from lightning_distrain.comm import wire
 from lightning_distrain.comm.courier import Courier
@@ -16,6 +17,7 @@ from lightning_distrain.compression import working_dtype
 from lightning_distrain.config import DistributedConfig, compressor_for
 from lightning_distrain.errors import ConfigurationError, ReplicaError
 from lightning_distrain.log import log
+from lightning_distrain.parallel.cuts import STAGE_CUT
 
 DRIFT_CHECK_INTERVAL = 100
 _CHUNK_BYTES = 64 << 20
@@ -35,12 +37,17 @@ def check_same_settings(courier: Courier, config: DistributedConfig) -> None:
         raise ConfigurationError(f"The workers' settings differ: {difference}.", on_all_workers=True)
 
 
-def check_same_model(courier: Courier, module: nn.Module) -> None:
+def check_same_model(courier: Courier, module: nn.Module, may_be_meta: bool = False) -> None:
     lines = []
     for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
-        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        if nn.parameter.is_lazy(tensor) or (tensor.is_meta and not may_be_meta):
             raise ReplicaError(
                 f"{name} has no values yet. Initialise the model first; a lazy module needs one forward pass.",
+                on_all_workers=True,
+            )
+        if courier.mesh is None and (isinstance(tensor, DTensor) or hasattr(tensor, STAGE_CUT)):
+            raise ConfigurationError(
+                f"{name} is split over several workers, but under parallelism=data each needs a whole model.",
                 on_all_workers=True,
             )
         frozen = ", frozen" if isinstance(tensor, nn.Parameter) and not tensor.requires_grad else ""

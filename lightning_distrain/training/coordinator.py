@@ -65,6 +65,10 @@ class DistributedTrainer(Observed):
         self._optimizer.zero_grad()
         return self._replica.did_update
 
+    def pipeline_loss(self, inputs: Any, targets: Any) -> Tensor:
+        """``model_parallel.loss`` of a pipelined module on this batch, to pass to ``training_step``."""
+        return self.model.pipeline_loss(inputs, targets)
+
     def barrier_sync(self) -> None:
         """Returns when every worker has called it."""
         self.executor.barrier()

@@ -12,11 +12,13 @@ from lightning_distrain.comm.executor import ParallelExecutor
 from lightning_distrain.comm.resilient import evict
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CheckpointError, ConfigurationError
+from lightning_distrain.parallel.splitting import pipeline_of
 from lightning_distrain.patching import replace_method
 from lightning_distrain.sync.asynchronous.gate import Staleness
 from lightning_distrain.training import state, worker_state
 from lightning_distrain.training.observed import Observed
 from lightning_distrain.training.replica import Replica
+from lightning_distrain.training.split.replica import replica_for
 from lightning_distrain.training.worker_loader import WorkerLoader
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
@@ -37,6 +39,12 @@ def run_forward(
     output = forward(*args, **kwargs)
     replica.after_forward(output)
     return output
+
+
+def run_pipeline(replica: Replica, inputs: Any, targets: Any) -> Tensor:
+    parts = pipeline_of(replica.modules)
+    loss: Tensor = run_forward(replica, parts.module, parts.loss, (inputs, targets), {})
+    return loss
 
 
 class ReplicatedModule(nn.Module):
@@ -81,7 +89,12 @@ class DistributedDataParallel(ReplicatedModule, Observed):
 
     def __init__(self, module: nn.Module, config: DistributedConfig | Mapping[str, Any] | None = None) -> None:
         executor = ParallelExecutor(config)
-        super().__init__(module.to(executor.device), Replica(executor.config, executor._courier))
+        if executor.config.model_parallel.distributed_checkpoint:
+            raise ConfigurationError(
+                "model_parallel.distributed_checkpoint is for Trainer and Fabric: a plain loop writes its own files."
+            )
+        module = module.to(executor.device) if executor._courier.mesh is None else module
+        super().__init__(module, replica_for(executor.config, executor._courier))
         self.executor = executor
         self.config = executor.config
         self._loaders: list[WorkerLoader] = []
@@ -143,6 +156,16 @@ class DistributedDataParallel(ReplicatedModule, Observed):
         """Evicts that worker. It needs ``min_workers``, and any one worker may call it."""
         evict(self._live.courier, rank)
 
+    def pipeline_loss(self, inputs: Any, targets: Any) -> Tensor:
+        """``model_parallel.loss`` of a pipelined module on this batch, on every stage. Run backward on it as usual."""
+        return run_pipeline(self._live, inputs, targets)
+
+    def whole_state_dict(self) -> dict[str, Any]:
+        """The module's, as one process would have it. Every worker must call it, and only worker 0's is sure to be whole."""
+        replica = self._live
+        replica.show_agreed_weights()
+        return replica.courier.job.persist(lambda: replica.states.joined(self.module.state_dict()))
+
     def training_state(self) -> dict[str, Any]:
         """What a resume needs besides the weights: the optimizers, residuals, loaders' places and random generators.
 
@@ -151,10 +174,9 @@ class DistributedDataParallel(ReplicatedModule, Observed):
         replica = self._live
 
         def collect() -> dict[str, Any]:
-            return worker_state.save(replica) | {
-                "optimizers": [each.state_dict() | {state.KEY: replica.states.whole(each)} for each in replica.updates],
-                "loaders": [loader.state_dict() for loader in self._loaders],
-            }
+            saved = worker_state.save(replica)
+            saved["optimizers"] = [replica.states.with_ours(each, each.state_dict()) for each in replica.updates]
+            return replica.states.joined(saved | {"loaders": [loader.state_dict() for loader in self._loaders]})
 
         return replica.courier.job.persist(collect)
 

@@ -40,7 +40,7 @@ class Epoch:
         self._source, self._loaders = source, loaders
         self._shards = shards_of(loaders[0]) if len(loaders) == 1 else None
         if len(loaders) == 1:
-            follow_members(loaders[0], self._courier.job)
+            follow_members(loaders[0], self._courier)
         self._members = self._courier.job.members
         self._shared: dict[str, int] = {}
         """For each of them, the position up to which its work has reached the others."""
@@ -97,11 +97,12 @@ class Epoch:
         if self._counted and self._steps is not None and self.position >= self._steps:
             return
         first = self._first_position
-        lost = {rank: each for rank, each in enumerate(earlier or ()) if each not in members}
+        readers = (earlier or [])[:: self._courier.layout.batch_sharers]
+        lost = {rank: each for rank, each in enumerate(readers) if each not in members}
         unshared = {rank: max(0, self._shared.get(each, 0) - first) for rank, each in lost.items()}
         self._offset, self._owed = shards.rest(self._offset, self._owed, self.position - first, unshared)
         self._members, self._first_position = members, self.position
-        follow_members(self._loaders[0], self._courier.job)
+        follow_members(self._loaders[0], self._courier)
         if self._counted:
             self._steps = self.position + shards.steps(self._offset)
         self._next, self._before_lookahead, self._resumed = _NOTHING, None, None
@@ -172,6 +173,7 @@ class Epoch:
             items, owed = self._shards.rest(self._offset, owed, self.position - self._first_position, {})
         return {
             "position": self.position,
+            "batch_sharers": self._courier.layout.batch_sharers,
             "items": items,
             "owed": owed,
             "taken": self._taken,
@@ -186,7 +188,7 @@ class Epoch:
         if "members" in states[0]:
             self._join(states[0])
             return
-        same_workers = len(states) == self._courier.world_size
+        same_workers = self._are_alike(states)
         state = states[self._courier.rank if same_workers else 0]
         if self._shards is not None and state["items"] is not None:
             self._offset, self._owed = min(each["items"] for each in states), list(state["owed"])
@@ -209,7 +211,7 @@ class Epoch:
 
     def follow(self, states: list[dict[str, Any]]) -> None:
         """Starts after the epoch whose last ``state`` these are: a stream's state may outlast an epoch."""
-        if len(states) == self._courier.world_size and self._stateful is not None:
+        if self._are_alike(states) and self._stateful is not None:
             saved = states[self._courier.rank]["loader"]
             if saved is not None and states[self._courier.rank]["exhausted"]:
                 self._stateful.load_state_dict(saved)
@@ -224,6 +226,11 @@ class Epoch:
         if self._steps is not None and self._counted:
             self._steps += position - self.position
         self.position = self._first_position = position
+
+    def _are_alike(self, states: list[dict[str, Any]]) -> bool:
+        """Whether the data was shared out as it is now."""
+        sharers = states[0].get("batch_sharers", 1)
+        return (len(states), sharers) == (self._courier.world_size, self._courier.layout.batch_sharers)
 
     def _join(self, place: dict[str, Any]) -> None:
         self.position = self._first_position = place["position"]

@@ -1,12 +1,12 @@
 """Makes a copy of a ``DataLoader`` that yields this worker's share, at the configured batch size."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from lightning_distrain.cluster.fixed_job import Job
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.training.sampler import ShardSampler
@@ -70,17 +70,25 @@ def resized(loader: Any, batch_size: int | None) -> Any:
     return with_sampler(loader, loader.batch_sampler.sampler, batch_size)
 
 
-def follow_members(loader: object, job: Job) -> None:
+def follow_members(loader: object, courier: Courier) -> None:
     """Has its sampler deal among the job's present workers."""
-    if (members := job.members) is None:
+    if (members := courier.job.members) is None:
         return
-    rank, size = members.index(job.worker_id), len(members)
+    rank, size = (each // courier.layout.batch_sharers for each in (members.index(courier.job.worker_id), len(members)))
     if (shards := shards_of(loader)) is not None and not shards.is_whole:
         shards.rank, shards.world_size = rank, size
     for own in (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)):
         if type(own) is DistributedSampler:
             resized = DistributedSampler(own.dataset, size, rank, own.shuffle, own.seed, own.drop_last)  # type: ignore[var-annotated]
             vars(own).update(vars(resized), epoch=own.epoch)
+
+
+def seeded_alike(worker_init_fn: Any, courier: Courier) -> Any:
+    """Lightning seeds a loader's processes by the worker's rank. Workers that share a batch need the same seeds."""
+    is_lightnings = isinstance(worker_init_fn, partial) and "pl_worker_init" in repr(worker_init_fn.func)
+    if not is_lightnings or courier.layout.batch_sharers == 1:
+        return worker_init_fn
+    return partial(worker_init_fn.func, rank=courier.place.data_rank)
 
 
 def sharded(loader: Any, courier: Courier, seed: int | None = None, by_batch: bool = False, whole: bool = False) -> Any:
@@ -92,7 +100,7 @@ def sharded(loader: Any, courier: Courier, seed: int | None = None, by_batch: bo
         return loader
     batches = loader.batch_sampler
     if any(isinstance(each, DistributedSampler) for each in (loader.sampler, getattr(batches, "sampler", None))):
-        follow_members(loader, courier.job)
+        follow_members(loader, courier)
         return loader
     proposals = courier.share("the set-up of a loader", (seed or torch.initial_seed(), length_of(loader.dataset)))
     sizes = [size for _, size in proposals]
@@ -104,7 +112,7 @@ def sharded(loader: Any, courier: Courier, seed: int | None = None, by_batch: bo
         )
 
     def shards(source: Any, items_per_batch: int = 1, drop_last: bool = False) -> ShardSampler:
-        rank, size = (0, 1) if whole else (courier.rank, courier.world_size)
+        rank, size = (0, 1) if whole else (courier.place.data_rank, courier.place.data_size)
         sampler = ShardSampler(source, rank, size, proposals[0][0], items_per_batch, drop_last)
         sampler.is_whole = whole
         return sampler

@@ -25,7 +25,8 @@ class Gather:
             return []
         lists = (state for state in self._metric.metric_state.values() if isinstance(state, list))
         own = next((state for state in lists if state and state[0] is tensor), [tensor])
-        gathered = self._courier.share_among_active(self._label, own).values()
+        by_rank = self._courier.share_among_active(self._label, own)
+        gathered = [each for rank, each in by_rank.items() if rank % self._courier.layout.batch_sharers == 0]
         self._already_sent = len(own) - 1
         parts = [part.to(tensor.device) for tensors in gathered for part in tensors]
         if tensor.shape == (0,) or len(own) == 1:

@@ -78,7 +78,7 @@ class Observer:
         replica = self._replica
         if updated is not None and self._leads(updated):
             self._steps += 1
-            self.meter.end_step(replica.weights.samples, replica.sent_bytes)
+            self.meter.end_step(self._samples(), replica.sent_bytes)
             self._log_if_due()
             self.on_step()
         # With a loader that is not ours, all until the next forward pass is taken to be the wait for its batch.
@@ -163,6 +163,9 @@ class Observer:
                 log.info(f"{report}\n\nThe profile is {report.save(self._folder)}")
             except OSError as error:
                 log.warning(f"{report}\n\nThe profile could not be written to {self._folder}: {error}")
+
+    def _samples(self) -> float:
+        return self._replica.weights.samples
 
     def _leads(self, lane: Lane) -> bool:
         """An optimizer that updates twice while the leader rests takes its place."""

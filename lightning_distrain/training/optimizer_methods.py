@@ -32,7 +32,7 @@ def take_over(optimizer: Optimizer, update: Update, states: OptimizerStates, run
     def load_state_dict(original: Callable[..., Any], saved: dict[str, Any]) -> Any:
         if state.KEY in saved:
             states.load(optimizer, saved[state.KEY])
-        return original({key: value for key, value in saved.items() if key != state.KEY})
+        return original(states.for_torch(optimizer, saved))
 
     def state_dict(original: Callable[..., Any]) -> Any:
         return original() | {state.KEY: state.replicated_state(update)}

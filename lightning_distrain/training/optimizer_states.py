@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
-from lightning_distrain.training import state
+from lightning_distrain.training import relayout, state
 from lightning_distrain.training.local import saved as saved_phase
 from lightning_distrain.training.update import Update
 
@@ -22,6 +22,26 @@ class OptimizerStates:
         """But not yet restored."""
         return bool(self._loaded)
 
+    def with_ours(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        """The optimizer's entry in a checkpoint. Every worker must call it."""
+        return saved | {state.KEY: self.whole(optimizer)}
+
+    def joined(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """As worker 0 is to store it. Every worker must call it."""
+        return checkpoint
+
+    def for_torch(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        """What the optimizer itself loads of that entry."""
+        return {key: value for key, value in saved.items() if key != state.KEY}
+
+    def own_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """Under local steps, it differs between replicas."""
+        return {key: part for key, part in type(optimizer).state_dict(optimizer).items() if key != "param_groups"}
+
+    def load_own_state(self, optimizer: Optimizer, own: dict[str, Any]) -> None:
+        groups = type(optimizer).state_dict(optimizer)["param_groups"]
+        type(optimizer).load_state_dict(optimizer, own | {"param_groups": groups})
+
     def whole(self, optimizer: Optimizer) -> dict[str, Any]:
         """Every worker must call it."""
         replica, local, update = self._replica, self._replica.local, self._replica.updates[optimizer]
@@ -30,9 +50,9 @@ class OptimizerStates:
         replica.show_agreed_weights()
         if replica.courier.job.replays:
             return state.replicated_state(update)
-        whole = state.whole_state(update, replica.courier)
+        whole = state.whole_state(update, replica.peers)
         if local is not None and local.is_on:
-            whole["local_steps"] = saved_phase.save(local, update, replica.in_force, replica.scaler)
+            whole["local_steps"] = saved_phase.save(replica, local, update)
         if replica.loop is not None:
             replica.loop.note_checkpoint()
             whole["step_calls"] = replica.loop.steps
@@ -51,10 +71,11 @@ class OptimizerStates:
         replica, local = self._replica, self._replica.local
         while self._loaded:
             update, saved = self._loaded.popitem()
+            saved = relayout.fitted(saved, update.lane, replica.courier)
             if replica.tuning is not None:
                 replica.tuning.restore(saved.get("tuned"))
             if local is not None:
                 local.follow_counters()
-            state.restore(update, saved, replica.config, replica.courier)
+            state.restore(update, saved, replica.config, replica.peers)
             if local is not None:
-                saved_phase.restore(local, update, saved.get("local_steps"), replica.in_force, replica.scaler)
+                saved_phase.restore(replica, local, update, saved.get("local_steps"))

@@ -112,7 +112,7 @@ class Reducer:
             if (place := self._registry.place_of(parameter)) is not None:
                 lane, name = place
                 if lane.exchange is not None and name in lane.active:
-                    lane.offer(name, parameter.grad)
+                    lane.offer(name, lane.active[name].grad)
 
     def _start_ready(self) -> None:
         # One order on every worker: a lane's buckets start only after all those of the lanes before it.
@@ -126,7 +126,9 @@ class Reducer:
 
     def _settle(self, demanded: Collection[Lane]) -> list[Lane]:
         assert self._pass is not None
-        averaged, headers = self._courier.job.persist(lambda: self._courier.commit(lambda: self._exchange(demanded)))
+        averaged, headers = self._courier.job.persist(
+            lambda: self._courier.wide.commit(lambda: self._exchange(demanded))
+        )
         self.saw_forward &= self._pass.weight is None
         self.agree_on_requests(headers)
         self.on_shared(self._courier)
@@ -136,12 +138,11 @@ class Reducer:
         assert self._pass is not None
         for lane in self._exchanging if self.is_alone or self._is_interrupted else ():
             lane.offer_again()
-        headers = self._share_header(demanded)
-        touched = []
+        all_headers = self._share_header(demanded)
+        headers, touched = self._courier.own_of(all_headers), []
         for index, lane in enumerate(self._exchanging):
-            reports = [header["lanes"][index] for header in headers]
-            if not all(report.get("untouched") for report in reports):
-                touched.append((lane, reports))
+            if not all(header["lanes"][index].get("untouched") for header in all_headers):
+                touched.append((lane, [header["lanes"][index] for header in headers]))
 
         for lane, reports in touched:
             assert lane.exchange is not None
@@ -160,7 +161,7 @@ class Reducer:
             self.equalise_rates(lane, reports, self._courier)
         source = next((rank for rank, header in enumerate(headers) if not header.get("no_data")), 0)
         self.buffers.synchronise([header.get("buffers", []) for header in headers], source)
-        return [lane for lane, _ in touched], headers
+        return [lane for lane, _ in touched], all_headers
 
     def _share_header(self, demanded: Collection[Lane]) -> list[dict[str, Any]]:
         assert self._pass is not None
@@ -175,7 +176,7 @@ class Reducer:
         if self._pass.weight is not None:
             header["forward"] = self.saw_forward
         body = json.dumps(header, separators=(",", ":")).encode()
-        headers = [json.loads(body or b"") for body in self._courier.post(LABEL, body)]
+        headers = [json.loads(body or b"") for body in self._courier.wide.post(LABEL, body)]
         self._check_same_parameters(headers)
         self._check_same_step(headers)
         self._check_same_abandoned(headers)
@@ -186,7 +187,7 @@ class Reducer:
         counts = [header.get("abandoned", 0) for header in headers]
         if len(set(counts)) > 1:
             raise ReplicaError(
-                f"A backward pass raised on worker {self._courier.ranks[counts.index(max(counts))]} after some of its "
+                f"A backward pass raised on worker {self._courier.wide.ranks[counts.index(max(counts))]} after some of its "
                 "gradients had left, and not at the same point on the others. Training cannot go on after that error "
                 "is caught.",
                 on_all_workers=True,
@@ -203,7 +204,7 @@ class Reducer:
             ]
             raise ReplicaError(
                 f"The workers' backward passes do not belong together: "
-                f"{describe_places(places, self._courier.ranks)}. Every worker must call step. "
+                f"{describe_places(places, self._courier.wide.ranks)}. Every worker must call step. "
                 "For a gradient that only one worker wants, use torch.autograd.grad.",
                 on_all_workers=True,
             )
@@ -211,7 +212,7 @@ class Reducer:
     def _check_same_parameters(self, headers: list[dict[str, Any]]) -> None:
         trainable = [[report.get("names") for report in header["lanes"]] for header in headers]
         if any(names != trainable[0] for names in trainable):
-            raise_different_names(self._courier, {name for lane in self._exchanging for name in lane.active})
+            raise_different_names(self._courier.wide, {name for lane in self._exchanging for name in lane.active})
 
     def equalise_rates(self, lane: Lane, reports: list[Report], courier: Courier) -> None:
         """A scheduler that is stepped with a metric of its own worker would pull the replicas apart."""

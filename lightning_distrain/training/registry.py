@@ -1,6 +1,6 @@
 """Gives each parameter a lasting name and a lane."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -44,8 +44,8 @@ class ParameterRegistry:
     def remove_module(self, module: nn.Module) -> list[Optimizer]:
         """Returns the optimizers that had parameters of this module and have none of any other."""
         del self._prefixes[module]
-        kept = {parameter for other in self._prefixes for parameter in other.parameters()}
-        gone = set(module.parameters()) - kept
+        kept = {parameter for other in self._prefixes for parameter in self._parameters_in(other).values()}
+        gone = set(self._parameters_in(module).values()) - kept
         for parameter in gone & self._names.keys():
             del self._names[parameter]
             self._hooks.forget_parameter(parameter)
@@ -83,18 +83,26 @@ class ParameterRegistry:
                 owners[parameter] = lane
         self._lane_of = {parameter: owners.get(parameter, self.lanes[-1]) for parameter in self._names}
         for lane in self.lanes:
-            lane.parameters = {name: entry for entry, name in self._names.items() if self._lane_of[entry] is lane}
+            lane.parameters = {
+                name: self._exchanged_for(entry) for entry, name in self._names.items() if self._lane_of[entry] is lane
+            }
         for lane, optimizer in owned:
             lane.borrowed = [self._names[entry] for entry in parameters_of(optimizer) if owners[entry] is not lane]
         self._lanes_of_module = {
-            module: {self._lane_of[parameter] for parameter in module.parameters()} for module in self._prefixes
+            module: {self._lane_of[each] for each in self._parameters_in(module).values()} for module in self._prefixes
         }
         self._counts = counts
-        return list(self._names)[known:]
+        return list(map(self._exchanged_for, list(self._names)[known:]))
+
+    def _parameters_in(self, module: nn.Module) -> Mapping[str, Tensor]:
+        return dict(module.named_parameters())
+
+    def _exchanged_for(self, parameter: Tensor) -> Tensor:
+        return parameter
 
     def _name_module_parameters(self) -> None:
         for module, prefix in self._prefixes.items():
-            for name, parameter in module.named_parameters():
+            for name, parameter in self._parameters_in(module).items():
                 self._name(parameter, prefix + name.replace("_orig_mod.", ""))
 
     def _name(self, parameter: Tensor, name: str) -> None:

@@ -44,6 +44,8 @@ START = "the start of a replica"
 
 
 class Replica:
+    _registry_class, _observer_class, _states_class = ParameterRegistry, Observer, OptimizerStates
+
     def __init__(
         self,
         config: DistributedConfig,
@@ -55,7 +57,7 @@ class Replica:
         self.config, self.courier = config, courier
         self.in_force = config
         """With what ``auto_tune`` has chosen."""
-        self.observer = Observer(self)
+        self.observer = self._observer_class(self)
         self.weights = BatchWeights()
         self.scaler: torch.amp.GradScaler | None = None
         self.updates: dict[Optimizer, Update] = {}
@@ -84,10 +86,15 @@ class Replica:
         self.is_evaluating = False
         """A loop over evaluation data is under way, so a forward pass does not mean that training goes on."""
         self._unsynchronised: Counter[nn.Module] = Counter()
-        self.states = OptimizerStates(self)
+        self.states = self._states_class(self)
         self.tuning = Tuning(self) if config.auto_tune else None
         self._patches: dict[Optimizer, ExitStack] = {}
         self._closed = self._started = self._is_stepping = False
+
+    @property
+    def peers(self) -> Courier:
+        """The workers that hold the same parameters."""
+        return self.courier
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -128,7 +135,7 @@ class Replica:
     def reconnect(self) -> None:
         """Among other workers. Every worker must call it."""
         sent = self.sent_bytes
-        self._link, team = connect(self.config, self.courier)
+        self._link, team = connect(self.config, self.peers)
         link = self._link if self.local is None or team is None else self.local.reconnect(self._link, team)
         for lane in self.lanes:
             lane.sync.reconnect(link)
@@ -136,8 +143,8 @@ class Replica:
         self._bytes_of_old_links += sent - self.sent_bytes
 
     def add_module(self, module: nn.Module) -> None:
-        consistency.check_same_model(self.courier, module)
-        consistency.broadcast_module(self.courier, module)
+        self._check_model(module)
+        self._make_equal(module)
         self._registry.add_module(module)
         if self.local is not None:
             self.local.add_module(module)
@@ -155,7 +162,7 @@ class Replica:
     def add_optimizer(self, optimizer: Optimizer) -> None:
         optimizer_methods.check_not_taken(optimizer)
         sync = AllReduce(self._link, compressor_for(self.in_force), self.config.compression_schedule)
-        update = Update(Lane(sync, optimizer, self._micro_batches), self.config, self.courier, self._average)
+        update = self._new_update(Lane(sync, optimizer, self._micro_batches))
         self._registry.add_lane(update.lane)
         if (local := self.local) is not None:
             local.add_lane(update.lane)
@@ -190,7 +197,7 @@ class Replica:
     def refresh(self) -> None:
         """Takes note of new optimizers, parameter groups and loaded state."""
         if newcomers := self._registry.refresh():
-            consistency.broadcast_tensors(self.courier, "the broadcast of new parameters", newcomers, source=0)
+            consistency.broadcast_tensors(self.peers, "the broadcast of new parameters", newcomers, source=0)
         self.states.restore_loaded()
 
     def show_agreed_weights(self) -> None:
@@ -212,7 +219,7 @@ class Replica:
             self.show_agreed_weights()
             return
         for module in self.modules:
-            consistency.broadcast_module(self.courier, module)
+            self._make_equal(module)
         self.reducer.buffers.take_copy()
 
     @contextmanager
@@ -294,11 +301,23 @@ class Replica:
                 self.keeper.close()
 
     def _assemble(self) -> None:
-        self._link, team = connect(self.config, self.courier)
-        self._hooks = BackwardHooks(self._begin_from_hook, lambda parameter: self.reducer.take_gradient(parameter))
-        self._registry = ParameterRegistry(Lane(AllReduce(self._link), None), self._hooks)
-        self.reducer = Reducer(self._link, Buffers(self.courier), self._registry, self.config.find_unused_parameters)
+        self._link, team = connect(self.config, self.peers)
+        self._hooks = BackwardHooks(self._begin_from_hook, self._take_gradient)
+        self._registry = self._registry_class(Lane(AllReduce(self._link), None), self._hooks)
+        self.reducer = Reducer(self._link, Buffers(self.peers), self._registry, self.config.find_unused_parameters)
         self.local = None if team is None else LocalPhase(self.config, self._link, team, self.reducer, self._registry)
+
+    def _check_model(self, module: nn.Module) -> None:
+        consistency.check_same_model(self.courier, module)
+
+    def _make_equal(self, module: nn.Module) -> None:
+        consistency.broadcast_module(self.courier, module)
+
+    def _new_update(self, lane: Lane) -> Update:
+        return Update(lane, self.config, self.courier, self._average)
+
+    def _take_gradient(self, parameter: torch.Tensor) -> None:
+        self.reducer.take_gradient(parameter)
 
     def _step(self, update: Update, closure: Callable[[], Any] | None, step: Callable[[], Any]) -> Any:
         is_outermost, self._is_stepping = not self._is_stepping, True
@@ -345,7 +364,7 @@ class Replica:
         with self._link.stopwatch.timing(Phase.ENCODING):
             self.observer.note_work()
             exchanged = self.reducer.finish(demanded)
-        workers = self.courier.world_size
+        workers = self.peers.world_size
         self.raw_bytes += sum(lane.dense_bytes for lane in self.lanes) * 2 * (workers - 1) // workers
         if not self.updates:
             self._end_step(self.lanes[-1] if exchanged else None)

@@ -19,10 +19,9 @@ def restore_residuals(
     sync: AllReduce, workers: list[dict[str, Any]], warm_starts: Mapping[str, Tensor], lane: Lane
 ) -> None:
     """``workers`` has each worker's ``own_residuals``, or nothing."""
-    placement = sync.courier.job.placement
     residuals: dict[str, Tensor] = {}
     if [worker["residual_share"] for worker in workers] == sync.link.residual_shares:
-        residuals = workers[placement.rank]["residuals"]
+        residuals = workers[sync.courier.place.replica]["residuals"]
     elif sync.link.residual_share:
         for worker in workers:
             for name, tensor in worker["residuals"].items():

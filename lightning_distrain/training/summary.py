@@ -59,13 +59,19 @@ def describe(
     workers, hosts = courier.world_size, courier.job.placement.num_hosts
     lines = {"workers": f"{workers} on {hosts} host{'s' * (hosts > 1)} ({courier.device.type}, {courier.transport})"}
 
-    factors = f"{workers} worker{'s' * (workers > 1)}" + f" x {accumulation} micro-batches" * (accumulation > 1)
+    place, unit = courier.place, "worker" if courier.layout.batch_sharers == 1 else "replica"
+    if courier.mesh is not None:
+        lines["parallelism"] = f"{place.replicas} replica{'s' * (place.replicas > 1)}, "
+        lines["parallelism"] += f"{courier.layout.kind} over {place.parts} worker{'s' * (place.parts > 1)}"
+
+    readers = place.data_size
+    factors = f"{readers} {unit}{'s' * (readers > 1)}" + f" x {accumulation} micro-batches" * (accumulation > 1)
     if batch_sizes and (size := batch_sizes[0]):
-        lines["global batch"] = f"{size * workers * accumulation} = {size} samples x {factors}"
+        lines["global batch"] = f"{size * readers * accumulation} = {size} samples x {factors}"
     else:
         lines["global batch"] = f"one batch x {factors}"
 
-    multiplier = rate_multiplier(config, workers)
+    multiplier = rate_multiplier(config, readers)
     rates = [rate for update in updates for rate in update.lane.rates() if rate is not None]
     if distinct := list(dict.fromkeys(rates)):
         text = ", ".join(f"{rate * multiplier:.3g}" for rate in distinct[:4]) + ", ..." * (len(distinct) > 4)
@@ -76,7 +82,7 @@ def describe(
 
     if config.min_workers is not None:
         lines["recovery"] = f"goes on with {config.min_workers} or more workers"
-    lines |= _synchronisation(config, updates, workers, hosts)
+    lines |= _synchronisation(config, updates, place.replicas, hosts)
 
     compressor = updates[0].lane.sync.compressor if updates else None
     lines["compression"] = "off" if compressor is None else f"{compressor!r} with error feedback"

@@ -58,7 +58,7 @@ class Update:
         """Of the next update."""
         warmup = min(1.0, (self.updates + 1) / max(1, self._config.warmup_steps))
         local = 1.0 if self.phase is None else self.phase.rate_scale(self.optimizer)
-        return rate_multiplier(self._config, self._courier.world_size) * warmup * local
+        return rate_multiplier(self._config, self._courier.place.data_size) * warmup * local
 
     @property
     def _team(self) -> Courier:
@@ -145,13 +145,16 @@ class Update:
         if (had_pass := self.lane.had_pass) is not None:
             self.lane.had_pass = None
             self._courier.job.persist(lambda: self._follow_edits(had_pass, gradients))
+        return self._clip(gradients)
+
+    def _clip(self, gradients: list[Tensor]) -> bool:
         if not gradients:
             return False
         if self._config.max_grad_norm is None and all(grad.is_cpu and not grad.is_sparse for grad in gradients):
             # There a sum takes half the time of a norm. Uncompressed gradients are views of a few buckets.
             wholes = {id(whole := grad if grad._base is None else grad._base): whole for grad in gradients}
             return _sums_are_finite(wholes.values()) or _sums_are_finite(gradients)
-        norm = float(torch.nn.utils.get_total_norm(list(map(_values_for_norm, gradients))))
+        norm = float(torch.nn.utils.get_total_norm(list(map(values_for_norm, gradients))))
         if not math.isfinite(norm):
             return False
         if (limit := self._config.max_grad_norm) is not None:
@@ -235,6 +238,6 @@ def _sums_are_finite(tensors: Iterable[Tensor]) -> bool:
     return bool(torch.stack([each.sum(dtype=working_dtype(each.dtype)) for each in tensors]).isfinite().all())
 
 
-def _values_for_norm(grad: Tensor) -> Tensor:
+def values_for_norm(grad: Tensor) -> Tensor:
     values = grad.coalesce().values() if grad.is_sparse else grad
     return values if values.itemsize >= 4 else values.float()

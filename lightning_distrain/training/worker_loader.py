@@ -10,11 +10,13 @@ from lightning_distrain.training import state
 from lightning_distrain.training.dealt_epoch import DealtEpoch, new_tickets
 from lightning_distrain.training.epoch import Epoch, copy_containers
 from lightning_distrain.training.loader import (
+    altered,
     batch_size_of_loader,
     follow_members,
     has_exact_length,
     length_of,
     resized,
+    seeded_alike,
     sharded,
     shards_of,
 )
@@ -42,6 +44,10 @@ class WorkerLoader:
         """``heed_set_epoch`` is False under Fabric, which sets its own count of passes, from 0 after a resume too."""
         loader = resized(loader, replica.config.batch_size_per_worker)
         loader = sharded(loader, replica.courier, seed) if shard else loader
+        if (seeding := getattr(loader, "worker_init_fn", None)) is not (
+            alike := seeded_alike(seeding, replica.courier)
+        ):
+            loader = altered(loader, worker_init_fn=alike)
         if replica.loop is not None:
             outlast_sigterm(loader)
         replica.loader_batch_sizes.append(batch_size_of_loader(loader))
@@ -69,7 +75,7 @@ class WorkerLoader:
     def __len__(self) -> int:
         """The steps of a training epoch."""
         if self._is_between_epochs:
-            follow_members(self._loader, self._replica.courier.job)
+            follow_members(self._loader, self._replica.courier)
         return len(self._loader) if self._shards is None else self._shards.steps()
 
     def __iter__(self) -> Iterator[Any]:

@@ -21,17 +21,20 @@ import torch.distributed as dist
 from lightning_distrain.cluster import launcher, network, rendezvous
 from lightning_distrain.cluster.elastic import desk, groups, journal, supervisor
 from lightning_distrain.cluster.elastic.council import Council, Term
+from lightning_distrain.cluster.elastic.lasting import LastingGroups
 from lightning_distrain.cluster.elastic.peer import RECORD, store_of
 from lightning_distrain.cluster.elastic.roster import Member, View, describe_losses
-from lightning_distrain.cluster.fixed_job import Job
+from lightning_distrain.cluster.fixed_job import Job, Teams
+from lightning_distrain.cluster.layout import layout_for
 from lightning_distrain.cluster.membership import Placement
 from lightning_distrain.cluster.noticeboard import Noticeboard, Recourse
 from lightning_distrain.config import DistributedConfig, Timeouts
-from lightning_distrain.errors import CommunicationError, Interrupted, Regrouped
+from lightning_distrain.errors import CommunicationError, ConfigurationError, Interrupted, Regrouped
 from lightning_distrain.log import log
 
 Result = TypeVar("Result")
 _MOST_FRUITLESS_TERMS = 4
+_STRAY = "its replica has lost a worker"
 
 
 class ElasticJob(Job):
@@ -42,6 +45,8 @@ class ElasticJob(Job):
         super().__init__(placement)
         assert config.min_workers is not None
         self.min_workers, self.recovery = config.min_workers, config.recovery
+        self.group_size, self._lasting = layout_for(config, placement).group_size, LastingGroups()
+        self._may_join = config.parallelism == "data"
         self.term: Term | None = None
         self.settled: View | None = None
         """The view of the last collective of all workers. Under local steps, only this is the same on all."""
@@ -107,6 +112,8 @@ class ElasticJob(Job):
         # NCCL's watchdog would end the survivors.
         self._export({name: "0" for name in ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] if name not in os.environ})
         me, store, self._note = self._arrive()
+        if me.id not in self._note.view.ids and not self._may_join:
+            raise ConfigurationError("A split replica cannot join a running job. Resume the job from a checkpoint.")
         self._choose_interface(network.interface_of(me.address))
         self.worker_id, self.journal = me.id, journal.Journal(store)
         self.council = Council(me, store, self.founding.world_size, self.recovery.heartbeat_timeout, self._quit)
@@ -173,7 +180,14 @@ class ElasticJob(Job):
     def guard(self, wait: Callable[[], Result]) -> Result:
         return self.commit((), wait, lambda: None)
 
+    def lasting_group(self, backend: str, teams: Teams, timeout: float) -> dist.ProcessGroup:
+        self._groups.remove(group := super().lasting_group(backend, teams, timeout))
+        self._lasting.add(group)
+        return group
+
     def lost(self, message: str, alarm: threading.Event) -> CommunicationError:
+        if alarm is self.lasting_alarm:
+            self._quit(True, _STRAY)
         if (term := self.term) is not None and term.alarm is alarm:
             self.council.raise_alarm(term)
         return Interrupted(message)
@@ -284,6 +298,10 @@ class ElasticJob(Job):
                 self._close_term()
                 self.term, self.alarm, losses = term, term.alarm, losses | term.view.losses
                 self._count_attempt(term.view)
+                if self.worker_id in (strays := term.view.strays(self.group_size)):
+                    self._quit(True, _STRAY)
+                if strays:
+                    self.council.raise_alarm(term, evict=strays)
                 try:
                     if not term.alarm.is_set():
                         self._open_term(term, before, losses)
@@ -316,11 +334,12 @@ class ElasticJob(Job):
         self._making(partial(self._make_default_group, store, self._backend, self._device, self._timeouts))
         assert dist.group.WORLD is not None
         self._groups.append(dist.group.WORLD)
+        self._lasting.restore(self.placement.rank)
         slots = [member.slot for member in view.members]
         self.noticeboard = Noticeboard(
             store, self.placement, Recourse(self.alarm, self.guard, slots, self.noticeboard.memos)
         )
-        for rebuild in list(self.rebuilders):
+        for rebuild in [*filter(None, (each() for each in self.first_rebuilders)), *self.rebuilders]:
             rebuild()
         groups.drop_unused()
         desks = self._note.desks | {str(member.host): member.address for member in view.members if member.host}
@@ -335,6 +354,7 @@ class ElasticJob(Job):
         groups.cut_off(self._groups, self.shared_memories)
         while self.term_cleanups:
             self.term_cleanups.pop()()
+        self._lasting.hide()
         groups.retire(self._groups)
         self._forget_groups()
 

@@ -1,6 +1,7 @@
 """Who is in the job, and which part of it may go on after a loss."""
 
 import zlib
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from enum import IntEnum
@@ -61,6 +62,11 @@ class View:
     def from_json(cls, data: dict[str, Any]) -> "View":
         view = cls(**data)
         return replace(view, members=tuple(Member(*member) for member in view.members))
+
+    def strays(self, group_size: int) -> list[str]:
+        """Those whose group has lost a member."""
+        sizes = Counter(member.slot // group_size for member in self.members)
+        return [member.id for member in self.members if sizes[member.slot // group_size] < group_size]
 
     def is_quorum_without(self, losses: Mapping[str, int]) -> bool:
         """More than half of those who may be training, or exactly half with the first of them."""

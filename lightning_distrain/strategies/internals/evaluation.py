@@ -10,12 +10,14 @@ from torch import nn
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import CommunicationError
 from lightning_distrain.log import log
+from lightning_distrain.parallel.splitting import parts_of
 from lightning_distrain.strategies.collectives import Collectives
 from lightning_distrain.strategies.internals.loaders import adapt_setup, loaders_made_for, wants_sharding
 from lightning_distrain.strategies.internals.logged import LoggedValues
 from lightning_distrain.strategies.internals.names import module_beside, patch
 from lightning_distrain.training import consistency
 from lightning_distrain.training.loader import altered, sharded
+from lightning_distrain.training.split.replica import share_parts
 
 
 def adapt(trainer: Any, courier: Courier, collectives: Collectives, predict_by_batch: bool, undo: ExitStack) -> None:
@@ -28,7 +30,9 @@ def adapt(trainer: Any, courier: Courier, collectives: Collectives, predict_by_b
 
 def share_model(courier: Courier, module: nn.Module) -> None:
     """A lazy module is left as it is: it has no weights until its first batch."""
-    if not any(map(nn.parameter.is_lazy, module.parameters())):
+    if courier.mesh is not None and (parts := parts_of(module)) is not None:
+        share_parts(courier, parts)
+    elif not any(map(nn.parameter.is_lazy, module.parameters())):
         consistency.check_same_model(courier, module)
         consistency.broadcast_module(courier, module)
 

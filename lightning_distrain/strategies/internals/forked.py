@@ -4,6 +4,9 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_distrain.comm.courier import Courier
+from lightning_distrain.parallel.joining import join
+
 _CHECKPOINT_ATTRIBUTES = (
     "dirpath",
     "best_model_path",
@@ -23,12 +26,15 @@ class Outcome:
     """Only from a worker that is, or may become, the host's first."""
 
 
-def outcome_of(trainer: Any, result: Any, with_state: bool) -> Outcome:
+def outcome_of(trainer: Any, result: Any, courier: Courier, with_state: bool) -> Outcome:
+    weights = trainer.lightning_module.state_dict()
+    if courier.mesh is not None:
+        weights = courier.job.persist(lambda: join(weights, courier))
     outcome = Outcome(result, trainer.predict_loop.num_dataloaders if trainer.state.fn == "predict" else 1)
     if with_state:
         outcome.state = {
             "trainer": trainer.state,
-            "weights": trainer.lightning_module.state_dict(),
+            "weights": weights,
             "metrics": dict(trainer.callback_metrics),
             "figures": _figures(trainer.strategy) if trainer.state.fn == "fit" else None,
             "progress": [progress.state_dict() for progress in _progress(trainer)],
@@ -44,7 +50,8 @@ def take_over(trainer: Any, outcomes: list[Outcome]) -> Any:
     first = outcomes[0]
     trainer.state = first.state["trainer"]
     # Not strict: a module may make layers in `setup`, which ran only in the workers.
-    trainer.lightning_module.load_state_dict(first.state["weights"], strict=False)
+    is_meta = any(each.is_meta for each in trainer.lightning_module.parameters())
+    trainer.lightning_module.load_state_dict(first.state["weights"], strict=False, assign=is_meta)
     trainer.callback_metrics.update(first.state["metrics"])
     for progress, saved in zip(_progress(trainer), first.state["progress"], strict=True):
         progress.load_state_dict(saved)

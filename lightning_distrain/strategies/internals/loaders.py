@@ -8,7 +8,7 @@ from typing import Any
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import Regrouped
 from lightning_distrain.strategies.internals.names import patch
-from lightning_distrain.training.loader import length_of
+from lightning_distrain.training.loader import length_of, seeded_alike
 from lightning_distrain.training.loader_workers import outlast_sigterm
 
 
@@ -28,9 +28,9 @@ class _Measured:
     def __iter__(self) -> Iterator[Any]:
         return iter(())
 
-    def real(self, is_fitting: bool) -> Any:
+    def real(self, courier: Courier, is_fitting: bool) -> Any:
         if self.worker_init_fn:
-            self.loader.worker_init_fn = self.worker_init_fn
+            self.loader.worker_init_fn = seeded_alike(self.worker_init_fn, courier)
         if is_fitting:
             outlast_sigterm(self.loader)
         return self.loader
@@ -65,7 +65,7 @@ def adapt_setup(trainer: Any, loop: Any, courier: Courier, prepare: Callable[[An
             finally:
                 combined = loop._combined_loader
                 if combined is not None and any(isinstance(each, _Measured) for each in combined.flattened):
-                    combined.flattened = [each.real(trainer.state.fn == "fit") for each in combined.flattened]
+                    combined.flattened = [each.real(courier, trainer.state.fn == "fit") for each in combined.flattened]
 
     patch(undo, loop, "setup_data", setup_data)
 

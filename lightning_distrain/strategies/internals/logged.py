@@ -48,6 +48,7 @@ class LoggedValues:
         """A worker without batches also takes over the unsynchronised values, which callbacks may monitor."""
         own = {key: self._describe(entry) for key, entry in self._epoch_entries() if key not in self._adopted}
         by_worker = self._courier.share("the reduction of the epoch's logged values", own)
+        by_worker = by_worker[:: self._courier.layout.batch_sharers]
         for key in sorted({key for entries in by_worker for key in entries}):
             reports = [entries[key] for entries in by_worker if key in entries]
             call = reports[0]["call"]

@@ -151,6 +151,7 @@ class Periods(Route):
         flight.starts_afresh = any(header["afresh"] for header in headers)
         self.sync.feedback.commit()
         self._reducer.agree_on_requests(headers)
+        headers = self._courier.own_of(headers)
         self._reducer.equalise_rates(self.lane, headers, self._courier)
         if not flight.starts_afresh and len({header["anchors"] for header in headers}) > 1:
             anchors = {name: self._anchors[name] for name in flight.sent}

@@ -1,6 +1,6 @@
 """What a checkpoint stores of the local phase for one optimizer, beside the agreed weights."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -11,17 +11,18 @@ from lightning_distrain.training.local.phase import LocalPhase
 from lightning_distrain.training.residuals import own_residuals, restore_residuals
 from lightning_distrain.training.update import Update
 
+if TYPE_CHECKING:
+    from lightning_distrain.training.replica import Replica
 
-def save(phase: LocalPhase, update: Update, config: DistributedConfig, scaler: Any) -> dict[str, Any]:
+
+def save(replica: "Replica", phase: LocalPhase, update: Update) -> dict[str, Any]:
     """While the agreed weights are shown. Every worker must call it; only worker 0's result is whole."""
     route, optimizer, agreed = phase.routes[update.lane], update.optimizer, phase.agreed
-    names = _names_of(phase, update.lane)
+    names, config, scaler = _names_of(phase, update.lane), replica.in_force, replica.scaler
     own = route.own_state() | own_residuals(route.sync)
     own |= {
         "values": {name: tensor.cpu() for name, tensor in agreed.own.items() if name in names},
-        "optimizer": {
-            key: part for key, part in type(optimizer).state_dict(optimizer).items() if key != "param_groups"
-        },
+        "optimizer": replica.states.own_state(optimizer),
         "scaler": None if scaler is None else scaler.state_dict(),
         "updates": update.updates,
         "skipped": update.skipped,
@@ -42,11 +43,9 @@ def save(phase: LocalPhase, update: Update, config: DistributedConfig, scaler: A
 
 
 @torch.no_grad()
-def restore(
-    phase: LocalPhase, update: Update, saved: dict[str, Any] | None, config: DistributedConfig, scaler: Any
-) -> None:
+def restore(replica: "Replica", phase: LocalPhase, update: Update, saved: dict[str, Any] | None) -> None:
     """``saved`` None: the checkpoint has no local steps, so they start from its weights."""
-    lane, optimizer = update.lane, update.optimizer
+    lane, config, scaler = update.lane, replica.in_force, replica.scaler
     route, saved = phase.routes[lane], saved or {"steps": 0, "velocities": {}, "warm_starts": {}, "workers": []}
     if phase.servers is None:
         route.settle()
@@ -60,8 +59,7 @@ def restore(
     if own is None:
         return
     phase.agreed.load(own["values"], saved["checksums"])
-    groups = type(optimizer).state_dict(optimizer)["param_groups"]
-    type(optimizer).load_state_dict(optimizer, own["optimizer"] | {"param_groups": groups})
+    replica.states.load_own_state(update.optimizer, own["optimizer"])
     if scaler is not None and own["scaler"]:
         scaler.load_state_dict(own["scaler"])
     update.updates, update.skipped = own["updates"], own["skipped"]

@@ -46,14 +46,17 @@ class Voyage:
                 self._start(checks_names=True)
             assert self._underway is not None
             _, transfer, headers = self._underway
-            transfer.wait([header["weight"] for header in headers()])
+            transfer.wait(self._weights(headers()))
             return transfer, headers()
 
-        transfer, headers = self._sync.courier.transact(wait)
-        return headers, transfer.read([header["weight"] for header in headers])
+        transfer, headers = self._sync.courier.wide.transact(wait)
+        return headers, transfer.read(self._weights(headers))
+
+    def _weights(self, headers: Headers) -> list[float]:
+        return [header["weight"] for header in self._sync.courier.own_of(headers)]
 
     def _start(self, checks_names: bool) -> None:
-        courier = self._sync.courier
+        courier = self._sync.courier.wide
         arrival = courier.start_sharing(self._label, self._header)
 
         @cache

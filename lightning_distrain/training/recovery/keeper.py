@@ -51,7 +51,10 @@ class Keeper:
         job, agreed = self.job, self._reducer.agreed
         if STOP not in agreed:
             return False
-        signalled = self._courier.share("the agreement to stop", is_signalled := self._is_signalled)
+        told = self._courier.share("the agreement to stop", self._is_signalled)
+        groups = self._courier.layout.groups(len(told))
+        signalled = [any(told[rank] for rank in group) for group in groups for _ in group]
+        is_signalled = signalled[self._courier.rank]
         if job.ending is not None or signalled.count(False) < job.min_workers:
             job.is_stopping = True
             return True
@@ -139,5 +142,5 @@ class Keeper:
         self._reducer.requests.add(ADMIT)
 
     def _note_shared(self, courier: Courier) -> None:
-        for epoch in self._replica.epochs if courier.is_whole_job else ():
+        for epoch in self._replica.epochs if courier.wide.is_whole_job else ():
             epoch.note_shared()

@@ -238,12 +238,11 @@ class LoopKeeper:
                 older.unlink(missing_ok=True)
 
         def save() -> None:
-            optimizers = [each.state_dict() | {state.KEY: replica.states.whole(each)} for each in replica.updates]
+            optimizers = [replica.states.with_ours(each, each.state_dict()) for each in replica.updates]
             loaders = {number: loader.state_dict() for number, loader in self.running.items()}
             workers = {state.KEY: worker_state.save(replica)}
-            files.write_on_first(
-                path, lambda: write(self._state(optimizers, loaders) | workers), courier, not courier.rank
-            )
+            checkpoint = replica.states.joined(self._state(optimizers, loaders) | workers)
+            files.write_on_first(path, lambda: write(checkpoint), courier, not courier.rank)
 
         self._job.persist(save)
         self.wants_checkpoint = False

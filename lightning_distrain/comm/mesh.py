@@ -1,0 +1,100 @@
+"""The communication of a job whose replicas are split: inside a group, and between peers."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from lightning_distrain.comm import control
+from lightning_distrain.comm.channel import Channel
+from lightning_distrain.comm.courier import Courier
+from lightning_distrain.errors import ConfigurationError
+
+DIMENSIONS = {"sharded": "data_parallel", "tensor": "tensor_parallel", "pipeline": "pipeline_parallel"}
+
+
+@dataclass
+class _Shared:
+    """What all of a process's meshes of one layout have in common, as a model outlives a Trainer."""
+
+    process_group: dist.ProcessGroup
+    device_mesh: DeviceMesh
+    inner_mesh: DeviceMesh
+    services: list["weakref.WeakMethod[Callable[[], None]]"] = field(default_factory=list)
+
+
+class Mesh:
+    """torch's own transfers inside a group are neither checked nor interruptible. So a labelled message of the group
+    goes before each run of them, and before each message of the whole job. Workers that disagree then fail at once,
+    and none waits there for a worker that is regrouping."""
+
+    def __init__(self, courier: Courier, is_hybrid: bool) -> None:
+        self.layout, self._courier, job = courier.layout, courier, courier.job
+        size = self.layout.group_size
+        places = courier.share("the set-up of the mesh", (self.layout.kind, size, job.placement.node_rank))
+        if len(layouts := {f"{kind} in groups of {size}" for kind, size, _ in places}) > 1:
+            raise ConfigurationError(
+                f"The workers' layouts differ: {'; '.join(sorted(layouts))}. "
+                "For hosts of unequal size, set model_parallel.group_size.",
+                on_all_workers=True,
+            )
+        within_hosts = is_hybrid and all(place == places[rank - rank % size] for rank, place in enumerate(places))
+        self.group = courier.split(self.layout.groups, within_hosts)
+        self.peers = courier.split(self.layout.peers)
+        self.peers.wide = courier
+        self.group.is_journaled = self.peers.is_journaled = False
+        job.first_rebuilders.append(weakref.WeakMethod(self._reconnect))
+
+        key = self.layout, courier.backend, courier.device
+        if key not in job.meshes:
+            job.meshes[key] = self._make_shared()
+        self._shared: _Shared = job.meshes[key]
+        self.process_group = self._shared.process_group
+        self.device_mesh, self.inner_mesh = self._shared.device_mesh, self._shared.inner_mesh
+        self._channel = self.group.lasting_channel(self.process_group)
+        courier.before_post = self._before_job_message
+
+    @property
+    def channel(self) -> Channel:
+        """For large tensors inside the group. A regrouping does not interrupt it."""
+        self._channel.ranks = self.group.ranks
+        return self._channel
+
+    def add_service(self, serve: Callable[[], None]) -> int:
+        """A method that an idle worker runs when another of its group asks for that number."""
+        self._shared.services.append(weakref.WeakMethod(serve))
+        return len(self._shared.services) - 1
+
+    def ask(self, label: str, service: int) -> None:
+        self.group.post(label, str(service).encode(), idle_allowed=True)
+
+    def _before_job_message(self, label: str) -> None:
+        while asked := next(filter(None, self.group.post(label, b"", idle_allowed=True)), None):
+            serve = self._shared.services[int(asked)]()
+            assert label == control.IDLE
+            assert serve is not None
+            serve()
+
+    def _reconnect(self) -> None:
+        """In one order, as the workers may have been interrupted in the collectives of different couriers."""
+        for courier in (self.group, self.peers, self._courier):
+            courier.commit(lambda: None)
+
+    def _make_shared(self) -> _Shared:
+        courier, own = self._courier, DIMENSIONS[self.layout.kind]
+        make = partial(courier.job.lasting_group, timeout=courier.timeout)
+        group = courier.transact(lambda: make(courier.backend, self.group.teams))
+        alone = courier.transact(lambda: make("gloo", tuple((rank,) for rank in courier.ranks)))
+        names = tuple(DIMENSIONS.values())
+        shape = [self.layout.group_size if name == own else 1 for name in names]
+        mesh = DeviceMesh.from_group(
+            [group if name == own else alone for name in names],
+            courier.device.type,
+            torch.tensor(self.group.ranks).view(shape),
+            mesh_dim_names=names,
+        )
+        return _Shared(group, mesh, mesh[own])

@@ -1,0 +1,201 @@
+"""``pipeline``: each worker holds a run of layers, and micro-batches pass through torch's schedules."""
+
+import itertools
+import pydoc
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_map_only
+
+from lightning_distrain.parallel import schedule
+from lightning_distrain.parallel.cuts import STAGE_CUT, Cut, cut_of
+from lightning_distrain.parallel.joining import HOLDER
+from lightning_distrain.parallel.parts import Parts, modules_named, refusal
+from lightning_distrain.parallel.stages import Trace
+from lightning_distrain.patching import replace_method
+from lightning_distrain.training import random_state
+from lightning_distrain.training.weights import batch_size_of
+
+_KEPT_TRACES = 16
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class PipelineParts(Parts):
+    """Every worker keeps the module's structure, with empty tensors for other stages' parameters. So names, and the
+    numbering in an optimizer, are those of the whole model."""
+
+    def loss(self, inputs: Any, targets: Any) -> Tensor:
+        """Runs forward and backward. The result's own backward hands the gradients over, so loops stay as they are."""
+        call: Inputs = ((), dict(inputs)) if isinstance(inputs, Mapping) else ((inputs,), {})
+        call = (tuple(inputs), {}) if isinstance(inputs, tuple | list) else call
+        if not torch.is_grad_enabled():
+            return self._loss(self._infer(call), targets)
+        with self.forward_pass((call, targets)):
+            batches = self._micro_batches(call, targets)
+            trained = [each for each in self._model.parameters() if each.requires_grad]
+            weights = {each: each.detach().requires_grad_() for each in trained}
+            trace = self._trace(batches[0].inputs)
+            with self._own_random_numbers():
+                value = schedule.train(self.mesh, trace, batches, weights, self._loss)
+            gradients = [self._gradient(parameter, alias.grad) for parameter, alias in weights.items()]
+        loss: Tensor = _HandOver.apply(value, gradients, *trained)
+        return loss
+
+    def _split(self) -> None:
+        self._loss = _find_loss(self.settings.loss)
+        self._points: dict[str, nn.Module] = {}
+        for pattern in self.settings.split_points or ():
+            if len(found := modules_named(self.module, pattern, "split_points")) > 1:
+                raise refusal(
+                    f"model_parallel.split_points has {pattern!r}, which names {len(found)} modules, not one."
+                )
+            self._points |= found
+        self._model = self._called_module()
+        self._traces: dict[object, Trace] = {}
+        self._buffer_stages: dict[Tensor, int] = {}
+        self._is_tracing = False
+        for parameter, stages in self._holders().items():
+            cut = Cut(tuple(parameter.shape), holders=stages, is_foreign=self.mesh.group.rank not in stages)
+            if cut.is_foreign:
+                parameter.data = parameter.new_empty((0, *parameter.shape[1:]))
+            setattr(parameter, STAGE_CUT, cut)
+        replace_method(self._model, "forward", self._forward)
+        for each in self._model.modules():
+            each.register_state_dict_post_hook(partial(_name_holders, self._buffer_stages))
+
+    def _called_module(self) -> nn.Module:
+        """A LightningModule need not have a ``forward`` of its own."""
+        module, points = self.module, set(self._points.values())
+        while not _has_forward(module):
+            inner = next((each for each in module.children() if points <= set(each.modules()) - {each}), None)
+            if inner is None:
+                raise refusal(f"A pipeline needs one forward method that calls all of {list(self._points)}.")
+            module = inner
+        return module
+
+    def _holders(self) -> dict[Tensor, tuple[int, ...]]:
+        """By the order of definition, as the first batch comes too late to save any memory."""
+        holders: dict[Tensor, dict[int, None]] = {}
+        coming, stage = list(self._points.values()), 0
+        for _, module in self._model.named_modules(remove_duplicate=False):
+            stage += module in coming[stage : stage + 1]
+            for parameter in module.parameters(recurse=False):
+                holders.setdefault(parameter, {})[stage] = None
+        if stage < len(coming):
+            raise refusal(f"model_parallel.split_points={list(self._points)} must be in the model's order.")
+        if idle := set(range(stage + 1)).difference(*holders.values()):
+            raise refusal(f"model_parallel.split_points={list(self._points)} leaves stage {min(idle)} no parameters.")
+        return {parameter: tuple(stages) for parameter, stages in holders.items()}
+
+    def _forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._is_tracing:
+            return original(*args, **kwargs)
+        if torch.is_grad_enabled():
+            raise refusal(
+                "A pipeline runs forward and backward together. To train, get the loss from "
+                "pipeline_loss(inputs, targets), of the strategy or the DistributedTrainer. Call the model itself "
+                "only under torch.no_grad()."
+            )
+        return self._infer((args, kwargs))
+
+    @torch.compiler.disable
+    def _infer(self, inputs: Inputs) -> Any:
+        """Every stage gets the output."""
+        with self.forward_pass(inputs):
+            trace = self._trace(inputs)
+            with self._own_random_numbers():
+                return schedule.infer(self.mesh, trace, inputs, self.courier.device)
+
+    def _micro_batches(self, inputs: Inputs, targets: Any) -> list[schedule.MicroBatch]:
+        """All have one shape. The last is filled up with repeated samples, which the loss does not see."""
+        total = batch_size_of(inputs)
+        if not total:
+            raise refusal("pipeline_loss needs inputs with a tensor whose first dimension is the batch, and a sample.")
+        size = -(-total // (self.settings.micro_batches or self.mesh.layout.group_size))
+
+        def rows(tree: Any, indices: Tensor) -> Any:
+            return tree_map_only(Tensor, lambda each: each[indices] if each.shape[:1] == (total,) else each, tree)
+
+        spans = [torch.arange(start, start + size) for start in range(0, total, size)]
+        return [
+            schedule.MicroBatch(rows(inputs, span % total), rows(targets, real), size, len(real), len(real) / total)
+            for span in spans
+            for real in [span[span < total]]
+        ]
+
+    def _trace(self, inputs: Inputs) -> Trace:
+        leaves, structure = tree_flatten(inputs)
+        device_type = self.courier.device.type
+        key = (
+            structure,
+            *((each.shape, each.dtype) if isinstance(each, Tensor) else each for each in leaves),
+            *(each.training for each in self._model.modules()),
+            *((each.requires_grad, each.dtype) for each in self._model.parameters()),
+            torch.is_grad_enabled(),
+            torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type),
+        )
+        if key not in self._traces:
+            self._is_tracing = True
+            try:
+                with random_state.preserved(self.courier.device):
+                    self._traces[key] = Trace(self._model, self._points, self.mesh.group.rank, inputs)
+            finally:
+                self._is_tracing = False
+            self._buffer_stages |= self._traces[key].buffer_stages
+            for old in list(self._traces)[:-_KEPT_TRACES]:
+                del self._traces[old]
+        return self._traces[key]
+
+    @contextmanager
+    def _own_random_numbers(self) -> Iterator[None]:
+        """Stages draw unlike amounts, but the generators that make their next batch must stay alike."""
+        seed, device = int(torch.randint(2**62, (), device="cpu")) + self.mesh.group.rank, self.courier.device
+        with random_state.preserved(device):
+            torch.default_generator.manual_seed(seed)
+            if device.type != "cpu":
+                torch.get_device_module(device).manual_seed(seed)
+            yield
+
+    def _gradient(self, parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
+        """A weight that is tied across stages gets the sum of theirs."""
+        cut = cut_of(parameter)
+        if cut.is_shared:
+            total = parameter.new_zeros(cut.shape) if gradient is None else gradient.contiguous()
+            self.mesh.channel.all_reduce(total, "the sum of a tied weight's gradients").wait()
+            gradient = total
+        return torch.empty_like(parameter) if cut.is_foreign else gradient
+
+
+class _HandOver(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, value: Tensor, gradients: list[Tensor | None], *parameters: Tensor) -> Tensor:
+        context.gradients = gradients
+        return value.clone()
+
+    @staticmethod
+    def backward(context: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        if (gradients := vars(context).pop("gradients", None)) is None:
+            raise RuntimeError("A loss from pipeline_loss allows only one backward pass.")
+        return None, None, *(None if each is None else each.mul_(factor) for each in gradients)
+
+
+def _has_forward(module: nn.Module) -> bool:
+    owner = next(base for base in type(module).__mro__ if "forward" in vars(base))
+    return owner.__name__ not in ("Module", "LightningModule")
+
+
+def _find_loss(given: Any) -> Callable[[Any, Any], Tensor]:
+    loss = (getattr(nn.functional, given, None) or pydoc.locate(given)) if isinstance(given, str) else given
+    if not callable(loss):
+        raise refusal(f"model_parallel.loss={given!r} names no function of torch.nn.functional, nor one to import.")
+    return loss() if isinstance(loss, type) else loss
+
+
+def _name_holders(stages: dict[Tensor, int], module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    for name, tensor in itertools.chain(module._parameters.items(), module._buffers.items()):
+        if tensor is not None and prefix + name in state:
+            setattr(state[prefix + name], HOLDER, stages.get(tensor, cut_of(tensor).source))

@@ -1,0 +1,67 @@
+"""``tensor``: single layers are split by a DTensor plan."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
+
+from lightning_distrain.parallel.cuts import cut_of
+from lightning_distrain.parallel.parts import Parts, modules_named, refusal
+
+_STYLES: dict[str, Callable[[], ParallelStyle]] = {
+    "colwise": ColwiseParallel,
+    "rowwise": RowwiseParallel,
+    "colwise_gathered": lambda: ColwiseParallel(output_layouts=Replicate()),
+    "rowwise_split": lambda: RowwiseParallel(input_layouts=Replicate()),
+}
+
+
+class TensorParts(Parts):
+    def _split(self) -> None:
+        module, size = self.module, self.mesh.layout.group_size
+        if any(isinstance(each, FSDPModule) for each in module.modules()):
+            raise refusal("The model has been through fully_shard, which does not go with tensor parallelism here.")
+        styles = self._styles()
+        for layer, style in styles.values():
+            parallelize_module(layer, self.mesh.inner_mesh, style, src_data_rank=None)
+        if not any(isinstance(each, DTensor) for each in module.parameters()):
+            raise refusal(
+                "Tensor parallelism splits none of the model's parameters. Set model_parallel.plan, or apply a plan "
+                "on device_mesh['tensor_parallel'] first, as in configure_model."
+            )
+        for name, (layer, style) in styles.items():
+            # Between two layers, torch takes the parts of a plain tensor to be equal.
+            is_uneven = isinstance(style, ColwiseParallel) and not style.output_layouts[0].is_replicate()
+            if is_uneven and (cut := cut_of(layer.get_parameter("weight"))).shape[cut.dim or 0] % size:
+                raise refusal(f"{name} has {cut.shape[cut.dim or 0]} outputs, which {size} workers do not divide.")
+        self._watch_forward()
+
+    def _styles(self) -> dict[str, tuple[nn.Module, ParallelStyle]]:
+        uses = Counter(each for _, each in self.module.named_parameters(remove_duplicate=False))
+        styles = {}
+        for pattern, given in (self.settings.plan or {}).items():
+            for name, layer in modules_named(self.module, pattern, "plan").items():
+                style = _STYLES[given]() if isinstance(given, str) else copy.copy(given)
+                if problem := self._objection(name, layer, style, uses, name in styles):
+                    raise refusal(f"model_parallel.plan cannot split {name}: {problem}.")
+                styles[name] = layer, style
+        return styles
+
+    def _objection(
+        self, name: str, layer: nn.Module, style: ParallelStyle, uses: Counter[nn.Parameter], is_repeated: bool
+    ) -> str | None:
+        if is_repeated or any(isinstance(each, DTensor) for each in layer.parameters()):
+            return "it would be split twice"
+        if not isinstance(style, ColwiseParallel | RowwiseParallel):
+            return None
+        if not isinstance(layer, nn.Linear | nn.Embedding):
+            return f"it is a {type(layer).__name__}, and this style is for Linear and Embedding"
+        if isinstance(self.module.get_submodule(name.rpartition(".")[0]), nn.MultiheadAttention):
+            return "MultiheadAttention uses its weights without calling it"
+        if any(uses[each] > 1 for each in layer.parameters()):
+            return "its weights are tied to another layer's, and splitting would untie them"
+        return None
