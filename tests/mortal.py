@@ -8,6 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import lightning as L
+import split
 import torch
 import toy
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -16,6 +17,7 @@ from torchmetrics import MeanMetric
 
 from lightning_distrain.cluster import command, job
 from lightning_distrain.comm.channel import Channel
+from lightning_distrain.parallel.cuts import local_of
 
 SAMPLES, BATCH, EPOCHS = 62, 2, 3
 STRATEGIES = {
@@ -82,8 +84,8 @@ class Fate:
 
 
 class Diary:
-    def __init__(self, folder):
-        self.folder = Path(folder)
+    def __init__(self, folder, batch_sharers=1):
+        self.folder, self.batch_sharers = Path(folder), batch_sharers
 
     def write(self, **entry):
         running = job.current_job()
@@ -112,6 +114,7 @@ class Diary:
         steps = []
         for step, entry in sorted(applied.items()):
             batches = [drawn[step][member] for member in entry["members"]]
+            batches = batches[:: self.batch_sharers]
             samples = [sample for batch in batches for sample in batch["samples"]]
             steps.append((batches[0]["epoch"], len(batches), samples, entry["rate"]))
         return steps
@@ -128,7 +131,7 @@ def schedule(step):
 
 class Module(toy.Module):
     def __init__(self, fate, diary):
-        super().__init__(optimizer=sgd)
+        super().__init__(optimizer=sgd, loss=lambda _, batch: split.loss_of(self.net, batch, self.trainer.strategy))
         self.fate, self.diary, self.mean = fate, diary, MeanMetric()
 
     def setup(self, stage):
@@ -153,11 +156,14 @@ class Module(toy.Module):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def on_fit_end(self):
+        if self.device_mesh is not None:
+            self.trainer.save_checkpoint(self.diary.folder / "end.ckpt")
         report(self.diary, self.net, self.global_rank, float(self.trainer.callback_metrics.get("seven", 7)))
 
 
 def report(diary, net, rank, seven):
-    torch.save({"weights": toy.weights(net), "rank": rank, "seven": seven}, diary.folder / f"{os.getpid()}.report")
+    parts = {name: local_of(each) for name, each in toy.weights(net).items()}
+    torch.save({"weights": parts, "rank": rank, "seven": seven}, diary.folder / f"{os.getpid()}.report")
 
 
 def reports(folder):
@@ -189,7 +195,7 @@ def hand_written(fabric, folder, fate, epochs):
             diary.write(step=step, epoch=epoch, samples=[] if fabric.strategy.is_stand_in_batch else batch[2].tolist())
             fate.reach("forward")
             optimizer.zero_grad()
-            fabric.backward(toy.loss_of(model, batch))
+            fabric.backward(split.loss_of(model, batch, fabric.strategy))
             optimizer.step()
             scheduler.step()
             step += 1
@@ -204,6 +210,8 @@ def hand_written(fabric, folder, fate, epochs):
         if (loss := float(fabric.all_reduce(loss))) < best:
             best = loss
             fabric.save(Path(folder) / "checkpoints" / "last.ckpt", {"model": model, "optimizer": optimizer})
+    if fabric.strategy.config.parallelism != "data":
+        fabric.save(Path(folder) / "end.ckpt", {"state_dict": model})
     fabric.barrier()
     report(diary, net, fabric.global_rank, seven)
 

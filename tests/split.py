@@ -122,9 +122,9 @@ def set_up(front_end, config, model, loader):
     )
 
 
-def train(front_end, config, samples=21, batch=2, epochs=2, model=Model, **options):
+def train(front_end, config, samples=21, batch=2, epochs=2, model=Model, sampler=None, **options):
     """Runs in a worker, and returns the weights of its checkpoint."""
-    model, loader = model(), DataLoader(toy.data(samples), batch)
+    model, loader = model(), DataLoader(toy.data(samples), batch, sampler=sampler)
     if front_end == "trainer":
         trainer = toy.trainer(config, max_epochs=epochs, **options)
         trainer.fit(model, loader)

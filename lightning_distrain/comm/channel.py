@@ -209,7 +209,7 @@ class Channel:
             works = [dist.irecv(incoming[peer], self.ranks[peer], self.group) for peer in peers]
             works += [dist.isend(outgoing[peer], self.ranks[peer], self.group) for peer in peers]
         except RuntimeError as error:
-            raise self._lost(label, error) from error
+            raise self.lost(label, error) from error
         marks = torch.zeros((2, self.size), dtype=torch.uint8, device="cpu")
         fence = self._start(label, marks, sum(outgoing[peer].nbytes for peer in peers), "all_to_all_single", *marks)
         self._swaps[fence] = works
@@ -250,7 +250,7 @@ class Channel:
         try:
             work = getattr(dist, function)(*args, group=self.group, **kwargs, **({} if paired else {"async_op": True}))
         except RuntimeError as error:
-            raise self._lost(label, error) from error
+            raise self.lost(label, error) from error
         self.in_flight += 1
         wait = partial(wait_aside if paired else wait_in_slices, work)
         if not tensor.is_cpu:
@@ -298,7 +298,7 @@ class Channel:
         except CommunicationError:
             raise
         except RuntimeError as error:
-            raise self._lost(label, error) from error
+            raise self.lost(label, error) from error
         except BaseException:
             self.fail(f"{label} was interrupted.")
             raise
@@ -310,7 +310,7 @@ class Channel:
         if posted:
             board.post_waiting("")
 
-    def _lost(self, label: str, error: Exception) -> CommunicationError:
+    def lost(self, label: str, error: Exception) -> CommunicationError:
         cause = self._job.noticeboard.first_failure() or f"Another worker has ended or is cut off ({first_line(error)})"
         self._failure = f"Worker {self._job.placement.rank} could not finish {label}. {cause}"
         return self._job.lost(self._failure, self.alarm)

@@ -1,7 +1,8 @@
 """The communication of a job whose replicas are split: inside a group, and between peers."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -9,10 +10,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from lightning_distrain.cluster.elastic.groups import has_lost_a_connection
 from lightning_distrain.comm import control
 from lightning_distrain.comm.channel import Channel
 from lightning_distrain.comm.courier import Courier
-from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.errors import ConfigurationError, DistrainError
 
 DIMENSIONS = {"sharded": "data_parallel", "tensor": "tensor_parallel", "pipeline": "pipeline_parallel"}
 
@@ -61,8 +63,19 @@ class Mesh:
     @property
     def channel(self) -> Channel:
         """For large tensors inside the group. A regrouping does not interrupt it."""
-        self._channel.ranks = self.group.ranks
+        self._channel.ranks = tuple(dist.get_process_group_ranks(self.process_group))
         return self._channel
+
+    @contextmanager
+    def explaining_losses(self, label: str) -> Iterator[None]:
+        """Around torch's own transfers, which raise a bare ``RuntimeError`` when a worker has gone."""
+        try:
+            yield
+        except RuntimeError as error:
+            is_torchs = self._courier.backend == "gloo" and not isinstance(error, DistrainError)
+            if is_torchs and "gloo" in str(error) and has_lost_a_connection(self.process_group):
+                raise self._channel.lost(label, error) from error
+            raise
 
     def add_service(self, serve: Callable[[], None]) -> int:
         """A method that an idle worker runs when another of its group asks for that number."""

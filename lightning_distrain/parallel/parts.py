@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_distrain.comm.courier import Courier
@@ -46,6 +46,13 @@ def modules_named(module: nn.Module, pattern: str, setting: str, by_class: bool 
         hint = suggest(pattern, named) or f" Its modules begin with: {', '.join(list(named)[::-1][:8])}."
         raise refusal(f"model_parallel.{setting} has {pattern!r}, which names no module of the model.{hint}")
     return found
+
+
+def without_views(module: nn.Module, inputs: object, output: Any) -> Any:
+    """A forward hook. An operation in place on a view, such as the next layer's ReLU, would break torch's backward."""
+    if not any(isinstance(each, Tensor) and each._base is not None for each in tree_leaves(output)):
+        return None
+    return tree_map_only(Tensor, lambda each: each if each._base is None else each.clone(), output)
 
 
 class Parts(ABC):
@@ -101,7 +108,8 @@ class Parts(ABC):
     def forward_pass(self, inputs: object) -> Iterator[None]:
         try:
             self.enter(inputs)
-            yield
+            with self.mesh.explaining_losses("a forward pass"):
+                yield
         finally:
             self.leave()
 

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightning_distrain.parallel.parts import Parts, modules_named, refusal
+from lightning_distrain.parallel.parts import Parts, modules_named, refusal, without_views
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _LARGE_LAYER = 1 << 20
@@ -66,7 +65,7 @@ class ShardedParts(Parts):
         if scalar := next((name for name, each in module.named_parameters() if not each.dim()), None):
             raise refusal(f"{scalar} is a scalar, which fully_shard cannot split. Give it the shape (1,).")
         for block in reversed(self._chosen_blocks()):
-            block.register_forward_hook(_without_views)
+            block.register_forward_hook(without_views)
             fully_shard(block, mesh=self.mesh.inner_mesh)
         if not isinstance(module, FSDPModule):
             fully_shard(module, mesh=self.mesh.inner_mesh)
@@ -129,7 +128,8 @@ class _Block:
                 whole.register_post_accumulate_grad_hook(partial(self._note_use, index))
 
     def _note_use(self, index: int, _: Tensor) -> None:
-        self.used.add(index)
+        if self._parts.share:
+            self.used.add(index)
 
     def _serve(self) -> None:
         """This worker has no batch left, but the others need its shards."""
@@ -176,10 +176,3 @@ def _own_places(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
 
 def _call(step: Callable[[], Any]) -> Any:
     return step()
-
-
-def _without_views(module: nn.Module, inputs: object, output: Any) -> Any:
-    """An operation in place on a view, such as the next layer's ReLU, would drop the hook that gathers for backward."""
-    if not any(isinstance(each, Tensor) and each._base is not None for each in tree_leaves(output)):
-        return None
-    return tree_map_only(Tensor, lambda each: each if each._base is None else each.clone(), output)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 from lightning_distrain.parallel.cuts import cut_of
-from lightning_distrain.parallel.parts import Parts, modules_named, refusal
+from lightning_distrain.parallel.parts import Parts, modules_named, refusal, without_views
 
 _STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "colwise": ColwiseParallel,
@@ -28,6 +28,7 @@ class TensorParts(Parts):
         styles = self._styles()
         for layer, style in styles.values():
             parallelize_module(layer, self.mesh.inner_mesh, style, src_data_rank=None)
+            layer.register_forward_hook(without_views)
         if not any(isinstance(each, DTensor) for each in module.parameters()):
             raise refusal(
                 "Tensor parallelism splits none of the model's parameters. Set model_parallel.plan, or apply a plan "

@@ -377,7 +377,8 @@ class ElasticJob(Job):
         rank, size = self.founding.rank, self.founding.world_size
         if self.term is not None:
             rank, size = self.view.ids.index(self.council.me.id), len(self.view.members)
-        self.placement = replace(self.founding, rank=(rank or size - 1) if self.replays else rank, world_size=size)
+        rank = (rank or size - self.group_size) if self.replays else rank
+        self.placement = replace(self.founding, rank=rank, world_size=size)
         self.placement_listeners[:] = [each for each in self.placement_listeners if each() is not None]
         for listener in filter(None, [each() for each in self.placement_listeners]):
             listener()

@@ -60,15 +60,14 @@ class SplitReplica(Replica):
 
     def __init__(self, config: DistributedConfig, courier: Courier, *args: Any, **kwargs: Any) -> None:
         assert courier.mesh is not None
-        self.group = courier.mesh.group
+        self._mesh, self.group, self._has_loss = courier.mesh, courier.mesh.group, True
         self._group_buffers = Buffers(self.group)
         self._arrived: set[Tensor] = set()
         super().__init__(config, courier, *args, **kwargs)
 
     @property
     def peers(self) -> Courier:
-        assert self.courier.mesh is not None
-        return self.courier.mesh.peers
+        return self._mesh.peers
 
     @property
     def parts(self) -> list[Parts]:
@@ -124,11 +123,10 @@ class SplitReplica(Replica):
     def backward(self, run: Callable[[], None], gain: float = 1.0, has_loss: bool = True) -> bool:
         self._has_loss = has_loss
         try:
-            return super().backward(run, gain, has_loss)
+            with self._mesh.explaining_losses("a backward pass"):
+                return super().backward(run, gain, has_loss)
         finally:
             self._has_loss = True
-
-    _has_loss = True
 
     def _begin(self, weight: float | None, gain: float = 1.0) -> None:
         self.start()
