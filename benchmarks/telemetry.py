@@ -1,14 +1,13 @@
 """Measures the metrics, the profile and auto_tune, on two test hosts."""
 
 import argparse
-import json
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from benchmarks import hosts
 from benchmarks.__main__ import positive
 from benchmarks.catalogue import NAMES, SETTINGS
+from benchmarks.command import parse_with_shared_options, report_parts
 from benchmarks.launch import ONE_HOST, UNSHAPED, run_part
 from benchmarks.report import interval_of_median, table
 
@@ -35,17 +34,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="for the race")
     parser.add_argument("--steps", type=positive, default=32, help="of each run that is profiled or checked")
     parser.add_argument("--rounds", type=positive, default=40, help="for cost")
-    parser.add_argument("--fashion-mnist", type=Path, default="/usr/share/datasets/fashion-mnist", metavar="FOLDER")
     parser.add_argument("--reports", type=Path, metavar="FOLDER", help="keep the staged runs' reports here")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement here")
-    arguments = parser.parse_args()
-    if problem := hosts.unavailable():
-        parser.error(problem)
-    if "cost" in arguments.parts and not arguments.fashion_mnist.is_dir():
-        parser.error(f"{arguments.fashion_mnist} is no folder. Install Debian's dataset-fashion-mnist.")
-    if arguments.json and not arguments.json.parent.is_dir():
-        parser.error(f"{arguments.json.parent} is no folder.")
-    return arguments
+    return parse_with_shared_options(parser, part_with_images="cost")
 
 
 def measure(part: str, arguments: argparse.Namespace) -> Any:
@@ -174,13 +164,8 @@ def _beside(measured: float, predicted: float) -> str:
 
 
 def main() -> None:
-    arguments, results = parse_arguments(), {}
     tables = [accuracy_table, stages_table, cost_table, memory_table, projection_table, race_table, retuning_table]
-    for part in arguments.parts:
-        results[part] = measure(part, arguments)
-        if arguments.json is not None:
-            arguments.json.write_text(json.dumps(results))
-        print(f"### {part}\n\n{tables[PARTS.index(part)](results[part])}\n", flush=True)
+    report_parts(parse_arguments(), measure, dict(zip(PARTS, tables, strict=True)))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks import micro, telemetry_parts, uneven
+from benchmarks import micro, parallel_parts, telemetry_parts, uneven
 from benchmarks.methods import UNTIMED_STEPS, Job, Loop, TrainerRun
 from lightning_distrain import ParallelExecutor
 
@@ -70,6 +70,7 @@ _PARTS: dict[str, Callable[..., object]] = {
     "transport": micro.measure_transport,
     "size": micro.measure_size,
     **telemetry_parts.PARTS,
+    **parallel_parts.PARTS,
 }
 
 

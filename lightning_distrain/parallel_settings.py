@@ -24,7 +24,7 @@ class ModelParallel:
     """How one replica of the model is split over a group of workers."""
 
     inside: str | None = None
-    """For ``hybrid``: ``sharded``, ``tensor`` or ``pipeline``. None: what the other settings are for, or ``sharded``."""
+    """For ``hybrid``: ``sharded``, ``tensor`` or ``pipeline``. None: as the other settings imply, or ``sharded``."""
 
     group_size: int | None = None
     """For ``hybrid``: the workers of one replica. None: a host's."""
@@ -71,7 +71,8 @@ class ModelParallel:
             if parallelism == "data" or wanted not in (None, parallelism, kind):
                 actual = f"parallelism={parallelism}" + f" with {kind} inside" * (parallelism == "hybrid")
                 raise ConfigurationError(
-                    f"model_parallel.{name} is for {wanted or 'model'} parallelism, so it cannot take effect under {actual}."
+                    f"model_parallel.{name} is for {wanted or 'model'} parallelism, "
+                    f"so it cannot take effect under {actual}."
                 )
         if kind == "pipeline" and (missing := [name for name in ("split_points", "loss") if name not in given]):
             raise ConfigurationError(f"A pipeline needs model_parallel.{' and model_parallel.'.join(missing)}.")

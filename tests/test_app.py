@@ -67,6 +67,24 @@ def test_a_preset_trains(preset, summary):
     assert float(figure(output, "val_loss")) < 4
 
 
+def test_the_text_job_gives_one_result_in_every_layout():
+    inside = "distributed.model_parallel."
+    layouts = {
+        "data": ["distributed.gradient_compression=false", "data.batch_size=4"],
+        "sharded": ["data.batch_size=4"],
+        "tensor": [inside + "plan={blocks.*.linear1:colwise,blocks.*.linear2:rowwise}"],
+        "pipeline": [inside + "split_points=[blocks.0]", inside + "loss=lightning_distrain.app.reference.loss"],
+    }
+    losses = set()
+    for name, own in layouts.items():
+        status, output = run_workers(
+            2, in_process, f"distributed.parallelism={name}", *own, "trainer.max_steps=9", *SMALL
+        )[0]
+        assert status == 0, output
+        losses.add(float(figure(output, "val_loss")))
+    assert max(losses) - min(losses) < 2e-4
+
+
 def losing_worker_0(folder, *arguments):
     Fate({0: ("the gradient exchange", 30)}).arm()
     status, output = in_process(*arguments, f"hydra.run.dir={folder}/of{toy.rank()}")

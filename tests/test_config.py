@@ -31,6 +31,7 @@ def test_the_public_names():
         "ParallelExecutor",
         "ProfilingReport",
         "TrainingMetrics",
+        "export_checkpoint",
     ]
 
 
@@ -172,7 +173,7 @@ def test_a_users_hydra_app_can_set_every_field():
     groups = {"compression_schedule": {"ramp": 9}, "local_steps": {"outer_lr": 0.7}, "timeouts": {"collective": 5}}
     groups["recovery"] = {"max_restarts": 7, "resume_folder": "saved"}
     groups["telemetry"] = {"log_every": 3}
-    assert {*overrides, *groups, "auto_tune"} == set(FIELDS)
+    assert {*overrides, *groups, "auto_tune", "parallelism", "model_parallel"} == set(FIELDS)
     arguments = [f"distributed.{name}={value}" for name, value in overrides.items()]
     arguments += ["distributed.compression_schedule.ramp=9", "distributed.timeouts.collective=5"]
     arguments += ["distributed.local_steps.outer_lr=7e-1", "distributed.telemetry.log_every=3"]
@@ -181,6 +182,9 @@ def test_a_users_hydra_app_can_set_every_field():
         defaults = compose(overrides=["+distributed=distrain"])
         cfg = compose(overrides=["+distributed=distrain", *arguments])
         tuned = compose(overrides=["+distributed=distrain", "distributed.auto_tune=Yes"])
+        plan = "distributed.model_parallel.plan={blocks.*.up:colwise}"
+        split = compose(overrides=["+distributed=distrain", "distributed.parallelism=Tensor", plan])
+    assert DistributedConfig(**split.distributed).model_parallel.plan == {"blocks.*.up": "colwise"}
     assert DistributedConfig(**tuned.distributed).auto_tune is True
     assert DistributedConfig(**defaults.distributed) == DistributedConfig()
     assert DistrainStrategy(cfg.distributed).config == DistributedConfig(**overrides, **groups)

@@ -5,6 +5,7 @@ from functools import partial
 import local_rule
 import mortal
 import pytest
+import split
 import torch
 import toy
 from harness import run_alone, run_workers, torchrun_variables
@@ -23,17 +24,17 @@ pytestmark = pytest.mark.cuda
 LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
 
 
-def on_gpus(function, backend, *args):
-    if torch.cuda.device_count() >= 2:
-        return run_workers(2, function, backend, *args)
+def on_gpus(function, backend, *args, workers=2):
+    if torch.cuda.device_count() >= workers:
+        return run_workers(workers, function, backend, *args)
     # NCCL refuses two workers on one GPU, unless it takes them for two hosts. Then it uses sockets.
     as_hosts = [
         variables
         | {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "GROUP_RANK": rank, "NCCL_HOSTID": f"host{rank}"}
         | LOOPBACK
-        for rank, variables in enumerate(torchrun_variables(2))
+        for rank, variables in enumerate(torchrun_variables(workers))
     ]
-    return run_workers(2, function, backend, *args, variables=as_hosts)
+    return run_workers(workers, function, backend, *args, variables=as_hosts)
 
 
 def fit(backend, settings, precision=None):
@@ -153,6 +154,18 @@ def test_auto_tune_and_the_profile(backend, rates):
     assert (len(names[0]), counts) == (max(1, len(rates)), (2, 2))
     assert all(len(report.workers) == 2 and 0 < report.efficiency < 1 for report in reports)
     assert all(0 <= report.hidden_share <= 1 and report.workers[1].memory_bytes > 0 for report in reports)
+
+
+def fit_split(backend, config):
+    return split.train("trainer", config | {"backend": backend, "max_grad_norm": 0.5}, accelerator="cuda")
+
+
+@pytest.mark.parametrize("kind", split.KINDS)
+@pytest.mark.parametrize("workers", [2, 4])
+def test_a_split_model_equals_one_process(kind, workers):
+    results = on_gpus(fit_split, "nccl", split.settings(kind, hybrid=workers == 4), workers=workers)
+    expected = split.one_process(toy.combined(toy.data(21), 2 * split.data_size(kind, workers)), clip=0.5)
+    toy.assert_match([{name: each.cpu() for name, each in weights.items()} for weights in results], expected, 1e-9)
 
 
 def with_a_long_kernel():

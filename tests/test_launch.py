@@ -141,6 +141,12 @@ def test_an_example_learns(tmp_path, name):
     assert float(output.rpartition("accuracy ")[2][:5]) > 0.9
 
 
+@pytest.mark.parametrize("mode", ["sharded", "tensor", "pipeline", "hybrid"])
+def test_the_example_of_a_split_model_learns(tmp_path, mode):
+    output = run_program(sys.executable, ROOT / "examples" / "split_model.py", mode, cwd=tmp_path, warm=3)
+    assert float(output.rpartition("accuracy ")[2][:5]) > 0.9
+
+
 @needs_hosts
 def test_the_benchmark_runs_and_counts_bytes_on_the_interface(tmp_path):
     options = ["--jobs=text", "--links=1gbit", "--rounds=1", "--round-steps=2", "--seeds=1", "--quality-steps=3"]

@@ -282,9 +282,7 @@ def test_evaluation_on_uneven_shares_counts_each_sample_once(kind, samples):
 
 
 def with_a_bad_batch(config):
-    loader, step, save, trainer = split.set_up(
-        "coordinator", config, model := split.Model(), DataLoader(toy.data(12), 2)
-    )
+    loader, step, save, _ = split.set_up("coordinator", config, model := split.Model(), DataLoader(toy.data(12), 2))
     updated = []
     for index, batch in enumerate(loader):
         hook = model.net.first.bias.register_post_accumulate_grad_hook(partial(spoil, index == 1 and toy.rank() == 0))

@@ -148,11 +148,13 @@ class Parts(ABC):
         generators = [torch.get_rng_state()]
         generators += [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
         label = "a forward pass" + " without gradients" * (not torch.is_grad_enabled())
-        batches, randoms = zip(*group.share(label, (batch, zlib.crc32(torch.cat(generators).numpy()))), strict=True)
+        batches, randoms = zip(
+            *group.share(label, (batch, zlib.crc32(torch.cat(generators).numpy().tobytes()))), strict=True
+        )
         if len(set(batches)) > 1:
             raise ReplicaError(
-                f"Workers {list(group.ranks)} hold one replica together, but have different batches. Share the data out "
-                "by executor.mesh_place.data_rank, not by rank, and give all workers one seed (seed_everything)."
+                f"Workers {list(group.ranks)} hold one replica together, but have different batches. Share the data "
+                "out by executor.mesh_place.data_rank, not by rank, and give all workers one seed (seed_everything)."
             )
         if len(set(randoms)) > 1:
             first = group.share("the agreement on random numbers", random_state.capture(device))[0]

@@ -36,7 +36,7 @@ class PipelineParts(Parts):
             return self._loss(self._infer(call), targets)
         with self.forward_pass((call, targets)):
             batches = self._micro_batches(call, targets)
-            trained = [each for each in self._model.parameters() if each.requires_grad]
+            trained: list[Tensor] = [each for each in self._model.parameters() if each.requires_grad]
             weights = {each: each.detach().requires_grad_() for each in trained}
             trace = self._trace(batches[0].inputs)
             with self._own_random_numbers():

@@ -105,6 +105,6 @@ def _real_rows(batch: MicroBatch, output: Tensor) -> Tensor:
     if output.shape[:1] != (batch.size,):
         raise refusal(
             f"The batch does not divide into equal micro-batches, and an output of shape {list(output.shape)} has no "
-            "row for each sample by which to leave the filling out. Use drop_last=True, and a multiple of micro_batches."
+            "row for each sample. Use drop_last=True, and a batch size that is a multiple of micro_batches."
         )
     return output[: batch.real]

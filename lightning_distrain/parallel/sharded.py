@@ -85,7 +85,7 @@ class ShardedParts(Parts):
             return []
         if not patterns:
             return [block for block in dict.fromkeys(default_blocks(module)) if not self._tied_outside(block)]
-        chosen = {}
+        chosen: dict[str, nn.Module] = {}
         for pattern in patterns:
             chosen |= modules_named(module, pattern, "blocks", by_class=True)
         for name, block in chosen.items():

@@ -161,7 +161,7 @@ class DistributedDataParallel(ReplicatedModule, Observed):
         return run_pipeline(self._live, inputs, targets)
 
     def whole_state_dict(self) -> dict[str, Any]:
-        """The module's, as one process would have it. Every worker must call it, and only worker 0's is sure to be whole."""
+        """The module's, as one process would have it. Every worker must call it. Save worker 0's result."""
         replica = self._live
         replica.show_agreed_weights()
         return replica.courier.job.persist(lambda: replica.states.joined(self.module.state_dict()))

@@ -164,7 +164,7 @@ class Observer:
             except OSError as error:
                 log.warning(f"{report}\n\nThe profile could not be written to {self._folder}: {error}")
 
-    def _samples(self) -> float:
+    def _samples(self) -> int:
         return self._replica.weights.samples
 
     def _leads(self, lane: Lane) -> bool:

@@ -187,9 +187,9 @@ class Reducer:
         counts = [header.get("abandoned", 0) for header in headers]
         if len(set(counts)) > 1:
             raise ReplicaError(
-                f"A backward pass raised on worker {self._courier.wide.ranks[counts.index(max(counts))]} after some of its "
-                "gradients had left, and not at the same point on the others. Training cannot go on after that error "
-                "is caught.",
+                f"A backward pass raised on worker {self._courier.wide.ranks[counts.index(max(counts))]} after some of "
+                "its gradients had left, and not at the same point on the others. Training cannot go on after that "
+                "error is caught.",
                 on_all_workers=True,
             )
 

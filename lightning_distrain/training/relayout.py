@@ -49,7 +49,8 @@ def fitted(saved: dict[str, Any], lane: Lane, courier: Courier) -> dict[str, Any
         ]
 
     first = parts[0]
-    state = {key: first[key] for key in ("compressor", "tuned", "total_weight")} | {"order": [], "warm_starts": {}}
+    state: dict[str, Any] = {"order": [], "warm_starts": {}}
+    state |= {key: first[key] for key in ("compressor", "tuned", "total_weight")}
     if "workers" in first:
         state["workers"] = replicas()
     if (local := first.get("local_steps")) is not None:

@@ -44,7 +44,9 @@ START = "the start of a replica"
 
 
 class Replica:
-    _registry_class, _observer_class, _states_class = ParameterRegistry, Observer, OptimizerStates
+    _registry_class: type[ParameterRegistry] = ParameterRegistry
+    _observer_class: type[Observer] = Observer
+    _states_class: type[OptimizerStates] = OptimizerStates
 
     def __init__(
         self,

@@ -27,5 +27,5 @@ class SplitObserver(Observer):
             _forecast=None,
         )
 
-    def _samples(self) -> float:
-        return super()._samples() / self._replica.courier.layout.batch_sharers
+    def _samples(self) -> int:
+        return super()._samples() // self._replica.courier.layout.batch_sharers

@@ -19,7 +19,9 @@ class SplitStates(OptimizerStates):
         whole, part = self.whole(optimizer), courier.place.part
         cuts = relayout.cuts_of(lane)
         whole["cuts"] = {name: [list(cut.shape), cut.dim, cut.start, cut.counts_on(part)] for name, cut in cuts.items()}
-        ours = {key: whole[key] for key in ("format_version", "updates", "skipped", "step_calls") if key in whole}
+        ours: dict[str, Any] = {
+            key: whole[key] for key in ("format_version", "updates", "skipped", "step_calls") if key in whole
+        }
         ours |= {"layout": relayout.signature(courier, cuts), "parts": joining.Own({part: whole})}
         if courier.layout.kind == "pipeline" and "state" in saved:
             held = {index for index, each in enumerate(parameters_of(optimizer)) if cut_of(each).source == part}
