@@ -140,8 +140,8 @@ def test_models(message):
 
 
 def test_hosts_of_unequal_size():
-    found = messages(3, split.train, "fabric", HYBRID, variables=on_hosts(1, 2)[:3])
-    assert any("model_parallel.group_size" in each for each in found)
+    found = messages(4, split.train, "fabric", HYBRID, variables=on_hosts(1, 1, 2))
+    assert all("layouts differ" in each for each in found)
 
 
 def sharded_by_rank(kind):

@@ -1,15 +1,18 @@
 """With min_workers, the workers that are left go on. None is replaced here."""
 
 import random
+import time
 from collections import Counter
 
 import mortal
 import pytest
 import torch
 import toy
-from harness import Raised, on_hosts, outcomes
+from harness import Raised, on_hosts, outcomes, run_workers
 from mortal import RUN, SAMPLES, STRATEGIES, Diary, Fate, reports
 from toy import assert_identical, assert_match
+
+from lightning_distrain.cluster.elastic import peer
 
 each_front_end = pytest.mark.parametrize("front_end", RUN)
 
@@ -87,3 +90,16 @@ def test_every_strategy_survives_a_death_in_a_random_collective(front_end, strat
     before = toy.loss_of(net, mortal.data().tensors)
     net.load_state_dict(weights[0])
     assert toy.loss_of(net, mortal.data().tensors) < before / 2
+
+
+def with_slow_name_lookups(*arguments):
+    connect = peer.store_of
+    peer.store_of = lambda *args: time.sleep(2.5) or connect(*args)
+    mortal.Module.on_train_start = lambda _: time.sleep(3)
+    mortal.fit(*arguments, epochs=1)
+
+
+def test_slow_name_lookups_at_the_start_evict_nobody(tmp_path):
+    settings = {"min_workers": 1, "recovery": {"heartbeat_timeout": 1}}
+    run_workers(3, with_slow_name_lookups, settings, tmp_path, Fate())
+    assert [report["rank"] for report in reports(tmp_path)] == [0, 1, 2]

@@ -82,7 +82,7 @@ class PipelineParts(Parts):
         holders: dict[Tensor, dict[int, None]] = {}
         coming, stage = list(self._points.values()), 0
         for _, module in self._model.named_modules(remove_duplicate=False):
-            stage += module in coming[stage : stage + 1]
+            stage += stage < len(coming) and module is coming[stage]
             for parameter in module.parameters(recurse=False):
                 holders.setdefault(parameter, {})[stage] = None
         if stage < len(coming):

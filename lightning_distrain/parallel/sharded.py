@@ -93,7 +93,7 @@ class ShardedParts(Parts):
                 raise refusal(f"model_parallel.blocks has {name}, which has no forward. Name its members: {name}.*")
             if self._tied_outside(block):
                 raise refusal(f"model_parallel.blocks has {name}, whose weights are tied to a layer outside it.")
-        return [each for each in module.modules() if each in chosen.values()]
+        return [each for each in module.modules() if any(each is block for block in chosen.values())]
 
     def _tied_outside(self, block: nn.Module) -> bool:
         inside, own = set(block.modules()), set(block.parameters())

@@ -20,6 +20,8 @@ from lightning_distrain.cluster.elastic.roster import Loss, Member
 RECORD = "record"
 _FOR_EVER = timedelta(days=20)
 _RETRY_SECONDS = 0.05
+_LOOKUP_SECONDS = 30
+"""torch's client asks DNS for the name of each address that it connects to, and a lost query takes seconds."""
 
 
 def store_of(member: Member, timeout: timedelta = _FOR_EVER) -> dist.Store:
@@ -55,7 +57,8 @@ class Peer:
         if self.silence > self._timeout / 2 and not self._has_called_again:
             self._has_called_again, self._is_reachable = True, False
             self._call()
-        if self.silence <= self._timeout:
+        is_being_met = self._is_reachable and not self.record
+        if self.silence <= self._timeout + _LOOKUP_SECONDS * is_being_met:
             return None
         return Loss.FROZEN if self._is_reachable else Loss.CUT_OFF
 
