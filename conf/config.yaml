@@ -6,7 +6,7 @@ defaults:
   - _self_
 
 seed: 0
-resume_from: null # a checkpoint file
+resume_from: null # a checkpoint
 
 hydra:
   job:

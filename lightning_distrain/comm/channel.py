@@ -133,12 +133,12 @@ class Channel:
             return self.all_gather(whole.view(self.size, -1), shard, label)
         return self._start(label, shard, shard.nbytes * (self.size - 1), _GATHER_INTO, whole, shard)
 
-    def sum_shards(self, shard: Tensor, whole: Tensor, label: str) -> None:
-        """Each worker gets the sum of all workers' parts of ``whole`` for it."""
+    def sum_shards(self, shard: Tensor, whole: Tensor, spare: Callable[[], Tensor], label: str) -> None:
+        """Each worker gets the sum of all workers' parts of ``whole`` for it. ``spare()`` is memory like ``whole``."""
         if not shard.is_cpu:
             self._start(label, shard, shard.nbytes * (self.size - 1), _SCATTER_SUMS, shard, whole).wait()
             return
-        rows, lengths = torch.empty_like(whole).view(self.size, -1), [shard.nbytes] * self.size
+        rows, lengths = spare().view(self.size, -1), [shard.nbytes] * self.size
         into, out = rows.view(-1).view(torch.uint8), whole.view(torch.uint8)
         self.all_to_all(into, lengths, out, lengths, shard.nbytes, label).wait()
         shard.copy_(whole.view(self.size, -1)[self.rank])

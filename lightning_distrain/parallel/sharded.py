@@ -1,5 +1,6 @@
 """``sharded``: torch's ``fully_shard``, with its transfers on our channel and its gradients weighted."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -69,6 +70,7 @@ class ShardedParts(Parts):
             fully_shard(block, mesh=self.mesh.inner_mesh)
         if not isinstance(module, FSDPModule):
             fully_shard(module, mesh=self.mesh.inner_mesh)
+        self.pool = _Pool()
         named = [(name, each) for name, each in module.named_modules() if isinstance(each, FSDPModule)]
         self._blocks = [_Block(name or "the model's root", each, self) for name, each in named]
         self._places = {id(getattr(*place)): (block, index) for block in self._blocks for index, place in block.places}
@@ -112,8 +114,8 @@ class _Block:
         self._watched: set[int] = set()
         self._is_serving = False
         self._service = parts.mesh.add_service(self._serve)
-        module.set_custom_all_gather(_Transport(self._gather))
-        module.set_custom_reduce_scatter(_Transport(self._scatter))
+        module.set_custom_all_gather(_Transport(self._gather, parts.pool))
+        module.set_custom_reduce_scatter(_Transport(self._scatter, parts.pool))
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
         module.set_reduce_scatter_unused_params(True, recurse=False)
@@ -154,15 +156,35 @@ class _Block:
             whole.mul_(share)
         else:
             whole.zero_()  # Not even a stand-in batch's NaN may count.
-        mesh.channel.sum_shards(shard, whole, label)
+        mesh.channel.sum_shards(
+            shard, whole, partial(self._parts.pool.take, len(whole), whole.dtype, whole.device), label
+        )
+
+
+class _Pool:
+    """Hands out memory that nothing refers to any more. With a block's worth coming and going between lasting
+    tensors, the C library's heap would grow to twice the whole model. A GPU's allocator does this itself."""
+
+    def __init__(self) -> None:
+        self._storages: list[torch.UntypedStorage] = []
+
+    def take(self, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        size = length * dtype.itemsize
+        if device.type != "cpu":
+            return torch.empty(length, dtype=dtype, device=device)
+        fitting = (each for each in self._storages if size <= each.nbytes() < 2 * size)
+        storage = next((each for each in fitting if torch._C._storage_Use_Count(each._cdata) == 1), None)
+        if storage is None:
+            self._storages.append(storage := torch.UntypedStorage(size, device=device))
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (length,))
 
 
 class _Transport:
-    def __init__(self, transfer: Callable[[Tensor, Tensor], None]) -> None:
-        self._transfer = transfer
+    def __init__(self, transfer: Callable[[Tensor, Tensor], None], pool: _Pool) -> None:
+        self._transfer, self._pool = transfer, pool
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(tuple(size), dtype=dtype, device=device)
+        return self._pool.take(math.prod(size), dtype, device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: object) -> None:
         self._transfer(output_tensor, input_tensor)
