@@ -1,5 +1,7 @@
 """What cannot work with a split model is refused, with its cause."""
 
+import copy
+import random
 from functools import partial
 
 import pytest
@@ -7,6 +9,7 @@ import split
 import torch
 import toy
 from harness import messages, on_hosts
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -105,6 +108,44 @@ class OnItsOwnMesh(split.Model):
         fully_shard(self.net, mesh=init_device_mesh("cpu", (2,)))
 
 
+class Masked(split.Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mask", torch.ones(2, dtype=torch.bool, device="meta"))
+
+
+class Counting(split.Net):
+    def __init__(self, change):
+        super().__init__()
+        self.register_buffer("count", torch.zeros(1))
+        self.change = change
+
+    def forward(self, inputs):
+        outputs = super().forward(inputs + self.count)
+        if self.change == "assign":
+            self.count = self.count + 1
+        elif self.change == "draw":
+            return outputs * random.random()
+        else:
+            self.count.add_(1)
+        return outputs
+
+
+class NormedInside(split.Net):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(1))
+
+    def forward(self, inputs):
+        block = self.blocks[0]
+        return self.last(block.down(block.up(self.first(inputs)) * self.scale))
+
+
+class Copying(split.Model):
+    def on_train_start(self):
+        copy.deepcopy(self)
+
+
 def inside(kind, **settings):
     return split.settings(kind, model_parallel=settings)
 
@@ -124,6 +165,13 @@ MISTAKES = {
     "Only some of the workers": (inside("sharded"), Skipping),
     "net.scale was built on the meta device": (inside("sharded"), partial(split.Model, Uninitialised)),
     "LBFGS": (inside("sharded"), partial(split.Model, optimizer=torch.optim.LBFGS)),
+    "Adafactor": (inside("tensor"), partial(split.Model, optimizer=torch.optim.Adafactor)),
+    "net.mask was built on the meta device": (inside("sharded"), partial(split.Model, Masked)),
+    "net.scale is not split, but its gradient differs": (inside("tensor"), partial(split.Model, NormedInside)),
+    "assigns to the buffer count": (inside("pipeline"), partial(split.Model, Counting, change="assign")),
+    "net.count changes in forward": (inside("pipeline"), partial(split.Model, Counting, change="add")),
+    "Python's or NumPy's generator": (inside("pipeline"), partial(split.Model, Counting, change="draw")),
+    "cannot be copied": (inside("pipeline"), Copying),
     "names 3 modules": (inside("pipeline", split_points="net.blocks.*"), split.Model),
     "leaves stage 0 no parameters": (inside("pipeline", split_points="net.first"), split.Model),
     "names no function": (inside("pipeline", loss="mean_error"), split.Model),
@@ -137,6 +185,12 @@ MISTAKES = {
 def test_models(message):
     config, model = MISTAKES[message]
     assert all(message in each for each in messages(2, split.train, "trainer", config, model=model))
+
+
+def test_a_callback_that_averages_weights():
+    trainer = toy.trainer(split.settings("sharded"), callbacks=[StochasticWeightAveraging(0.1)])
+    with pytest.raises(ValueError, match="does not work with StochasticWeightAveraging"):
+        trainer.fit(split.Model(), DataLoader(toy.data()))
 
 
 def test_hosts_of_unequal_size():

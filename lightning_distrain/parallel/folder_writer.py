@@ -28,10 +28,13 @@ from lightning_distrain.training.recovery import files
 
 def write_folder(state: dict[str, Any], path: Path, courier: Courier) -> None:
     """Every worker must call it, and those of the first replica write. The folder appears whole or not at all."""
+    assert courier.mesh is not None
     stem = f".{zlib.crc32(path.name.encode(errors='replace')):08x}"
     path, name = courier.share("the place of a checkpoint", (path.absolute(), f"{stem}-{uuid.uuid4().hex}.part"))[0]
-    draft, chunks = path.with_name(name), _Chunks(courier.place.part)
-    outline = joining.join(chunks.set_aside(state) if courier.place.replica == 0 else state, courier)
+    draft, chunks = path.with_name(name), _Chunks(courier.mesh.group)
+    if courier.place.replica == 0:
+        state = chunks.set_aside(joining.with_holders(state, courier))
+    outline = joining.join(state, courier)
     report: Any = []
     try:
         report = chunks.write(draft) if courier.place.replica == 0 and courier.job.may_write else []
@@ -59,9 +62,9 @@ def write_folder(state: dict[str, Any], path: Path, courier: Courier) -> None:
 class _Chunks(dcp.DefaultSavePlanner):
     """The tensors that this worker is to write."""
 
-    def __init__(self, part: int) -> None:
+    def __init__(self, group: Courier) -> None:
         super().__init__()
-        self._part, self._keys = part, set[str]()
+        self._group, self._part, self._keys = group, group.rank, set[str]()
         self._items: dict[MetadataIndex, tuple[dcp.WriteItem, Tensor]] = {}
 
     def set_aside(self, state: Any, path: joining.Path = (), is_own: bool = False) -> Any:
@@ -69,10 +72,16 @@ class _Chunks(dcp.DefaultSavePlanner):
 
         def change(node: Any, at: joining.Path) -> Any:
             if isinstance(node, joining.Own):
-                return joining.Own(self.set_aside(dict(node), at, is_own=True))
-            return self._add(node, at, is_own) if node.layout == torch.strided and not node.is_quantized else node
+                # The stages that share a tied weight each have an entry for it, and the first one's counts.
+                lists = self._group.share("the entries of a checkpoint", list(node))[: self._part]
+                own = {key: each for key, each in node.items() if not any(key in earlier for earlier in lists)}
+                return joining.Own(self.set_aside(own, at, is_own=True))
+            if isinstance(node, joining.Held):
+                return self._add(node.tensor, at, node.holder)
+            holder = self._part if is_own else 0
+            return self._add(node, at, holder) if node.layout == torch.strided and not node.is_quantized else node
 
-        return joining.mapped(state, change, joining.Own | Tensor, path)
+        return joining.mapped(state, change, joining.Own | joining.Held | Tensor, path)
 
     def write(self, folder: Path) -> list[dict[str, Any]]:
         writer = dcp.FileSystemWriter(folder)
@@ -83,12 +92,11 @@ class _Chunks(dcp.DefaultSavePlanner):
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
         return self._items[write_item.index][1]
 
-    def _add(self, tensor: Tensor, path: joining.Path, is_own: bool) -> str:
+    def _add(self, tensor: Tensor, path: joining.Path, holder: int) -> str:
         key = ".".join(map(str, path))
         while key in self._keys:
             key += "'"
         self._keys.add(key)
-        holder = self._part if is_own else getattr(tensor, joining.HOLDER, 0)
         tensor = joining.settled(tensor) if isinstance(tensor, DTensor) else tensor.detach()
         cut, local = cut_of(tensor), local_of(tensor).detach()
         if holder == self._part or (cut.dim is not None and local.numel()):

@@ -1,6 +1,7 @@
 """Gives values to a split module that was built on the meta device."""
 
 import itertools
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,8 @@ def materialise(module: nn.Module, courier: Courier) -> list[str]:
     if not blank:
         return []
     for tensor in blank.values():
-        local = torch.full_like(local_of(tensor), _marker(tensor), device=courier.device)
+        local = torch.empty_like(local_of(tensor), device=courier.device)
+        _raw(local).fill_(_marker(_raw(local)))
         real = like(tensor, local)
         real = nn.Parameter(real, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else real
         vars(real).update({key: value for key, value in vars(tensor).items() if key == STAGE_CUT})
@@ -37,15 +39,17 @@ def materialise(module: nn.Module, courier: Courier) -> list[str]:
 
 
 def is_unset(local: Tensor) -> bool:
-    return local.dtype != torch.bool and bool(
-        (local.isnan() if local.is_floating_point() else local == _marker(local)).any()
-    )
+    raw = _raw(local)
+    return bool((raw.isnan() if raw.is_floating_point() or raw.is_complex() else raw == _marker(raw)).any())
 
 
-def _marker(tensor: Tensor) -> float:
-    if tensor.is_floating_point() or tensor.is_complex():
-        return torch.nan
-    return False if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max
+def _raw(tensor: Tensor) -> Tensor:
+    """As bytes, a boolean has room for a marker."""
+    return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
+
+
+def _marker(raw: Tensor) -> float:
+    return torch.nan if raw.is_floating_point() or raw.is_complex() else torch.iinfo(raw.dtype).max
 
 
 def _reset(module: nn.Module, blank: set[Tensor]) -> None:
@@ -66,13 +70,13 @@ def _reset(module: nn.Module, blank: set[Tensor]) -> None:
         return
     wholes = {tensor: torch.empty(cut_of(tensor).shape, dtype=tensor.dtype) for *_, tensor in places}
     for table, key, tensor in places:
-        cut_of(tensor).put(local_of(tensor), wholes[tensor])
+        cut_of(tensor).put(_raw(local_of(tensor)), _raw(wholes[tensor]))
         table[key] = wholes[tensor]  # type: ignore[assignment]
     try:
         reset()
         for table, key, tensor in places:
             if tensor in blank:
-                local_of(tensor).copy_(cut_of(tensor).take(table[key]))
+                _raw(local_of(tensor)).copy_(cut_of(tensor).take(_raw(cast(Tensor, table[key]))))
     finally:
         for table, key, tensor in places:
             table[key] = tensor  # type: ignore[assignment]

@@ -5,7 +5,7 @@ import itertools
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -61,6 +61,7 @@ class Parts(ABC):
     def __init__(self, module: nn.Module, courier: Courier, settings: ModelParallel) -> None:
         self.module, self.courier, self.settings = module, courier, settings
         self._depth = self._passes = 0
+        self._during_pass = ExitStack()
         self._check_dtensors()
         consistency.check_same_model(courier, module, may_be_meta=True)
         state = itertools.chain(module.parameters(), module.buffers())
@@ -116,19 +117,26 @@ class Parts(ABC):
     def enter(self, inputs: object) -> None:
         self._depth += 1
         if self._depth == 1:
+            if torch.is_inference_mode_enabled():
+                # What is gathered or traced in that mode could not be trained on afterwards.
+                self._during_pass.enter_context(torch.inference_mode(False))
+                self._during_pass.enter_context(torch.no_grad())
             self._check_values()
             self._begin_forward(inputs)
 
     def leave(self) -> None:
         self._depth -= 1
-        if not self._depth and not torch.is_grad_enabled():
-            self.rest()
+        if not self._depth:
+            self._during_pass.close()
 
     def begin_backward(self, share: float) -> None:  # noqa: B027
         """``share`` is this worker's, of the weight of its group's batch."""
 
     def note_gradient(self, parameter: Tensor) -> None:  # noqa: B027
         """It has just arrived."""
+
+    def end_backward(self) -> None:  # noqa: B027
+        """While ``.grad`` holds this pass alone."""
 
     def rest(self) -> None:  # noqa: B027
         """Leaves nothing in the module but this worker's own part."""

@@ -1,6 +1,5 @@
 """``pipeline``: each worker holds a run of layers, and micro-batches pass through torch's schedules."""
 
-import itertools
 import pydoc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,14 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only
+from torchmetrics import Metric
 
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.log import log
 from lightning_distrain.parallel import schedule
 from lightning_distrain.parallel.cuts import STAGE_CUT, Cut, cut_of
-from lightning_distrain.parallel.joining import HOLDER
 from lightning_distrain.parallel.parts import Parts, modules_named, refusal
 from lightning_distrain.parallel.stages import Trace
 from lightning_distrain.patching import replace_method
 from lightning_distrain.training import random_state
+from lightning_distrain.training.consistency import broadcast_tensors
 from lightning_distrain.training.weights import batch_size_of
 
 _KEPT_TRACES = 16
@@ -33,13 +35,13 @@ class PipelineParts(Parts):
         call: Inputs = ((), dict(inputs)) if isinstance(inputs, Mapping) else ((inputs,), {})
         call = (tuple(inputs), {}) if isinstance(inputs, tuple | list) else call
         if not torch.is_grad_enabled():
-            return self._loss(self._infer(call), targets)
+            return self._loss(self._model(*call[0], **call[1]), targets)
         with self.forward_pass((call, targets)):
             batches = self._micro_batches(call, targets)
             trained: list[Tensor] = [each for each in self._model.parameters() if each.requires_grad]
             weights = {each: each.detach().requires_grad_() for each in trained}
             trace = self._trace(batches[0].inputs)
-            with self._own_random_numbers():
+            with self._running(trace):
                 value = schedule.train(self.mesh, trace, batches, weights, self._loss)
             gradients = [self._gradient(parameter, alias.grad) for parameter, alias in weights.items()]
         loss: Tensor = _HandOver.apply(value, gradients, *trained)
@@ -56,16 +58,42 @@ class PipelineParts(Parts):
             self._points |= found
         self._model = self._called_module()
         self._traces: dict[object, Trace] = {}
-        self._buffer_stages: dict[Tensor, int] = {}
-        self._is_tracing = False
+        self._is_tracing = self._has_warned = False
         for parameter, stages in self._holders().items():
             cut = Cut(tuple(parameter.shape), holders=stages, is_foreign=self.mesh.group.rank not in stages)
             if cut.is_foreign:
                 parameter.data = parameter.new_empty((0, *parameter.shape[1:]))
             setattr(parameter, STAGE_CUT, cut)
         replace_method(self._model, "forward", self._forward)
-        for each in self._model.modules():
-            each.register_state_dict_post_hook(partial(_name_holders, self._buffer_stages))
+        for name, each in self._model.named_modules():
+            if each is not self._model and any(cut_of(own).is_foreign for own in each.parameters(recurse=False)):
+                each.register_forward_pre_hook(partial(self._refuse_call, name))
+
+    def __deepcopy__(self, memo: object) -> None:
+        raise refusal("A pipelined model cannot be copied: a worker has only its own stage. Copy it from a checkpoint.")
+
+    def _refuse_call(self, name: str, *_: object) -> None:
+        if not self._is_tracing:
+            raise ConfigurationError(
+                f"{name} is in another stage of the pipeline. Call {type(self._model).__name__} itself, not its layers."
+            )
+
+    @contextmanager
+    def _running(self, trace: Trace) -> Iterator[None]:
+        """Afterwards all stages have the buffers that one has changed, such as batch norm's."""
+        own = [index for index, stages in enumerate(trace.buffer_stages.values()) if self.mesh.group.rank in stages]
+        names = list(trace.buffer_stages)
+        before = [self._model.get_buffer(names[index]).clone() for index in own]
+        with self._own_random_numbers():
+            yield
+        if not names:
+            return
+        buffers, label = list(map(self._model.get_buffer, names)), "the broadcast of the stages' buffers"
+        changed = [index for index, old in zip(own, before, strict=True) if not torch.equal(buffers[index], old)]
+        for stage, indices in enumerate(self.mesh.group.share(label, changed)):
+            if shared := [names[index] for index in indices if len(trace.buffer_stages[names[index]]) > 1]:
+                raise refusal(f"The buffer {shared[0]} changes in forward, so only one stage can use it.")
+            broadcast_tensors(self.mesh.group, label, [buffers[index] for index in indices], stage)
 
     def _called_module(self) -> nn.Module:
         """A LightningModule need not have a ``forward`` of its own."""
@@ -107,7 +135,7 @@ class PipelineParts(Parts):
         """Every stage gets the output."""
         with self.forward_pass(inputs):
             trace = self._trace(inputs)
-            with self._own_random_numbers():
+            with self._running(trace):
                 return schedule.infer(self.mesh, trace, inputs, self.courier.device)
 
     def _micro_batches(self, inputs: Inputs, targets: Any) -> list[schedule.MicroBatch]:
@@ -133,7 +161,7 @@ class PipelineParts(Parts):
         key = (
             structure,
             *((each.shape, each.dtype) if isinstance(each, Tensor) else each for each in leaves),
-            *(each.training for each in self._model.modules()),
+            *(_attributes_of(each) for each in self._model.modules() if not isinstance(each, Metric)),
             *((each.requires_grad, each.dtype) for each in self._model.parameters()),
             torch.is_grad_enabled(),
             torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type),
@@ -145,7 +173,12 @@ class PipelineParts(Parts):
                     self._traces[key] = Trace(self._model, self._points, self.mesh.group.rank, inputs)
             finally:
                 self._is_tracing = False
-            self._buffer_stages |= self._traces[key].buffer_stages
+            if len(self._traces) == _KEPT_TRACES + 1 and not self._has_warned and self.courier.rank == 0:
+                self._has_warned = True
+                log.warning(
+                    f"The pipeline has been traced over {_KEPT_TRACES} times, which is slow. It is traced for each "
+                    "shape of its inputs, and each value of its modules' attributes."
+                )
             for old in list(self._traces)[:-_KEPT_TRACES]:
                 del self._traces[old]
         return self._traces[key]
@@ -183,6 +216,15 @@ class _HandOver(torch.autograd.Function):
         return None, None, *(None if each is None else each.mul_(factor) for each in gradients)
 
 
+def _attributes_of(module: nn.Module) -> tuple[Any, ...]:
+    """Those that a trace takes for constants, such as ``training`` or a dropout rate."""
+    return tuple(
+        (name, id(value) if isinstance(value, Tensor) else repr(value))
+        for name, value in vars(module).items()
+        if isinstance(value, Tensor | int | float | str | None) and name != "_current_fx_name"
+    )
+
+
 def _has_forward(module: nn.Module) -> bool:
     owner = next(base for base in type(module).__mro__ if "forward" in vars(base))
     return owner.__name__ not in ("Module", "LightningModule")
@@ -193,9 +235,3 @@ def _find_loss(given: Any) -> Callable[[Any, Any], Tensor]:
     if not callable(loss):
         raise refusal(f"model_parallel.loss={given!r} names no function of torch.nn.functional, nor one to import.")
     return loss() if isinstance(loss, type) else loss
-
-
-def _name_holders(stages: dict[Tensor, int], module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
-    for name, tensor in itertools.chain(module._parameters.items(), module._buffers.items()):
-        if tensor is not None and prefix + name in state:
-            setattr(state[prefix + name], HOLDER, stages.get(tensor, cut_of(tensor).source))

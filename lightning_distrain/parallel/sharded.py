@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 
+from lightning_distrain.parallel.cuts import cut_of, local_of
 from lightning_distrain.parallel.parts import Parts, modules_named, refusal, without_views
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -36,7 +37,9 @@ class ShardedParts(Parts):
     def run(self, step: Callable[[], Any], batch: object) -> Any:
         def inside() -> Any:
             self._blocks[0].watch_use()
-            return step()
+            result = step()
+            self._blocks[0].keep_edits()
+            return result
 
         return super().run(partial(getattr(self.module, _RUN), inside), batch)
 
@@ -44,6 +47,7 @@ class ShardedParts(Parts):
         self.share = share
         for block in self._blocks:
             block.used.clear()
+            block.show_wholes()
 
     def note_gradient(self, parameter: Tensor) -> None:
         """So that all workers send the same, a missing gradient travels as zeros."""
@@ -53,11 +57,20 @@ class ShardedParts(Parts):
 
     def rest(self) -> None:
         for block in self._blocks:
-            block.module.reshard()
+            block.reshard()
 
     def _begin_forward(self, inputs: object) -> None:
-        if not torch.is_grad_enabled():
-            self.rest()  # An idle worker must be asked for every block.
+        self.rest()  # The shards may have changed, and an idle worker must be asked for every block.
+        self._blocks[0].note_values()
+        self._during_pass.callback(self._end_forward)
+
+    def _end_forward(self) -> None:
+        self._blocks[0].keep_edits()
+        for block in self._blocks:
+            if torch.is_grad_enabled():
+                block.show_shards()
+            else:
+                block.reshard()
 
     def _split(self) -> None:
         module = self.module
@@ -111,6 +124,9 @@ class _Block:
         """The parameters that have a gradient in this pass, on any worker that has told of it."""
         numbers: dict[Tensor, int] = {}
         self.places = [(numbers.setdefault(getattr(*place), len(numbers)), place) for place in _own_places(module)]
+        self._shards: list[Tensor] = list(numbers)
+        self._wholes: list[tuple[tuple[nn.Module, str], Tensor]] = []
+        self._before: list[tuple[Tensor, bool]] = []
         self._watched: set[int] = set()
         self._is_serving = False
         self._service = parts.mesh.add_service(self._serve)
@@ -129,6 +145,38 @@ class _Block:
                 self._watched.add(index)
                 whole.register_post_accumulate_grad_hook(partial(self._note_use, index))
 
+    def note_values(self) -> None:
+        self._before = [(local_of(each).detach().clone(), each.requires_grad) for each in self._shards]
+
+    @torch.no_grad()
+    def keep_edits(self) -> None:
+        """During a pass the module has gathered copies, which the user may have clamped, averaged or frozen."""
+        before, self._before = self._before, []
+        for index, place in self.places if before else ():
+            shard, whole, (values, was_trained) = self._shards[index], getattr(*place), before[index]
+            if whole is not shard and whole.dtype == shard.dtype:
+                cut, local = cut_of(shard), local_of(shard)
+                now = whole.narrow(cut.dim, cut.start, cut.length)
+                torch.where(now == values, local, now, out=local)
+            if whole.requires_grad != was_trained:
+                shard.requires_grad_(whole.requires_grad)
+
+    def show_shards(self) -> None:
+        """Between forward and backward it stays gathered, but ``module.zero_grad()`` must find the real parameters."""
+        for index, place in self.places:
+            if (whole := getattr(*place)) is not self._shards[index]:
+                self._wholes.append((place, whole))
+                setattr(*place, self._shards[index])
+
+    def show_wholes(self) -> None:
+        while self._wholes:
+            place, whole = self._wholes.pop()
+            setattr(*place, whole)
+
+    def reshard(self) -> None:
+        self._wholes.clear()
+        self.module.reshard()
+
     def _note_use(self, index: int, _: Tensor) -> None:
         if self._parts.share:
             self.used.add(index)
@@ -137,9 +185,9 @@ class _Block:
         """This worker has no batch left, but the others need its shards."""
         self._is_serving = True
         try:
-            self.module.reshard()
+            self.reshard()
             self.module.unshard()
-            self.module.reshard()
+            self.reshard()
         finally:
             self._is_serving = False
 

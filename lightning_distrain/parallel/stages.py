@@ -3,13 +3,17 @@
 torch's own ``pipeline()`` gives the inputs only to the first stage, and has no backward for a value that skips one.
 """
 
+import random
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.export.graph_signature import InputKind
+from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from lightning_distrain.parallel.cuts import cut_of
@@ -29,8 +33,8 @@ class Trace:
         for node in nodes:
             is_weight = self._kind(node) == InputKind.PARAMETER and self._state(node).requires_grad
             self._is_trained[node] = is_weight or any(self._is_trained[each] for each in node.all_input_nodes)
-        self.buffer_stages: dict[Tensor, int] = {}
-        """The first stage that uses each buffer, and so may change it."""
+        self.buffer_stages: dict[str, set[int]] = {}
+        """Those that use each buffer."""
         self._check_ownership(nodes, points)
 
         self._received, sent = self._crossing(stage), self._crossing(stage + 1)
@@ -108,7 +112,7 @@ class Trace:
         for node in nodes:
             stages = {self._stage_of[user] for user in node.users} if node.op == "placeholder" else set()
             if stages and self._kind(node) == InputKind.BUFFER:
-                self.buffer_stages[self._state(node)] = min(stages)
+                self.buffer_stages[self._specs[node.name].target or ""] = stages
             elif stages and self._kind(node) == InputKind.PARAMETER:
                 holders = cut_of(self._state(node)).holders or ()
                 if strangers := stages - set(holders):
@@ -125,13 +129,32 @@ def _export(module: nn.Module, points: list[nn.Module], inputs: tuple[Any, Any])
         undo.enter_context(_with_whole_shapes(module))
         for point in points:
             undo.callback(point.register_forward_pre_hook(lambda *_: pipe_split()).remove)
+        if not torch.is_grad_enabled():
+            # This trace stands in for ``forward`` alone, inside a call that runs the module's hooks.
+            for table in ("_forward_pre_hooks", "_forward_hooks"):
+                undo.callback(setattr, module, table, getattr(module, table))
+                setattr(module, table, OrderedDict())
+        assigned: list[str] = []
+        own = {id(each) for each in module.modules()}
+        note = register_module_buffer_registration_hook(
+            lambda owner, name, _: assigned.extend([name] * (id(owner) in own))
+        )
+        undo.callback(note.remove)
+        generators = random.getstate(), np.random.get_state()[2]
         try:
-            return torch.export.export(module, *inputs, strict=False)
+            program = torch.export.export(module, *inputs, strict=False)
         except Exception as error:
             raise refusal(
                 f"A pipeline is cut from a trace by torch.export, which fails on {type(module).__name__}.forward with "
                 f"this batch. It must not branch on its tensors' values. {type(error).__name__}: {str(error)[:500]}"
             ) from error
+    if assigned:
+        raise refusal(
+            f"forward assigns to the buffer {assigned[0]}, which a pipeline's trace loses. Change it in place."
+        )
+    if generators != (random.getstate(), np.random.get_state()[2]):
+        raise refusal("forward draws from Python's or NumPy's generator, which a pipeline's trace would do only once.")
+    return program
 
 
 @contextmanager

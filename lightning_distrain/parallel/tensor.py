@@ -4,14 +4,17 @@ import copy
 from collections import Counter
 from collections.abc import Callable
 
+import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
+from lightning_distrain.errors import ReplicaError
 from lightning_distrain.parallel.cuts import cut_of
 from lightning_distrain.parallel.parts import Parts, modules_named, refusal, without_views
 
+_CHECKED_PASSES, _ROUNDING = 3, 0.05
 _STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "colwise": ColwiseParallel,
     "rowwise": RowwiseParallel,
@@ -21,6 +24,30 @@ _STYLES: dict[str, Callable[[], ParallelStyle]] = {
 
 
 class TensorParts(Parts):
+    _checked_passes = 0
+
+    @torch.no_grad()
+    def end_backward(self) -> None:
+        """A parameter that is not split, but meets only a part of an activation, gets only a part of its gradient."""
+        if self._checked_passes == _CHECKED_PASSES:
+            return
+        self._checked_passes += 1
+        whole = {name: each.grad for name, each in self.named.items() if not isinstance(each, DTensor)}
+        own = {
+            name: (float(grad.double().norm()), float(grad.double().sum()))
+            for name, grad in whole.items()
+            if grad is not None and not grad.is_sparse
+        }
+        first, *others = self.mesh.group.share("the comparison of unsplit gradients", own)
+        for name, (norm, total) in first.items():
+            pairs = [other.get(name, (0.0, 0.0)) for other in others]
+            if any(max(abs(norm - its), abs(total - its_total)) > _ROUNDING * norm + 1e-9 for its, its_total in pairs):
+                raise ReplicaError(
+                    f"{name} is not split, but its gradient differs between the workers of one replica. If it acts "
+                    "between a colwise and a rowwise layer, make the first colwise_gathered and the second "
+                    "rowwise_split, or give its layer a style such as SequenceParallel."
+                )
+
     def _split(self) -> None:
         module, size = self.module, self.mesh.layout.group_size
         if any(isinstance(each, FSDPModule) for each in module.modules()):

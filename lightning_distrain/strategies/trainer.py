@@ -20,7 +20,7 @@ from lightning_distrain.strategies import checkpoints
 from lightning_distrain.strategies.common import Launcher, StrategyCore
 from lightning_distrain.strategies.internals import evaluation, forked, loaders, names
 from lightning_distrain.strategies.internals.fit import Fit
-from lightning_distrain.strategies.internals.split import adapt_to_split
+from lightning_distrain.strategies.internals.split import adapt_to_split, check_trainer
 from lightning_distrain.training import metrics, state
 from lightning_distrain.training.split.replica import replica_for
 
@@ -273,7 +273,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
                 on_all_workers=True,
             )
         if self._splits:
-            self._check_split(trainer)
+            check_trainer(trainer, self.config.model_parallel.kind(self.config.parallelism))
         if self.config.sync_strategy == "asynchronous":
             self._check_asynchronous(trainer)
         steps = self.config.gradient_accumulation_steps
@@ -285,18 +285,6 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             )
         if steps is not None and trainer.lightning_module.automatic_optimization:
             trainer.accumulate_grad_batches = steps
-
-    def _check_split(self, trainer: Trainer) -> None:
-        kind = self.config.model_parallel.kind(self.config.parallelism)
-        if getattr(self.precision_plugin, "scaler", None) is not None:
-            cause = "precision=16-mixed, whose GradScaler would judge each part alone. Use bf16-mixed"
-        elif kind == "sharded" and not trainer.lightning_module.automatic_optimization:
-            cause = "manual optimization, which steps while the model is gathered. Use Fabric"
-        elif kind != "sharded" and self._layer_sync is not None:
-            cause = "sync_batchnorm, which takes every worker for a replica"
-        else:
-            return
-        raise ConfigurationError(f"{kind.capitalize()} parallelism does not work with {cause}.", on_all_workers=True)
 
     def _check_asynchronous(self, trainer: Trainer) -> None:
         if not trainer.lightning_module.automatic_optimization:

@@ -156,6 +156,8 @@ class SplitReplica(Replica):
         for parameter in self._registry.pieces:
             if parameter.grad is not None and parameter not in self._arrived:
                 self._take_gradient(parameter)
+        for parts in self.parts:
+            parts.end_backward()
         reports = self.group.share(
             "the end of a backward pass", (self._group_buffers.newly_changed(), self.weights.current)
         )

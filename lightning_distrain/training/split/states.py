@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_distrain.parallel import joining, loading
-from lightning_distrain.parallel.cuts import cut_of, like, local_of
+from lightning_distrain.parallel.cuts import like, local_of
 from lightning_distrain.training import relayout, state
 from lightning_distrain.training.optimizer_states import OptimizerStates
 from lightning_distrain.training.registry import parameters_of
@@ -23,9 +23,6 @@ class SplitStates(OptimizerStates):
             key: whole[key] for key in ("format_version", "updates", "skipped", "step_calls") if key in whole
         }
         ours |= {"layout": relayout.signature(courier, cuts), "parts": joining.Own({part: whole})}
-        if courier.layout.kind == "pipeline" and "state" in saved:
-            held = {index for index, each in enumerate(parameters_of(optimizer)) if cut_of(each).source == part}
-            saved = saved | {"state": joining.Own({key: each for key, each in saved["state"].items() if key in held})}
         return saved | {state.KEY: ours}
 
     def joined(self, checkpoint: dict[str, Any]) -> dict[str, Any]:

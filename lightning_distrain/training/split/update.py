@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor.experimental import implicit_replication
-from torch.optim import LBFGS
+from torch.optim import LBFGS, Adafactor
 
 from lightning_distrain.config import compressor_for, takes_local_steps
 from lightning_distrain.parallel.cuts import Piece, cut_of, local_of
@@ -70,6 +70,8 @@ class SplitUpdate(Update):
     def check_optimizer(self) -> None:
         if isinstance(self.optimizer, LBFGS):
             raise refusal("LBFGS works on all parameters as one vector, so it does not work with a split model.")
+        if isinstance(self.optimizer, Adafactor) and self._courier.layout.kind != "pipeline":
+            raise refusal("torch's Adafactor does not work on sharded or tensor-parallel parameters.")
         super().check_optimizer()
 
     def _clip(self, gradients: list[Tensor]) -> bool:
