@@ -6,7 +6,6 @@ from lightning_distrain.cluster.launcher import follow_launching_worker as _foll
 from lightning_distrain.comm.executor import ParallelExecutor
 from lightning_distrain.compression import Compressor
 from lightning_distrain.config import DistributedConfig
-from lightning_distrain.parallel.folder import export_checkpoint
 from lightning_distrain.schema import register_schema as _register_schema
 from lightning_distrain.strategies.fabric import DistrainFabricStrategy
 from lightning_distrain.strategies.registration import register_strategies as _register_strategies
@@ -15,6 +14,7 @@ from lightning_distrain.telemetry.metrics import TrainingMetrics
 from lightning_distrain.telemetry.report import ProfilingReport
 from lightning_distrain.training.coordinator import DistributedTrainer
 from lightning_distrain.training.data_parallel import DistributedDataParallel
+from lightning_distrain.training.parts.folder import export_checkpoint
 
 __all__ = [
     "Compressor",

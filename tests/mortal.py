@@ -17,7 +17,7 @@ from torchmetrics import MeanMetric
 
 from lightning_distrain.cluster import command, job
 from lightning_distrain.comm.channel import Channel
-from lightning_distrain.parallel.cuts import local_of
+from lightning_distrain.training.parts.cuts import local_of
 
 SAMPLES, BATCH, EPOCHS = 62, 2, 3
 STRATEGIES = {

@@ -42,6 +42,8 @@ def by_hand(config, batch_size):
         loss = split.loss_of(wrapped, batch, fabric.strategy)
         wrapped.zero_grad()
         fabric.backward(loss)
+        with torch.no_grad():
+            outputs.append(wrapped(toy.data(2)[:][0]))
         optimizer.step()
     return outputs
 

@@ -155,7 +155,14 @@ MISTAKES = {
         inside("tensor", plan={"net.frist": "colwise"}),
         split.Model,
     ),
-    "33 outputs, which 2 workers do not divide": (inside("tensor", plan={"net.first": "colwise"}), split.Model),
+    "33 outputs, which 2 workers do not divide": (
+        inside("tensor", plan={"net.first": "colwise", "net.last": "rowwise"}),
+        split.Model,
+    ),
+    "no rowwise layer follows": (
+        inside("tensor", plan={"net.blocks.0.down": "rowwise", "net.last": "colwise"}),
+        split.Model,
+    ),
     "it is a LayerNorm": (inside("tensor", plan={"net.blocks.*.norm": "rowwise"}), split.Model),
     "splits none of the model's parameters": (inside("tensor", plan=None), split.Model),
     "'Layer', which names no module": (inside("sharded", blocks="Layer"), split.Model),

@@ -22,9 +22,9 @@ from lightning_distrain.cluster import job
 from lightning_distrain.cluster.command import quote_for_hydra
 from lightning_distrain.cluster.membership import is_first_process
 from lightning_distrain.errors import ConfigurationError, DistrainError
-from lightning_distrain.parallel.folder import INDEX
 from lightning_distrain.parsing import parse_count
 from lightning_distrain.strategies.trainer import DistrainStrategy
+from lightning_distrain.training.parts.folder import INDEX
 
 CONFIG_MODULE = "lightning_distrain.conf"
 
@@ -107,7 +107,8 @@ def _report(results: dict[str, Any], strategy: DistrainStrategy, checkpoint: Pat
     lines = {name: f"{float(value):.4f}" for name, value in results.items() if not name.startswith("train")}
     replica = strategy._training_replica()
     raw, sent = replica.raw_bytes, replica.sent_bytes
-    lines["bytes sent"] = f"{sent / 1e6:.1f} MB per worker"
+    if strategy.config.parallelism in ("data", "hybrid"):
+        lines["bytes sent"] = f"{sent / 1e6:.1f} MB per worker" + ", between replicas" * strategy._splits
     if 0 < sent < raw:
         lines["bytes saved"] = f"{(raw - sent) / 1e6:.1f} MB per worker ({raw / sent:.1f}x fewer)"
     if checkpoint is not None:

@@ -10,7 +10,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import CheckpointError
-from lightning_distrain.parallel import folder, joining
+from lightning_distrain.training.parts import folder, joining
 from lightning_distrain.training.recovery import files
 
 
@@ -33,7 +33,7 @@ def write_file(
 def write_folder(
     checkpoint: dict[str, Any], path: Any, storage_options: Any, checkpoint_io: Any, rank: int, courier: Courier | None
 ) -> None:
-    from lightning_distrain.parallel import folder_writer  # It takes a while, and few jobs need it.
+    from lightning_distrain.training.parts import folder_writer  # It takes a while, and few jobs need it.
 
     if (local := _plain_path(path, checkpoint_io)) is None or storage_options is not None or courier is None:
         raise CheckpointError(

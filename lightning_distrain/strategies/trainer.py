@@ -15,13 +15,13 @@ from lightning_distrain.cluster import job
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.parallel.splitting import pipeline_of, split
 from lightning_distrain.strategies import checkpoints
 from lightning_distrain.strategies.common import Launcher, StrategyCore
 from lightning_distrain.strategies.internals import evaluation, forked, loaders, names
 from lightning_distrain.strategies.internals.fit import Fit
 from lightning_distrain.strategies.internals.split import adapt_to_split, check_trainer
 from lightning_distrain.training import metrics, state
+from lightning_distrain.training.parts.splitting import pipeline_of, split
 from lightning_distrain.training.split.replica import replica_for
 
 

@@ -17,7 +17,7 @@ from lightning_distrain.compression import working_dtype
 from lightning_distrain.config import DistributedConfig, compressor_for
 from lightning_distrain.errors import ConfigurationError, ReplicaError
 from lightning_distrain.log import log
-from lightning_distrain.parallel.cuts import STAGE_CUT
+from lightning_distrain.training.parts.cuts import STAGE_CUT
 
 DRIFT_CHECK_INTERVAL = 100
 _CHUNK_BYTES = 64 << 20

@@ -12,11 +12,11 @@ from lightning_distrain.comm.executor import ParallelExecutor
 from lightning_distrain.comm.resilient import evict
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CheckpointError, ConfigurationError
-from lightning_distrain.parallel.splitting import pipeline_of
 from lightning_distrain.patching import replace_method
 from lightning_distrain.sync.asynchronous.gate import Staleness
 from lightning_distrain.training import state, worker_state
 from lightning_distrain.training.observed import Observed
+from lightning_distrain.training.parts.splitting import pipeline_of
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.split.replica import replica_for
 from lightning_distrain.training.worker_loader import WorkerLoader

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import CheckpointError
-from lightning_distrain.parallel.cuts import Cut, Piece, cut_of
-from lightning_distrain.parallel.folder import fetched
 from lightning_distrain.training.lane import Lane
+from lightning_distrain.training.parts.cuts import Cut, Piece, cut_of
+from lightning_distrain.training.parts.folder import fetched
 
 
 def signature(courier: Courier, cuts: dict[str, Cut]) -> list[Any]:

@@ -10,13 +10,13 @@ from torch import nn
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import CommunicationError
 from lightning_distrain.log import log
-from lightning_distrain.parallel.splitting import parts_of
 from lightning_distrain.strategies.collectives import Collectives
 from lightning_distrain.strategies.internals.loaders import adapt_setup, loaders_made_for, wants_sharding
 from lightning_distrain.strategies.internals.logged import LoggedValues
 from lightning_distrain.strategies.internals.names import module_beside, patch
 from lightning_distrain.training import consistency
 from lightning_distrain.training.loader import altered, sharded
+from lightning_distrain.training.parts.splitting import parts_of
 from lightning_distrain.training.split.replica import share_parts
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_distrain.comm.courier import Courier
-from lightning_distrain.parallel.joining import join
+from lightning_distrain.training.parts.joining import join
 
 _CHECKPOINT_ATTRIBUTES = (
     "dirpath",

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from lightning_distrain.comm.courier import Courier
-from lightning_distrain.parallel.parts import refusal
-from lightning_distrain.parallel.splitting import parts_of
 from lightning_distrain.strategies.internals.names import module_beside, patch, unwrap_optimizer
+from lightning_distrain.training.parts.base import refusal
+from lightning_distrain.training.parts.splitting import parts_of
 from lightning_distrain.training.registry import parameters_of
 
 

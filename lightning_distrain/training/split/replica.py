@@ -9,13 +9,13 @@ from torch.optim import Optimizer
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import ReplicaError
-from lightning_distrain.parallel.cuts import Piece, piece_of
-from lightning_distrain.parallel.parts import Parts, refusal
-from lightning_distrain.parallel.splitting import parts_of, split
 from lightning_distrain.training import consistency
 from lightning_distrain.training.buffers import Buffers
 from lightning_distrain.training.hooks import after_this_backward
 from lightning_distrain.training.lane import Lane
+from lightning_distrain.training.parts.base import Parts, refusal
+from lightning_distrain.training.parts.cuts import Piece, piece_of
+from lightning_distrain.training.parts.splitting import parts_of, split
 from lightning_distrain.training.registry import ParameterRegistry, parameters_of
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.split.observer import SplitObserver

@@ -6,10 +6,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_distrain.parallel import joining, loading
-from lightning_distrain.parallel.cuts import like, local_of
 from lightning_distrain.training import relayout, state
 from lightning_distrain.training.optimizer_states import OptimizerStates
+from lightning_distrain.training.parts import joining, loading
+from lightning_distrain.training.parts.cuts import like, local_of
 from lightning_distrain.training.registry import parameters_of
 
 

@@ -11,10 +11,10 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import LBFGS, Adafactor
 
 from lightning_distrain.config import compressor_for, takes_local_steps
-from lightning_distrain.parallel.cuts import Piece, cut_of, local_of
-from lightning_distrain.parallel.parts import refusal
 from lightning_distrain.training import consistency
 from lightning_distrain.training.lane import Lane
+from lightning_distrain.training.parts.base import refusal
+from lightning_distrain.training.parts.cuts import Piece, cut_of, local_of
 from lightning_distrain.training.registry import parameters_of
 from lightning_distrain.training.update import Update, values_for_norm
 

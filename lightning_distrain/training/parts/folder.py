@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_distrain.comm import wire
 from lightning_distrain.errors import CheckpointError
-from lightning_distrain.parallel.joining import mapped
+from lightning_distrain.training.parts.joining import mapped
 from lightning_distrain.training.recovery import files
 
 INDEX = "distrain.pt"

@@ -3,11 +3,11 @@
 from torch import nn
 
 from lightning_distrain.comm.courier import Courier
-from lightning_distrain.parallel.parts import ATTRIBUTE, Parts, refusal
-from lightning_distrain.parallel.pipeline import PipelineParts
-from lightning_distrain.parallel.sharded import ShardedParts
-from lightning_distrain.parallel.tensor import TensorParts
 from lightning_distrain.parallel_settings import ModelParallel
+from lightning_distrain.training.parts.base import ATTRIBUTE, Parts, refusal
+from lightning_distrain.training.parts.pipeline import PipelineParts
+from lightning_distrain.training.parts.sharded import ShardedParts
+from lightning_distrain.training.parts.tensor import TensorParts
 
 _KINDS: dict[str, type[Parts]] = {"sharded": ShardedParts, "tensor": TensorParts, "pipeline": PipelineParts}
 

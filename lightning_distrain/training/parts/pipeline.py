@@ -13,13 +13,13 @@ from torchmetrics import Metric
 
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
-from lightning_distrain.parallel import schedule
-from lightning_distrain.parallel.cuts import STAGE_CUT, Cut, cut_of
-from lightning_distrain.parallel.parts import Parts, modules_named, refusal
-from lightning_distrain.parallel.stages import Trace
 from lightning_distrain.patching import replace_method
 from lightning_distrain.training import random_state
 from lightning_distrain.training.consistency import broadcast_tensors
+from lightning_distrain.training.parts import schedule
+from lightning_distrain.training.parts.base import Parts, modules_named, refusal
+from lightning_distrain.training.parts.cuts import STAGE_CUT, Cut, cut_of
+from lightning_distrain.training.parts.stages import Trace
 from lightning_distrain.training.weights import batch_size_of
 
 _KEPT_TRACES = 16

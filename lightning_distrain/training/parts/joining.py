@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from lightning_distrain.comm.courier import Courier
-from lightning_distrain.parallel.cuts import cut_of, local_of
+from lightning_distrain.training.parts.cuts import cut_of, local_of
 
 Path = tuple[Any, ...]
 

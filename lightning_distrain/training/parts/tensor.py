@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 from lightning_distrain.errors import ReplicaError
-from lightning_distrain.parallel.cuts import cut_of
-from lightning_distrain.parallel.parts import Parts, modules_named, refusal, without_views
+from lightning_distrain.training.parts.base import Parts, modules_named, refusal, without_views
+from lightning_distrain.training.parts.cuts import cut_of
 
 _CHECKED_PASSES, _ROUNDING = 3, 0.05
 _STYLES: dict[str, Callable[[], ParallelStyle]] = {
@@ -21,6 +21,10 @@ _STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "colwise_gathered": lambda: ColwiseParallel(output_layouts=Replicate()),
     "rowwise_split": lambda: RowwiseParallel(input_layouts=Replicate()),
 }
+
+
+def _is_rowwise_linear(layer: nn.Module, style: ParallelStyle) -> bool:
+    return isinstance(layer, nn.Linear) and isinstance(style, RowwiseParallel)
 
 
 class TensorParts(Parts):
@@ -70,13 +74,23 @@ class TensorParts(Parts):
 
     def _styles(self) -> dict[str, tuple[nn.Module, ParallelStyle]]:
         uses = Counter(each for _, each in self.module.named_parameters(remove_duplicate=False))
-        styles = {}
+        styles, by_name_colwise = {}, []
         for pattern, given in (self.settings.plan or {}).items():
             for name, layer in modules_named(self.module, pattern, "plan").items():
                 style = _STYLES[given]() if isinstance(given, str) else copy.copy(given)
                 if problem := self._objection(name, layer, style, uses, name in styles):
                     raise refusal(f"model_parallel.plan cannot split {name}: {problem}.")
                 styles[name] = layer, style
+                by_name_colwise += [name] * (given == "colwise")
+        rowwise = [name for name, (layer, style) in styles.items() if _is_rowwise_linear(layer, style)]
+        order = {id(each): index for index, each in enumerate(self.module.modules())}
+        for name in by_name_colwise:
+            parent, place = name.rpartition(".")[0], order[id(styles[name][0])]
+            if not any(each.rpartition(".")[0] == parent or order[id(styles[each][0])] > place for each in rowwise):
+                raise refusal(
+                    f"model_parallel.plan makes {name} colwise, so each worker has a slice of its output, but no "
+                    "rowwise layer follows. Add one, or use colwise_gathered."
+                )
         return styles
 
     def _objection(

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 
-from lightning_distrain.parallel.cuts import cut_of, local_of
-from lightning_distrain.parallel.parts import Parts, modules_named, refusal, without_views
+from lightning_distrain.training.parts.base import Parts, modules_named, refusal, without_views
+from lightning_distrain.training.parts.cuts import cut_of, local_of
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _LARGE_LAYER = 1 << 20
@@ -82,6 +82,7 @@ class ShardedParts(Parts):
             block.register_forward_hook(without_views)
             fully_shard(block, mesh=self.mesh.inner_mesh)
         if not isinstance(module, FSDPModule):
+            module.register_forward_hook(without_views)
             fully_shard(module, mesh=self.mesh.inner_mesh)
         self.pool = _Pool()
         named = [(name, each) for name, each in module.named_modules() if isinstance(each, FSDPModule)]
@@ -224,7 +225,7 @@ class _Pool:
         storage = next((each for each in fitting if torch._C._storage_Use_Count(each._cdata) == 1), None)
         if storage is None:
             self._storages.append(storage := torch.UntypedStorage(size, device=device))
-        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (length,))
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (length,), (1,))
 
 
 class _Transport:

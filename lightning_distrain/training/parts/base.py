@@ -18,11 +18,11 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.comm.mesh import DIMENSIONS, Mesh
 from lightning_distrain.errors import ConfigurationError, ReplicaError
-from lightning_distrain.parallel import loading, meta
-from lightning_distrain.parallel.cuts import local_of
 from lightning_distrain.parallel_settings import ModelParallel
 from lightning_distrain.parsing import suggest
 from lightning_distrain.training import consistency, random_state
+from lightning_distrain.training.parts import loading, meta
+from lightning_distrain.training.parts.cuts import local_of
 
 ATTRIBUTE = "_distrain_parts"
 _FIRST_CHECKS = 3

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_distrain.parallel.cuts import cut_of, like
-from lightning_distrain.parallel.folder import Stored, fetched
+from lightning_distrain.training.parts.cuts import cut_of, like
+from lightning_distrain.training.parts.folder import Stored, fetched
 
 
 def accept_whole_state(module: nn.Module) -> None:

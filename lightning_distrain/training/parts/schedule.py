@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from lightning_distrain.comm.mesh import Mesh
-from lightning_distrain.parallel.parts import refusal
-from lightning_distrain.parallel.stages import Trace
+from lightning_distrain.training.parts.base import refusal
+from lightning_distrain.training.parts.stages import Trace
 
 
 class MicroBatch(NamedTuple):

@@ -16,8 +16,8 @@ from torch.export.graph_signature import InputKind
 from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from lightning_distrain.parallel.cuts import cut_of
-from lightning_distrain.parallel.parts import refusal
+from lightning_distrain.training.parts.base import refusal
+from lightning_distrain.training.parts.cuts import cut_of
 
 
 class Trace:
@@ -140,34 +140,38 @@ def _export(module: nn.Module, points: list[nn.Module], inputs: tuple[Any, Any])
             lambda owner, name, _: assigned.extend([name] * (id(owner) in own))
         )
         undo.callback(note.remove)
-        generators = random.getstate(), np.random.get_state()[2]
+        generators = _other_generators()
         try:
             program = torch.export.export(module, *inputs, strict=False)
         except Exception as error:
             raise refusal(
                 f"A pipeline is cut from a trace by torch.export, which fails on {type(module).__name__}.forward with "
-                f"this batch. It must not branch on its tensors' values. {type(error).__name__}: {str(error)[:500]}"
+                f"this micro-batch (for one thing, it must not branch on a tensor's values): {str(error)[:500]}"
             ) from error
     if assigned:
         raise refusal(
             f"forward assigns to the buffer {assigned[0]}, which a pipeline's trace loses. Change it in place."
         )
-    if generators != (random.getstate(), np.random.get_state()[2]):
+    if generators != _other_generators():
         raise refusal("forward draws from Python's or NumPy's generator, which a pipeline's trace would do only once.")
     return program
+
+
+def _other_generators() -> object:
+    return random.getstate(), tuple(np.random.get_state())[2]
 
 
 @contextmanager
 def _with_whole_shapes(module: nn.Module) -> Iterator[None]:
     """Other stages' parameters get their shapes back, but no memory."""
-    foreign = {each: each.data for each in module.parameters() if cut_of(each).is_foreign}
-    for parameter, empty in foreign.items():
-        parameter.data = empty.new_zeros(()).expand(cut_of(parameter).shape)
+    foreign = {each: (each.data, each.grad) for each in module.parameters() if cut_of(each).is_foreign}
+    for parameter, (empty, _) in foreign.items():
+        parameter.grad, parameter.data = None, empty.new_zeros(()).expand(cut_of(parameter).shape)
     try:
         yield
     finally:
-        for parameter, empty in foreign.items():
-            parameter.data = empty
+        for parameter, (empty, grad) in foreign.items():
+            parameter.data, parameter.grad = empty, grad
 
 
 def _stages_of(nodes: list[fx.Node], points: dict[str, nn.Module]) -> dict[fx.Node, int]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_distrain.comm.courier import Courier
-from lightning_distrain.parallel.cuts import STAGE_CUT, cut_of, like, local_of
+from lightning_distrain.training.parts.cuts import STAGE_CUT, cut_of, like, local_of
 
 _RESETS = ("reset_parameters", "_reset_parameters")
 
