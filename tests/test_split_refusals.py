@@ -150,17 +150,19 @@ def inside(kind, **settings):
     return split.settings(kind, model_parallel=settings)
 
 
+UNEVEN = {"net.first": "colwise", "net.last": "rowwise"}
+UNPAIRED = {"net.blocks.0.down": "rowwise", "net.last": "colwise"}
 MISTAKES = {
     "names no module of the model. Did you mean 'net.first'": (
         inside("tensor", plan={"net.frist": "colwise"}),
         split.Model,
     ),
     "33 outputs, which 2 workers do not divide": (
-        inside("tensor", plan={"net.first": "colwise", "net.last": "rowwise"}),
+        inside("tensor", plan=UNEVEN),
         split.Model,
     ),
     "no rowwise layer follows": (
-        inside("tensor", plan={"net.blocks.0.down": "rowwise", "net.last": "colwise"}),
+        inside("tensor", plan=UNPAIRED),
         split.Model,
     ),
     "it is a LayerNorm": (inside("tensor", plan={"net.blocks.*.norm": "rowwise"}), split.Model),
