@@ -28,6 +28,7 @@ from lightning_distrain.app.text import ByteTransformer, TextData
 from lightning_distrain.app.vision import ConvNet, FashionMNISTData
 from lightning_distrain.cluster import command
 from lightning_distrain.training.consistency import checksums
+from lightning_distrain.training.parts.cuts import local_of
 
 
 class Small(ReferenceModule):
@@ -72,7 +73,8 @@ class Witness(L.Callback):
         return (self._folder / "end").exists()
 
     def note_end(self, module: nn.Module, loss: float) -> None:
-        self.note(weights=list(checksums(module.state_dict()).values()), loss=loss)
+        own = {name: local_of(each) for name, each in module.state_dict().items()}
+        self.note(weights=list(checksums(own).values()), loss=loss)
 
     def setup(self, *_: object, **__: object) -> None:
         self.note()

@@ -107,6 +107,29 @@ def test_hosts_are_lost_started_again_and_cut_off(rig):
 
 
 @needs_hosts
+def test_under_hybrid_a_host_is_cut_off_or_lost_and_cannot_come_back(rig):
+    task = small_job(4, heartbeat_timeout=2)
+    task["settings"] |= {"parallelism": "hybrid", "gradient_compression": True}
+    with rig.run(task, hosts=2) as run:
+        run.wait_for(lambda: len(run.steps()) == 4)
+        rig.hosts.set_link(1, up=False)
+        assert run.statuses[1](60) == 1
+        assert run.finish(60) == [0, 1], run.output()
+        assert len(run.ends()) == 2
+    rig.hosts.set_link(1, up=True)
+
+    with rig.run(task, hosts=2) as run:
+        run.wait_for(lambda: len(run.steps()) == 4)
+        os.killpg(run.launchers[1], signal.SIGKILL)
+        assert run.statuses[1](30) == -signal.SIGKILL
+        run.wait_for(lambda: has_stepped_with(run, 2))
+        rig.start_host(run, 1, task)
+        assert run.statuses[2](60) == 1
+        assert "cannot join a running job" in run.output()
+        assert run.finish(60)[0] == 0
+
+
+@needs_hosts
 def test_the_fault_benchmark_kills_workers_at_random(tmp_path):
     command = [sys.executable, "-m", "benchmarks.faults", "--parts=kills", "--kills=10"]
     output = run_program(*command, cwd=tmp_path, variables={"PYTHONPATH": ROOT}, seconds=200)

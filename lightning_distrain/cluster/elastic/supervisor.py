@@ -143,7 +143,8 @@ class Supervisor:
             print(f"{report}. Starting replacement {worker.restarts + 1} of {limit}.", file=sys.stderr, flush=True)
             self._workers[index] = self._start(worker.placement, worker.restarts + 1)
         elif may_replace and worker.id:
-            print(f"{report}, and is given up: recovery.max_restarts={limit}.", file=sys.stderr, flush=True)
+            fate = f"is given up: recovery.max_restarts={limit}" if limit else "is not replaced"
+            print(f"{report}, and {fate}.", file=sys.stderr, flush=True)
         worker.is_written_off, worker.id = True, ""
 
     def _status(self) -> int:
