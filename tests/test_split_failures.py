@@ -12,6 +12,7 @@ import torch
 import toy
 from harness import Raised, on_hosts, outcomes, run_alone
 from mortal import RUN, STRATEGIES, Diary, Fate, reports
+from torch.utils.data import DataLoader
 
 
 def settings(kind, front_end, **others):
@@ -110,8 +111,23 @@ class Mortal(split.Model):
         if (toy.rank(), batch_idx) == (1, 2):
             mortal.die()
 
+    def validation_step(self, batch):
+        self(batch[0])
+
 
 @pytest.mark.parametrize("kind", split.KINDS)
 def test_without_min_workers_all_end_with_an_error(kind):
     results = outcomes(4, split.train, "trainer", split.settings(kind, hybrid=True), model=Mortal)
     assert [each and each.kind for each in results] == ["CommunicationError", None, *["CommunicationError"] * 2]
+
+
+def validated_after_a_death(config):
+    trainer = toy.trainer(config, max_epochs=1)
+    trainer.fit(model := Mortal(), DataLoader(toy.data(), 2))
+    trainer.validate(model, DataLoader(toy.data(), 2), verbose=False)
+    return trainer.strategy.executor.mesh_place.replicas
+
+
+def test_the_last_replica_can_go_on_to_validate():
+    results = outcomes(4, validated_after_a_death, split.settings("sharded", hybrid=True, min_workers=2))
+    assert results[2:] == [1, 1]

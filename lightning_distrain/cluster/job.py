@@ -70,10 +70,10 @@ def check_recovery(config: DistributedConfig, placement: Placement) -> None:
 def start_job(placement: Placement, config: DistributedConfig) -> Job:
     """The running job, or a new one with its workers started. With ``min_workers``, the process that starts them
     supervises them instead, and exits."""
-    job, group_size = current_job(), layout_for(config, placement).group_size
+    job = current_job()
     if job is not None and placement.world_size in (job.placement.world_size, job.founding.world_size):
         same = isinstance(job, ElasticJob) and (job.min_workers, job.recovery) == (config.min_workers, config.recovery)
-        if isinstance(job, ElasticJob) and job.group_size != group_size:
+        if isinstance(job, ElasticJob) and job.group_size != layout_for(config, job.founding).group_size:
             raise ConfigurationError(
                 f"The workers were started earlier in this program, to be lost in groups of {job.group_size}. "
                 "With min_workers, all strategies and executors must have the same parallelism.",
@@ -89,6 +89,7 @@ def start_job(placement: Placement, config: DistributedConfig) -> Job:
             )
     end_job()
     check_recovery(config, placement)
+    layout_for(config, placement)
     if config.min_workers is not None and placement.started_by is None and placement.world_size > 1:
         script.supervise(placement, recovery_for(config))
     job = Job(placement) if config.min_workers is None else ElasticJob(placement, config)
