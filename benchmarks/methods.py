@@ -10,13 +10,14 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks.catalogue import FASTER_RATE, SETTINGS
 from benchmarks.hosts import bytes_sent
 from lightning_distrain import DistrainStrategy, DistributedDataParallel
+from lightning_distrain.app.reference import loss as loss_of
 from lightning_distrain.app.text import ByteTransformer, TextData
 from lightning_distrain.app.vision import ConvNet, FashionMNISTData
 
@@ -39,10 +40,6 @@ class Job:
         plain = self.data.train_dataloader()
         sampler: DistributedSampler[Any] = DistributedSampler(plain.dataset, seed=seed, drop_last=True)
         return DataLoader(plain.dataset, plain.batch_size, sampler=sampler, collate_fn=plain.collate_fn, drop_last=True)
-
-
-def loss_of(logits: Tensor, targets: Tensor) -> Tensor:
-    return nn.functional.cross_entropy(logits.flatten(0, -2), targets.flatten())
 
 
 def rate_at(step: float, total_steps: int) -> float:

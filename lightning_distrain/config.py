@@ -142,9 +142,10 @@ class DistributedConfig:
             f"sync_strategy={self.sync_strategy}": self.sync_strategy == "parameter_server",
             "min_workers": self.min_workers is not None,
         }
-        if self.parallelism != "hybrid" and any(between_replicas.values()):
+        given = [name for name, is_given in between_replicas.items() if is_given]
+        if given and self.parallelism != "hybrid":
             raise ConfigurationError(
-                f"{max(between_replicas, key=between_replicas.__getitem__)} acts between replicas, and "
+                f"{given[0]} acts between replicas, and "
                 f"parallelism={self.parallelism} has only one. Use parallelism=hybrid, or leave it out."
             )
         if self.sync_strategy == "hierarchical":

@@ -54,7 +54,7 @@ class ModelParallel:
 
     def __repr__(self) -> str:
         """Without addresses, as the workers compare it."""
-        given = [each.name for each in fields(self) if getattr(self, each.name) != each.default]
+        given = self._given()
         return f"ModelParallel({', '.join(f'{name}={_describe(getattr(self, name))}' for name in given)})"
 
     def kind(self, parallelism: str) -> str:
@@ -64,7 +64,7 @@ class ModelParallel:
         return self.inside or next((kind for name, kind in _ONLY_FOR.items() if getattr(self, name)), "sharded")
 
     def check(self, parallelism: str) -> None:
-        given = [each.name for each in fields(self) if getattr(self, each.name) != each.default]
+        given = self._given()
         kind = self.kind(parallelism)
         for name in given:
             wanted = "hybrid" if name in ("inside", "group_size") else _ONLY_FOR.get(name)
@@ -76,6 +76,9 @@ class ModelParallel:
                 )
         if kind == "pipeline" and (missing := [name for name in ("split_points", "loss") if name not in given]):
             raise ConfigurationError(f"A pipeline needs model_parallel.{' and model_parallel.'.join(missing)}.")
+
+    def _given(self) -> list[str]:
+        return [each.name for each in fields(self) if getattr(self, each.name) != each.default]
 
 
 def _parse_names(name: str, value: object) -> tuple[str, ...]:

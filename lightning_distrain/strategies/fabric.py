@@ -91,9 +91,9 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         with ExitStack() as stack:
             if self._splits:
                 stack.enter_context(torch.device("meta" if empty_init else "cpu"))
-            stack.enter_context(
-                self.precision.module_init_context() if self._splits else super().module_init_context(empty_init)
-            )
+                stack.enter_context(self.precision.module_init_context())
+            else:
+                stack.enter_context(super().module_init_context(empty_init))
             yield
 
     def pipeline_loss(self, inputs: Any, targets: Any) -> Tensor:

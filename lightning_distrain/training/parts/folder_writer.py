@@ -1,9 +1,6 @@
 """Writes a distributed checkpoint with torch's writer. Its ``save`` would send pickles between the workers."""
 
 import shutil
-import uuid
-import zlib
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,9 +26,8 @@ from lightning_distrain.training.recovery import files
 def write_folder(state: dict[str, Any], path: Path, courier: Courier) -> None:
     """Every worker must call it, and those of the first replica write. The folder appears whole or not at all."""
     assert courier.mesh is not None
-    stem = f".{zlib.crc32(path.name.encode(errors='replace')):08x}"
-    path, name = courier.share("the place of a checkpoint", (path.absolute(), f"{stem}-{uuid.uuid4().hex}.part"))[0]
-    draft, chunks = path.with_name(name), _Chunks(courier.mesh.group)
+    path, draft = courier.share("the place of a checkpoint", (path.absolute(), files.new_draft(path.absolute())))[0]
+    chunks = _Chunks(courier.mesh.group)
     if courier.place.replica == 0:
         state = chunks.set_aside(joining.with_holders(state, courier))
     outline = joining.join(state, courier)
@@ -53,7 +49,7 @@ def write_folder(state: dict[str, Any], path: Path, courier: Courier) -> None:
             files.replace_file(index, draft / INDEX, courier)
             _put_in_place(draft, path)
         finally:
-            for abandoned in path.parent.glob(f"{stem}-*.part"):
+            for abandoned in files.drafts_of(path):
                 shutil.rmtree(abandoned, ignore_errors=True)
 
     files.write_on_first(path, finish, courier, courier.rank == 0)
@@ -125,12 +121,14 @@ def _tensors_of(chunks: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _write_torchs_index(folder: Path, tensors: dict[str, Any]) -> None:
     """For torch's own tools. We never read it."""
-    size: Callable[[list[int]], torch.Size] = torch.Size
     entries: dict[str, Any] = {
         key: dcp.TensorStorageMetadata(
             TensorProperties(wire.named_dtype(tensor["dtype"])),
-            size(tensor["shape"]),
-            [dcp.ChunkStorageMetadata(size(each["starts"]), size(each["sizes"])) for each in tensor["chunks"]],
+            torch.Size(tensor["shape"]),
+            [
+                dcp.ChunkStorageMetadata(torch.Size(each["starts"]), torch.Size(each["sizes"]))
+                for each in tensor["chunks"]
+            ],
         )
         for key, tensor in tensors.items()
     }
@@ -152,5 +150,5 @@ def _put_in_place(draft: Path, path: Path) -> None:
     if path.is_symlink() or path.is_file():
         path.unlink()
     elif path.is_dir():
-        path.rename(draft.with_name(draft.name.replace("-", "-old", 1)))
+        path.rename(files.new_draft(path))
     draft.rename(path)

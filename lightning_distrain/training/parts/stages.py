@@ -74,13 +74,9 @@ class Trace:
         return tree_unflatten(list(results), self._out_spec)
 
     def _kind(self, node: fx.Node) -> InputKind | None:
-        return (
-            self._specs[node.name].kind
-            if node.op == "placeholder" and node.name in self._specs
-            else InputKind.USER_INPUT
-            if node.op == "placeholder"
-            else None
-        )
+        if node.op != "placeholder":
+            return None
+        return self._specs[node.name].kind if node.name in self._specs else InputKind.USER_INPUT
 
     def _state(self, node: fx.Node) -> Any:
         target = self._specs[node.name].target or ""

@@ -31,13 +31,24 @@ def write_on_first(path: object, write: Callable[[], None], courier: Courier | N
         raise CheckpointError(f"Could not write the checkpoint {path}: {problem}", on_all_workers=True) from error
 
 
+def new_draft(path: Path) -> Path:
+    return path.with_name(_draft_name(path, uuid.uuid4().hex))
+
+
+def drafts_of(path: Path) -> Iterable[Path]:
+    return path.parent.glob(_draft_name(path, "*"))
+
+
+def _draft_name(path: Path, token: str) -> str:
+    return f".{zlib.crc32(os.fsencode(path.name)):08x}-{token}.part"
+
+
 def replace_file(checkpoint: dict[str, Any], path: Path, courier: Courier | None) -> None:
     """Lightning's own writer goes through the temporary folder, and a move between file systems is not atomic."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    stem = f".{zlib.crc32(os.fsencode(path.name)):08x}"
-    for abandoned in path.parent.glob(f"{stem}-*.part"):
+    for abandoned in drafts_of(path):
         abandoned.unlink(missing_ok=True)
-    draft = path.with_name(f"{stem}-{uuid.uuid4().hex}.part")
+    draft = new_draft(path)
     try:
         with open(draft, "wb") as file:
             torch.save(checkpoint, file)

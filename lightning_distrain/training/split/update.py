@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import LBFGS, Adafactor
 
-from lightning_distrain.config import compressor_for, takes_local_steps
+from lightning_distrain.config import takes_local_steps
 from lightning_distrain.training import consistency
 from lightning_distrain.training.lane import Lane
 from lightning_distrain.training.parts.base import refusal
-from lightning_distrain.training.parts.cuts import Piece, cut_of, local_of
+from lightning_distrain.training.parts.cuts import cut_of, local_of
 from lightning_distrain.training.registry import parameters_of
+from lightning_distrain.training.relayout import cuts_of
 from lightning_distrain.training.update import Update, values_for_norm
 
 if TYPE_CHECKING:
@@ -90,16 +91,17 @@ class SplitUpdate(Update):
     @torch.no_grad()
     def _keep_shared_equal(self) -> None:
         """Of what several of the group's workers hold. Each one's peers would compress or merge it in their own way."""
-        cuts = {
-            name: cut_of(piece.whole if isinstance(piece, Piece) else piece)
-            for name, piece in self.lane.parameters.items()
-            if piece.requires_grad
+        is_exact = self.lane.sync.compressor is None and not takes_local_steps(self._config)
+        is_check_due = self.did_update and (self.updates == 1 or self.updates % consistency.DRIFT_CHECK_INTERVAL == 0)
+        if is_exact and not is_check_due:
+            return
+        cuts = cuts_of(self.lane)
+        shared = {
+            name: each for name, each in self.lane.parameters.items() if each.requires_grad and cuts[name].is_shared
         }
-        shared = {name: self.lane.parameters[name] for name, cut in cuts.items() if cut.is_shared}
         on_all = {name: each for name, each in shared.items() if cuts[name].holders is None}
-        if compressor_for(self._config) is None and not takes_local_steps(self._config):
-            if self.did_update and (self.updates == 1 or self.updates % consistency.DRIFT_CHECK_INTERVAL == 0):
-                consistency.check_drift(self._group, on_all, self.updates)
+        if is_exact:
+            consistency.check_drift(self._group, on_all, self.updates)
             return
         label = "the broadcast of weights that are not split"
         consistency.broadcast_tensors(self._group, label, list(on_all.values()), source=0)
