@@ -102,6 +102,9 @@ class Diary:
     def entries(self):
         return [json.loads(line) for path in self.folder.glob("*.diary") for line in path.read_text().splitlines()]
 
+    def samples_drawn(self):
+        return sum(len(entry.get("samples", ())) for entry in self.entries())
+
     def steps(self):
         """For each step of a synchronous job: its epoch, its workers' count, their samples, and the applied rate."""
         drawn, applied = defaultdict(dict), {}

@@ -201,9 +201,11 @@ def test_below_min_workers_it_stops_with_a_checkpoint_from_which_the_same_comman
     damaged = bytearray(newest.read_bytes())
     damaged[len(damaged) // 2 : len(damaged) // 2 + 2000] = bytes(2000)
     (tmp_path / "resume" / "damaged.CKPT").write_bytes(damaged)
-    before = len(Diary(tmp_path).entries())
+    before = Diary(tmp_path).samples_drawn()
     weights = survive(front_end, settings | {"lr_scaling": "linear"}, tmp_path, Fate(), survivors=3)
-    assert len(Diary(tmp_path).entries()) - before < 2 * 3 * 22
+    # How far asynchronous workers had come, and in how many steps they finish, depends on timing.
+    epochs_left = mortal.EPOCHS - (strategy != "asynchronous")
+    assert 0 < Diary(tmp_path).samples_drawn() - before < epochs_left * mortal.SAMPLES
     if strategy == "all_reduce":
         assert_match(weights, Diary(tmp_path).one_process(linear))
         assert_each_sample_once(Diary(tmp_path))
