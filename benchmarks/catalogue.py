@@ -55,6 +55,7 @@ NAMES = {
     "trainer_distrain_compressed": "Trainer: distrain, the default",
 }
 
+PEERS = ["ddp", "fp16", "powersgd"]
 SPEED = [
     *("no_communication", "ddp", "fp16", "powersgd", "distrain", "distrain_compressed", "powersgd_4"),
     *("trainer_ddp", "trainer_distrain", "trainer_distrain_compressed"),

@@ -13,8 +13,7 @@ from contextlib import ExitStack
 from statistics import fmean, median
 from typing import Any
 
-from benchmarks import hosts
-from benchmarks.__main__ import positive
+from benchmarks.command import parse_with_shared_options, positive, report_parts
 from benchmarks.fault_rig import Rig, Run, rig
 from benchmarks.report import interval_of_median, table
 from lightning_distrain.recovery_settings import Recovery
@@ -153,7 +152,7 @@ def cost(on: Rig, arguments: argparse.Namespace) -> str:
                 task = {"job": job, "settings": settings | {"num_workers": 2}, "steps": 10**6}
                 runs.append(
                     run := stack.enter_context(
-                        on.run(task | {"fashion_mnist": arguments.fashion_mnist}, host_count, False)
+                        on.run(task | {"fashion_mnist": str(arguments.fashion_mnist.resolve())}, host_count, False)
                     )
                 )
                 run.wait_for(run.steps)
@@ -197,6 +196,11 @@ def overload(on: Rig, arguments: argparse.Namespace) -> str:
 PARTS = {"kills": kills, "latency": latency, "churn": churn, "cost": cost, "overload": overload}
 
 
+def measure(part: str, arguments: argparse.Namespace) -> str:
+    with rig(hosts=3) as on:
+        return PARTS[part](on, arguments)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.faults", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
@@ -205,15 +209,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=positive, default=1, help="for churn")
     parser.add_argument("--rounds", type=positive, default=40, help="for cost")
     parser.add_argument("--minutes", type=positive, default=15, help="of overload")
-    parser.add_argument("--fashion-mnist", default="/usr/share/datasets/fashion-mnist", metavar="FOLDER")
-    arguments = parser.parse_args()
-    if problem := hosts.unavailable():
-        parser.error(problem)
-    if "cost" in arguments.parts and not os.path.isdir(arguments.fashion_mnist):
-        parser.error(f"{arguments.fashion_mnist} is no folder. Install Debian's dataset-fashion-mnist.")
-    for part in arguments.parts:
-        with rig(hosts=3) as on:
-            print(f"### {part}\n\n{PARTS[part](on, arguments)}\n", flush=True)
+    arguments = parse_with_shared_options(parser, lambda given: "cost" in given.parts)
+    report_parts(arguments, measure, dict.fromkeys(PARTS, str))
 
 
 if __name__ == "__main__":

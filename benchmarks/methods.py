@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks.catalogue import FASTER_RATE, SETTINGS
 from benchmarks.hosts import bytes_sent
-from lightning_distrain import DistrainStrategy, DistributedDataParallel
+from lightning_distrain import DistrainStrategy, DistributedDataParallel, ParallelExecutor
 from lightning_distrain.app.reference import loss as loss_of
 from lightning_distrain.app.text import ByteTransformer, TextData
 from lightning_distrain.app.vision import ConvNet, FashionMNISTData
@@ -42,17 +42,28 @@ class Job:
         return DataLoader(plain.dataset, plain.batch_size, sampler=sampler, collate_fn=plain.collate_fn, drop_last=True)
 
 
-def rate_at(step: float, total_steps: int) -> float:
+def on_first(value: Any) -> Any:
+    """Worker 0's."""
+    return ParallelExecutor({"backend": "cpu"})._courier.share("the benchmark's own figures", value)[0]
+
+
+def rate_at(step: float, total_steps: float) -> float:
     return min(1, (step + 1) / WARMUP_STEPS) * max(0, 1 - step / total_steps)
 
 
 @torch.no_grad()
-def evaluate(module: nn.Module, job: Job) -> dict[str, float]:
+def evaluate(module: nn.Module, job: Job, is_shared: bool = False) -> dict[str, float]:
+    """If ``is_shared``, all workers have these weights, and each takes a part of the batches."""
+    first, stride = (dist.get_rank(), dist.get_world_size()) if is_shared else (0, 1)
     module.eval()
-    pairs = [(module(inputs), targets) for inputs, targets in job.data.val_dataloader()]
+    sums = torch.zeros(3, dtype=torch.float64)
+    for inputs, targets in itertools.islice(job.data.val_dataloader(), first, None, stride):
+        logits, count = module(inputs), targets.numel()
+        sums += torch.tensor([count * loss_of(logits, targets), (logits.argmax(-1) == targets).sum(), count])
     module.train()
-    logits, targets = (torch.cat(parts) for parts in zip(*pairs, strict=True))
-    return {"loss": float(loss_of(logits, targets)), "accuracy": float((logits.argmax(-1) == targets).float().mean())}
+    if is_shared:
+        dist.all_reduce(sums)
+    return {"loss": float(sums[0] / sums[2]), "accuracy": float(sums[1] / sums[2])}
 
 
 def wrap(method: str, module: nn.Module, optimizer: torch.optim.Optimizer) -> nn.Module:
@@ -62,24 +73,32 @@ def wrap(method: str, module: nn.Module, optimizer: torch.optim.Optimizer) -> nn
         ours = DistributedDataParallel(module, SETTINGS[method])
         ours.setup_optimizer(optimizer)
         return ours
-    # With more than one bucket, the PowerSGD hook hangs on gloo.
-    stock = nn.parallel.DistributedDataParallel(module, bucket_cap_mb=1000 if method == "powersgd" else None)
+    stock = nn.parallel.DistributedDataParallel(module, **stock_options(method))
+    add_hook(method, stock)
+    return stock
+
+
+def stock_options(method: str) -> dict[str, Any]:
+    """With more than one bucket, the PowerSGD hook hangs on gloo."""
+    return {"bucket_cap_mb": 1000} if method == "powersgd" else {}
+
+
+def add_hook(method: str, stock: nn.parallel.DistributedDataParallel) -> None:
     if method == "fp16":
         stock.register_comm_hook(None, default_hooks.fp16_compress_hook)
     elif method == "powersgd":
         state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
         stock.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    return stock
 
 
 class Loop:
     """A plain torch loop."""
 
-    def __init__(self, method: str, job: Job, seed: int, total_steps: int) -> None:
+    def __init__(self, method: str, job: Job, seed: int, total_steps: float, rate_scale: float = 1.0) -> None:
         torch.manual_seed(seed)
         self._job, self.module = job, job.model()
         self._optimizer = self.module.make_optimizer()
-        self._optimizer.param_groups[0]["lr"] *= 2**0.5 if method in FASTER_RATE else 1
+        self._optimizer.param_groups[0]["lr"] *= 2**0.5 if method in FASTER_RATE else rate_scale
         self.model = wrap(FASTER_RATE.get(method, method), self.module, self._optimizer)
         self._schedule = torch.optim.lr_scheduler.LambdaLR(self._optimizer, lambda step: rate_at(step, total_steps))
         self._batches = _endless(job.loader(seed))

@@ -4,8 +4,7 @@ import argparse
 from statistics import median
 from typing import Any
 
-from benchmarks.__main__ import positive
-from benchmarks.command import parse_with_shared_options, report_parts
+from benchmarks.command import parse_with_shared_options, positive, report_parts
 from benchmarks.launch import ONE_HOST, UNSHAPED, run_part
 from benchmarks.report import interval_of_median, table
 
@@ -28,7 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.parallel", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=positive, default=12)
-    return parse_with_shared_options(parser, part_with_images="hybrid")
+    return parse_with_shared_options(parser, lambda arguments: "hybrid" in arguments.parts)
 
 
 def measure(part: str, arguments: argparse.Namespace) -> Any:

@@ -1,14 +1,16 @@
-"""Quality against bytes on the text job."""
+"""The plots of the docs."""
 
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 from matplotlib.figure import Figure
 
 from benchmarks.catalogue import FASTER_RATE, NAMES, SETTINGS
-from benchmarks.report import fewer_bytes, kept
+from benchmarks.report import best_peer, fewer_bytes, kept, link_name, seconds_by_seed
 
 
-def draw(results: dict[str, list[dict[str, float]]], path: Path) -> None:
+def draw_quality(results: dict[str, list[dict[str, float]]], path: Path) -> None:
     figure = Figure(figsize=(11, 5.2), layout="constrained")
     axes = figure.subplots()
     methods = sorted(
@@ -29,4 +31,26 @@ def draw(results: dict[str, list[dict[str, float]]], path: Path) -> None:
     axes.grid(alpha=0.25)
     axes.set_title("Text job, two workers: distrain (blue) and torch (red)")
     figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def draw_race(results: dict[str, Any], path: Path) -> None:
+    figure = Figure(figsize=(5.6 * len(results), 4), layout="constrained")
+    for axes, (job, result) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):
+        labels = []
+        for place, (link, races) in enumerate(result["races"].items()):
+            peer = best_peer(races)
+            ours, theirs = (seconds_by_seed(races, method) for method in ("auto_tune", peer))
+            for shift, seconds, colour in ((-0.2, ours, "tab:blue"), (0.2, theirs, "silver")):
+                axes.barh(place + shift, fmean(seconds), 0.38, color=colour)
+                axes.plot(seconds, [place + shift] * len(seconds), "k|", markersize=6)
+            axes.text(max(ours), place - 0.2, f"  {fmean(theirs) / fmean(ours):.2f}x", va="center", weight="bold")
+            axes.text(max(theirs), place + 0.2, f"  {NAMES[peer].partition(',')[0]}", va="center", fontsize=9)
+            labels.append(link_name(link))
+        axes.set_yticks(range(len(labels)), labels)
+        axes.invert_yaxis()
+        axes.margins(x=0.45)
+        axes.set(title=f"{job.capitalize()} job", xlabel=f"Seconds to a validation loss of {result['target']}")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle("distrain with auto_tune (blue) and the best peer (grey). Ticks are seeds.")
     figure.savefig(path, dpi=110)

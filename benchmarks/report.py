@@ -1,10 +1,13 @@
 """Benchmark results as Markdown tables."""
 
+import math
 import random
+from collections.abc import Callable
 from statistics import fmean, median
 from typing import Any
 
-from benchmarks.catalogue import NAMES
+from benchmarks.catalogue import NAMES, PEERS
+from benchmarks.launch import ONE_HOST, UNSHAPED
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -126,14 +129,42 @@ def size_table(by_width: dict[str, dict[str, dict[str, float]]]) -> str:
     )
 
 
-def render(results: dict[str, Any]) -> str:
-    sections = [f"{results['machine']}"]
-    for part, make in (("speed", speed_table), ("quality", quality_table), ("streaming", speed_table)):
-        sections += [f"### {part}: {job}\n\n{make(figures)}" for job, figures in results.get(part, {}).items()]
-    whole: dict[str, Any] = {"traffic": traffic_table, "hosts": hosts_table, "uneven": uneven_table}
-    whole |= {"codecs": codecs_table, "transport": transport_table, "size": size_table}
-    sections += [f"### {part}\n\n{make(results[part])}" for part, make in whole.items() if part in results]
-    return "\n\n".join(sections)
+def choice_text(choice: dict[str, Any]) -> str:
+    compressor = choice["compressor"] or {"name": "quantize", "bits": 2}
+    text = " ".join(map(str, compressor.values())) if choice["gradient_compression"] else "uncompressed"
+    text += f", every {choice['sync_frequency']} steps" * (choice["sync_frequency"] > 1)
+    return text + "".join(f", {key} {value}" for key, value in choice["local_steps"].items())
+
+
+def link_name(link: str) -> str:
+    names = {ONE_HOST: "One host", UNSHAPED: "Unshaped"}
+    return names.get(link, link.replace("gbit", " Gbit/s").replace("mbit", " Mbit/s"))
+
+
+def seconds_by_seed(races: list[dict[str, Any]], method: str) -> list[float]:
+    """To the target loss. Infinite where it was never reached."""
+    return [race[method]["reached"] or math.inf for race in races]
+
+
+def best_peer(races: list[dict[str, Any]]) -> str:
+    return min((each for each in PEERS if each in races[0]), key=lambda each: sum(seconds_by_seed(races, each)))
+
+
+def for_each_job(make: Callable[[Any], str]) -> Callable[[dict[str, Any]], str]:
+    return lambda by_job: "\n\n".join(f"{job.capitalize()}:\n\n{make(figures)}" for job, figures in by_job.items())
+
+
+EXCHANGE_TABLES: dict[str, Callable[[Any], str]] = {
+    "speed": for_each_job(speed_table),
+    "quality": for_each_job(quality_table),
+    "traffic": traffic_table,
+    "hosts": hosts_table,
+    "streaming": for_each_job(speed_table),
+    "uneven": uneven_table,
+    "codecs": codecs_table,
+    "transport": transport_table,
+    "size": size_table,
+}
 
 
 def _ratios(baseline: list[list[float]], own: list[list[float]]) -> list[float]:

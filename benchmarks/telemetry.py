@@ -2,16 +2,15 @@
 
 import argparse
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 from typing import Any
 
-from benchmarks.__main__ import positive
 from benchmarks.catalogue import NAMES, SETTINGS
-from benchmarks.command import parse_with_shared_options, report_parts
+from benchmarks.command import parse_with_shared_options, positive, report_parts
 from benchmarks.launch import ONE_HOST, UNSHAPED, run_part
-from benchmarks.report import interval_of_median, table
+from benchmarks.report import choice_text, interval_of_median, table
 
-PARTS = ["accuracy", "stages", "cost", "memory", "projection", "race", "retuning"]
+PARTS = ["accuracy", "stages", "cost", "memory", "projection", "retuning"]
 _STAGES = {"slow link": "100mbit", "slow loader": UNSHAPED, "slow worker": UNSHAPED, "healthy": UNSHAPED}
 _STAGE_RUNS = 3
 _CHECKED = [
@@ -23,19 +22,16 @@ _CHECKED = [
     "slow_network",
     "asynchronous",
 ]
-_RACERS = ["no_communication", "ddp", "fp16", "powersgd", "auto_tune"]
 _TIMES = ["data", "compute", "encoding", "transfer", "waiting"]
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.telemetry", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--links", nargs="+", default=[UNSHAPED, "1gbit", "100mbit", "20mbit"], help="for the race")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="for the race")
     parser.add_argument("--steps", type=positive, default=32, help="of each run that is profiled or checked")
     parser.add_argument("--rounds", type=positive, default=40, help="for cost")
     parser.add_argument("--reports", type=Path, metavar="FOLDER", help="keep the staged runs' reports here")
-    return parse_with_shared_options(parser, part_with_images="cost")
+    return parse_with_shared_options(parser, lambda arguments: "cost" in arguments.parts)
 
 
 def measure(part: str, arguments: argparse.Namespace) -> Any:
@@ -60,12 +56,6 @@ def measure(part: str, arguments: argparse.Namespace) -> Any:
         case "projection":
             settings = [SETTINGS[method] for method in ("distrain", "distrain_compressed")]
             return run_part(part, UNSHAPED, job=text, settings=settings, rates=[1000, 300, 50], steps=arguments.steps)
-        case "race":
-            return {
-                f"{link}, seed {seed}": run_part(part, link, job=text, methods=_RACERS, seed=seed)
-                for link in arguments.links
-                for seed in arguments.seeds
-            }
     return run_part(part, UNSHAPED, job=text, rates=[10_000, 100, 10_000], most_seconds=180)
 
 
@@ -123,36 +113,12 @@ def projection_table(results: list[dict[str, Any]]) -> str:
     return table(["Setting", "Link", "Projected from 1 Gbit/s", "Measured"], rows)
 
 
-def race_table(results: dict[str, dict[str, Any]]) -> str:
-    def cell(run: dict[str, Any]) -> str:
-        return f"{run['reached']:.1f} s, step {run['steps']:.0f}" if run["reached"] else f"over {run['seconds']:.0f} s"
-
-    rows = [
-        [
-            link,
-            _choice(runs["auto_tune"]["choice"]),
-            f"{fmean(runs['no_communication']['turns']) / fmean(runs['auto_tune']['turns']):.0%}",
-            f"{fmean(runs['no_communication']['turns'][1:]) / fmean(runs['auto_tune']['turns'][1:]):.0%}",
-            *(cell(runs[method]) for method in _RACERS[:0:-1]),
-        ]
-        for link, runs in results.items()
-    ]
-    return table(["Link", "Choice", "Step rate", "After tuning", *(NAMES[each] for each in _RACERS[:0:-1])], rows)
-
-
 def retuning_table(results: list[dict[str, Any]]) -> str:
     rows = [
-        [f"{row['rate']:,} Mbit/s", f"{row['after']:.0f} s", _choice(row["choice"]), _ms(row["step"])]
+        [f"{row['rate']:,} Mbit/s", f"{row['after']:.0f} s", choice_text(row["choice"]), _ms(row["step"])]
         for row in results
     ]
     return table(["The link becomes", "Chosen after", "Choice", "Step"], rows)
-
-
-def _choice(choice: dict[str, Any]) -> str:
-    compressor = choice["compressor"] or {"name": "quantize", "bits": 2}
-    text = " ".join(map(str, compressor.values())) if choice["gradient_compression"] else "uncompressed"
-    text += f", every {choice['sync_frequency']} steps" * (choice["sync_frequency"] > 1)
-    return text + "".join(f", {key} {value}" for key, value in choice["local_steps"].items())
 
 
 def _ms(seconds: float) -> str:
@@ -164,7 +130,7 @@ def _beside(measured: float, predicted: float) -> str:
 
 
 def main() -> None:
-    tables = [accuracy_table, stages_table, cost_table, memory_table, projection_table, race_table, retuning_table]
+    tables = [accuracy_table, stages_table, cost_table, memory_table, projection_table, retuning_table]
     report_parts(parse_arguments(), measure, dict(zip(PARTS, tables, strict=True)))
 
 

@@ -17,16 +17,13 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, Subset
 
 from benchmarks.hosts import INTERFACE, bytes_sent
-from benchmarks.methods import Job, Loop, Meter, evaluate, loss_of
-from lightning_distrain import DistributedDataParallel, DistributedTrainer, ParallelExecutor, ProfilingReport
+from benchmarks.methods import Job, Loop, Meter, loss_of, on_first
+from lightning_distrain import DistributedDataParallel, DistributedTrainer, ProfilingReport
 from lightning_distrain.comm import stopwatch
 from lightning_distrain.training import lane, observer
 
-TARGET_LOSS = 1.95
 _SCHEDULE_STEPS = 600
 _TURN_STEPS = 8
-_FIRST_EVALUATION, _EVALUATION_STEPS = 320, 32
-_PATIENCE = 1.25
 _WARM_UP_STEPS = 4
 _SAMPLE_DELAY = 0.02
 _PARTS_OF_A_STEP = ("data", "compute", "encoding", "transfer", "waiting")
@@ -97,7 +94,7 @@ def measure_stage(job: Job, stage: str, steps: int, folder: str | None) -> dict[
     if folder is not None and dist.get_rank() == 0:
         report.save(f"{folder}/{stage}")
     result = {"seconds": seconds, "cause": report.cause and asdict(report.cause), "applied": None}
-    first = _on_first([asdict(each) for each in report.recommendations[:1]])
+    first = on_first([asdict(each) for each in report.recommendations[:1]])
     for advice in first:
         loaders = sum(int(each.partition("=")[2]) for each in advice["overrides"] if each.startswith("data."))
         result |= {"advice": advice, "applied": _profiled(job, stage, advice["settings"], loaders, steps)[0]}
@@ -191,38 +188,6 @@ def measure_memory(steps: int) -> list[tuple[int, int]]:
     return sizes
 
 
-def measure_race(job: Job, methods: list[str], seed: int) -> dict[str, Any]:
-    """Whichever method has had the least time takes the next turn, so the machine's moods fall on all alike.
-
-    A peer is given up once it has had a quarter more time than ``auto_tune`` needed.
-    """
-    loops = {method: Loop(method, job, seed, _SCHEDULE_STEPS) for method in methods}
-    runs: dict[str, Any] = {each: {"seconds": 0.0, "turns": [], "losses": [], "reached": None} for each in methods}
-    gc.collect()
-    gc.freeze()
-
-    def goes_on(method: str) -> bool:
-        run, ours = runs[method], runs["auto_tune"]["reached"]
-        if method == "no_communication":
-            return goes_on("auto_tune")
-        is_in_time = ours is None or run["seconds"] < _PATIENCE * ours
-        return run["reached"] is None and _TURN_STEPS * len(run["turns"]) < _SCHEDULE_STEPS and is_in_time
-
-    while running := list(filter(goes_on, methods)):
-        method = min(running, key=lambda each: runs[each]["seconds"])
-        loop, run = loops[method], runs[method]
-        run["turns"].append(_on_first(loop.measure(_TURN_STEPS)[0]))
-        run["seconds"] += _TURN_STEPS * run["turns"][-1]
-        steps = _TURN_STEPS * len(run["turns"])
-        if method != "no_communication" and steps >= _FIRST_EVALUATION and steps % _EVALUATION_STEPS == 0:
-            loop.agree()
-            run["losses"].append((steps, run["seconds"], _on_first(evaluate(loop.module, job)["loss"])))
-            if run["losses"][-1][2] <= TARGET_LOSS:
-                run["steps"], run["reached"] = _crossing(run["losses"])
-    runs["auto_tune"]["choice"] = loops["auto_tune"].model._live.tuning.choice
-    return runs
-
-
 def measure_retuning(job: Job, rates: list[int], most_seconds: float) -> list[dict[str, Any]]:
     """Changes the link's rate (Mbit/s) under a running job, and waits for another choice."""
     loop, rows = Loop("auto_tune", job, 0, 100_000), []
@@ -230,7 +195,7 @@ def measure_retuning(job: Job, rates: list[int], most_seconds: float) -> list[di
     for rate in rates:
         _set_rate(rate)
         earlier, start = tuning.choice, time.perf_counter()
-        while tuning.choice == earlier and _on_first(time.perf_counter() - start) < most_seconds:
+        while tuning.choice == earlier and on_first(time.perf_counter() - start) < most_seconds:
             loop.train(_TURN_STEPS // 2)
         row = {"rate": rate, "after": time.perf_counter() - start, "choice": tuning.choice}
         rows.append(row | {"step": median(loop.measure(_TURN_STEPS)[0] for _ in range(3))})
@@ -244,25 +209,11 @@ def _set_rate(megabits: int) -> None:
     dist.barrier()
 
 
-def _on_first(value: Any) -> Any:
-    """Worker 0's."""
-    return ParallelExecutor({"backend": "cpu"})._courier.share("the benchmark's own figures", value)[0]
-
-
-def _crossing(losses: list[tuple[int, float, float]]) -> tuple[float, float]:
-    """The step and the time at which the loss passed the target, between the last two evaluations."""
-    before, after = losses[-2:] if len(losses) > 1 else losses * 2
-    share = (before[2] - TARGET_LOSS) / (before[2] - after[2]) if before != after else 0
-    steps, seconds = (first + share * (second - first) for first, second in zip(before[:2], after[:2], strict=True))
-    return steps, seconds
-
-
 PARTS: dict[str, Callable[..., object]] = {
     "accuracy": measure_accuracy,
     "stage": measure_stage,
     "projection": measure_projection,
     "cost": measure_cost,
     "memory": measure_memory,
-    "race": measure_race,
     "retuning": measure_retuning,
 }

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks import micro, parallel_parts, telemetry_parts, uneven
+from benchmarks import finetune_parts, micro, parallel_parts, race_parts, telemetry_parts, uneven
 from benchmarks.methods import UNTIMED_STEPS, Job, Loop, TrainerRun
 from lightning_distrain import ParallelExecutor
 
@@ -69,6 +69,8 @@ _PARTS: dict[str, Callable[..., object]] = {
     "codecs": micro.measure_codecs,
     "transport": micro.measure_transport,
     "size": micro.measure_size,
+    "finetune": finetune_parts.measure_fits,
+    **race_parts.PARTS,
     **telemetry_parts.PARTS,
     **parallel_parts.PARTS,
 }

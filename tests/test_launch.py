@@ -152,7 +152,7 @@ def test_the_benchmark_runs_and_counts_bytes_on_the_interface(tmp_path):
     options = ["--jobs=text", "--links=1gbit", "--rounds=1", "--round-steps=2", "--seeds=1", "--quality-steps=3"]
     methods = ["no_communication", "ddp", "distrain", "distrain_compressed"]
     options += ["--parts", "speed", "quality", "--methods", *methods, "--plot=quality.png"]
-    command = [sys.executable, "-m", "benchmarks", *options, "--json=result.json"]
+    command = [sys.executable, "-m", "benchmarks.exchange", *options, "--json=result.json"]
     output = run_program(*command, cwd=tmp_path, variables={"PYTHONPATH": ROOT}, seconds=200)
     assert "| quantize, 2 bits (the default) |" in output
     assert (tmp_path / "quality.png").read_bytes().startswith(b"\x89PNG")
