@@ -21,8 +21,9 @@ from lightning_distrain.recovery_settings import MAX_WORKERS_WITH_RECOVERY, Reco
 from lightning_distrain.telemetry_settings import Telemetry
 
 MAX_WORKERS = 4096
+COMPRESSION_FIELDS = ("gradient_compression", "compressor", "compression_threshold")
 _MAX_TIMEOUT = 30 * 24 * 3600.0
-_BACKENDS = ("auto", "cpu", "gpu", "mixed", "gloo", "nccl", "mpi")
+_BACKENDS = ("auto", "cpu", "gpu", "mixed", "mpi")
 _SYNC_STRATEGIES = ("all_reduce", "hierarchical", "parameter_server", "asynchronous")
 
 
@@ -285,7 +286,7 @@ def _parse_group(kind: type, name: str, value: object) -> object:
 
 _PARSERS: dict[str, Callable[[str, object], object]] = {
     "num_workers": lambda name, value: parse_count(name, value, maximum=MAX_WORKERS),
-    "backend": lambda name, value: parse_choice(name, value, _BACKENDS),
+    "backend": lambda name, value: parse_choice(name, value, _BACKENDS, {"gloo": "cpu", "nccl": "gpu"}),
     "sync_strategy": lambda name, value: parse_choice(name, value, _SYNC_STRATEGIES, {"async": "asynchronous"}),
     "batch_size_per_worker": parse_count,
     "sync_frequency": parse_count,

@@ -16,7 +16,7 @@ _ONLY_FOR = {"blocks": "sharded", "plan": "tensor"} | dict.fromkeys(
 
 
 def parse_parallelism(name: str, value: object) -> str:
-    return parse_choice(name, value, ("data", *KINDS, "hybrid"), _ALIASES | {"data_parallel": "data"})
+    return parse_choice(name, value, ("data", *KINDS, "hybrid"), _ALIASES)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

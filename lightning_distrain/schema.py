@@ -10,12 +10,7 @@ from lightning_distrain.compression import COMPRESSORS, settings_of
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.parallel_settings import KINDS, parse_parallelism
 from lightning_distrain.parsing import parse_flag
-
-PRESETS: dict[str, dict[str, Any]] = {
-    "slow_network": {"gradient_compression": True, "sync_frequency": 10, "local_steps": {"fragments": 2, "overlap": 2}},
-    "several_hosts": {"sync_strategy": "hierarchical", "gradient_compression": True},
-    "uneven_machines": {"sync_strategy": "asynchronous", "sync_frequency": 4, "local_steps": {"overlap": 1}},
-}
+from lightning_distrain.presets import PRESETS
 
 
 def _permissive(source: type) -> type:
@@ -29,8 +24,8 @@ def _permissive(source: type) -> type:
     return make_dataclass(source.__name__, entries)
 
 
-def _true_unless(auto_tune: object, parallelism: object = "data") -> bool | None:
-    """For compression by default: it stays unset for ``auto_tune``, and where there is only one replica."""
+def _default_compression(auto_tune: object, parallelism: object) -> bool | None:
+    """It stays unset for ``auto_tune``, and where there is only one replica."""
     return (
         None if parse_flag("auto_tune", auto_tune) or parse_parallelism("parallelism", parallelism) in KINDS else True
     )
@@ -38,7 +33,7 @@ def _true_unless(auto_tune: object, parallelism: object = "data") -> bool | None
 
 def register_schema() -> None:
     """Adds ``distributed: distrain``, and the groups ``distributed/compressor`` and ``/preset``, to every Hydra app."""
-    OmegaConf.register_new_resolver("distrain.unless", _true_unless, replace=True)
+    OmegaConf.register_new_resolver("distrain.default_compression", _default_compression, replace=True)
     store = ConfigStore.instance()
     store.store(group="distributed", name="distrain", node=_permissive(DistributedConfig))
     for name, settings in PRESETS.items():

@@ -75,6 +75,11 @@ def _usual(variable, choices, shift):
     return os.environ.get(variable, choices[(checksum >> shift) % len(choices)])
 
 
+def _visible_gpus():
+    """A plain loop would take one."""
+    return {} if "test_cuda.py" in os.environ.get("PYTEST_CURRENT_TEST", "") else {"CUDA_VISIBLE_DEVICES": ""}
+
+
 def _exchange_by(strategy):
     """Uncompressed, every synchronous strategy must behave as all_reduce does. The last worker is a host by itself."""
     connect = replica.connect
@@ -114,7 +119,9 @@ def outcomes(size, function, *args, variables=None, transport=None, strategy=Non
     strategy = strategy or _usual("TEST_STRATEGY", STRATEGIES, shift=1)
     with tempfile.TemporaryDirectory() as folder:
         workers = [
-            _CONTEXT.Process(target=_work, args=(function, args, kwargs, own, transport, strategy, folder, index))
+            _CONTEXT.Process(
+                target=_work, args=(function, args, kwargs, _visible_gpus() | own, transport, strategy, folder, index)
+            )
             for index, own in enumerate(variables or torchrun_variables(size))
         ]
         try:
@@ -193,7 +200,7 @@ class Program:
         self._log = Path(cwd) / f"{self._mark}.log"
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT / "tests"), "TEST_MARK": self._mark}
-        environment |= {name: str(value) for name, value in (variables or {}).items()}
+        environment |= {name: str(value) for name, value in (_visible_gpus() | (variables or {})).items()}
         if warm is not None:
             self._log.touch()
             order = {"arguments": list(map(str, command[1:])), "cwd": str(cwd), "variables": environment}

@@ -21,8 +21,9 @@ from torch.utils.data import DataLoader
 
 from lightning_distrain import DistributedConfig, DistributedTrainer
 from lightning_distrain.compression import build_compressor
+from lightning_distrain.compression.registry import DEFAULT
 from lightning_distrain.telemetry import costs, probe, tuner
-from lightning_distrain.telemetry.codecs import DEFAULT, LADDER, Codecs
+from lightning_distrain.telemetry.codecs import LADDER, Codecs
 from lightning_distrain.telemetry.costs import Cluster, Codec, Setting, Workload
 from lightning_distrain.telemetry.situation import Situation
 from lightning_distrain.training import tuning

@@ -8,7 +8,8 @@ import pytest
 import split
 import torch
 import toy
-from harness import run_alone, run_workers, torchrun_variables
+from harness import on_hosts, run_alone, run_workers, torchrun_variables
+from lightning.pytorch.plugins import MixedPrecision
 from test_auto_tune import FAST, SLOWER, Heard, script_link
 from test_compressors import each_compressor, round_trip
 from test_error_feedback import each_encodes, power_iteration, simulate
@@ -40,7 +41,9 @@ def on_gpus(function, backend, *args, workers=2):
 def fit(backend, settings, precision=None):
     dtype = torch.float32 if precision else torch.float64
     module = toy.Module(toy.network(dtype))
-    trainer = toy.trainer(settings | {"backend": backend}, accelerator="cuda", max_epochs=2, precision=precision)
+    # A scale at which no step overflows.
+    plugins = precision and MixedPrecision(precision, "cuda", torch.amp.GradScaler(init_scale=1024))
+    trainer = toy.trainer(settings | {"backend": backend}, accelerator="cuda", max_epochs=2, plugins=plugins)
     trainer.fit(module, DataLoader(toy.data(21, dtype), 2))
     trainer.save_checkpoint("gpu.ckpt")
     return toy.weights(module)
@@ -63,6 +66,45 @@ def test_equals_one_process(backend, precision, tolerance):
 def test_the_other_strategies_equal_one_process(backend, strategy):
     results = on_gpus(fit, backend, {"sync_strategy": strategy})
     toy.assert_match(results, toy.one_process(toy.combined(toy.data(21), 4)), 1e-9)
+
+
+@each_backend
+def test_hierarchical_on_two_hosts_of_two_equals_one_process(backend):
+    if torch.cuda.device_count() < 4:
+        pytest.skip("needs four GPUs")
+    hosts = [each | {"CUDA_VISIBLE_DEVICES": ["0,1", "2,3"][each["GROUP_RANK"]]} | LOOPBACK for each in on_hosts(2, 2)]
+    results = run_workers(4, fit, backend, {"sync_strategy": "hierarchical"}, variables=hosts)
+    toy.assert_match(results, toy.one_process(toy.combined(toy.data(21), 8)), 1e-9)
+
+
+def with_state_from_the_cpu(backend):
+    net = toy.network()
+    trainer = DistributedTrainer(net, torch.optim.Adagrad(net.parameters()), {"backend": backend})
+    trainer.training_step(toy.loss_of(net, [part.to(trainer.executor.device) for part in toy.data()[:]]))
+    return toy.weights(net.cpu())
+
+
+def test_an_optimizers_state_follows_its_module_to_the_gpu():
+    expected = toy.one_process([toy.data()[:]], optimizer=torch.optim.Adagrad)
+    toy.assert_match(on_gpus(with_state_from_the_cpu, "nccl"), expected, 1e-9)
+
+
+class Contrary(toy.Module):
+    def on_before_backward(self, loss):
+        if toy.rank() and self.global_step == 2:
+            self.trainer.strategy.barrier()
+
+
+def fit_with_a_disagreement(backend):
+    trainer = toy.trainer({"backend": backend}, accelerator="cuda", max_epochs=1)
+    with pytest.raises(RuntimeError, match="barrier") as caught:
+        trainer.fit(Contrary(), DataLoader(toy.data(), 2))
+    return caught.type.__name__
+
+
+@each_backend
+def test_a_bucket_without_a_partner_does_not_hold_up_the_error(backend):
+    assert on_gpus(fit_with_a_disagreement, backend) == ["CommunicationError"] * 2
 
 
 @each_backend
@@ -106,7 +148,7 @@ def test_a_codec_gives_the_cpus_answer_without_waiting_for_the_gpu(compressor):
 
 
 def collectives(backend):
-    executor = ParallelExecutor({"backend": backend} | ({"device_ids": [0]} if torch.cuda.device_count() < 2 else {}))
+    executor = ParallelExecutor({"backend": backend, "device_ids": [0, 1][: torch.cuda.device_count()]})
     full = partial(torch.full, fill_value=executor.rank + 1.0, device=executor.device)
     handles = [executor.all_reduce(full((size,)), async_op=True) for size in (1, 9000)]
     gathered = executor.all_gather(full((9000 * (executor.rank + 1),)))

@@ -97,7 +97,7 @@ def test_a_step_has_its_micro_batches_and_their_loading_and_no_evaluation(front_
         assert metrics.mean_step_seconds == metrics.recent_step_seconds == metrics.total_step_seconds / 6
         assert metrics.samples_per_second == pytest.approx(2 / 3.5 + 2 / 4.5, rel=0.02)
         assert metrics.load_balance == pytest.approx(4 / 4.5, rel=0.01)
-        assert [worker.utilisation for worker in metrics.workers] == pytest.approx([3 / 3.5, 4 / 4.5], rel=0.02)
+        assert [worker.utilization for worker in metrics.workers] == pytest.approx([3 / 3.5, 4 / 4.5], rel=0.02)
         assert all(worker.memory_bytes > 1e7 for worker in metrics.workers)
 
 
@@ -240,7 +240,7 @@ def asynchronous():
 def test_asynchronous_workers_hear_of_each_other():
     results = run_workers(2, asynchronous)
     assert sum(metrics.steps for metrics, _ in results) == 24
-    assert all(len(metrics.workers) == 2 and metrics.staleness == mean for metrics, mean in results)
+    assert all(len(metrics.workers) == 2 and metrics.mean_staleness == mean for metrics, mean in results)
 
 
 def with_a_death():

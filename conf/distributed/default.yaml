@@ -6,5 +6,5 @@ defaults:
   - compressor: null
 
 # True, unless auto_tune is to choose or there is only one replica.
-gradient_compression: ${distrain.unless:${.auto_tune},${.parallelism}}
+gradient_compression: ${distrain.default_compression:${.auto_tune},${.parallelism}}
 warmup_steps: 30

@@ -78,6 +78,8 @@ def check_job(cfg: DictConfig) -> None:
 
 def trainer_options(cfg: DictConfig) -> dict[str, Any]:
     check_keys(cfg.trainer, _TRAINER_KEYS, "trainer")
+    if "default_root_dir" in cfg.trainer:
+        raise ConfigurationError("trainer.default_root_dir would move nothing. Set the job's folder as hydra.run.dir.")
     options: dict[str, Any] = explained("trainer", lambda: instantiate(cfg.trainer, _convert_="all"))
     for name in ("max_steps", "max_epochs"):
         if options.get(name) not in (None, -1):

@@ -113,7 +113,7 @@ def _report(results: dict[str, Any], strategy: DistrainStrategy, checkpoint: Pat
         lines["bytes saved"] = f"{(raw - sent) / 1e6:.1f} MB per worker ({raw / sent:.1f}x fewer)"
     if checkpoint is not None:
         lines["checkpoint"] = str(checkpoint)
-    width = max(map(len, lines)) + 2
+    width = max(map(len, lines), default=0) + 2
     return "\n".join(["", *(f"{name:<{width}}{text}" for name, text in lines.items())])
 
 

@@ -10,22 +10,22 @@ from lightning_distrain.errors import ConfigurationError
 
 def default_device_type(config: DistributedConfig) -> str:
     """For a loop without Trainer or Fabric, whose accelerator would decide."""
-    wants_cpu = config.backend in ("cpu", "gloo") and config.device_ids is None
+    wants_cpu = config.backend == "cpu" and config.device_ids is None
     return "cuda" if torch.cuda.is_available() and not wants_cpu else "cpu"
 
 
 def torch_backend(config: DistributedConfig, device_type: str) -> str:
     name = config.backend
-    if name in ("gpu", "nccl") and device_type != "cuda":
+    if name == "gpu" and device_type != "cuda":
         cause = "the job runs on the CPU" if torch.cuda.is_available() else "this machine has no GPU that torch can use"
         raise ConfigurationError(f"backend={name!r} needs CUDA devices, but {cause}. Use backend='cpu' or 'auto'.")
-    if name in ("cpu", "gloo") or (device_type == "cpu" and name != "mpi"):
+    if name == "cpu" or (device_type == "cpu" and name != "mpi"):
         return "gloo"
-    needed = {"mpi": "mpi", "gpu": "nccl", "nccl": "nccl"}.get(name) or dist.get_default_backend_for_device(device_type)
+    needed = {"mpi": "mpi", "gpu": "nccl"}.get(name) or dist.get_default_backend_for_device(device_type)
     if not dist.is_backend_available(needed):
         raise ConfigurationError(
             f"backend={name!r} needs {needed.upper()}, which this build of torch ({torch.__version__}) lacks. "
-            "backend='gloo' works everywhere, also under mpirun."
+            "backend='cpu' works everywhere, also under mpirun."
         )
     return f"cpu:gloo,{device_type}:{needed}" if name == "mixed" else needed
 

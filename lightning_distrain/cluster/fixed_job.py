@@ -8,7 +8,6 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -270,5 +269,13 @@ def _close(memories: dict[dist.ProcessGroup, Any]) -> None:
 
 
 def _new_group(ranks: list[int], limit: timedelta, backend: str) -> Any:
-    with network.unhurried_threads() if backend == "gloo" else nullcontext():
+    if backend != "gloo":
         return dist.new_group(ranks, limit, backend)
+    # While the default group has a device, torch has all non-members split its NCCL communicator, and wait for ever.
+    world: Any = dist.group.WORLD
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        with network.unhurried_threads():
+            return dist.new_group(ranks, limit, backend)
+    finally:
+        world.bound_device_id = device

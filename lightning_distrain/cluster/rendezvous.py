@@ -12,6 +12,10 @@ from lightning_distrain.cluster import network
 from lightning_distrain.cluster.membership import Placement
 from lightning_distrain.errors import CommunicationError, ConfigurationError
 
+PROTOCOL = 1
+"""Goes up with any change to what workers send each other. It stays the first entry of what they meet by."""
+OTHER_RELEASE = "The hosts run releases of lightning_distrain that cannot work together. Install the same on all."
+
 
 def hosts_store(placement: Placement) -> bool:
     """torchrun's agent has a store of its own; otherwise worker 0 runs one."""
@@ -67,7 +71,7 @@ def _register(store: dist.Store, placement: Placement, first_address: str, timeo
     if placement.node_rank:
         store.set("first_address", first_address)
     if placement.rank == 0:
-        store.compare_set("shape", "", json.dumps([placement.world_size, placement.num_hosts]))
+        post_shape(store, placement)
     if problem := objection(store, placement):
         store.set("objection", problem)
     else:
@@ -91,8 +95,15 @@ def _register(store: dist.Store, placement: Placement, first_address: str, timeo
         raise ConfigurationError(problem, on_all_workers=True)
 
 
+def post_shape(store: dist.Store, placement: Placement) -> None:
+    store.compare_set("shape", "", json.dumps([PROTOCOL, placement.world_size, placement.num_hosts]))
+
+
 def objection(store: dist.Store, placement: Placement, may_repeat: bool = False) -> str | None:
-    world_size, num_hosts = json.loads(store.get("shape"))
+    protocol, *shape = json.loads(store.get("shape"))
+    if protocol != PROTOCOL:
+        return OTHER_RELEASE
+    world_size, num_hosts = shape
     if world_size != placement.world_size:
         return (
             f"The hosts disagree on the job: the first expects {world_size} workers on {num_hosts} host(s), but "

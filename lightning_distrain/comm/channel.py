@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_distrain.cluster.elastic.groups import has_lost_a_connection
+from lightning_distrain.cluster.elastic.groups import cut_off, has_lost_a_connection
 from lightning_distrain.cluster.fixed_job import Job
 from lightning_distrain.cluster.rendezvous import first_line
 from lightning_distrain.comm.handle import Result
 from lightning_distrain.comm.instruments import Cards, Instruments
 from lightning_distrain.comm.shared_memory import SharedMemory
 from lightning_distrain.comm.stopwatch import Phase
-from lightning_distrain.comm.waiting import wait_aside, wait_for_future, wait_in_slices, wait_on_stream
+from lightning_distrain.comm.waiting import wait_aside, wait_for_event, wait_for_future, wait_in_slices, wait_on_stream
 from lightning_distrain.comm.wire import byte_tensor
 from lightning_distrain.errors import CommunicationError, Interrupted
 
@@ -191,6 +191,23 @@ class Channel:
         self._finish(label, partial(wait_for_future, future))
         return future.result()
 
+    def wait_for_device(self, device: torch.device, label: str) -> None:
+        """Until NCCL's results have arrived. An aborted collective ends too, but leaves garbage."""
+        self.in_flight += 1
+        self._finish(label, partial(wait_for_event, torch.accelerator.current_stream(device).record_event()))
+        self._refuse_after_failure(label)
+
+    def on_host(self, received: Tensor, label: str) -> Tensor:
+        """For a result that is to be parsed."""
+        if not received.is_cpu and self._is_nccl:
+            self.wait_for_device(received.device, label)
+        return received.cpu()
+
+    def abort_if_stranded(self) -> None:
+        """After a failure, a collective that no peer joins would hold the GPU, and so whatever waits for that."""
+        if self._job.failed and self._is_nccl and self.in_flight and self.group is not None:
+            cut_off([self.group], {})
+
     def fail(self, message: str, on_all_workers: bool = False) -> CommunicationError:
         self._failure = message
         self._job.failed = True
@@ -253,7 +270,7 @@ class Channel:
             raise self.lost(label, error) from error
         self.in_flight += 1
         wait = partial(wait_aside if paired else wait_in_slices, work)
-        if not tensor.is_cpu:
+        if not tensor.is_cpu and not self._is_gloo:
             wait = partial(wait_on_stream, work, args)
         transfer = Transfer(partial(self._finish, label, wait), work)
         if self._is_nccl and tensor.is_cuda:

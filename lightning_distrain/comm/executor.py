@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from copy import copy
 from typing import Any, Literal, TypeVar, overload
 
 import torch
@@ -29,9 +30,10 @@ def connect(config: DistributedConfig) -> Courier:
     backend = devices.torch_backend(config, device_type)
     placement = job.locate(devices.shape_request(config, device_type, devices=None, automatic=1, num_hosts=None))
     device = devices.host_devices(config, placement, device_type, torch.cuda.device_count())[placement.local_rank]
+    running = job.start_job(placement, config)  # A process that only supervises ends there, without a CUDA context.
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    return courier_for(job.start_job(placement, config), backend, device, config)
+    return courier_for(running, backend, device, config)
 
 
 def parse_reduction(op: object) -> str:
@@ -94,8 +96,8 @@ class ParallelExecutor:
 
     @property
     def traffic(self) -> Traffic:
-        """Running totals: ``collectives``, ``bytes_sent`` and ``seconds_waited``."""
-        return self._courier.instruments.traffic
+        """The totals so far: ``collectives``, ``bytes_sent`` and ``seconds_waited``."""
+        return copy(self._courier.instruments.traffic)
 
     @overload
     def barrier(self, *, async_op: Literal[False] = False) -> None: ...
@@ -143,6 +145,8 @@ class ParallelExecutor:
         stream = torch.cuda.current_stream(tensor.device) if tensor is not None and tensor.is_cuda else None
 
         def on_callers_stream() -> Result:
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)  # So is the current device.
             with nullcontext() if stream is None else torch.cuda.stream(stream):
                 return call()
 

@@ -54,7 +54,7 @@ class ResilientCourier(Courier):
                 Courier._connect(self)
             result = run()
             if self.backend != "gloo" and self.device.type != "cpu":
-                torch.accelerator.synchronize(self.device)  # Only then has NCCL's result arrived.
+                self._control.wait_for_device(self.device, "a collective on the GPU")
             return result
 
         if job.replays and self._depth:

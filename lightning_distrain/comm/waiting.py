@@ -1,14 +1,18 @@
 """Waits in slices, between which deadlines, alarms and Ctrl-C are heeded. ``on_slice`` ends a wait by raising."""
 
+import time
 from collections.abc import Callable
 from concurrent import futures
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from lightning_distrain.comm.handle import CallQueue
 from lightning_distrain.comm.shared_memory import SLICE_SECONDS
+
+_POLL_SECONDS = 5e-5
 
 
 def wait_in_slices(work: dist.Work, on_slice: Callable[[], None]) -> None:
@@ -37,6 +41,15 @@ def wait_on_stream(work: dist.Work, tensors: object, on_slice: Callable[[], None
     ``tensors`` must live until now: torch lets go of them at the first wait, which is the stopwatch's.
     """
     work.wait()
+
+
+def wait_for_event(event: torch.Event, on_slice: Callable[[], None]) -> None:
+    slice_end = time.monotonic() + SLICE_SECONDS
+    while not event.query():
+        time.sleep(_POLL_SECONDS)
+        if time.monotonic() > slice_end:
+            on_slice()
+            slice_end = time.monotonic() + SLICE_SECONDS
 
 
 def wait_for_future(future: "futures.Future[Any]", on_slice: Callable[[], None]) -> None:

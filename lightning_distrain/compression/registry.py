@@ -30,11 +30,12 @@ _KINDS: list[type[BuiltIn]] = [
     PowerSGDCompressor,
 ]
 COMPRESSORS = {kind.name: kind for kind in _KINDS}
+DEFAULT = {"name": "quantize", "bits": 2}
 _ALIASES = {"quantise": "quantize", "half": "fp16", "float16": "fp16", "bfloat16": "bf16"}
 
 
 def default_compressor() -> Compressor:
-    return QuantizeCompressor()
+    return build_compressor(DEFAULT)
 
 
 def settings_of(compressor: type[Compressor], required: object = None) -> dict[str, Any]:

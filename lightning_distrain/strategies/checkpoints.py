@@ -4,14 +4,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import torch
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import CheckpointError
+from lightning_distrain.training import files
 from lightning_distrain.training.parts import folder, joining
-from lightning_distrain.training.recovery import files
 
 
 def write_file(
@@ -50,7 +49,7 @@ def read(path: Any, checkpoint_io: Any, weights_only: bool | None, parts: Collec
     if local is not None and local.is_dir():
         return folder.read_folder(local, parts or (), weights_only)
     if local is not None and parts is not None and local.is_file():
-        return torch.load(local, "cpu", weights_only=weights_only is not False, mmap=True)
+        return files.load(local, weights_only, mmap=True)
     return checkpoint_io.load_checkpoint(path, weights_only=weights_only)
 
 

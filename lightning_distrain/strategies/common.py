@@ -1,7 +1,8 @@
 """What the Trainer's and Fabric's strategies share. They cannot be one class: their signatures clash."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_only
@@ -20,10 +21,17 @@ from lightning_distrain.config import DistributedConfig, resolve_config
 from lightning_distrain.errors import CheckpointError, ConfigurationError
 from lightning_distrain.strategies import checkpoints
 from lightning_distrain.strategies.collectives import Collectives
+from lightning_distrain.strategies.internals.required import check_lightning
 from lightning_distrain.strategies.takeover import Takeover
 from lightning_distrain.sync.asynchronous.gate import Staleness
 from lightning_distrain.training.observed import Observed
 from lightning_distrain.training.replica import Replica
+
+if TYPE_CHECKING:
+    Keywords = Any
+else:
+    # LightningCLI accepts only the keywords that it can find in a signature.
+    Keywords = Unpack[TypedDict("Keywords", {each.name: Any for each in fields(DistributedConfig)}, total=False)]
 
 
 class Launcher:
@@ -46,6 +54,7 @@ class StrategyCore(Observed):
     global_rank: Any
 
     def _configure(self, config: DistributedConfig | Mapping[str, Any] | None, settings: Mapping[str, Any]) -> None:
+        check_lightning("lightning.fabric")
         self.config = resolve_config(config, **settings)
         self._num_nodes = 1
         self._courier: Courier | None = None

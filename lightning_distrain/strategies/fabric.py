@@ -19,7 +19,7 @@ from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.patching import replace_method
 from lightning_distrain.strategies import checkpoints
-from lightning_distrain.strategies.common import Launcher, StrategyCore
+from lightning_distrain.strategies.common import Keywords, Launcher, StrategyCore
 from lightning_distrain.strategies.internals import names
 from lightning_distrain.training import metrics, worker_state
 from lightning_distrain.training.data_parallel import ReplicatedModule, run_pipeline
@@ -38,7 +38,7 @@ class _NoBackwardSync:
 class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
     """Data-parallel training for ``Fabric``. Takes a ``DistributedConfig``, its fields as keywords, or both."""
 
-    def __init__(self, config: DistributedConfig | Mapping[str, Any] | None = None, **settings: Any) -> None:
+    def __init__(self, config: DistributedConfig | Mapping[str, Any] | None = None, **settings: Keywords) -> None:
         ParallelStrategy.__init__(self)
         self._configure(config, settings)
         self._backward_sync_control = _NoBackwardSync()  # type: ignore[assignment]

@@ -16,9 +16,10 @@ from lightning_distrain.comm.courier import Courier
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.strategies import checkpoints
-from lightning_distrain.strategies.common import Launcher, StrategyCore
+from lightning_distrain.strategies.common import Keywords, Launcher, StrategyCore
 from lightning_distrain.strategies.internals import evaluation, forked, loaders, names
 from lightning_distrain.strategies.internals.fit import Fit
+from lightning_distrain.strategies.internals.required import check_lightning
 from lightning_distrain.strategies.internals.split import adapt_to_split, check_trainer
 from lightning_distrain.training import metrics, state
 from lightning_distrain.training.parts.splitting import pipeline_of, split
@@ -35,7 +36,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
     strategy_name = "distrain"
     is_distributed = True
 
-    def __init__(self, config: DistributedConfig | Mapping[str, Any] | None = None, **settings: Any) -> None:
+    def __init__(self, config: DistributedConfig | Mapping[str, Any] | None = None, **settings: Keywords) -> None:
         ParallelStrategy.__init__(self)
         self._configure(config, settings)
         self._trainer: Any = None
@@ -244,6 +245,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         return None if alone else super()._usable_courier()
 
     def _launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
+        check_lightning(names.package_of(trainer))
         self._trainer = trainer
         if trainer.state.fn == "fit":
             self._check_trainer(trainer)

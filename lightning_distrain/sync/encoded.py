@@ -107,7 +107,7 @@ class GatheredBucket(EncodedBucket):
         super().wait()
         table, self._length_table = self._length_table, None
         if table is not None:
-            lengths = table.tolist()
+            lengths = self._channel.on_host(table, LABEL).tolist()
             if self._compressor.fixed_size:
                 for row in lengths:
                     self._check_fixed(row[1:])

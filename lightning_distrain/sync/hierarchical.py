@@ -65,6 +65,13 @@ class TieredLink(Link):
         if not self._put_off and (not self._running or self._running[-1].done()):
             self.between.poll()
 
+    def before_start(self) -> None:
+        """A bucket is only queued here, so nothing has to go before it."""
+
+    def abort_if_stranded(self) -> None:
+        super().abort_if_stranded()
+        self.between.abort_if_stranded()
+
     def flush(self) -> None:
         self.wait()
         self.between.flush()

@@ -73,7 +73,11 @@ class Link:
     def before_start(self) -> None:
         """In lockstep, a second round starts just before the next bucket. On a GPU only the stream waits for that."""
         if self._in_lockstep:
+            self.courier.queue.drain()  # The executor's calls in the background come first on every worker.
             self.flush()
+
+    def abort_if_stranded(self) -> None:
+        self.first.abort_if_stranded()
 
     def finish_abandoned(self) -> None:
         while self.abandoned:

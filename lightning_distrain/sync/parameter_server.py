@@ -112,10 +112,11 @@ class EncodedServerBucket(CompressedBucket):
         self._transfer = channel.all_gather(table, table.new_tensor(sent), LABEL)
 
         def fetch() -> list[Any]:
-            received, out = table[:, channel.rank].tolist(), wire.byte_tensor(b"".join(messages)).to(self._device)
+            lengths = channel.on_host(table, LABEL)
+            received, out = lengths[:, channel.rank].tolist(), wire.byte_tensor(b"".join(messages)).to(self._device)
             into = out.new_empty(sum(received))
-            channel.all_to_all(into, received, out, sent, int(table.max()), LABEL).wait()
-            theirs = [part.numpy().tobytes() for part in into.cpu().split(received)]
+            channel.all_to_all(into, received, out, sent, int(lengths.max()), LABEL).wait()
+            theirs = [part.numpy().tobytes() for part in channel.on_host(into, LABEL).split(received)]
             theirs[channel.rank] = messages[channel.rank]
             return list(map(wire.loads, theirs))
 

@@ -7,7 +7,7 @@ from statistics import harmonic_mean
 from typing import Any, NamedTuple
 
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.schema import PRESETS
+from lightning_distrain.presets import PRESETS
 from lightning_distrain.telemetry.card import Totals
 from lightning_distrain.telemetry.costs import gentlest
 from lightning_distrain.telemetry.findings import Bottleneck, Recommendation

@@ -15,7 +15,6 @@ from lightning_distrain.compression.powersgd import PowerSGDCompressor
 from lightning_distrain.sync.plan import is_compressed
 from lightning_distrain.telemetry.costs import Codec
 
-DEFAULT = {"name": "quantize", "bits": 2}
 LADDER: list[dict[str, Any]] = [{"name": "bf16"}, *({"name": "quantize", "bits": bits} for bits in (8, 4, 2, 1))]
 """More bits before fewer."""
 _LARGEST_SAMPLE = {"cpu": 1 << 20}

@@ -66,7 +66,7 @@ def _worker(rank: int, step: Totals, card: Card, transfer: float) -> WorkerProfi
         times=_split(step, transfer),
         samples_per_second=step.samples / step.seconds,
         memory_bytes=int(card.memory_bytes),
-        utilisation=step.compute / step.seconds,
+        utilization=step.compute / step.seconds,
     )
 
 

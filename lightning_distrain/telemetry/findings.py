@@ -26,7 +26,7 @@ class WorkerProfile:
     times: StepTimes
     samples_per_second: float
     memory_bytes: int
-    utilisation: float
+    utilization: float
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ class WorkerMetrics:
     rank: int
     host: str
     memory_bytes: int
-    utilisation: float
+    utilization: float
     """The share of its step time in which it computes."""
     samples_per_second: float
 
@@ -41,7 +41,7 @@ class TrainingMetrics:
     residual_norm: float = 0.0
     learning_rate: float | None = None
     load_balance: float = 1.0
-    staleness: float = 0.0
+    mean_staleness: float = 0.0
     failures: int = 0
     recovery_seconds: float = 0.0
     workers: tuple[WorkerMetrics, ...] = ()
@@ -51,10 +51,10 @@ class TrainingMetrics:
         flat = {each.name: getattr(self, each.name) for each in fields(self)} | {"workers": len(self.workers)}
         if self.workers:
             flat["max_memory_bytes"] = max(worker.memory_bytes for worker in self.workers)
-            flat["min_utilisation"] = min(worker.utilisation for worker in self.workers)
+            flat["min_utilization"] = min(worker.utilization for worker in self.workers)
         for worker in self.workers if len(self.workers) <= _MOST_LOGGED_WORKERS else ():
             flat[f"worker_{worker.rank}/memory_bytes"] = worker.memory_bytes
-            flat[f"worker_{worker.rank}/utilisation"] = worker.utilisation
+            flat[f"worker_{worker.rank}/utilization"] = worker.utilization
         return {name: float(value) for name, value in flat.items() if value is not None}
 
 
@@ -92,6 +92,6 @@ def _worker(rank: int, card: Card) -> WorkerMetrics:
         rank=rank,
         host=card.host,
         memory_bytes=int(card.memory_bytes),
-        utilisation=card.totals.compute / seconds,
+        utilization=card.totals.compute / seconds,
         samples_per_second=card.totals.samples / seconds,
     )

@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, is_dataclass
 from typing import Any
 
-from lightning_distrain.config import DistributedConfig, compressor_for, leaves_compression
+from lightning_distrain.compression.registry import DEFAULT
+from lightning_distrain.config import COMPRESSION_FIELDS, DistributedConfig, compressor_for, leaves_compression
 from lightning_distrain.local_settings import LocalSteps
-from lightning_distrain.telemetry.codecs import DEFAULT
 from lightning_distrain.telemetry.costs import Codec, Setting
 
-COMPRESSION = ("gradient_compression", "compressor", "compression_threshold")
-FREQUENCY = ("sync_frequency", "local_steps")
+FREQUENCY_FIELDS = ("sync_frequency", "local_steps")
 
 
 def setting_of(config: DistributedConfig, codec: Codec) -> Setting:
@@ -22,7 +21,7 @@ def setting_of(config: DistributedConfig, codec: Codec) -> Setting:
 
 def compression_of(codec: Codec) -> dict[str, Any]:
     compressor = None if codec.compressor == DEFAULT else codec.compressor
-    return dict(zip(COMPRESSION, (codec.compressor is not None, compressor, None), strict=True))
+    return dict(zip(COMPRESSION_FIELDS, (codec.compressor is not None, compressor, None), strict=True))
 
 
 def frequency_of(setting: Setting, config: DistributedConfig) -> dict[str, Any]:
@@ -31,7 +30,7 @@ def frequency_of(setting: Setting, config: DistributedConfig) -> dict[str, Any]:
     local = asdict(config.local_steps) | {"overlap": setting.overlap, "fragments": setting.fragments}
     usual = asdict(LocalSteps())
     local = {key: value for key, value in local.items() if has_local_steps and value != usual[key]}
-    return dict(zip(FREQUENCY, (setting.period, local), strict=True))
+    return dict(zip(FREQUENCY_FIELDS, (setting.period, local), strict=True))
 
 
 def settings_for(setting: Setting, config: DistributedConfig) -> dict[str, Any]:

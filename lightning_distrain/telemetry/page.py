@@ -102,13 +102,15 @@ def _sections(report: "ProfilingReport") -> Iterable[_Markup]:
         [
             f"{each.rank} on {each.host}",
             *(f"{1000 * seconds:,.1f} ms" for seconds in astuple(each.times)),
-            *(f"{each.utilisation:.0%}", f"{each.memory_bytes / 1e6:,.0f} MB"),
+            *(f"{each.utilization:.0%}", f"{each.memory_bytes / 1e6:,.0f} MB"),
         ]
         for each in workers
     ]
-    yield _table(["Worker", *_PARTS, "utilisation", "memory"], rows)
+    yield _table(["Worker", *_PARTS, "utilization", "memory"], rows)
     yield from (_tag("h2", "Over time"), legend, _bars([(point.step, point.times) for point in report.trend], "step"))
 
+    if report._forecast is None:
+        return
     yield _tag("h2", "Projection")
     yield _tag("p", "Computed from this profile, not measured: the efficiency with these settings, and with auto_tune.")
     rows = [

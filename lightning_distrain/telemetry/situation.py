@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from lightning_distrain.compression.registry import DEFAULT
 from lightning_distrain.config import DistributedConfig, compressor_for
 from lightning_distrain.telemetry.card import Totals
-from lightning_distrain.telemetry.codecs import DEFAULT, Codecs
+from lightning_distrain.telemetry.codecs import Codecs
 from lightning_distrain.telemetry.costs import Setting, Workload, ladder
 from lightning_distrain.telemetry.overrides import setting_of
 

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from lightning_distrain.comm import wire
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.compression import working_dtype
-from lightning_distrain.config import DistributedConfig, compressor_for
+from lightning_distrain.config import COMPRESSION_FIELDS, DistributedConfig, compressor_for
 from lightning_distrain.errors import ConfigurationError, ReplicaError
 from lightning_distrain.log import log
 from lightning_distrain.training.parts.cuts import STAGE_CUT
@@ -24,11 +24,10 @@ _CHUNK_BYTES = 64 << 20
 _ROUNDING_DRIFT = 1e-3
 _ODD = 0x2545F4914F6CDD1D
 _MAY_DIFFER = ("num_workers", "device_ids", "batch_size_per_worker", "timeouts", "telemetry")
-_COMPRESSION = ("gradient_compression", "compression_threshold", "compressor")
 
 
 def shared_settings(config: DistributedConfig) -> list[str]:
-    names = [setting.name for setting in fields(config) if setting.name not in _MAY_DIFFER + _COMPRESSION]
+    names = [setting.name for setting in fields(config) if setting.name not in _MAY_DIFFER + COMPRESSION_FIELDS]
     return [f"{name}={getattr(config, name)}" for name in names] + [f"compressor={compressor_for(config)!r}"]
 
 
@@ -58,7 +57,15 @@ def check_same_model(courier: Courier, module: nn.Module, may_be_meta: bool = Fa
 
 def broadcast_module(courier: Courier, module: nn.Module) -> None:
     tensors = [tensor for tensor in itertools.chain(module.parameters(), module.buffers()) if not tensor.is_sparse]
-    broadcast_tensors(courier, "the broadcast of the model", tensors, source=0)
+    make_equal(courier, tensors)
+
+
+def make_equal(courier: Courier, tensors: Sequence[Tensor], label: str = "the broadcast of the model") -> None:
+    """To worker 0's. Only those that differ travel: a pretrained or seeded model is the same everywhere already."""
+    if courier.world_size == 1 or courier.job.replays:
+        return
+    by_position = {str(position): tensor for position, tensor in enumerate(tensors)}
+    broadcast_tensors(courier, label, [by_position[each] for each in _differing(courier, label, by_position)], source=0)
 
 
 def broadcast_tensors(courier: Courier, label: str, tensors: Sequence[Tensor], source: int) -> None:
@@ -158,7 +165,10 @@ def _chunks(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
 
 
 def _checksum(tensor: Tensor) -> Tensor:
-    """Each word has a multiplier of its own. In a plain sum, rounding differences of opposite sign cancel."""
+    """Each word has a multiplier of its own. In a plain sum, rounding differences of opposite sign cancel.
+
+    Checkpoints store the result, so another sum needs another format version.
+    """
     data = wire.as_bytes(tensor)
     total, multipliers = data.new_zeros((), dtype=torch.int64), _multipliers(data.device)
     words = data.view({1: torch.int8, 2: torch.int16}.get(tensor.itemsize, torch.int32)) if len(data) else data

@@ -16,6 +16,7 @@ from lightning_distrain.patching import replace_method
 from lightning_distrain.sync.asynchronous.gate import Staleness
 from lightning_distrain.training import state, worker_state
 from lightning_distrain.training.observed import Observed
+from lightning_distrain.training.optimizer_methods import move_state_to_parameters
 from lightning_distrain.training.parts.splitting import pipeline_of
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.split.replica import replica_for
@@ -100,6 +101,11 @@ class DistributedDataParallel(ReplicatedModule, Observed):
         self._loaders: list[WorkerLoader] = []
 
     @property
+    def is_stand_in_batch(self) -> bool:
+        """Whether this worker has run out of data and is repeating a batch, with weight 0, to stay in step."""
+        return self._live.weights.is_stand_in
+
+    @property
     def did_update(self) -> bool:
         """Whether the last ``optimizer.step()`` changed the weights. Step a scheduler only if it did."""
         return self._live.did_update
@@ -128,6 +134,7 @@ class DistributedDataParallel(ReplicatedModule, Observed):
         if scaler is not None and replica.scaler not in (None, scaler):
             raise ConfigurationError("All optimizers of one module must share one GradScaler.")
         replica.add_optimizer(optimizer)
+        move_state_to_parameters(optimizer)
         if scaler is not None and replica.scaler is None:
             replica.scaler = scaler
             _route_through(scaler, replica)
@@ -180,9 +187,9 @@ class DistributedDataParallel(ReplicatedModule, Observed):
 
         return replica.courier.job.persist(collect)
 
-    def load_training_state(self, saved: dict[str, Any]) -> None:
+    def load_training_state(self, state_dict: dict[str, Any]) -> None:
         """On every worker, after the same optimizers and loaders have been set up in the same order."""
-        replica = self._live
+        replica, saved = self._live, state_dict
         state.check_format(saved)
         parts: dict[str, list[Any]] = {"optimizers": list(replica.updates), "loaders": self._loaders}
         for kind, owners in parts.items():

@@ -229,7 +229,7 @@ class Epoch:
 
     def _are_alike(self, states: list[dict[str, Any]]) -> bool:
         """Whether the data was shared out as it is now."""
-        sharers = states[0].get("batch_sharers", 1)
+        sharers = states[0]["batch_sharers"]
         return (len(states), sharers) == (self._courier.world_size, self._courier.layout.batch_sharers)
 
     def _join(self, place: dict[str, Any]) -> None:

@@ -104,7 +104,7 @@ class Observer:
             grad_norm_after=after,
             residual_norm=float(total_norm((each, 1.0) for sync in syncs for each in sync.feedback.residuals.values())),
             learning_rate=next((update.applied_rate for update in replica.updates.values()), None),
-            staleness=0.0 if replica.staleness is None else replica.staleness.mean,
+            mean_staleness=0.0 if replica.staleness is None else replica.staleness.mean,
             failures=job.failures,
             recovery_seconds=job.recovery_seconds,
         )

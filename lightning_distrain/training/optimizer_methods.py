@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_distrain.errors import ConfigurationError
@@ -20,6 +21,15 @@ def check_not_taken(optimizer: Optimizer) -> None:
         raise ConfigurationError(
             "This optimizer has been set up already. If it spans several modules, wrap them in one."
         )
+
+
+def move_state_to_parameters(optimizer: Optimizer) -> None:
+    """Its module may have moved since it was made. Loading puts each tensor where this optimizer wants it."""
+    entries = (
+        (each, *entry) for each, own in optimizer.state.items() if isinstance(own, dict) for entry in own.items()
+    )
+    if any(key != "step" and isinstance(value, Tensor) and value.device != each.device for each, key, value in entries):
+        type(optimizer).load_state_dict(optimizer, type(optimizer).state_dict(optimizer))
 
 
 def take_over(optimizer: Optimizer, update: Update, states: OptimizerStates, run_step: Callable[..., Any]) -> ExitStack:

@@ -1,6 +1,7 @@
 """Runs a backward pass through the lanes: buckets leave as gradients arrive, and one header settles the rest."""
 
 import json
+import threading
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -32,6 +33,8 @@ class Reducer:
         self._pass: Pass | None = None
         self._arrived: list[Tensor] = []
         self._awaited = 1
+        self._arrival = threading.RLock()
+        """Autograd has a thread for each device."""
         self._warned_of_rates = False
         self.on_shared: Callable[[Courier], None] = lambda _: None
         """Told that the work so far has reached all of that courier's workers."""
@@ -71,10 +74,11 @@ class Reducer:
         if self.is_alone:
             self._link.stopwatch.poll()
         elif self._pass is not None:
-            self._arrived.append(parameter)
-            if len(self._arrived) >= self._awaited:
-                self._offer_arrived()
-                self._start_ready()
+            with self._arrival:
+                self._arrived.append(parameter)
+                if len(self._arrived) >= self._awaited:
+                    self._offer_arrived()
+                    self._start_ready()
 
     @torch.no_grad()
     def finish(self, demanded: Collection[Lane] = ()) -> bool:

@@ -14,7 +14,7 @@ from lightning_distrain.training.parts.folder import fetched
 
 
 def signature(courier: Courier, cuts: dict[str, Cut]) -> list[Any]:
-    """Equal for two jobs whose workers hold the same parts."""
+    """Equal for two jobs whose workers hold the same parts. Checkpoints store it."""
     ways = [(name, cut.shape, cut.dim, cut.holders) for name, cut in cuts.items()]
     return [courier.layout.kind, courier.layout.group_size, zlib.crc32(repr(ways).encode())]
 

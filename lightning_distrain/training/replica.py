@@ -199,7 +199,7 @@ class Replica:
     def refresh(self) -> None:
         """Takes note of new optimizers, parameter groups and loaded state."""
         if newcomers := self._registry.refresh():
-            consistency.broadcast_tensors(self.peers, "the broadcast of new parameters", newcomers, source=0)
+            consistency.make_equal(self.peers, newcomers, "the broadcast of new parameters")
         self.states.restore_loaded()
 
     def show_agreed_weights(self) -> None:
@@ -292,6 +292,7 @@ class Replica:
         """Leaves the modules and optimizers as they were. The state can still be saved."""
         if not self._closed:
             self._closed = True
+            self._link.abort_if_stranded()
             self.observer.close()
             self._hooks.remove()
             for patches in self._patches.values():
@@ -358,7 +359,8 @@ class Replica:
         def exchanged(lane: Lane) -> bool:
             return lane not in blocked and (any_due if lane.optimizer is None else lane.is_due)
 
-        self.reducer.begin(Pass(weight, self._loss_scale(), gain), lanes, exchanged)
+        scale = 1.0 if self.scaler is None else float(self.scaler.scale(torch.ones((), device=self.courier.device)))
+        self.reducer.begin(Pass(weight, scale, gain), lanes, exchanged)
 
     def _finish(self, demanded: Collection[Lane] = ()) -> bool:
         self.activity += 1
@@ -389,8 +391,3 @@ class Replica:
         else:
             self.reducer.abandon()
             self.observer.note_work()
-
-    def _loss_scale(self) -> float:
-        if self.scaler is None:
-            return 1.0
-        return float(self.scaler.scale(torch.ones((), device=self.courier.device)))

@@ -10,9 +10,12 @@ from lightning_distrain.sync.all_reduce import AllReduce
 from lightning_distrain.training.lane import Lane
 
 
+def on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+
+
 def own_residuals(sync: AllReduce) -> dict[str, Any]:
-    residuals = {name: tensor.to("cpu", copy=True) for name, tensor in sync.feedback.residuals.items()}
-    return {"residuals": residuals, "residual_share": sync.link.residual_share}
+    return {"residuals": on_cpu(sync.feedback.residuals), "residual_share": sync.link.residual_share}
 
 
 def restore_residuals(

@@ -14,7 +14,7 @@ from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CheckpointError
 from lightning_distrain.log import log
 from lightning_distrain.training.accumulation import add
-from lightning_distrain.training.residuals import own_residuals, restore_residuals
+from lightning_distrain.training.residuals import on_cpu, own_residuals, restore_residuals
 from lightning_distrain.training.update import Update
 
 KEY = "distrain"
@@ -41,7 +41,7 @@ def replicated_state(update: Update) -> dict[str, Any]:
         "tuned": update.tuned,
         "order": list(sync.order),
         "total_weight": sync.unit,
-        "warm_starts": _copy(sync.feedback.warm_starts),
+        "warm_starts": on_cpu(sync.feedback.warm_starts),
     }
 
 
@@ -49,7 +49,7 @@ def whole_state(update: Update, courier: Courier) -> dict[str, Any]:
     """Every worker must call it. Only worker 0's result has ``workers``."""
     lane = update.lane
     own = own_residuals(lane.sync) | {
-        "held": _copy(lane.local.held),
+        "held": on_cpu(lane.local.held),
         "held_weight": lane.local.held_weight,
         "micro_batch": lane.micro_batch,
         "rounding": [list(lane.sync.order), lane.sync.unit],
@@ -92,7 +92,3 @@ def _own_window(workers: list[dict[str, Any]], rank: int, world_size: int) -> di
         "held_weight": sum(worker["held_weight"] for worker in holders),
         "micro_batch": workers[0]["micro_batch"] if workers else 0,
     }
-
-
-def _copy(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}

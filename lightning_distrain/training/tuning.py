@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from lightning_distrain.config import compressor_for, leaves_compression, leaves_frequency
+from lightning_distrain.config import COMPRESSION_FIELDS, compressor_for, leaves_compression, leaves_frequency
 from lightning_distrain.log import log
 from lightning_distrain.telemetry import overrides, tuner
 from lightning_distrain.telemetry.card import Totals
@@ -48,7 +48,7 @@ class Tuning:
         if choice is None:
             return
         config = self._replica.config
-        unset = overrides.COMPRESSION * leaves_compression(config) + overrides.FREQUENCY * leaves_frequency(config)
+        unset = COMPRESSION_FIELDS * leaves_compression(config) + overrides.FREQUENCY_FIELDS * leaves_frequency(config)
         self._put_in_force({name: value for name, value in choice.items() if name in unset}, is_loaded=True)
 
     def _meet(self) -> None:

@@ -45,7 +45,9 @@ class _Visit(NamedTuple):
 def read_note(desk: dist.Store) -> Note | None:
     if not desk.check([_NOTE]):
         return None
-    view, *rest = json.loads(desk.get(_NOTE))
+    protocol, view, *rest = json.loads(desk.get(_NOTE))
+    if protocol != rendezvous.PROTOCOL:
+        raise ConfigurationError(rendezvous.OTHER_RELEASE)
     return Note(View.from_json(view), *rest)
 
 
@@ -127,7 +129,9 @@ class Herald:
             if (note is not posted or has_vacancy) and address in self._addresses(note):
                 with suppress(dist.DistError):
                     if visit := _visit(address, self._port):
-                        visit.store.set(_NOTE, json.dumps([note.view.to_json(), *note[1:-1], address]))
+                        visit.store.set(
+                            _NOTE, json.dumps([rendezvous.PROTOCOL, note.view.to_json(), *note[1:-1], address])
+                        )
                 posted = note
             if is_last:
                 return
@@ -150,7 +154,7 @@ def _register(first: _Visit, placement: Placement, me: Member, replaces: bool) -
         return
     if placement.node_rank:
         store.set("first_address", first.address)
-    store.compare_set("shape", "", json.dumps([placement.world_size, placement.num_hosts]))
+    rendezvous.post_shape(store, placement)
     if problem := rendezvous.objection(store, placement, may_repeat=replaces):
         store.set("objection", problem)
     else:

@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 _NEVER_SENT = 1 << 20
 _ERROR_LEVEL = 2
 _MOST_RETIRED = 48
+_ABORT_SECONDS = 10
 _retired: list[dist.ProcessGroup] = []
 _reapers: list[threading.Thread] = []
 
@@ -49,8 +50,21 @@ def cut_off(groups: Sequence[dist.ProcessGroup], memories: Mapping[Any, Any]) ->
     for memory in list(memories.values()):
         if not isinstance(memory, str):
             memory.hang_up()
+    # One abort may wait for a kernel that only another one ends, so they run side by side.
+    on_gpus = [group for group in list(groups) if _uses_gpus(group)]
+    aborts = [threading.Thread(target=close_connections, args=(group,), daemon=True) for group in on_gpus]
+    for abort in aborts:
+        abort.start()
     for group in list(groups):
-        close_connections(group)
+        if group not in on_gpus:
+            close_connections(group)
+    deadline = time.monotonic() + _ABORT_SECONDS
+    for abort in aborts:
+        abort.join(max(0, deadline - time.monotonic()))
+
+
+def _uses_gpus(group: dist.ProcessGroup) -> bool:
+    return not all(isinstance(group._get_backend(device), dist.ProcessGroupGloo) for device in group._device_types)
 
 
 def close_connections(group: dist.ProcessGroup) -> None:
@@ -63,6 +77,14 @@ def close_connections(group: dist.ProcessGroup) -> None:
             for peer in set(range(group.size())) - {group.rank()}:
                 with suppress(RuntimeError):
                     group.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+
+
+def tame_watchdog() -> dict[str, str]:
+    """Variables, without which NCCL's watchdog ends the survivors or holds them for a minute."""
+    handling = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    users = os.environ.keys() - ({handling} if dist.is_torchelastic_launched() else set())  # torchrun sets it itself.
+    names = (handling, "TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC")
+    return {name: "0" for name in names if name not in users}
 
 
 def quieten() -> None:

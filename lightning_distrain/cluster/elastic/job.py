@@ -109,8 +109,7 @@ class ElasticJob(Job):
         launcher.share_cores(self.founding.local_size)
         launcher.end_forks_with_this_process()
         groups.quieten()
-        # NCCL's watchdog would end the survivors.
-        self._export({name: "0" for name in ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] if name not in os.environ})
+        self._export(groups.tame_watchdog())
         me, store, self._note = self._arrive()
         if me.id not in self._note.view.ids and not self._may_join:
             raise ConfigurationError("A split replica cannot join a running job. Resume the job from a checkpoint.")

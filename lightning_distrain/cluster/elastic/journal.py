@@ -21,7 +21,10 @@ class PassEnd(NamedTuple):
 
 
 class Journal:
-    """Lines of JSON, in this worker's store for others to fetch."""
+    """Lines of JSON, in this worker's store for others to fetch.
+
+    Checkpoints store it, filed by the messages' labels. So those of the public collectives are part of their format.
+    """
 
     def __init__(self, store: dist.Store) -> None:
         self.steps = 0

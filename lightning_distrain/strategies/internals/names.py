@@ -7,36 +7,43 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-import lightning
-from lightning.fabric.utilities.distributed import DistributedSamplerWrapper, _all_gather_ddp_if_available, _sync_ddp
-from lightning.fabric.utilities.optimizer import _optimizers_to_device
+import torch
+from lightning.fabric.utilities import distributed
+from lightning.fabric.utilities import optimizer as optimizer_utilities
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_distrain.cluster.fixed_job import Job
-from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.patching import replace_method
 from lightning_distrain.training.loader import altered, batch_size_of_loader, with_sampler
 
-sync_on_group = _sync_ddp
-gather_on_group = _all_gather_ddp_if_available
-optimizers_to_device = _optimizers_to_device
+
+# Looked up when called, so that the package imports and ``check_lightning`` can say what is missing.
+def sync_on_group(*args: Any, **kwargs: Any) -> Any:
+    return distributed._sync_ddp(*args, **kwargs)
+
+
+def gather_on_group(*args: Any, **kwargs: Any) -> Any:
+    return distributed._all_gather_ddp_if_available(*args, **kwargs)
+
+
+def optimizers_to_device(optimizers: list[Optimizer], device: torch.device) -> None:
+    optimizer_utilities._optimizers_to_device(optimizers, device)
 
 
 def patch(undo: ExitStack, owner: object, name: str, replacement: Callable[..., Any]) -> None:
     """Until ``undo`` closes, ``owner.name(...)`` calls ``replacement(original, ...)``."""
-    if not hasattr(owner, name):
-        raise ConfigurationError(
-            f"Lightning {lightning.__version__} has no {type(owner).__name__}.{name}, which lightning_distrain needs. "
-            "Install a Lightning from the range that lightning_distrain declares."
-        )
     undo.callback(replace_method(owner, name, replacement))
 
 
-def module_beside(instance: object, name: str) -> ModuleType:
-    """``lightning.pytorch.<name>`` or ``pytorch_lightning.<name>``: the one that ``instance`` comes from."""
+def package_of(instance: object) -> str:
     standalone = any(base.__module__.startswith("pytorch_lightning.") for base in type(instance).__mro__)
-    return import_module(f"{'pytorch_lightning' if standalone else 'lightning.pytorch'}.{name}")
+    return "pytorch_lightning" if standalone else "lightning.pytorch"
+
+
+def module_beside(instance: object, name: str) -> ModuleType:
+    return import_module(f"{package_of(instance)}.{name}")
 
 
 def make_optimizers(module: Any) -> Any:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning_distrain.strategies.internals.names import module_beside, patch
-from lightning_distrain.training.recovery import clone, files
+from lightning_distrain.training.recovery import clone
 from lightning_distrain.training.recovery.keeper import ADMIT, Keeper
+from lightning_distrain.training.recovery.newest import newest_checkpoint
 from lightning_distrain.training.replica import START, Replica
 
 _NOT_HANDED_OVER = ("hyper_parameters", "datamodule_hyper_parameters", "hparams_type")
@@ -72,7 +73,7 @@ class Rejoin:
             path = None
         elif folder := self._job.take_resume_folder():
             given = [Path(path)] if path and "://" not in str(path) else []
-            path = files.newest_checkpoint(self._replica.courier, folder, "optimizer_states", given) or path
+            path = newest_checkpoint(self._replica.courier, folder, "optimizer_states", given) or path
         original(path, *args)
 
     def _restore_or_join(self, original: Callable[[], None]) -> None:

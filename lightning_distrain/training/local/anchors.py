@@ -47,7 +47,7 @@ class Anchors(dict[str, Tensor]):
 
 def are_finite(tensors: Iterable[Tensor]) -> bool:
     sums = [tensor.sum().abs() for tensor in tensors]
-    return not sums or bool(torch.stack(sums).isfinite().all())
+    return not sums or bool(torch.stack([each.to(sums[0].device) for each in sums]).isfinite().all())
 
 
 # Not in the hook itself, which is copied and pickled with the module.

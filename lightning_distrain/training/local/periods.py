@@ -21,11 +21,12 @@ from lightning_distrain.training.local.anchors import Anchors
 from lightning_distrain.training.local.route import Route
 from lightning_distrain.training.local.voyage import Voyage
 from lightning_distrain.training.reducer import Reducer
+from lightning_distrain.training.residuals import on_cpu
 
 
 @dataclass
 class _Flight:
-    """One fragment, from when it leaves until it is merged."""
+    """One fragment, from when it leaves until it is merged. Checkpoints store the fields by these names."""
 
     due: int
     ends_period: bool
@@ -97,13 +98,13 @@ class Periods(Route):
         flight = self._flight
         return {
             "steps": self.steps,
-            "anchors": _on_cpu({name: self._anchors[name] for name in self.parameters}),
-            "velocities": _on_cpu(self._velocities),
-            "flight": flight and vars(flight) | {"sent": {}, "means": _on_cpu(flight.means)},
+            "anchors": on_cpu({name: self._anchors[name] for name in self.parameters}),
+            "velocities": on_cpu(self._velocities),
+            "flight": flight and vars(flight) | {"sent": {}, "means": on_cpu(flight.means)},
         }
 
     def own_state(self) -> dict[str, Any]:
-        sent = _on_cpu(self._flight.sent) if self._flight else {}
+        sent = on_cpu(self._flight.sent) if self._flight else {}
         return {"weights": list(self._weights), "sent": sent, "wants_fresh_start": self._wants_fresh_start}
 
     def restore(self, outer: dict[str, Any], own: dict[str, Any] | None) -> None:
@@ -183,7 +184,3 @@ def _cut(parameters: Mapping[str, Tensor], count: int) -> list[list[str]]:
         fragments[smallest].append(name)
         sizes[smallest] += parameters[name].numel()
     return fragments
-
-
-def _on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}

@@ -8,7 +8,7 @@ from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CheckpointError
 from lightning_distrain.training.lane import Lane
 from lightning_distrain.training.local.phase import LocalPhase
-from lightning_distrain.training.residuals import own_residuals, restore_residuals
+from lightning_distrain.training.residuals import on_cpu, own_residuals, restore_residuals
 from lightning_distrain.training.update import Update
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def save(replica: "Replica", phase: LocalPhase, update: Update) -> dict[str, Any
     return outer | {
         "layout": _layout(phase, config),
         "checksums": {name: checksum for name, checksum in agreed.sums.items() if name in names},
-        "warm_starts": {name: tensor.to("cpu", copy=True) for name, tensor in route.sync.feedback.warm_starts.items()},
+        "warm_starts": on_cpu(route.sync.feedback.warm_starts),
         "workers": workers or [],
     }
 

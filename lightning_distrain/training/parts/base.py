@@ -66,7 +66,7 @@ class Parts(ABC):
         consistency.check_same_model(courier, module, may_be_meta=True)
         state = itertools.chain(module.parameters(), module.buffers())
         whole = [each for each in state if not (each.is_meta or each.is_sparse or isinstance(each, DTensor))]
-        consistency.broadcast_tensors(self.mesh.group, "the broadcast of the model", whole, source=0)
+        consistency.make_equal(self.mesh.group, whole)
 
         earlier = dict(module.named_parameters())
         self._split()

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from lightning_distrain.comm import wire
 from lightning_distrain.errors import CheckpointError
+from lightning_distrain.training import files
 from lightning_distrain.training.parts.joining import mapped
-from lightning_distrain.training.recovery import files
 
 INDEX = "distrain.pt"
 FORMAT_VERSION = 1
@@ -82,8 +82,7 @@ def read_folder(folder: Path, lazy: Collection[str] = (), weights_only: bool | N
     """Under the keys in ``lazy``, tensors are left ``Stored``."""
     if not (folder / INDEX).is_file():
         raise CheckpointError(f"{folder} is a folder, but no distributed checkpoint of lightning_distrain: no {INDEX}.")
-    load: Callable[[Path], Any] = files.load_plain
-    index = torch.load(folder / INDEX, "cpu", weights_only=False) if weights_only is False else load(folder / INDEX)
+    index = files.load(folder / INDEX, weights_only)
     if index.get("format_version") != FORMAT_VERSION:
         raise CheckpointError(
             f"{folder} has format version {index.get('format_version')!r}, and this release reads {FORMAT_VERSION}."
@@ -100,8 +99,10 @@ def read_folder(folder: Path, lazy: Collection[str] = (), weights_only: bool | N
     return state
 
 
-def export_checkpoint(folder: str | os.PathLike[str], file: str | os.PathLike[str]) -> None:
+def export_checkpoint(
+    folder: str | os.PathLike[str], file: str | os.PathLike[str], *, weights_only: bool = True
+) -> None:
     """Writes a distributed checkpoint as one ordinary file. It needs no workers, but memory for the whole state."""
     if (target := Path(file).expanduser()).is_dir():
         raise CheckpointError(f"{target} is a folder. Name the file to write.")
-    files.replace_file(read_folder(Path(folder).expanduser()), target, None)
+    files.replace_file(read_folder(Path(folder).expanduser(), (), weights_only), target, None)

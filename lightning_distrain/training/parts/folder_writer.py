@@ -17,10 +17,10 @@ from torch.distributed.tensor import DTensor
 from lightning_distrain.comm import wire
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import CheckpointError
+from lightning_distrain.training import files
 from lightning_distrain.training.parts import joining
 from lightning_distrain.training.parts.cuts import cut_of, local_of
 from lightning_distrain.training.parts.folder import FORMAT_VERSION, INDEX, REFERENCE, check_whole
-from lightning_distrain.training.recovery import files
 
 
 def write_folder(state: dict[str, Any], path: Path, courier: Courier) -> None:

@@ -48,6 +48,8 @@ class PipelineParts(Parts):
         return loss
 
     def _split(self) -> None:
+        if self.courier.device.type != "cpu" and self.courier.backend == "gloo":
+            raise refusal("gloo cannot send GPU tensors between a pipeline's stages. Use backend='gpu' or 'mixed'.")
         self._loss = _find_loss(self.settings.loss)
         self._points: dict[str, nn.Module] = {}
         for pattern in self.settings.split_points or ():

@@ -11,7 +11,8 @@ from lightning_distrain.cluster.elastic.job import ElasticJob
 from lightning_distrain.cluster.launcher import STOPPED_STATUS
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import CheckpointError, CommunicationError
-from lightning_distrain.training.recovery import clone, files
+from lightning_distrain.training import files
+from lightning_distrain.training.recovery import clone
 from lightning_distrain.training.recovery.libraries import adapt_libraries
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ class Keeper:
         data = self.job.persist(lambda: self._hand_over(None))
         self.job.set_replaying(True)
         try:
-            state = files.load_plain(io.BytesIO(data or b""))
+            state = files.load(io.BytesIO(data or b""))
         except pickle.UnpicklingError:
             unsafe = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data or b"")))
             raise CheckpointError(

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 from lightning_distrain.cluster.launcher import STOPPED_STATUS, exit_now
 from lightning_distrain.errors import CheckpointError
 from lightning_distrain.log import log
-from lightning_distrain.training import state, worker_state
-from lightning_distrain.training.recovery import clone, files
+from lightning_distrain.training import files, state, worker_state
+from lightning_distrain.training.recovery import clone
 from lightning_distrain.training.recovery.keeper import ADMIT, Keeper
 from lightning_distrain.training.recovery.libraries import schedulers_of
+from lightning_distrain.training.recovery.newest import newest_checkpoint
 from lightning_distrain.training.recovery.replay import Replay
 
 if TYPE_CHECKING:
@@ -89,10 +90,8 @@ class LoopKeeper:
         self._has_begun, job = True, self._job
         if threading.current_thread() is threading.main_thread() and not signal.getsignal(signal.SIGTERM):
             signal.signal(signal.SIGTERM, self._note_signal)
-        if (folder := job.take_resume_folder()) and (
-            path := files.newest_checkpoint(self._replica.courier, folder, _KEY)
-        ):
-            saved = files.load_plain(path)
+        if (folder := job.take_resume_folder()) and (path := newest_checkpoint(self._replica.courier, folder, _KEY)):
+            saved = files.load(path)
             state.check_format(saved[_KEY])
             if saved[_KEY]["steps"] > self._journal.steps:
                 if self._replica.courier.rank == 0:

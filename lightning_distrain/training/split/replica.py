@@ -33,7 +33,7 @@ def share_parts(courier: Courier, parts: Parts) -> None:
     assert courier.mesh is not None
     parts.rest()
     tensors = [*map(piece_of, parts.named.values()), *(each for each in parts.module.buffers() if not each.is_sparse)]
-    consistency.broadcast_tensors(courier.mesh.peers, "the broadcast of the model", tensors, source=0)
+    consistency.make_equal(courier.mesh.peers, tensors)
 
 
 class _PieceRegistry(ParameterRegistry):

@@ -1,0 +1,69 @@
+"""Writes a checkpoint whole or not at all, and reads one without running its code."""
+
+import os
+import uuid
+import zlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+
+from lightning_distrain.comm.courier import Courier
+from lightning_distrain.errors import CheckpointError
+
+
+def write_on_first(path: object, write: Callable[[], None], courier: Courier | None, is_first: bool) -> None:
+    """Every worker learns how it went."""
+    error = None
+    if is_first and (courier is None or courier.job.may_write):
+        try:
+            write()
+        except Exception as caught:
+            error = caught
+    problem = None if error is None else f"{type(error).__name__}: {error}"
+    if courier is not None:
+        problem = courier.share("the writing of a checkpoint", problem)[0]
+    if problem is not None:
+        raise CheckpointError(f"Could not write the checkpoint {path}: {problem}", on_all_workers=True) from error
+
+
+def new_draft(path: Path) -> Path:
+    return path.with_name(_draft_name(path, uuid.uuid4().hex))
+
+
+def drafts_of(path: Path) -> Iterable[Path]:
+    return path.parent.glob(_draft_name(path, "*"))
+
+
+def _draft_name(path: Path, token: str) -> str:
+    return f".{zlib.crc32(os.fsencode(path.name)):08x}-{token}.part"
+
+
+def replace_file(checkpoint: dict[str, Any], path: Path, courier: Courier | None) -> None:
+    """Lightning's own writer goes through the temporary folder, and a move between file systems is not atomic."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for abandoned in drafts_of(path):
+        abandoned.unlink(missing_ok=True)
+    draft = new_draft(path)
+    try:
+        with open(draft, "wb") as file:
+            torch.save(checkpoint, file)
+            file.flush()
+            os.fsync(file.fileno())
+        if courier is None or courier.job.may_write:
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(source: Path | BinaryIO, weights_only: bool | None = True, mmap: bool = False) -> dict[str, Any]:
+    """Runs no code, unless ``weights_only`` is False."""
+    # A schedule that is computed with NumPy leaves its scalars in the optimizer.
+    kinds = [type(np.dtype(kind)) for kind in (np.float64, np.float32, np.int64, np.int32, np.bool_)]
+    with torch.serialization.safe_globals([np.float64().__reduce__()[0], np.dtype, *kinds]):  # type: ignore[list-item]
+        state: dict[str, Any] = torch.load(
+            source, map_location="cpu", weights_only=weights_only is not False, mmap=mmap
+        )
+    return state
