@@ -20,6 +20,7 @@ from functools import cache
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 
 from lightning_distrain.cluster import job, launcher
@@ -113,6 +114,11 @@ def _work(function, args, kwargs, variables, transport, strategy, folder, index)
     launcher.exit_now(0)
 
 
+def skip_if_torch_is_too_old(output):
+    if torch.__version__ < "2.13" and "Sharding needs torch 2.13" in output:
+        pytest.skip("sharding needs torch 2.13")
+
+
 def outcomes(size, function, *args, variables=None, transport=None, strategy=None, **kwargs):
     """Each worker's return value, or ``Raised``, or None if it died."""
     transport = transport or _usual("TEST_TRANSPORT", TRANSPORTS, shift=0)
@@ -137,6 +143,7 @@ def outcomes(size, function, *args, variables=None, transport=None, strategy=Non
                 worker.join()
         files = [Path(folder) / f"result{index}" for index in range(len(workers))]
         results = [torch.load(file, weights_only=False) if file.exists() else None for file in files]
+    skip_if_torch_is_too_old(" ".join(result.message for result in results if isinstance(result, Raised)))
     assert not hanging, f"workers {hanging} hang; the others gave {results}"
     return results
 
@@ -266,5 +273,6 @@ class Program:
 def run_program(*command, cwd, variables=None, succeeds=True, seconds=DEADLINE, warm=None):
     with Program(*command, cwd=cwd, variables=variables, warm=warm) as program:
         status = program.finish(seconds)
+        skip_if_torch_is_too_old(program.output)
         assert (status == 0) == succeeds, f"exit status {status}:\n{program.output}"
         return program.output

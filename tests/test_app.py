@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import toy
-from harness import ROOT, free_port, outcomes, run_program, run_workers
+from harness import ROOT, free_port, outcomes, run_program, run_workers, skip_if_torch_is_too_old
 from mortal import Fate
 
 from lightning_distrain.app import train
@@ -80,6 +80,7 @@ def test_the_text_job_gives_one_result_in_every_layout():
         status, output = run_workers(
             2, in_process, f"distributed.parallelism={name}", *own, "trainer.max_steps=9", *SMALL
         )[0]
+        skip_if_torch_is_too_old(output)
         assert status == 0, output
         losses.add(float(figure(output, "val_loss")))
     assert max(losses) - min(losses) < 2e-4

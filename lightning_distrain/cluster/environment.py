@@ -20,7 +20,7 @@ class DistrainEnvironment(ClusterEnvironment):
         self._detected = detected
         self._placement: Placement | None = None
 
-    def resolve(self, request: Request) -> Placement:
+    def _resolve(self, request: Request) -> Placement:
         """Settles this worker's place. Raises if the launcher contradicts ``request``."""
         detected = self._detected
         if detected is None or type(detected).__name__ in _READ_DIRECTLY or not detected.creates_processes_externally:
@@ -43,43 +43,43 @@ class DistrainEnvironment(ClusterEnvironment):
         return self._placement
 
     @property
-    def placement(self) -> Placement:
+    def _current(self) -> Placement:
         running = job.current_job()
-        placement = self._placement or self.resolve(Request())
+        placement = self._placement or self._resolve(Request())
         return running.placement if running and running.founding.world_size == placement.world_size else placement
 
     @property
     def creates_processes_externally(self) -> bool:
-        return self.placement.started_by is not None
+        return self._current.started_by is not None
 
     @property
     def main_address(self) -> str:
-        return self.placement.address
+        return self._current.address
 
     @property
     def main_port(self) -> int:
-        return self.placement.port
+        return self._current.port
 
     @staticmethod
     def detect() -> bool:
         return True
 
     def world_size(self) -> int:
-        return self.placement.world_size
+        return self._current.world_size
 
     def global_rank(self) -> int:
         running = job.current_job()
-        return self.placement.rank or int(running is not None and running.replays)  # A replay must not write.
+        return self._current.rank or int(running is not None and running.replays)  # A replay must not write.
 
     def local_rank(self) -> int:
-        return self.placement.local_rank
+        return self._current.local_rank
 
     def node_rank(self) -> int:
-        return self.placement.node_rank
+        return self._current.node_rank
 
     def set_world_size(self, size: int) -> None:
         """The launcher decides: a size that differs is an error."""
-        check_request(Request(num_workers=size), self.placement)
+        check_request(Request(num_workers=size), self._current)
 
     def set_global_rank(self, rank: int) -> None:
         """The launcher decides. Lightning's guess assumes that all hosts have the same number of workers."""

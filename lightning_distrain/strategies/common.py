@@ -147,7 +147,7 @@ class StrategyCore(Observed):
 
     @property
     def _placement(self) -> Placement:
-        placement: Placement = self.cluster_environment.placement
+        placement: Placement = self.cluster_environment._current
         return placement
 
     @property
@@ -207,7 +207,7 @@ class StrategyCore(Observed):
 
         if not isinstance(self.cluster_environment, DistrainEnvironment):
             self.cluster_environment = DistrainEnvironment(self.cluster_environment)
-        placement = self.cluster_environment.resolve(request)
+        placement = self.cluster_environment._resolve(request)
         self.config.local_steps.staleness_limit(placement.world_size)
         job.check_recovery(self.config, placement)
         layout_for(self.config, placement)

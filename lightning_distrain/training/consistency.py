@@ -14,12 +14,13 @@ from torch.distributed.tensor import DTensor
 from lightning_distrain.comm import wire
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.compression import working_dtype
-from lightning_distrain.config import COMPRESSION_FIELDS, DistributedConfig, compressor_for
+from lightning_distrain.config import COMPRESSION_FIELDS, DistributedConfig, compressor_for, leaves_compression
 from lightning_distrain.errors import ConfigurationError, ReplicaError
 from lightning_distrain.log import log
 from lightning_distrain.training.parts.cuts import STAGE_CUT
 
 DRIFT_CHECK_INTERVAL = 100
+MAX_COMPRESSED_ENTRIES = 2**31 - 1
 _CHUNK_BYTES = 64 << 20
 _ROUNDING_DRIFT = 1e-3
 _ODD = 0x2545F4914F6CDD1D
@@ -34,6 +35,20 @@ def shared_settings(config: DistributedConfig) -> list[str]:
 def check_same_settings(courier: Courier, config: DistributedConfig) -> None:
     if difference := _first_difference(courier, "the comparison of settings", shared_settings(config)):
         raise ConfigurationError(f"The workers' settings differ: {difference}.", on_all_workers=True)
+
+
+def check_sizes(config: DistributedConfig, module: nn.Module) -> None:
+    if compressor_for(config) is None and not leaves_compression(config):
+        return
+    for prefix, owner in module.named_modules():
+        for name, parameter in owner.named_parameters(prefix, recurse=False):
+            is_dense = not nn.parameter.is_lazy(parameter) and not getattr(owner, "sparse", False)
+            if is_dense and parameter.requires_grad and parameter.numel() > MAX_COMPRESSED_ENTRIES:
+                raise ConfigurationError(
+                    f"{name} has {parameter.numel():,} entries, and compression is for up to "
+                    f"{MAX_COMPRESSED_ENTRIES:,} in one parameter. Split it, or set gradient_compression=false.",
+                    on_all_workers=True,
+                )
 
 
 def check_same_model(courier: Courier, module: nn.Module, may_be_meta: bool = False) -> None:

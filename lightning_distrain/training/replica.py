@@ -145,6 +145,7 @@ class Replica:
         self._bytes_of_old_links += sent - self.sent_bytes
 
     def add_module(self, module: nn.Module) -> None:
+        consistency.check_sizes(self.config, module)
         self._check_model(module)
         self._make_equal(module)
         self._registry.add_module(module)
