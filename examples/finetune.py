@@ -5,6 +5,7 @@ python examples/finetune.py book.txt --model distilbert/distilgpt2 num_workers=2
 
 import argparse
 import codecs
+import unicodedata
 from pathlib import Path
 
 import lightning as L
@@ -48,7 +49,7 @@ def read_text(path):
     with path.open("rb") as file:
         is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     try:
-        return path.read_text("utf-16" if is_utf16 else "utf-8-sig")
+        return unicodedata.normalize("NFC", path.read_text("utf-16" if is_utf16 else "utf-8-sig"))
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8 or UTF-16 text ({error}). Save it as UTF-8.") from None
 

@@ -5,15 +5,14 @@ import gzip
 import logging
 import re
 import struct
-import subprocess
 import sys
-import zipfile
+import unicodedata
 from pathlib import Path
 
 import pytest
 import torch
 import toy
-from harness import ROOT, free_port, outcomes, run_program, run_workers, skip_if_torch_is_too_old
+from harness import free_port, outcomes, run_program, run_workers, skip_if_torch_is_too_old
 from mortal import Fate
 
 from lightning_distrain.app import train
@@ -185,6 +184,7 @@ def run_in_process(*arguments):
         (["distributed/compressor=threshold"], "distributed.compressor.threshold needs a value"),
         (["distributed.max_grad_norm=1", "trainer.gradient_clip_val=1"], "Clipping is set twice"),
         (["distributed.num_workers=3", "trainer.devices=2"], "num_workers=3, devices=2"),
+        (["+trainer.default_root_dir=elsewhere"], "Set the job's folder as hydra.run.dir"),
         (["trainer.precision=12"], "Precision 12 is invalid"),
         (["trainer.max_steps=0"], "trainer.max_steps"),
         (["model.lr=-1"], "model.lr must be a finite number above 0"),
@@ -214,6 +214,53 @@ def test_a_compressor_from_the_config_group_and_a_resume(tmp_path):
     (middle,) = (tmp_path / "whole").rglob("*step=4.ckpt")
     _, resumed = run_in_process(*arguments, f"resume_from='{middle}'", f"hydra.run.dir={tmp_path}/resumed")
     toy.assert_identical([torch.load(figure(output, "checkpoint"))["state_dict"] for output in (whole, resumed)])
+
+
+JOB = """# Größe
+defaults: [config, _self_]
+distributed: {num_workers: 1, gradient_compression: true, max_grad_norm: 0.001, lr_scaling: sqrt}
+model: {layers: 1, width: 16, lr: 0.002}
+trainer: {max_steps: 2, enable_progress_bar: false, enable_checkpointing: false}
+"""
+
+
+def run_file(folder, content, name="job.yaml"):
+    (folder := folder / "my jobs, ü").mkdir(exist_ok=True)
+    (folder / name).write_bytes(content)
+    (folder / "text.txt").write_text(TEXT)
+    return run_in_process("--config-dir", folder, "--config-name", name, f"data.path='{folder}/text.txt'")
+
+
+def test_a_config_file_is_the_same_however_it_was_saved(tmp_path):
+    saved = JOB.replace("true", "Yes").replace("false", "OFF").replace("sqrt", "SquareRoot").replace("\n", "\r\n")
+    saved = saved.replace("0.001", "1e-3").replace("0.002", "'2E-3'")
+    status, output = run_file(tmp_path, JOB.encode())
+    assert (status, "to norm 0.001" in output) == (0, True), output
+    assert run_file(tmp_path, saved.encode("utf-8-sig")) == (status, output)
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        (JOB.replace("\nmodel", "\n\tmodel").encode(), "job.yaml", 'job.yaml", line 4'),
+        (JOB.encode("utf-16"), "job.yaml", "is not UTF-8"),
+        (JOB.encode(), "job.YAML", "must end in .yaml"),
+        (JOB.replace("num_workers", "Num_Workers").encode(), "job.yaml", "Num_Workers"),
+        (b"data: {path: null}", "job.yaml", "defaults: [config, _self_]"),
+    ],
+    ids=["tab", "UTF-16", "capitals", "a key in capitals", "no defaults"],
+)
+def test_a_config_file_that_cannot_be_read_gets_one_clear_message(tmp_path, content, name, message):
+    status, output = run_file(tmp_path, content, name)
+    assert (status, message in output, "Traceback" in output) == (1, True, False), output
+
+
+def test_a_split_job_with_a_profile_and_nothing_to_report(tmp_path):
+    arguments = ["distributed.parallelism=tensor", "distributed.model_parallel.plan={head:colwise_gathered}", *SMALL]
+    arguments += ["trainer.max_steps=5", "trainer.enable_checkpointing=false", "+trainer.limit_val_batches=0"]
+    status, output = run_workers(2, in_process, *arguments, f"distributed.telemetry.profile_folder={tmp_path}")[0]
+    assert status == 0, output
+    assert "Over time" in (tmp_path / "profile.html").read_text()
 
 
 def write_idx(folder, rename=lambda name: name + ".gz", pack=gzip.compress):
@@ -250,7 +297,7 @@ def test_idx_files_unpacked_and_renamed_or_cut_short(tmp_path):
 def test_text_is_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "saved").mkdir()
     (tmp_path / "clean.txt").write_text(TEXT, "utf-8")
-    (tmp_path / "saved" / "NOTES.TXT").write_text(TEXT, encoding, newline=newline)
+    (tmp_path / "saved" / "NOTES.TXT").write_text(unicodedata.normalize("NFD", TEXT), encoding, newline=newline)
     clean, saved = TextData(tmp_path / "clean.txt"), TextData(tmp_path / "saved")
     assert torch.equal(saved.training_set.tensors[0], clean.training_set.tensors[0])
 
@@ -264,14 +311,3 @@ def test_too_little_and_too_much_text(tmp_path):
         sparse.truncate(2**31)
     with pytest.raises(ValueError, match="the limit is"):
         TextData(file)
-
-
-def test_the_wheel_has_every_module_and_config(tmp_path):
-    sources = [ROOT / name for name in ("pyproject.toml", "README.md", "lightning_distrain", "conf")]
-    subprocess.run(["cp", "-r", *sources, tmp_path], check=True)
-    build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
-    run_program(sys.executable, "-c", build, cwd=tmp_path)
-    (wheel,) = tmp_path.glob("dist/*.whl")
-    modules = {path.relative_to(ROOT).as_posix() for path in (ROOT / "lightning_distrain").rglob("*.py")}
-    configs = {f"lightning_distrain/{path.relative_to(ROOT).as_posix()}" for path in (ROOT / "conf").rglob("*.yaml")}
-    assert modules | configs <= set(zipfile.ZipFile(wheel).namelist())

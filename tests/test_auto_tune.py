@@ -100,6 +100,23 @@ def test_it_keeps_what_the_user_set_and_prints_what_pins_the_rest(config, rate, 
     assert replace(pinned, sync_frequency=pinned.sync_frequency or 1) == in_force[0]
 
 
+def first_steps(front_end, rate):
+    script_link(rate)
+    tuner.FIRST_STEPS = 100
+    return toy.train(front_end, TUNED)
+
+
+@pytest.mark.parametrize("front_end", toy.FRONT_ENDS)
+def test_on_a_slow_link_the_steps_before_the_choice_are_compressed(front_end):
+    expected = run_workers(2, toy.train, front_end, {"gradient_compression": True}, strategy="all_reduce")[0]
+    toy.assert_match(run_workers(2, first_steps, front_end, SLOWER, strategy="all_reduce"), expected)
+
+
+@pytest.mark.parametrize(("size", "megabits", "expected"), [(6e6, 100, True), (6e6, 1000, False), (3e10, 1e5, False)])
+def test_when_it_starts_compressed(size, megabits, expected):
+    assert tuner.should_start_compressed(size, Cluster(2, 2, megabits * 1e6 / 8)) == expected
+
+
 def test_local_steps_that_it_chooses_equal_their_simulation():
     weights, *_ = zip(*run_workers(2, tuned_run, "trainer", {"gradient_compression": False}, SLOWER), strict=True)
     local = {"start": tuner.FIRST_STEPS + 1, "overlap": 2, "outer_lr": 1, "outer_momentum": 0}

@@ -78,7 +78,9 @@ def test_the_coordinator_names_a_mistake(how, message):
 def exported():
     net, inputs = toy.network(), toy.data()[:][0]
     DistributedTrainer(net, toy.sgd(net.parameters())).training_step(toy.loss_of(net, toy.data()[:]))
-    exports = torch.export.export(net, (inputs,)).module(), torch.jit.script(copy.deepcopy(net))
+    exports = [torch.export.export(net, (inputs,)).module()]
+    if hasattr(torch.jit, "script"):  # The newest torch has none.
+        exports.append(torch.jit.script(copy.deepcopy(net)))
     return [each(inputs).detach() for each in (net, *exports)]
 
 

@@ -332,7 +332,8 @@ def test_without_an_optimizer_it_is_refused(settings):
 @pytest.mark.parametrize("settings", [local(3), local(4, fragments=2, overlap=2)], ids=["plain", "streaming"])
 def test_bfloat16_weights(settings):
     dtype = torch.bfloat16
-    results = run_workers(2, train, "plain", settings, partial(loader, dtype=dtype), partial(toy.network, dtype))
-    exact = simulate(shares(24, 2), settings)
+    calm = partial(torch.optim.SGD, lr=0.1)  # With momentum this job diverges, which magnifies any rounding.
+    results = run_workers(2, train, "plain", settings, partial(loader, dtype=dtype), partial(toy.network, dtype), calm)
+    exact = simulate(shares(24, 2), settings, optimizer=calm)
     assert_identical(results)
     assert toy.distance(results[0], exact) < 0.05 * toy.distance(exact, toy.weights(toy.network()))

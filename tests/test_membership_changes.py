@@ -25,6 +25,7 @@ from lightning_distrain.cluster import job
 from lightning_distrain.cluster.elastic import groups
 from lightning_distrain.cluster.elastic.roster import Loss, Member, View
 from lightning_distrain.comm import channel
+from lightning_distrain.training.recovery.newest import newest_checkpoint
 from lightning_distrain.training.sampler import ShardSampler
 
 QUICK = {"min_workers": 1, "recovery": {"heartbeat_timeout": 1.5}}
@@ -345,3 +346,25 @@ def threads_after_the_end():
 def test_its_threads_end_with_the_job():
     assert run_workers(2, threads_after_the_end) == [[], []]
     assert run_alone(threads_after_the_end) == []
+
+
+def newest_of(folder, given):
+    return newest_checkpoint(ParallelExecutor()._courier, folder, "wanted", [given])
+
+
+def test_a_newer_checkpoint_that_was_named_counts_whatever_its_suffix(tmp_path):
+    for age, name in enumerate(["old.ckpt", "named.pt", "other.pt"]):
+        torch.save({"wanted": 1}, tmp_path / name)
+        os.utime(tmp_path / name, (age, age))
+    assert run_alone(newest_of, tmp_path, tmp_path / "named.pt") == tmp_path / "named.pt"
+
+
+def test_an_asynchronous_job_keeps_a_checkpoints_compressor_through_a_loss(tmp_path):
+    first = STRATEGIES["asynchronous"] | {"min_workers": 1, "compressor": {"name": "quantize", "bits": 4}}
+    run_workers(3, mortal.fit, first, tmp_path, Fate(), epochs=1)
+    (resumed := tmp_path / "resumed").mkdir()
+    settings = STRATEGIES["asynchronous"] | {"gradient_compression": True}
+    settings["recovery"] = {"resume_folder": tmp_path / "checkpoints"}
+    survive("trainer", settings, resumed, Fate({0: ("validation", 1)}), survivors=2, epochs=4)
+    saved = torch.load(resumed / "checkpoints" / "last.ckpt", weights_only=True)
+    assert saved["optimizer_states"][0]["distrain"]["compressor"]["bits"] == 4

@@ -182,3 +182,18 @@ def test_a_folder_of_other_files_is_not_replaced(tmp_path):
     found = messages(2, fit, split.settings("sharded", model_parallel=FOLDER), 1, tmp_path)
     assert all("other files" in message for message in found)
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def fit_with_a_path(folder):
+    trainer, model = toy.trainer(split.settings("tensor", model_parallel=FOLDER), max_steps=1), split.Model()
+    model.on_save_checkpoint = lambda checkpoint: checkpoint.update(place=folder)
+    trainer.fit(model, DataLoader(toy.data(), 2))
+    trainer.save_checkpoint(folder)
+
+
+def test_a_folder_with_more_than_plain_data_is_exported_only_on_request(tmp_path):
+    run_workers(2, fit_with_a_path, folder := tmp_path / "folder.ckpt")
+    with pytest.raises(pickle.UnpicklingError, match="weights_only"):
+        export_checkpoint(folder, tmp_path / "file")
+    export_checkpoint(folder, tmp_path / "file", weights_only=False)
+    assert torch.load(tmp_path / "file", weights_only=False)["place"] == folder

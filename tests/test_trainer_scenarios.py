@@ -298,7 +298,9 @@ class FromYaml(Module):
 
 @scenario
 def command_line_yaml():
-    strategy = "{class_path: lightning_distrain.DistrainStrategy, init_args: {config: {max_grad_norm: 3e-1}}}"
+    strategy = (
+        "{class_path: lightning_distrain.DistrainStrategy, init_args: {max_grad_norm: 3e-1, config: {backend: CPU}}}"
+    )
     clipping = f"strategy: {strategy}" if workers() > 1 else "gradient_clip_val: 0.3"
     Path(f"{toy.rank()}.yaml").write_text(f"trainer:\n  {clipping}\n  max_epochs: 2\n  accelerator: cpu\n")
     cli = LightningCLI(FromYaml, args=["--config", f"{toy.rank()}.yaml"], run=False)

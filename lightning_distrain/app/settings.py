@@ -1,9 +1,11 @@
 """From Hydra's config to objects, with a clear error for each mistake."""
 
+import argparse
 import inspect
 import pydoc
 import re
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import lightning.pytorch as pl
@@ -14,6 +16,7 @@ from hydra.errors import HydraException
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
 from lightning_distrain.cluster.membership import Request, place
 from lightning_distrain.config import DistributedConfig, resolve_config
@@ -58,6 +61,27 @@ def check_overrides(arguments: list[str], config_module: str) -> None:
         raise ConfigurationError(f"There is no setting {key!r}.{hint} To add a new one, write +{key}=...")
 
 
+def check_config_file(arguments: list[str]) -> None:
+    """The user's own, for which Hydra would show a traceback or say that it is not there."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-dir", "-cd", "--config-path", "-cp", type=Path)
+    parser.add_argument("--config-name", "-cn", default="config")
+    parser.add_argument("--cfg", "-c")  # Or it would be taken for the start of the others.
+    given = parser.parse_known_args(arguments)[0]
+    if given.config_dir is None:
+        return
+    named = given.config_dir / given.config_name
+    if named.is_file() and named.suffix != ".yaml":
+        raise ConfigurationError(f"Rename {named}: a config file's name must end in .yaml, in lower case.")
+    if (file := named if named.is_file() else named.with_name(f"{named.name}.yaml")).is_file():
+        try:
+            OmegaConf.load(file)
+        except UnicodeError as error:
+            raise ConfigurationError(f"{file} is not UTF-8 ({error}). Save it as that.") from None
+        except (YAMLError, OSError, OmegaConfBaseException) as error:
+            raise ConfigurationError(f"{file} is not valid YAML: {error}") from None
+
+
 def append_overrides(argv: list[str], overrides: list[str]) -> None:
     """Hydra takes the overrides only in one run, and the last one for a key wins."""
     last = max((index for index, argument in enumerate(argv) if "=" in argument and argument[0] != "-"), default=0)
@@ -66,6 +90,8 @@ def append_overrides(argv: list[str], overrides: list[str]) -> None:
 
 def check_job(cfg: DictConfig) -> None:
     check_keys(cfg, _TOP_KEYS, "The config")
+    if absent := [key for key in _TOP_KEYS if key not in cfg.keys()]:  # noqa: SIM118 - `in cfg` skips missing values
+        raise ConfigurationError(f"The config has no {absent[0]}. Start your file with: defaults: [config, _self_]")
     if missing := explained("config", lambda: sorted(OmegaConf.missing_keys(cfg))):
         raise ConfigurationError(f"{missing[0]} needs a value.")
     choices = HydraConfig.get().runtime.choices

@@ -2,6 +2,7 @@
 
 import codecs
 import sysconfig
+import unicodedata
 from pathlib import Path
 
 import torch
@@ -96,11 +97,12 @@ def _text_files(source: Path) -> list[Path]:
 
 
 def _read_text(file: Path) -> bytes:
-    """As UTF-8 with plain line ends, so that how a file was saved does not change what is learnt."""
+    """As UTF-8 with plain line ends and composed accents, however it was saved."""
     try:
         data = file.read_bytes()
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             data = data.decode("utf-16").encode()
     except (OSError, UnicodeError) as error:
         raise ConfigurationError(f"Cannot read {file}: {error}") from None
-    return data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    text = unicodedata.normalize("NFC", data.decode("utf-8-sig", "surrogateescape"))
+    return text.replace("\r\n", "\n").replace("\r", "\n").encode("utf-8", "surrogateescape")

@@ -46,6 +46,7 @@ def main() -> None:
     _quieten_lightning()
     with ExitStack() as cleanup:
         try:
+            settings.check_config_file(sys.argv[1:])
             settings.check_overrides(sys.argv[1:], CONFIG_MODULE)
         except DistrainError as error:
             job.report_failure(error)

@@ -15,6 +15,13 @@ _MOST_SHARE_FOR_MEASURING = 0.005
 _SLOWDOWN_SHARE = 0.15
 # Between these multiples of the allowance, a setting stays.
 _RELAX_BELOW, _TIGHTEN_ABOVE = 0.7, 1.5
+_SLOW_BYTES_PER_SECOND, _LONG_EXCHANGE_SECONDS = 2.5e9 / 8, 0.2
+
+
+def should_start_compressed(model_bytes: float, cluster: Cluster) -> bool:
+    """Before any step is timed. On a fast link a long exchange means a large model, with no room for residuals."""
+    seconds = 2 * model_bytes * (cluster.workers - 1) / cluster.workers / cluster.bytes_per_second
+    return cluster.bytes_per_second < _SLOW_BYTES_PER_SECOND and seconds > _LONG_EXCHANGE_SECONDS
 
 
 def reconsider(present: Setting, choices: list[Setting], workload: Workload, cluster: Cluster) -> Setting:

@@ -288,6 +288,8 @@ class Replica:
                 log.info(
                     summary.describe(self.in_force, self.courier, updates, self.loader_batch_sizes, self.accumulation)
                 )
+            if self.tuning is not None:
+                self.tuning.start()
 
     def close(self) -> None:
         """Leaves the modules and optimizers as they were. The state can still be saved."""

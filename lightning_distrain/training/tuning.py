@@ -9,7 +9,7 @@ from lightning_distrain.config import COMPRESSION_FIELDS, compressor_for, leaves
 from lightning_distrain.log import log
 from lightning_distrain.telemetry import overrides, tuner
 from lightning_distrain.telemetry.card import Totals
-from lightning_distrain.telemetry.costs import gentlest
+from lightning_distrain.telemetry.costs import Cluster, gentlest
 from lightning_distrain.telemetry.probe import measure_link
 
 if TYPE_CHECKING:
@@ -30,6 +30,21 @@ class Tuning:
         self._watch = tuner.Watch(self._meter)
         self._members = replica.courier.job.members
         self._was_unsure = False
+        self._at_start: Cluster | None = None
+        """Until the first steps are timed."""
+
+    def start(self) -> None:
+        """On a slow link, the steps that are needed to choose would otherwise take the longest of all."""
+        replica, courier = self._replica, self._replica.courier
+        has_begun = any(update.updates or update.skipped for update in replica.updates.values())
+        if has_begun or courier.job.replays or self.choice is not None or not leaves_compression(replica.config):
+            return
+        with replica.observer.outside_steps():
+            self._at_start = courier.transact(lambda: measure_link(courier, self._model_bytes()))
+            self._members = courier.job.members
+            is_slow = tuner.should_start_compressed(self._model_bytes(), self._at_start)
+            if is_slow and replica.observer.situation().may_compress:
+                self._put_in_force({"gradient_compression": True}, is_loaded=False)
 
     def after_step(self) -> None:
         replica, reducer = self._replica, self._replica.reducer
@@ -40,7 +55,7 @@ class Tuning:
             reducer.requests.discard(TUNE)
         elif replica.courier.rank == 0 and self._meter.totals.steps >= tuner.FIRST_STEPS:
             has_regrouped = replica.courier.job.members != self._members
-            if self.choice is None or has_regrouped or self._watch.is_due():
+            if self._is_first or has_regrouped or self._watch.is_due():
                 reducer.requests.add(TUNE)
 
     def restore(self, choice: dict[str, Any] | None) -> None:
@@ -51,6 +66,14 @@ class Tuning:
         unset = COMPRESSION_FIELDS * leaves_compression(config) + overrides.FREQUENCY_FIELDS * leaves_frequency(config)
         self._put_in_force({name: value for name, value in choice.items() if name in unset}, is_loaded=True)
 
+    @property
+    def _is_first(self) -> bool:
+        return self.choice is None or self._at_start is not None
+
+    def _model_bytes(self) -> int:
+        parameters = (each for lane in self._replica.lanes for each in lane.parameters.values())
+        return sum(each.nbytes for each in parameters if each.requires_grad)
+
     def _meet(self) -> None:
         replica, courier = self._replica, self._replica.courier
         if replica.local is not None:
@@ -59,7 +82,9 @@ class Tuning:
         situation, started = replica.observer.situation(), time.monotonic()
 
         def measure() -> Any:
-            cluster = measure_link(courier, sum(each.nbytes for lane in replica.lanes for each in lane.active.values()))
+            # A worker that has joined since then has no such figure, but then the members differ for all.
+            known = self._at_start if courier.job.members == self._members else None
+            cluster = known or measure_link(courier, self._model_bytes())
             return cluster, courier.share(_LABEL, [self._typical_step(), situation.may_step_alone])
 
         cluster, answers = courier.transact(measure)
@@ -74,12 +99,12 @@ class Tuning:
             choices = situation.choices(present, *free)
             if cluster.workers == 1:
                 wanted = choices[0]
-            elif self.choice is None:
+            elif self._is_first:
                 wanted = gentlest(choices, workload, cluster)
             else:
                 wanted = tuner.reconsider(present, choices, workload, cluster)
             differs = str(wanted) != str(present)
-            changes = self.choice is None or (differs and self._was_unsure)
+            changes = self._is_first or (differs and self._was_unsure)
             chosen = wanted if changes else present
             choice = overrides.compression_of(chosen.codec) if free[0] else {}
             choice |= overrides.frequency_of(chosen, replica.config) if free[1] else {}
@@ -95,7 +120,8 @@ class Tuning:
 
         # The others may not have timed the codecs, which takes a moment that they would only spend waiting.
         decision = courier.transact(lambda: courier.share(_LABEL, None if courier.rank else decide())[0])
-        has_changed, is_first = decision["choice"] is not None, self.choice is None
+        has_changed, is_first = decision["choice"] is not None, self._is_first
+        self._at_start = None
         if has_changed:
             self._put_in_force(decision["choice"], is_loaded=False)
             if courier.rank == 0:

@@ -59,9 +59,8 @@ class LocalPhase:
             route.sync.reconnect(link)
         if earlier is not None and servers is not None:
             for route in self.routes.values():
-                servers.shard.use(
-                    route.sync.compressor
-                )  # It may be a checkpoint's. No push comes before the next line.
+                # It may be a checkpoint's. No push can come before the collective that follows.
+                servers.shard.use(route.sync.compressor)
             servers.job_step = self._take_freshest_anchors(link.courier, earlier.job_step)
             self.servers = servers
             for route in self.routes.values():
