@@ -23,7 +23,7 @@ from lightning_distrain.telemetry_settings import Telemetry
 MAX_WORKERS = 4096
 COMPRESSION_FIELDS = ("gradient_compression", "compressor", "compression_threshold")
 _MAX_TIMEOUT = 30 * 24 * 3600.0
-_BACKENDS = ("auto", "cpu", "gpu", "mixed", "mpi")
+_BACKENDS = ("auto", "cpu", "gpu", "mixed", "gloo", "nccl", "mpi")
 _SYNC_STRATEGIES = ("all_reduce", "hierarchical", "parameter_server", "asynchronous")
 
 
@@ -245,6 +245,11 @@ def leaves_frequency(config: DistributedConfig) -> bool:
     return config.auto_tune and config.sync_frequency is None
 
 
+def _parse_backend(name: str, value: object) -> str:
+    choice = parse_choice(name, value, _BACKENDS)
+    return {"gloo": "cpu", "nccl": "gpu"}.get(choice, choice)
+
+
 def _parse_lr_scaling(name: str, value: object) -> str | float:
     if as_number(value) is not None:
         return parse_positive(name, value)
@@ -286,7 +291,7 @@ def _parse_group(kind: type, name: str, value: object) -> object:
 
 _PARSERS: dict[str, Callable[[str, object], object]] = {
     "num_workers": lambda name, value: parse_count(name, value, maximum=MAX_WORKERS),
-    "backend": lambda name, value: parse_choice(name, value, _BACKENDS, {"gloo": "cpu", "nccl": "gpu"}),
+    "backend": _parse_backend,
     "sync_strategy": lambda name, value: parse_choice(name, value, _SYNC_STRATEGIES, {"async": "asynchronous"}),
     "batch_size_per_worker": parse_count,
     "sync_frequency": parse_count,

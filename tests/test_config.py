@@ -44,7 +44,7 @@ def test_the_public_names():
         ("lr_scaling", "Linear", "linear"),
         ("lr_scaling", None, "none"),
         ("lr_scaling", "2.5", 2.5),
-        ("backend", " NCCL ", "nccl"),
+        ("backend", " NCCL ", "gpu"),
         ("compression_threshold", "1e-3", 0.001),
         ("warmup_steps", "1e3", 1000),
         ("warmup_steps", 0, 0),

@@ -7,7 +7,7 @@ import sys
 import time
 
 import pytest
-from harness import ROOT, Program, run_program
+from harness import ROOT, Program, run_program, skip_if_torch_is_too_old
 from mortal import Diary
 from test_launch import SCRIPTS, needs_hosts, torchrun
 from test_rejoin import all_weights
@@ -108,6 +108,7 @@ def test_hosts_are_lost_started_again_and_cut_off(rig):
 
 @needs_hosts
 def test_under_hybrid_a_host_is_cut_off_or_lost_and_cannot_come_back(rig):
+    skip_if_torch_is_too_old("Sharding needs torch 2.13")
     task = small_job(4, heartbeat_timeout=2)
     task["settings"] |= {"parallelism": "hybrid", "gradient_compression": True}
     with rig.run(task, hosts=2) as run:

@@ -12,6 +12,9 @@ from lightning_distrain.comm.mesh import Mesh
 from lightning_distrain.training.parts.base import refusal
 from lightning_distrain.training.parts.stages import Trace
 
+_END = torch.empty((), dtype=torch.float32, device="meta")
+"""What the last stage gives the schedule, which may check it."""
+
 
 class MicroBatch(NamedTuple):
     inputs: tuple[Any, Any]
@@ -45,7 +48,7 @@ def train(
                 f"model_parallel.loss must give a tensor of one element, got {getattr(value, 'shape', value)}."
             )
         losses.append(value.detach().reshape(()) * batch.share)
-        return (value.reshape(()) * batch.share,)
+        return ((value.reshape(()) * batch.share).to(_END.dtype),)  # Only its gradient, of 1, is used.
 
     with torch.autocast(device.type, enabled=False):
         _run(mesh, trace, forward, len(batches), has_backward=True)
@@ -63,7 +66,7 @@ def infer(mesh: Mesh, trace: Trace, inputs: tuple[Any, Any], device: torch.devic
         if group.rank < group.world_size - 1:
             return own
         results[:] = [each.contiguous() if isinstance(each, Tensor) else each for each in own]
-        return (torch.zeros((), device=device),)
+        return (torch.zeros_like(_END, device=device),)
 
     _run(mesh, trace, forward, 1, has_backward=False)
     for each in results:
@@ -90,7 +93,7 @@ def _run(mesh: Mesh, trace: Trace, forward: Callable[..., tuple[Tensor, ...]], c
 
     group, numbers = mesh.group, torch.arange(count, device="cpu")
     is_first = group.rank == 0
-    receives, sends = (numbers[:1],) if is_first else trace.receives, trace.sends or (torch.empty((), device="meta"),)
+    receives, sends = (numbers[:1],) if is_first else trace.receives, trace.sends or (_END,)
     stage = PipelineStage(
         _Stage(forward, is_first), group.rank, group.world_size, group.device, receives, sends, group=mesh.process_group
     )
