@@ -64,16 +64,18 @@ def train_with(line):
     made = eval(line, NAMES)
     torch.manual_seed(0)
     model = Bare().double()
-    before = float(toy.loss_of(model, toy.data()[:]).detach())
-    toy.trainer(getattr(made, "strategy", made).config, max_epochs=3).fit(model, DataLoader(toy.data(), 2))
+    config, (inputs, targets) = getattr(made, "strategy", made).config, toy.data()[:]
+    loss = getattr(torch.nn.functional, config.model_parallel.loss or "mse_loss")
+    before = float(loss(model(inputs), targets).detach())
+    toy.trainer(config, max_epochs=3).fit(model, DataLoader(toy.data(), 2))
     with torch.no_grad():
-        return float(toy.loss_of(model, toy.data()[:])) / before
+        return before - float(loss(model(inputs), targets))
 
 
 @pytest.mark.parametrize("line", SETTING_UP)
 def test_a_strategy_trains(line):
     hosts = (2, 2) if "hybrid" in line else (4,) if re.search("(devices|num_workers)=4", line) else (2,)
-    assert all(ratio < 1 for ratio in run_workers(sum(hosts), train_with, line, variables=on_hosts(*hosts)))
+    assert all(gain > 0 for gain in run_workers(sum(hosts), train_with, line, variables=on_hosts(*hosts)))
 
 
 def pipelined():

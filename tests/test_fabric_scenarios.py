@@ -65,7 +65,9 @@ def module_and_optimizer_apart():
     with fabric.init_module():
         net = toy.network()
     model = fabric.setup_module(net)
-    return train(fabric, model, fabric.setup_optimizers(toy.sgd(model.parameters())))
+    optimizer = fabric.setup_optimizers(toy.sgd(model.parameters()))
+    # Fabric gives the output in the default dtype.
+    return train(fabric, model, optimizer, loss=lambda model, batch: (model(batch[0]) - batch[1]).square().mean())
 
 
 def scheduler_in_setup():

@@ -241,7 +241,7 @@ def test_the_page_in_a_browser(slow_link, tmp_path):
 
 def test_a_report_without_steps_says_so(tmp_path):
     assert "No profile yet" in ProfilingReport().save(tmp_path).read_text()
-    with pytest.raises(ValueError, match="at least one exchange"):
+    with pytest.raises(ValueError, match="one exchange"):
         ProfilingReport().project()
 
 
