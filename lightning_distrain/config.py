@@ -181,6 +181,10 @@ class DistributedConfig:
             raise ConfigurationError(
                 "min_workers cannot take effect with backend=mpi, whose groups cannot be replaced."
             )
+        if self.min_workers is not None and (self.num_workers or 1) > MAX_WORKERS_WITH_RECOVERY:
+            raise ConfigurationError(
+                f"min_workers is for up to {MAX_WORKERS_WITH_RECOVERY} workers, and num_workers={self.num_workers}."
+            )
         if self.min_workers is not None and self.min_workers > (self.num_workers or self.min_workers):
             raise ConfigurationError(f"min_workers={self.min_workers} is more than num_workers={self.num_workers}.")
 

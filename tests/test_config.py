@@ -101,6 +101,7 @@ def test_bad_numbers_name_the_field(name, value):
         ({"sync_strategy": "async", "sync_frequency": 4, "local_steps": {"fragments": 2}}, "no steps in common"),
         ({"compression_threshold": 0.1, "gradient_compression": False}, "gradient_compression is false"),
         ({"compressor": "quantize", "gradient_compression": False}, "gradient_compression is false"),
+        ({"num_workers": 65, "min_workers": 2}, "for up to 64 workers"),
         ({"compression_threshold": 0.1, "compressor": "quantize"}, "Remove one"),
     ],
 )

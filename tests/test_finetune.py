@@ -62,10 +62,12 @@ def test_it_equals_one_process_and_resumes_exactly(folder):
     toy.assert_match([plain], run_alone(run, folder, "clean.txt", "one", "--batch-size=4"), 1e-4)
     toy.assert_identical([whole, resumed])
     assert toy.distance(plain, whole) > 0.01
+    assert torch.load(folder / "two/checkpoints/6.ckpt", weights_only=True)["global_step"] == 6
 
 
 def complaints(folder):
     (folder / "taken" / "model").mkdir(parents=True)
+    torch.save({"global_step": 5}, folder / "old.ckpt")
     told = []
     example().argparse.ArgumentParser.exit = lambda _, status, message: sys.exit(message)
     for arguments in (
@@ -76,6 +78,10 @@ def complaints(folder):
         ["clean.txt", "out", "--context=17"],
         ["clean.txt", "out", "--steps=0"],
         ["clean.txt", "out", "num_worker=2"],
+        ["clean.txt", "out", "gradient_compression"],
+        ["clean.txt", "out", f"--resume={folder / 'short.txt'}"],
+        ["clean.txt", "out", f"--resume={folder / 'old.ckpt'}", "--steps=5"],
+        ["clean.txt", "taken", f"--resume={folder / 'old.ckpt'}"],
     ):
         with pytest.raises(SystemExit) as stop:
             run(folder, *arguments)
@@ -93,6 +99,7 @@ def test_bad_input_is_named_before_anything_is_written(folder):
         "--steps must",
         "mean",
     ]
+    causes += ["not KEY=VALUE", "is no checkpoint", "is from step 5", "has a model already"]
     for cause, message in zip(causes, run_alone(complaints, folder), strict=True):
         assert cause in message
     assert not (folder / "out").exists()

@@ -15,6 +15,7 @@ from harness import ROOT, Program, free_port, outcomes, run_program, run_workers
 from torch.utils.data import DataLoader
 
 from benchmarks import hosts
+from lightning_distrain.cluster import command as commands
 from lightning_distrain.training.loader_workers import outlast_sigterm
 
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -40,6 +41,33 @@ def test_a_script_starts_its_own_workers_and_listens_on_loopback_only(tmp_path, 
         assert program.finish() == 0, program.output
     assert program.output.count("global batch") == 1
     assert_trained(tmp_path, workers)
+
+
+CLI = """
+import os, torch, lightning as L
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.demos.boring_classes import BoringModel
+
+cli = LightningCLI(BoringModel, run=False)
+cli.trainer.fit(cli.model)
+torch.save([os.getcwd(), cli.trainer.strategy.config.warmup_steps], f"{cli.trainer.global_rank}.pt")
+"""
+
+
+def test_lightning_cli_imports_us_from_a_file_in_another_folder(tmp_path):
+    strategy = "{class_path: lightning_distrain.DistrainStrategy, init_args: {warmup_steps: 3}}"
+    (tmp_path / "jobs").mkdir()
+    (tmp_path / "jobs/a.yaml").write_text(
+        f"trainer: {{strategy: {strategy}, devices: 2, max_steps: 2, accelerator: cpu}}"
+    )
+    (tmp_path / "cli.py").write_text(CLI)
+    run_program(sys.executable, tmp_path / "cli.py", "--config=jobs/a.yaml", cwd=tmp_path, warm=1)
+    assert [torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)] == [[str(tmp_path), 3]] * 2
+
+
+def test_workers_start_where_the_script_did_though_it_left_before_importing_us(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["./code/train.py"])
+    assert commands._first_directory("/project/./code/train.py") == "/project"
 
 
 def torchrun(workers):

@@ -3,12 +3,15 @@
 import os
 import subprocess
 import sys
+import traceback
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
-_DIRECTORY_AT_IMPORT = os.getcwd()
+# LightningCLI's parser imports a class_path while it is in the config file's folder.
+_IS_PARSING = any(frame.f_globals.get("__package__") == "jsonargparse" for frame, _ in traceback.walk_stack(None))
+_DIRECTORY_AT_IMPORT = None if _IS_PARSING else os.getcwd()
 _HYDRA_FLAGS_WITH_VALUE = ("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd")
 _HYDRA_SWEEP_KEYS = ("hydra.mode", "hydra.run.dir", "hydra.output_subdir", "hydra.sweep", "hydra.launcher")
 
@@ -44,13 +47,21 @@ def worker_command() -> tuple[list[str], str]:
     program = ["-m", spec.name] if spec is not None and spec.name != "__main__" else [str(main.__file__)]
     python = [sys.executable, *subprocess._args_from_interpreter_flags(), *program]  # type: ignore[attr-defined]
     if hydra_job() is None:
-        return [*python, *sys.argv[1:]], _DIRECTORY_AT_IMPORT
+        return [*python, *sys.argv[1:]], _first_directory(str(main.__file__))
     return [*python, *_hydra_arguments()], HydraConfig.get().runtime.cwd
 
 
 def quote_for_hydra(text: str) -> str:
     """``text`` as the value of an override, whatever characters it has."""
     return '"' + text.replace("${", "\\${").replace('"', '\\"') + '"'
+
+
+def _first_directory(script: str) -> str:
+    """Python has put it before a relative path of the script. The script may have left it before it imported us."""
+    typed = os.sep + sys.argv[0]
+    if not os.path.isabs(sys.argv[0]) and script.endswith(typed):
+        return script.removesuffix(typed) or os.sep
+    return _DIRECTORY_AT_IMPORT or os.getcwd()
 
 
 def _hydra_arguments() -> list[str]:
