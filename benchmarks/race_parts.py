@@ -14,7 +14,7 @@ from benchmarks.methods import UNTIMED_STEPS, Job, Loop, evaluate, on_first
 TUNING_SEED = 100
 MOST_STEPS = 1600
 _TURN_STEPS = 16
-_MOST_TURNS_UNSEEN = 8
+_MOST_STEPS_UNSEEN = 3 * _TURN_STEPS
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Racer:
     """The seconds of a step in each."""
     losses: list[tuple[int, float, float]] = field(default_factory=list)
     """Steps, seconds and the validation loss."""
-    next_look: int = 6 * _TURN_STEPS
+    next_look: float = 10 * _TURN_STEPS
 
     @classmethod
     def of(cls, method: str, job: Job, seed: int, notch: int, target: float) -> "Racer":
@@ -53,12 +53,15 @@ class Racer:
         self.seconds += _TURN_STEPS * self.turns[-1]
 
     def look_if_due(self) -> None:
-        """Off the clock, and more often as the target comes near."""
-        if self.steps >= self.next_look:
-            self.loop.agree()
-            loss = evaluate(self.loop.module, self.job, is_shared=True)["loss"]
-            self.losses.append((self.steps, self.seconds, loss))
-            self.next_look = self.steps + _TURN_STEPS * min(_MOST_TURNS_UNSEEN, 50 * (loss / self.target - 1))
+        """Off the clock. The next look is before the present slope would reach the target."""
+        if self.steps < self.next_look:
+            return
+        self.loop.agree()
+        loss = evaluate(self.loop.module, self.job, is_shared=True)["loss"]
+        steps, _, earlier = self.losses[-1] if self.losses else (0, 0, math.inf)
+        self.losses.append((self.steps, self.seconds, loss))
+        ahead = (loss - self.target) * (self.steps - steps) / max(abs(earlier - loss), 1e-9)
+        self.next_look = self.steps + min(max(0.7 * ahead, _TURN_STEPS), _MOST_STEPS_UNSEEN)
 
     def result(self) -> dict[str, Any]:
         """The target is taken to be passed on a straight line between the last two evaluations."""
@@ -78,8 +81,10 @@ def tune_rate(job: Job, method: str, target: float, notch: int) -> dict[str, Any
 
     def attempt(notch: int) -> None:
         racer = Racer.of(method, job, TUNING_SEED, notch, target)
-        while racer.goes_on(min([MOST_STEPS, *tried.values()])):
+        most_steps = min([MOST_STEPS, *tried.values()])
+        while racer.goes_on(most_steps):
             racer.take_turn()
+            racer.next_look = min(racer.next_look, most_steps)
             racer.look_if_due()
         tried[notch] = racer.result()["steps"] or math.inf
         if dist.get_rank() == 0:

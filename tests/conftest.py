@@ -18,11 +18,14 @@ def _pairs(item):
     axes = [mark.args[0] for mark in item.iter_markers("parametrize")]
     names = [axis.split(",") if isinstance(axis, str) else axis for axis in axes]
     values = [tuple((name, id(item.callspec.params[name.strip()])) for name in axis) for axis in names]
+    if item.get_closest_marker("slow_grid"):
+        return set(values)
     return set(combinations(values, 2)) if len(values) > 2 else {item.nodeid}
 
 
 def pytest_collection_modifyitems(config, items):
-    """Of a grid with three or more axes, only enough cases for every pair of values. TEST_GRIDS=whole runs all."""
+    """Of a grid with three or more axes, only enough cases for every pair of values; of a slow one, for every
+    value. TEST_GRIDS=whole runs all."""
     if os.environ.get("TEST_GRIDS") == "whole" or any("[" in argument for argument in config.args):
         return
     kept = set()

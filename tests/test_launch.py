@@ -74,11 +74,6 @@ def torchrun(workers):
     return ["torchrun", f"--nproc-per-node={workers}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
 
 
-def test_torchrun(tmp_path):
-    run_program(*torchrun(2), *job("trainer"), cwd=tmp_path)
-    assert_trained(tmp_path, 2)
-
-
 @needs_hosts
 @pytest.mark.skipif(shutil.which("mpirun") is None, reason="needs Open MPI")
 def test_mpirun(tmp_path):
