@@ -35,7 +35,7 @@ def draw_quality(results: dict[str, list[dict[str, float]]], path: Path) -> None
 
 
 def draw_race(results: dict[str, Any], path: Path) -> None:
-    figure = Figure(figsize=(5.6 * len(results), 4), layout="constrained")
+    figure = Figure(figsize=(7 * len(results), 4), layout="constrained")
     for axes, (job, result) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):
         labels = []
         for place, (link, races) in enumerate(result["races"].items()):
@@ -52,5 +52,5 @@ def draw_race(results: dict[str, Any], path: Path) -> None:
         axes.margins(x=0.45)
         axes.set(title=f"{job.capitalize()} job", xlabel=f"Seconds to a validation loss of {result['target']}")
         axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle("distrain with auto_tune (blue) and the best peer (grey). Ticks are seeds.")
+    figure.suptitle("distrain with auto_tune (blue) and the best peer (grey). Ticks are seeds.", fontsize=11)
     figure.savefig(path, dpi=110)
