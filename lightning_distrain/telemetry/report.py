@@ -51,7 +51,7 @@ class ProfilingReport:
         """The same job on another cluster. ``gigabits`` is what each host can send; None means as measured."""
         if self._forecast is None:
             raise ConfigurationError(
-                "A projection needs a profile with one exchange in it, of a model that is not split."
+                "A projection needs a profile with at least one exchange in it, of a model that is not split."
             )
         return self._forecast.project(workers, gigabits, workers_per_host, latency_ms)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from lightning_distrain.compression import Compressor
 from lightning_distrain.compression.registry import DEFAULT
 from lightning_distrain.config import DistributedConfig, compressor_for
 from lightning_distrain.telemetry.card import Totals
@@ -16,6 +17,8 @@ class Situation:
     """As the user wrote it."""
     in_force: DistributedConfig
     """With what ``auto_tune`` has chosen."""
+    compressor: Compressor | None
+    """It may be a checkpoint's, where the config names none."""
     codecs: Codecs
     tail_share: float
     micro_batches: int
@@ -35,7 +38,7 @@ class Situation:
 
     def setting(self, step: Totals, workers: int, hosts: int) -> Setting:
         """``step`` is the mean worker's."""
-        config, compressor = self.in_force, compressor_for(self.in_force)
+        config, compressor = self.in_force, self.compressor
         unit = setting_of(config, self.codecs.in_force(compressor, 1.0, 0.0))
         senders = hosts if unit.is_hierarchical else workers
         copies = unit.copies(senders, senders) * senders / workers

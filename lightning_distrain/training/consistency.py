@@ -17,6 +17,7 @@ from lightning_distrain.compression import working_dtype
 from lightning_distrain.config import COMPRESSION_FIELDS, DistributedConfig, compressor_for, leaves_compression
 from lightning_distrain.errors import ConfigurationError, ReplicaError
 from lightning_distrain.log import log
+from lightning_distrain.training.norms import stacked
 from lightning_distrain.training.parts.cuts import STAGE_CUT
 
 DRIFT_CHECK_INTERVAL = 100
@@ -141,9 +142,7 @@ def average_differing(courier: Courier, label: str, tensors: Mapping[str, Tensor
 
 
 def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    sums = list(map(_checksum, tensors.values()))
-    values = torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
-    return dict(zip(tensors, values, strict=True))
+    return dict(zip(tensors, stacked(list(map(_checksum, tensors.values()))).tolist(), strict=True))
 
 
 def raise_different_names(courier: Courier, trained: set[str]) -> NoReturn:

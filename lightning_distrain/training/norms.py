@@ -1,4 +1,4 @@
-"""The norm of many tensors, for the metrics. It stays on the device until someone reads it."""
+"""One figure for many tensors. It stays on the device until someone reads it."""
 
 from collections.abc import Iterable
 
@@ -19,4 +19,13 @@ def total_norm(terms: Iterable[tuple[Tensor, float]]) -> Tensor:
         torch.stack(torch._foreach_norm(tensors, 2, dtype=working_dtype(dtype))).norm().double() * abs(factor)
         for (factor, dtype, _), tensors in groups.items()
     ]
-    return torch.stack([norm.to(norms[0].device) for norm in norms]).norm() if norms else torch.zeros(())
+    return stacked(norms).norm()
+
+
+def stacked(scalars: list[Tensor]) -> Tensor:
+    """Of a model that may lie on several devices."""
+    return torch.stack([each.to(scalars[0].device) for each in scalars]) if scalars else torch.zeros(0)
+
+
+def sums_are_finite(tensors: Iterable[Tensor]) -> bool:
+    return bool(stacked([each.sum(dtype=working_dtype(each.dtype)) for each in tensors]).isfinite().all())

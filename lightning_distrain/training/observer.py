@@ -134,6 +134,7 @@ class Observer:
         return Situation(
             config=replica.config,
             in_force=replica.in_force,
+            compressor=updates[0].lane.sync.compressor if updates else None,
             codecs=self._codecs,
             tail_share=self._tail_share(),
             micro_batches=replica.accumulation,

@@ -1,7 +1,7 @@
 """An optimizer's step: hold it or take it, clip, scale the rate, and commit."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from lightning_distrain.comm.courier import Courier
-from lightning_distrain.compression import working_dtype
 from lightning_distrain.config import DistributedConfig, rate_multiplier
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.training.consistency import DRIFT_CHECK_INTERVAL, broadcast_tensors, check_drift
 from lightning_distrain.training.lane import Lane
 from lightning_distrain.training.local.phase import LocalPhase
+from lightning_distrain.training.norms import sums_are_finite
 from lightning_distrain.training.registry import parameters_of
 
 
@@ -153,7 +153,7 @@ class Update:
         if self._config.max_grad_norm is None and all(grad.is_cpu and not grad.is_sparse for grad in gradients):
             # There a sum takes half the time of a norm. Uncompressed gradients are views of a few buckets.
             wholes = {id(whole := grad if grad._base is None else grad._base): whole for grad in gradients}
-            return _sums_are_finite(wholes.values()) or _sums_are_finite(gradients)
+            return sums_are_finite(wholes.values()) or sums_are_finite(gradients)
         norm = float(torch.nn.utils.get_total_norm(list(map(values_for_norm, gradients))))
         if not math.isfinite(norm):
             return False
@@ -232,10 +232,6 @@ class Update:
                 "so it does not work with compression or gradient accumulation.",
                 on_all_workers=True,
             )
-
-
-def _sums_are_finite(tensors: Iterable[Tensor]) -> bool:
-    return bool(torch.stack([each.sum(dtype=working_dtype(each.dtype)) for each in tensors]).isfinite().all())
 
 
 def values_for_norm(grad: Tensor) -> Tensor:

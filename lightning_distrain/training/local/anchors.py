@@ -45,11 +45,6 @@ class Anchors(dict[str, Tensor]):
             parameter.data.copy_(since.add_(anchor.add_(step)))
 
 
-def are_finite(tensors: Iterable[Tensor]) -> bool:
-    sums = [tensor.sum().abs() for tensor in tensors]
-    return not sums or bool(torch.stack([each.to(sums[0].device) for each in sums]).isfinite().all())
-
-
 # Not in the hook itself, which is copied and pickled with the module.
 _listeners: "weakref.WeakKeyDictionary[nn.Module, Callable[[], None]]" = weakref.WeakKeyDictionary()
 

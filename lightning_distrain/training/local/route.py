@@ -9,7 +9,8 @@ from lightning_distrain.config import DistributedConfig
 from lightning_distrain.log import log
 from lightning_distrain.sync.all_reduce import AllReduce
 from lightning_distrain.training.lane import Lane
-from lightning_distrain.training.local.anchors import Anchors, are_finite
+from lightning_distrain.training.local.anchors import Anchors
+from lightning_distrain.training.norms import sums_are_finite
 
 
 class Route(ABC):
@@ -50,7 +51,7 @@ class Route(ABC):
     def _changes(self, parameters: dict[str, Tensor]) -> tuple[dict[str, Tensor], bool]:
         """And whether they are of use. One worker whose weights have overflowed must not ruin the others'."""
         changes = {name: self._anchors.change(name, parameter) for name, parameter in parameters.items()}
-        if are_finite(changes.values()):
+        if sums_are_finite(changes.values()):
             return changes, True
         log.warning(
             f"The weights of worker {self.sync.courier.rank} are not finite after {self.steps} local step(s). "
