@@ -11,7 +11,7 @@ from benchmarks.command import parse_with_shared_options, positive, report_parts
 from benchmarks.launch import ONE_HOST, UNSHAPED, run_part
 from benchmarks.report import best_peer, choice_text, link_name, seconds_by_seed, table
 
-TARGETS = {"text": 1.95, "vision": 0.4}
+TARGETS = {"text": 1.95, "vision": 0.35}
 PARTS = list(TARGETS)
 _FIRST_NOTCH = {"text": 2, "vision": 0}
 _MAY_WIN_WITHIN = 1.2

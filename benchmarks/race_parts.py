@@ -3,18 +3,25 @@
 import gc
 import math
 import sys
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from benchmarks.methods import UNTIMED_STEPS, Job, Loop, evaluate, on_first
+from lightning_distrain.app.vision import ConvNet
 
 TUNING_SEED = 100
 MOST_STEPS = 1600
 _TURN_STEPS = 16
 _MOST_STEPS_UNSEEN = 3 * _TURN_STEPS
+# At a constant rate, the loss of its latest weights jumps so much that the first to pass a target wins by luck.
+_TURNS_AVERAGED: dict[type, int] = {ConvNet: 4}
 
 
 @dataclass
@@ -30,11 +37,13 @@ class Racer:
     losses: list[tuple[int, float, float]] = field(default_factory=list)
     """Steps, seconds and the validation loss."""
     next_look: float = 10 * _TURN_STEPS
+    recent_weights: deque[Tensor] = field(default_factory=deque)
 
     @classmethod
     def of(cls, method: str, job: Job, seed: int, notch: int, target: float) -> "Racer":
         """Each notch multiplies the job's usual rate by the root of 2."""
-        return cls(Loop(method, job, seed, math.inf, 2 ** (notch / 2)), job, target)
+        loop, turns = Loop(method, job, seed, math.inf, 2 ** (notch / 2)), _TURNS_AVERAGED.get(job.model, 1)
+        return cls(loop, job, target, recent_weights=deque(maxlen=turns))
 
     @property
     def steps(self) -> int:
@@ -51,17 +60,24 @@ class Racer:
     def take_turn(self) -> None:
         self.turns.append(on_first(self.loop.measure(_TURN_STEPS)[0]))
         self.seconds += _TURN_STEPS * self.turns[-1]
+        self.recent_weights.append(parameters_to_vector(self.loop.module.parameters()).detach())
 
     def look_if_due(self) -> None:
         """Off the clock. The next look is before the present slope would reach the target."""
         if self.steps < self.next_look:
             return
-        self.loop.agree()
-        loss = evaluate(self.loop.module, self.job, is_shared=True)["loss"]
+        loss = evaluate(self._mean_model(), self.job, is_shared=True)["loss"]
         steps, _, earlier = self.losses[-1] if self.losses else (0, 0, math.inf)
         self.losses.append((self.steps, self.seconds, loss))
         ahead = (loss - self.target) * (self.steps - steps) / max(abs(earlier - loss), 1e-9)
         self.next_look = self.steps + min(max(0.7 * ahead, _TURN_STEPS), _MOST_STEPS_UNSEEN)
+
+    def _mean_model(self) -> nn.Module:
+        """Over the recent turns and over the workers, whose weights differ under local steps."""
+        module, mean = self.job.model(), torch.stack(list(self.recent_weights)).mean(0)
+        dist.all_reduce(mean)
+        vector_to_parameters(mean / dist.get_world_size(), module.parameters())
+        return module
 
     def result(self) -> dict[str, Any]:
         """The target is taken to be passed on a straight line between the last two evaluations."""
