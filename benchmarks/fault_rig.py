@@ -17,7 +17,7 @@ from typing import Any
 from benchmarks.hosts import Hosts
 from benchmarks.launch import ROOT
 
-_COMMAND = [sys.executable, "-m", "benchmarks.fault_job"]
+_OUR_JOB = "benchmarks.fault_job"
 _ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
 _ports = itertools.count(20000)
 
@@ -110,9 +110,12 @@ class Rig:
         start = self._fork if forked else self._start
         start(run, host, task | {"folder": str(run.folder)}, self.hosts.variables(host) | run.variables)
 
+    def _python(self, host: int) -> list[str]:
+        return [*self.hosts.prefix(host, str(ROOT)), sys.executable, "-m"]
+
     def _start(self, run: Run, host: int, task: dict[str, Any], variables: dict[str, str]) -> None:
         with open(run.folder / "output", "ab") as output:
-            command = [*self.hosts.prefix(host, str(ROOT)), *_COMMAND, json.dumps(task)]
+            command = [*self._python(host), task.get("module", _OUR_JOB), json.dumps(task)]
             process = subprocess.Popen(
                 command, env=_ENVIRONMENT | variables, stdout=output, stderr=output, process_group=0
             )
@@ -127,7 +130,7 @@ class Rig:
 
     def _fork(self, run: Run, host: int, task: dict[str, Any], variables: dict[str, str]) -> None:
         if host not in self._servers:
-            command = [*self.hosts.prefix(host, str(ROOT)), *_COMMAND]
+            command = [*self._python(host), _OUR_JOB]
             server = subprocess.Popen(command, 0, env=_ENVIRONMENT, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             self._servers[host] = self._cleanup.enter_context(server)
         orders, answers, known = self._servers[host].stdin, self._servers[host].stdout, []

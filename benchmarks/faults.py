@@ -10,6 +10,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import ExitStack
+from importlib.util import find_spec
 from statistics import fmean, median
 from typing import Any
 
@@ -25,6 +26,17 @@ STRATEGIES: dict[str, dict[str, Any]] = {
     "local steps, streamed": {"sync_frequency": 4, "local_steps": {"fragments": 2, "overlap": 2}},
     "asynchronous": {"sync_strategy": "asynchronous", "sync_frequency": 2, "local_steps": {"overlap": 1}},
 }
+_OURS = f"distrain, heartbeat_timeout {Recovery().heartbeat_timeout:g} s (the default)"
+_TORCHFT: dict[str, dict[str, Any]] = {
+    "torchft, its defaults": {"module": "benchmarks.torchft_job"},
+    "torchft, heartbeat 0.5 s, time-out 2 s": {
+        "module": "benchmarks.torchft_job",
+        "timeout": 2,
+        "lighthouse": {"heartbeat_timeout_ms": 500, "quorum_tick_ms": 10},
+    },
+}
+# It imports a name that later versions of the second have removed.
+_TORCHFT_PACKAGES = "torchft==0.2.0 opentelemetry-sdk==1.39.1"
 _KILLS_IN_A_RUN = 5
 _ALWAYS_REPLACED = {"min_workers": 1, "recovery": {"max_restarts": 1000}}
 
@@ -78,18 +90,26 @@ def _kill_at_random(run: Run, generator: random.Random) -> int:
 
 def latency(on: Rig, arguments: argparse.Namespace) -> str:
     """From the fault to the first step that all survivors have completed without that worker."""
+    systems = {_OURS: {}} | (_TORCHFT if find_spec("torchft") else {})
     rows = []
     for fault, host_count, repeats in (("SIGKILL", 1, 9), ("SIGSTOP", 1, 3), ("Link cut", 3, 3)):
-        seconds = [_seconds_to_recover(on, fault, host_count, rank % 3) for rank in range(repeats)]
+        seconds: dict[str, list[float]] = {system: [] for system in (systems if host_count == 1 else [_OURS])}
+        for turn, system in itertools.product(range(repeats), seconds):
+            if system == _OURS or turn < 3:
+                seconds[system].append(_seconds_to_recover(on, systems[system], fault, host_count, turn % 3))
         progress(f"{fault}: {seconds}")
-        rows.append([fault, str(host_count), str(repeats), f"{median(seconds):.2f} s", f"{max(seconds):.2f} s"])
-    header = [f"Fault (heartbeat_timeout {Recovery().heartbeat_timeout:g} s)", "Hosts", "Runs", "Median", "Longest"]
-    return table(header, rows)
+        rows += [
+            [fault, system, str(host_count), str(len(own)), f"{median(own):.2f} s", f"{max(own):.2f} s"]
+            for system, own in seconds.items()
+        ]
+    hint = f"\n\nFor torchft beside it: ./run pip install {_TORCHFT_PACKAGES}" * (len(systems) == 1)
+    return table(["Fault", "System", "Hosts", "Runs", "Median", "Longest"], rows) + hint
 
 
-def _seconds_to_recover(on: Rig, fault: str, host_count: int, rank: int) -> float:
-    with on.run({"job": "text", "settings": {"num_workers": 3, "min_workers": 2}}, host_count) as run:
-        run.wait_for(lambda: sum(len(steps) >= 5 for steps in run.steps().values()) == 3)
+def _seconds_to_recover(on: Rig, system: dict[str, Any], fault: str, host_count: int, rank: int) -> float:
+    task = {"job": "text", "settings": {"num_workers": 3, "min_workers": 2}} | system
+    with on.run(task, host_count, forked=not system) as run:
+        run.wait_for(lambda: sum(_has_warmed_up(steps) for steps in run.steps().values()) == 3)
         time.sleep(random.random() / 4)
         others = list(run.steps())
         others.remove(victim := next(pid for pid, steps in run.steps().items() if steps[0]["rank"] == rank))
@@ -100,12 +120,18 @@ def _seconds_to_recover(on: Rig, fault: str, host_count: int, rank: int) -> floa
             os.kill(victim, signal.Signals[fault])
 
         def first_steps() -> list[float]:
-            times = ([step["time"] for step in run.steps()[pid] if step["workers"] == 2] for pid in others)
+            later = ([step for step in run.steps()[pid] if step["time"] > start] for pid in others)
+            times = ([step["time"] for step in own if step["workers"] == 2] for own in later)
             return [own[0] for own in times if own]
 
-        run.wait_for(lambda: len(first_steps()) == 2)
+        run.wait_for(lambda: len(first_steps()) == 2, 300)
         on.hosts.set_link(rank, up=True)
         return max(first_steps()) - start
+
+
+def _has_warmed_up(steps: list[dict[str, Any]]) -> bool:
+    """torchft may begin before all workers have come."""
+    return [step["workers"] for step in steps[-5:]] == [3] * 5
 
 
 def churn(on: Rig, arguments: argparse.Namespace) -> str:
