@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torchft
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torchft.coordination import LighthouseServer
 
 from benchmarks.fault_job import Witness
@@ -45,16 +46,24 @@ def train(task: dict[str, Any], rank: int, lighthouse: str) -> None:
         hostname="localhost",
         **timeout,
     )
-    model, optimizer = torchft.DistributedDataParallel(manager, module), torchft.Optimizer(manager, plain)
+    optimizer = torchft.Optimizer(manager, plain)
     torch.manual_seed(rank)
     while True:
         for inputs, targets in TextData().train_dataloader():
             before = manager.current_step()
             optimizer.zero_grad()
-            loss(model(inputs), targets).backward()
+            loss(module(inputs), targets).backward()
+            _average(manager, [each.grad for each in module.parameters() if each.grad is not None])
             optimizer.step()
             if manager.current_step() > before:
                 witness.note(workers=manager.num_participants(), rank=rank)
+
+
+def _average(manager: torchft.Manager, gradients: list[torch.Tensor]) -> None:
+    """On gloo, the hook of torchft's own DistributedDataParallel fails an assertion when a peer dies."""
+    flat = parameters_to_vector(gradients)
+    manager.allreduce(flat).wait()
+    vector_to_parameters(flat, gradients)
 
 
 def launch(task: dict[str, Any]) -> None:
