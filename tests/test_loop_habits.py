@@ -34,6 +34,29 @@ def slope(model, value):
     return model(torch.full((1, 1), float(value))).sum()
 
 
+def gradients_of_four_steps(settings, keeps):
+    model, optimizer = set_up(settings)
+    kept, addresses, in_the_way = [], [], []
+    for step in range(4):
+        optimizer.zero_grad()
+        in_the_way += [torch.empty(1) for _ in range(50)]  # They would take memory that had really been freed.
+        slope(model, step + 2 * rank()).backward()
+        addresses.append(model.module.weight.grad.data_ptr())
+        kept += [model.module.weight.grad.numpy()] * keeps
+        optimizer.step()
+    return [each.item() for each in kept], len(set(addresses)), model.module.weight.item()
+
+
+@pytest.mark.parametrize("strategy", ["all_reduce", "hierarchical", "parameter_server"])
+def test_a_gradient_that_the_loop_keeps_is_not_overwritten(strategy):
+    results = run_workers(2, gradients_of_four_steps, {"sync_strategy": strategy}, True)
+    assert results == [([1, 2, 3, 4], 4, -10)] * 2
+
+
+def test_the_memory_of_cleared_gradients_is_used_again():
+    assert run_workers(2, gradients_of_four_steps, {}, False, strategy="all_reduce") == [([], 1, -10)] * 2
+
+
 def small_gradients(set_to_none):
     model, optimizer = set_up({"compression_threshold": 1})
     for _ in range(12):

@@ -1,6 +1,7 @@
 """Temporary memory that is not allocated anew in every step, and blocks that stay in a CPU's cache."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -20,6 +21,24 @@ class _Pool(threading.local):
 
 
 _pool = _Pool()
+
+
+class Recycler:
+    """Hands out memory that nothing refers to any more. The C library would give a large block back to the system and
+    fault it in again, or let its heap grow between lasting tensors. A GPU's allocator does this itself."""
+
+    def __init__(self, most_blocks: int | None = None) -> None:
+        self._storages: deque[torch.UntypedStorage] = deque(maxlen=most_blocks)
+
+    def take(self, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        size = length * dtype.itemsize
+        if device.type != "cpu":
+            return torch.empty(length, dtype=dtype, device=device)
+        fitting = (each for each in self._storages if size <= each.nbytes() < 2 * size)
+        storage = next((each for each in fitting if torch._C._storage_Use_Count(each._cdata) == 1), None)
+        if storage is None:
+            self._storages.append(storage := torch.UntypedStorage(size, device=device))
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (length,), (1,))
 
 
 def scratch(purpose: str, count: int, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:

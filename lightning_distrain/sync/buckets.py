@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_distrain.compression import ErrorFeedback, working_dtype
-from lightning_distrain.compression.workspace import scratch
+from lightning_distrain.compression.workspace import Recycler, scratch
 from lightning_distrain.sync.link import InFlight, Link
 
 LABEL = "the gradient exchange"
@@ -68,10 +68,16 @@ class Bucket(ABC):
 
 
 class DenseBucket(Bucket):
-    """Each exchange has a new buffer, whose parts are handed out as the results. That saves copying them back."""
+    """The parts of its buffer are handed out as the results, which saves copying them back. It is used again only if
+    they have all been let go."""
+
+    def __init__(self, likes: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback) -> None:
+        super().__init__(likes, link, feedback)
+        self._memory = Recycler(most_blocks=1)
+        self._slots: dict[str, Tensor] = {}
 
     def start(self, inputs: Inputs) -> None:
-        self._unit, self.residuals = inputs.unit, {}
+        self._unit, self.residuals, self._slots = inputs.unit, {}, {}
         likes, share = list(self.likes.values()), inputs.weight / inputs.unit
         offers = [inputs.offers.get(name) for name in self.likes]
         buffer = self._new_buffer(length := sum(map(Tensor.numel, likes)))
@@ -102,7 +108,8 @@ class DenseBucket(Bucket):
         return slot if factor == 1 else slot.mul_(factor)
 
     def _new_buffer(self, length: int) -> Tensor:
-        return next(iter(self.likes.values())).new_empty(length)
+        like = next(iter(self.likes.values()))
+        return self._memory.take(length, like.dtype, like.device)
 
     def _sum(self, buffer: Tensor, inputs: Inputs) -> InFlight:
         return self._channel.all_reduce(buffer, LABEL)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 
+from lightning_distrain.compression.workspace import Recycler
 from lightning_distrain.training.parts.base import Parts, modules_named, refusal, without_views
 from lightning_distrain.training.parts.cuts import cut_of, local_of
 
@@ -84,7 +85,7 @@ class ShardedParts(Parts):
         if not isinstance(module, FSDPModule):
             module.register_forward_hook(without_views)
             fully_shard(module, mesh=self.mesh.inner_mesh)
-        self.pool = _Pool()
+        self.pool = Recycler()
         named = [(name, each) for name, each in module.named_modules() if isinstance(each, FSDPModule)]
         self._blocks = [_Block(name or "the model's root", each, self) for name, each in named]
         self._places = {id(getattr(*place)): (block, index) for block in self._blocks for index, place in block.places}
@@ -210,26 +211,8 @@ class _Block:
         )
 
 
-class _Pool:
-    """Hands out memory that nothing refers to any more. With a block's worth coming and going between lasting
-    tensors, the C library's heap would grow to twice the whole model. A GPU's allocator does this itself."""
-
-    def __init__(self) -> None:
-        self._storages: list[torch.UntypedStorage] = []
-
-    def take(self, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        size = length * dtype.itemsize
-        if device.type != "cpu":
-            return torch.empty(length, dtype=dtype, device=device)
-        fitting = (each for each in self._storages if size <= each.nbytes() < 2 * size)
-        storage = next((each for each in fitting if torch._C._storage_Use_Count(each._cdata) == 1), None)
-        if storage is None:
-            self._storages.append(storage := torch.UntypedStorage(size, device=device))
-        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (length,), (1,))
-
-
 class _Transport:
-    def __init__(self, transfer: Callable[[Tensor, Tensor], None], pool: _Pool) -> None:
+    def __init__(self, transfer: Callable[[Tensor, Tensor], None], pool: Recycler) -> None:
         self._transfer, self._pool = transfer, pool
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
