@@ -13,6 +13,7 @@ from lightning_distrain.compression.workspace import Recycler, scratch
 from lightning_distrain.sync.link import InFlight, Link
 
 LABEL = "the gradient exchange"
+_LARGE_TENSOR = 1 << 16
 
 
 class Offer(NamedTuple):
@@ -84,8 +85,8 @@ class DenseBucket(Bucket):
         slots = torch._utils._unflatten_dense_tensors(buffer, likes)
         self._slots = dict(zip(self.likes, slots, strict=True))
         factors = {offer and offer.tensor.dtype == buffer.dtype and offer.factor for offer in offers}
-        if len(factors) == 1 and (factor := factors.pop()):
-            # Two calls instead of one for each tensor, which cost more than a second pass over memory.
+        if length < _LARGE_TENSOR * len(likes) and len(factors) == 1 and (factor := factors.pop()):
+            # With small tensors, a call for each costs more than a second pass over memory.
             torch._foreach_copy_(slots, [offer.tensor for offer in offers if offer])
             buffer[:length].mul_(factor * share)
         else:
