@@ -68,7 +68,9 @@ def _average(manager: torchft.Manager, gradients: list[torch.Tensor]) -> None:
 
 def launch(task: dict[str, Any]) -> None:
     settings, context = task["settings"], multiprocessing.get_context("spawn")
-    lighthouse = LighthouseServer("127.0.0.1:29510", settings["min_workers"], **task.get("lighthouse", {}))
+    # As the torchft_lighthouse command has it. With the class's default, a late worker is left out of each step.
+    options = {"join_timeout_ms": 60_000} | task.get("lighthouse", {})
+    lighthouse = LighthouseServer("127.0.0.1:29510", settings["min_workers"], **options)
     workers = [
         context.Process(target=train, args=(task, rank, "http://127.0.0.1:29510"))
         for rank in range(settings["num_workers"])
