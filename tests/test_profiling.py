@@ -108,6 +108,27 @@ def test_a_recommendation_replaces_the_compressor_that_the_run_had():
         assert overridden(*own, *each.overrides) == replace(config, **each.settings)
 
 
+def settings_around_a_resume():
+    named, state = [], None
+    for config in ({"compressor": "topk"}, {"gradient_compression": True}):
+        net = nn.Linear(500, 500, bias=False)
+        trainer = DistributedTrainer(net, toy.sgd(net.parameters()), config)
+        if state is not None:
+            trainer.model.load_training_state(state)
+        trainer.enable_profiling()
+        for _ in range(8):
+            trainer.training_step(net(torch.randn(2, 500)).square().mean())
+        named.append(trainer.get_profiling_report().setting)
+        state = trainer.model.training_state()
+    return named
+
+
+def test_the_report_names_the_compressor_that_a_checkpoint_brought():
+    before, after = run_workers(2, settings_around_a_resume)[0]
+    assert "topk" in before
+    assert after == before
+
+
 def test_hosts_with_several_workers_are_told_to_sum_within_them():
     report = run_hosts((2, 2), staged, "link", {"gradient_compression": True}, transport="gloo")[0]
     assert "hierarchical" in [each.settings.get("sync_strategy") for each in report.recommendations]
