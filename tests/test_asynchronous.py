@@ -258,30 +258,42 @@ def test_fabric_resumes_the_batches_that_were_read_ahead_or_looked_at(tmp_path):
     assert steps == (10.5, 10.5)
 
 
-def in_turns(folder, stop=None, resume=False):
-    """Barriers fix the order of the pushes, so that a resume can be compared."""
+def in_turns(folder, stop=None, resume=False, detour=0, late=None):
+    """Barriers fix the order of the pushes, so that a resume can be compared. ``detour``: the turns before it."""
     net = toy.network()
     model = DistributedDataParallel(net, asynchronous(momentum=0.5))
     optimizer = model.setup_optimizer(torch.optim.Adam(net.parameters(), lr=0.01))
+    turns = list(enumerate(DataLoader(toy.data(), 2)))
+
+    def take(turns):
+        for turn, batch in turns:
+            if turn % 2 == rank():
+                take_step(model, optimizer, partial(toy.loss_of, model, batch))
+            model.executor.barrier()
+            if turn + 1 == stop:
+                state = model.training_state()
+                if rank() == 0:
+                    torch.save((net.state_dict(), state), folder / "stop.ckpt")
+
+    take(turns[:detour])
     if resume:
+        time.sleep(0.3 * (rank() == late))
         weights, state = torch.load(folder / "stop.ckpt", weights_only=True)
         net.load_state_dict(weights)
         model.load_training_state(state)
-    for turn, batch in list(enumerate(DataLoader(toy.data(), 2)))[5 * resume :]:
-        if turn % 2 == rank():
-            take_step(model, optimizer, partial(toy.loss_of, model, batch))
-        model.executor.barrier()
-        if turn + 1 == stop:
-            state = model.training_state()
-            if rank() == 0:
-                torch.save((net.state_dict(), state), folder / "stop.ckpt")
+    take(turns[5 * resume :])
     model.sync_parameters()
-    return toy.weights(net)
+    return toy.weights(net), model.job_step
 
 
-def test_a_resume_has_the_servers_momentum_and_each_workers_optimizer(tmp_path):
-    whole = run_workers(2, in_turns, tmp_path, stop=5)
-    assert_match(run_workers(2, in_turns, tmp_path, resume=True), whole[0])
+@pytest.mark.parametrize(
+    "way", [{"late": 0}, {"late": 1}, {"detour": 3}], ids=["0 loads late", "1 loads late", "rolled back"]
+)
+def test_a_resume_has_the_servers_momentum_and_each_workers_optimizer(way, tmp_path):
+    whole, steps = run_workers(2, in_turns, tmp_path, stop=5)[0]
+    resumed, counts = zip(*run_workers(2, in_turns, tmp_path, resume=True, **way), strict=True)
+    assert_match(resumed, whole)
+    assert counts == (steps, steps)
 
 
 def own_streams():

@@ -78,4 +78,4 @@ class OptimizerStates:
                 local.follow_counters()
             state.restore(update, saved, replica.config, replica.peers)
             if local is not None:
-                saved_phase.restore(replica, local, update, saved.get("local_steps"))
+                saved_phase.restore(replica, local, update, saved)

@@ -3,7 +3,7 @@
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -87,7 +87,7 @@ class Servers:
         self._courier.barrier("the meeting of the asynchronous workers")
 
         def converse() -> dict[int, Any]:
-            self._note(self._mail.ask({0: ("figures",)})[0])
+            self._note(self._ask_for_figures())
             return self._mail.ask(dict.fromkeys(range(self._size), ("pull",)))
 
         replies = self._mail.wait(self._mail.submit(converse), "a pull from the servers")
@@ -107,6 +107,17 @@ class Servers:
             time.sleep(_POLL_SECONDS)
         yield
         self._rest(False)
+
+    @contextmanager
+    def starting_over(self, names: Iterable[str]) -> Iterator[None]:
+        """Around the loading of a checkpoint, on every worker: no push from before or after it reaches a shard then."""
+        with self.resting():
+            self._courier.barrier("the loading of a checkpoint")
+            self._note(self._mail.wait(self._mail.submit(self._ask_for_figures), "the loading of a checkpoint"))
+            self.shard.forget(names)
+            self._gate.level()
+            yield
+            self._courier.barrier("the end of the loading of a checkpoint")
 
     def pieces(self, name: str, like: Tensor) -> list[tuple[int, Piece]]:
         """Each with its owner."""
@@ -166,6 +177,9 @@ class Servers:
             case ("rest", is_resting):
                 self._gate.rest(sender, is_resting)
         return self._gate.figures()
+
+    def _ask_for_figures(self) -> Any:
+        return self._mail.ask({0: ("figures",)})[0]
 
     def _note(self, figures: tuple[float, int, int]) -> None:
         mean, largest, self._steps = figures

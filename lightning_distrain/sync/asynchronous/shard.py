@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,6 +80,11 @@ class Shard:
 
     def outer_if_any(self, name: str) -> DelayedMomentum | None:
         return self._pieces[name].outer if name in self._pieces else None
+
+    def forget(self, names: Iterable[str]) -> None:
+        """Their momenta, and what workers have yet to get of them. While no worker pushes."""
+        for name in names:
+            self._pieces.pop(name, None)
 
     def _piece(self, name: str, like: Tensor) -> _Piece:
         if name not in self._pieces:

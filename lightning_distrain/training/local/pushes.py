@@ -98,6 +98,14 @@ class Pushes(Route):
                 )
                 momentum.count = outer.get("counts", {}).get(name, 0)
 
+    def restore_together(self, outer: dict[str, Any], own: dict[str, Any] | None) -> None:
+        def restore() -> None:
+            self._merge(keep=False)
+            with self._servers.starting_over(self.lane.parameters):
+                self.restore(outer, own)
+
+        self.sync.courier.job.persist(restore)
+
     def _exchange_if_due(self) -> None:
         if self._flight is not None and self._flight.due <= self.steps:
             self._merge()

@@ -48,6 +48,10 @@ class Route(ABC):
     def restore(self, outer: dict[str, Any], own: dict[str, Any] | None) -> None:
         """``own`` None: the checkpoint is from other workers or settings, and all start from its agreed weights."""
 
+    def restore_together(self, outer: dict[str, Any], own: dict[str, Any] | None) -> None:
+        """``restore``, where every worker does."""
+        self.restore(outer, own)
+
     def _changes(self, parameters: dict[str, Tensor]) -> tuple[dict[str, Tensor], bool]:
         """And whether they are of use. One worker whose weights have overflowed must not ruin the others'."""
         changes = {name: self._anchors.change(name, parameter) for name, parameter in parameters.items()}

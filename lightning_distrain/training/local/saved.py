@@ -43,10 +43,13 @@ def save(replica: "Replica", phase: LocalPhase, update: Update) -> dict[str, Any
 
 
 @torch.no_grad()
-def restore(replica: "Replica", phase: LocalPhase, update: Update, saved: dict[str, Any] | None) -> None:
-    """``saved`` None: the checkpoint has no local steps, so they start from its weights."""
+def restore(replica: "Replica", phase: LocalPhase, update: Update, state: dict[str, Any]) -> None:
+    """``state`` is all of ours for the optimizer. If it has no local steps, they start from the loaded weights."""
     lane, config, scaler = update.lane, replica.in_force, replica.scaler
-    route, saved = phase.routes[lane], saved or {"steps": 0, "velocities": {}, "warm_starts": {}, "workers": []}
+    route = phase.routes[lane]
+    saved = state.get("local_steps") or {"steps": 0, "velocities": {}, "warm_starts": {}, "workers": []}
+    # An optimizer's own state_dict() has neither key, and one worker may load it alone, as a newcomer does.
+    is_loaded_by_all = ("workers" in state or "local_steps" in state) and not replica.courier.job.replays
     if phase.servers is None:
         route.settle()
     phase.agreed.forget(_names_of(phase, lane))
@@ -55,7 +58,7 @@ def restore(replica: "Replica", phase: LocalPhase, update: Update, saved: dict[s
     restore_residuals(route.sync, saved["workers"], saved["warm_starts"], lane)
     is_exact = saved["workers"] and saved["layout"] == _layout(phase, config)
     own = saved["workers"][route.sync.courier.rank] if is_exact else None
-    route.restore(saved, own)
+    (route.restore_together if is_loaded_by_all else route.restore)(saved, own)
     if own is None:
         return
     phase.agreed.load(own["values"], saved["checksums"])
