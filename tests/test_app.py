@@ -31,7 +31,7 @@ def figure(output, name):
 def test_the_main_job_cut_short(tmp_path):
     output = run_program(sys.executable, COMMAND, "trainer.max_steps=40", cwd=tmp_path, warm=1)
     assert "2 on 1 host" in output
-    assert "40/" in output, "the progress bar"
+    assert re.search(r"Epoch 0: .* 40/.*step_ms", output), "the progress bar"
     assert float(figure(output, "val_loss")) < 3.5
     assert float(re.search(r"\((.*)x fewer", figure(output, "bytes saved"))[1]) > 12
     (folder,) = tmp_path.glob("outputs/*/*")

@@ -12,7 +12,7 @@ from typing import Any
 import hydra
 import lightning.pytorch as pl
 from hydra.core.hydra_config import HydraConfig
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from omegaconf import DictConfig
@@ -101,6 +101,9 @@ def _with_outputs(options: dict[str, Any], shared: _SharedFolder) -> dict[str, A
     callbacks = list(callbacks) if isinstance(callbacks, list) else [callbacks]
     if options.get("enable_checkpointing", True) and not any(isinstance(each, ModelCheckpoint) for each in callbacks):
         callbacks.append(ModelCheckpoint(folder / "checkpoints"))
+    if options.get("enable_progress_bar", True) and not any(isinstance(each, ProgressBar) for each in callbacks):
+        # Where rich is installed Lightning would take its bar, which reads "Epoch 0/-2" without max_epochs.
+        callbacks.append(TQDMProgressBar())
     return options | {"callbacks": [shared, *callbacks]}
 
 
