@@ -1,6 +1,7 @@
 import compileall
 import os
 import threading
+from collections import Counter
 from itertools import combinations, groupby
 from pathlib import Path
 
@@ -14,13 +15,27 @@ def pytest_sessionstart():
     compileall.compile_dir(Path(__file__).parent.parent / "lightning_distrain", quiet=2)
 
 
-def _pairs(item):
+def _aims(item):
+    """What a case covers, and how often each of that is to be covered."""
     axes = [mark.args[0] for mark in item.iter_markers("parametrize")]
     names = [axis.split(",") if isinstance(axis, str) else axis for axis in axes]
     values = [tuple((name, id(item.callspec.params[name.strip()])) for name in axis) for axis in names]
-    if item.get_closest_marker("slow_grid"):
-        return set(values)
-    return set(combinations(values, 2)) if len(values) > 2 else {item.nodeid}
+    if mark := item.get_closest_marker("slow_grid"):
+        return dict.fromkeys(combinations(values, 2), 0) | dict.fromkeys(values, *mark.args or [1])
+    return dict.fromkeys(combinations(values, 2) if len(values) > 2 else [item.nodeid], 1)
+
+
+def _covering(cases):
+    """Of cases that cover as much, it takes the one that repeats least."""
+    aims, covered = {item: _aims(item) for item in cases}, Counter()
+
+    def worth(item):
+        own = aims[item]
+        return sum(covered[aim] < times for aim, times in own.items()), -sum(covered[aim] for aim in own)
+
+    while aims and worth(best := max(aims, key=worth))[0]:
+        covered.update(aims.pop(best).keys())
+        yield best
 
 
 def pytest_collection_modifyitems(config, items):
@@ -28,12 +43,8 @@ def pytest_collection_modifyitems(config, items):
     value. TEST_GRIDS=whole runs all."""
     if os.environ.get("TEST_GRIDS") == "whole" or any("[" in argument for argument in config.args):
         return
-    kept = set()
-    for _, cases in groupby(items, lambda item: (item.path, item.originalname)):
-        open_pairs = {item: _pairs(item) for item in cases}
-        while open_pairs[best := max(open_pairs, key=lambda item: len(open_pairs[item]))]:
-            kept.add(best)
-            open_pairs = {item: pairs - open_pairs[best] for item, pairs in open_pairs.items()}
+    grids = groupby(items, lambda item: (item.parent, item.originalname))
+    kept = {item for _, cases in grids for item in _covering(cases)}
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
 

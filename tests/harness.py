@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
@@ -199,7 +200,8 @@ class _WarmProcess:
 class Program:
     """A command whose descendants can all be found, by their session or a mark in their environment.
 
-    With ``warm``, it is a Python script, and it and so many of its workers do not have to import Lightning.
+    With ``warm``, it is a Python script or an installed command, and it and so many of its workers do not have to
+    import Lightning.
     """
 
     def __init__(self, *command, cwd, variables=None, warm=None):
@@ -210,7 +212,8 @@ class Program:
         environment |= {name: str(value) for name, value in (_visible_gpus() | (variables or {})).items()}
         if warm is not None:
             self._log.touch()
-            order = {"arguments": list(map(str, command[1:])), "cwd": str(cwd), "variables": environment}
+            script = [] if command[0] == sys.executable else [shutil.which(command[0], path=path)]
+            order = {"arguments": [*script, *map(str, command[1:])], "cwd": str(cwd), "variables": environment}
             self.process = _WarmProcess(
                 order | {"log": str(self._log), "status": f"{self._log}.status", "blanks": warm}
             )

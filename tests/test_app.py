@@ -128,16 +128,10 @@ class Data(L.LightningDataModule):
 
 def test_a_users_own_module_and_data_under_torchrun_in_one_folder(tmp_path):
     (tmp_path / "mine.py").write_text(OWN_MODULE)
-    torchrun = [
-        "torchrun",
-        "--nproc-per-node=3",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-        "--no-python",
-    ]
+    torchrun = ["torchrun", "--nproc-per-node=3", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     own = ["model=custom", "model._target_=toy.Module", "data=custom", "data._target_=mine.Data", "+data.size=24"]
     settings = ["distributed.gradient_compression=false", "distributed.warmup_steps=0", "trainer.max_steps=8"]
-    run_program(*torchrun, "distrain-train", *own, *settings, cwd=tmp_path)
+    run_program(*torchrun, "--no-python", "distrain-train", *own, *settings, cwd=tmp_path, warm=3)
     (folder,) = tmp_path.glob("outputs/*/*")
     saved = torch.load(folder / "checkpoints/final.ckpt")["state_dict"]
     weights = {name.removeprefix("net."): tensor for name, tensor in saved.items()}

@@ -79,6 +79,7 @@ def assert_counts(counts, times, workers):
     ],
     ids=["alone", "plain", "overlap", "compressed and read ahead"],
 )
+@pytest.mark.slow_grid
 def test_each_sample_counts_once_and_the_faster_worker_takes_more(front_end, workers, settings, options):
     counts, taken = zip(*run_workers(workers, count_samples, front_end, settings, **options), strict=True)
     assert_counts(counts, 2, workers)

@@ -115,6 +115,7 @@ def applied_and_unsent(choice, strategy, in_lockstep):
     ],
     ids=str,
 )
+@pytest.mark.slow_grid(3)
 def test_what_was_applied_and_what_is_unsent_add_up_to_the_gradients(choice, strategy, hosts, transport, in_lockstep):
     workers = sum(hosts)
     results = run_hosts(hosts, applied_and_unsent, choice, strategy, in_lockstep, transport=transport)
@@ -154,6 +155,7 @@ def with_mishaps(settings):
 
 @each_choice
 @pytest.mark.parametrize("strategy", ["all_reduce", "parameter_server", "hierarchical"])
+@pytest.mark.slow_grid
 def test_a_skipped_step_and_a_resume_inside_a_ramp_leave_no_trace(choice, strategy):
     schedule = {} if choice == "bf16" else {"start": 1, "ramp": 2}
     settings = {"compressor": choice, "compression_schedule": schedule, "sync_strategy": strategy}

@@ -57,6 +57,7 @@ def decaying(parameters):
 @both_paths
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
 @pytest.mark.parametrize("kind", ["tied", "branches", "reentrant", "non_reentrant", "late"])
+@pytest.mark.slow_grid
 def test_awkward_models(front_end, kind, settings):
     results = run_workers(3, train, front_end, settings, net=partial(Awkward, kind), optimizer=decaying)
     assert_match(results, one_process(combined(data(), 6), Awkward(kind), decaying))

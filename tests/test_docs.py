@@ -179,13 +179,20 @@ torch.save(toy.train("trainer", epochs=1), f"{torch.distributed.get_rank()}.pt")
 """
 
 
+def with_variables(line):
+    words, variables = shlex.split(line), {}
+    while "=" in words[0]:
+        variables.update([words.pop(0).split("=")])
+    return [sys.executable if words[0] == "python" else words[0], *words[1:]], variables
+
+
 @pytest.mark.parametrize(("launcher", "workers"), [("NODE_RANK", 2), ("--node-rank", 3)])
 def test_two_hosts(launcher, workers, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     block = the(SHELL, launcher).replace("first", "127.0.0.1").replace("29500", str(free_port()))
-    first, second = (["env", *shlex.split(line)] for line in block.splitlines())
-    with Program(*second, cwd=tmp_path) as other:
-        run_program(*first, cwd=tmp_path)
+    (first, ours), (second, theirs) = map(with_variables, block.splitlines())
+    with Program(*second, cwd=tmp_path, variables=theirs, warm=2) as other:
+        run_program(*first, cwd=tmp_path, variables=ours, warm=2)
         assert other.finish() == 0, other.output
     expected = toy.one_process(toy.combined(toy.data(), 2 * workers, epochs=1))
     toy.assert_match([torch.load(tmp_path / f"{rank}.pt") for rank in range(workers)], expected)

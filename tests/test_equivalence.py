@@ -32,6 +32,7 @@ def test_the_clip_above_bites():
 
 @each_front_end
 @pytest.mark.parametrize("size", [1, 13, 14, 17])
+@pytest.mark.slow_grid
 def test_a_short_last_batch_is_not_padded(front_end, size):
     results = run_workers(3, train, front_end, loader=partial(loader, size))
     assert_match(results, one_process(combined(data(size), 6)))

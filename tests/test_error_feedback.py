@@ -137,6 +137,7 @@ CASES = [
     ("front_end", "size", "accumulation", "transport"),
     [("trainer", 22, 2, "memory"), ("fabric", 20, 1, "memory"), ("plain", 20, 1, "gloo")],
 )
+@pytest.mark.slow_grid
 def test_equals_the_simulation(front_end, compressor, workers, rule, size, accumulation, transport):
     settings = {"compressor": compressor, "gradient_accumulation_steps": accumulation}
     results = run_workers(workers, train, front_end, settings, partial(DataLoader, data(size), 2), transport=transport)

@@ -189,8 +189,7 @@ def test_the_fabric_command(tmp_path):
         "fabric = L.Fabric(strategy='distrain')\n"
         "torch.save(here.weights(here.trained(fabric)[0]), f'{fabric.global_rank}.pt')\n"
     )
-    run_program(
-        "fabric", "run", "job.py", "--accelerator=cpu", "--devices=2", f"--main-port={free_port()}", cwd=tmp_path
-    )
+    options = ["--accelerator=cpu", "--devices=2", f"--main-port={free_port()}"]
+    run_program("fabric", "run", "job.py", *options, cwd=tmp_path, warm=2)
     results = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
     toy.assert_match(results, toy.one_process(toy.combined(data(), 4, epochs=1)))

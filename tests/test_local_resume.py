@@ -104,6 +104,7 @@ OTHER_RUNS = [({}, 2), (STREAMING | SETTINGS, 3), (local(3), 2), ({"sync_strateg
 
 @pytest.mark.parametrize(("other", "workers"), OTHER_RUNS, ids=["all_reduce", "more workers", "period", "asynchronous"])
 @pytest.mark.parametrize("order", [1, -1], ids=["to", "from"])
+@pytest.mark.slow_grid
 def test_a_resume_with_other_settings_goes_on_from_the_agreed_weights(other, workers, order, tmp_path):
     runs = [(STREAMING | SETTINGS, 2), (other, workers)][::order]
     saved, ended = (

@@ -44,6 +44,7 @@ each_rule = pytest.mark.parametrize("settings", RULES.values(), ids=RULES)
 @each_front_end
 @each_rule
 @pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.slow_grid
 def test_equals_the_simulation_with_uneven_data(front_end, settings, workers):
     results = run_workers(workers, train, front_end, settings, partial(loader, 25), optimizer=adam)
     assert_match(results, simulate(shares(25, workers), settings, optimizer=adam, scale=workers**0.5))
@@ -88,6 +89,7 @@ class SpoilsABatch:
 
 @each_front_end
 @pytest.mark.parametrize("how", [None, torch.nan])
+@pytest.mark.slow_grid
 def test_counters_stay_aligned_when_one_worker_skips_steps(front_end, how):
     settings, steps = local(3, warmup_steps=8), [list(batches) for batches in shares(24, 2)]
     steps[1][1] = steps[2][1] = None

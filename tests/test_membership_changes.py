@@ -188,6 +188,7 @@ def test_groups_that_are_given_up_are_freed():
 
 @each_front_end
 @pytest.mark.parametrize("strategy", ["all_reduce", "streaming", "asynchronous"])
+@pytest.mark.slow_grid
 def test_below_min_workers_it_stops_with_a_checkpoint_from_which_the_same_command_resumes(
     front_end, strategy, tmp_path
 ):

@@ -37,6 +37,7 @@ def all_weights(folder, count):
     [{0: ("forward", 14)}, {1: ("validation", 1), 2: ("forward", 3)}, {1: ("forward", 3), 0: ("the handover", 2)}],
     ids=["worker 0", "two", "the giver"],
 )
+@pytest.mark.slow_grid
 def test_with_replacements_the_job_equals_one_process_on_the_same_batches(front_end, deaths, tmp_path):
     run_alone(supervised, front_end, THREE | {"lr_scaling": "linear"}, tmp_path, Fate(deaths, pace=0.3))
     diary = Diary(tmp_path)
@@ -47,6 +48,7 @@ def test_with_replacements_the_job_equals_one_process_on_the_same_batches(front_
 
 @each_front_end
 @pytest.mark.parametrize("strategy", list(STRATEGIES)[1:])
+@pytest.mark.slow_grid
 def test_every_strategy_takes_a_replacement_in(front_end, strategy, tmp_path):
     fate = Fate({len(strategy) % 3: ("forward", 13)}, pace=0.3)
     run_alone(supervised, front_end, THREE | STRATEGIES[strategy], tmp_path, fate)

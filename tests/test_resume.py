@@ -109,6 +109,7 @@ def resume_from_every_step(loader, settings):
 
 @pytest.mark.parametrize("loader", LOADERS)
 @pytest.mark.parametrize("settings", [SETTINGS, {"gradient_accumulation_steps": 2}], ids=["compressed", "accumulated"])
+@pytest.mark.slow_grid
 def test_trainer_resumes_from_any_step(loader, settings):
     assert_identical(run_workers(2, resume_from_every_step, loader, settings))
 
@@ -128,6 +129,7 @@ def stop_and_resume(loader, how):
 
 @pytest.mark.parametrize("loader", ["shuffled", "stateful_stream"])
 @pytest.mark.parametrize("how", ["max_steps", "epoch_end", "validation_end", "mid_window"])
+@pytest.mark.slow_grid
 def test_trainer_resumes_from_every_kind_of_checkpoint(loader, how):
     assert_identical([weights for pair in run_workers(2, stop_and_resume, loader, how) for weights in pair])
 

@@ -25,6 +25,7 @@ EVERYTHING = {"max_grad_norm": 0.5, "warmup_steps": 3, "gradient_accumulation_st
 @pytest.mark.parametrize("front_end", split.FRONT_ENDS)
 @pytest.mark.parametrize("kind", split.KINDS)
 @pytest.mark.parametrize("hybrid", [False, True], ids=["alone", "hybrid"])
+@pytest.mark.slow_grid
 def test_with_clipping_warm_up_and_accumulation(front_end, kind, hybrid):
     """The last step has a short batch on some workers, and none on others."""
     workers = 4 if hybrid else 2
@@ -83,6 +84,7 @@ def test_lightnings_own_clipping_uses_the_whole_models_norm(kind):
 
 @each_kind
 @pytest.mark.parametrize("overlap", [0, 1])
+@pytest.mark.slow_grid
 def test_local_steps_between_replicas_equal_their_simulation(kind, overlap):
     local = {
         "sync_frequency": 3,
@@ -114,6 +116,7 @@ def compressed(config):
 
 @each_kind
 @pytest.mark.parametrize("compressor", ["quantize", "powersgd", "topk"])
+@pytest.mark.slow_grid
 def test_compression_between_replicas_keeps_them_equal_and_learns(kind, compressor):
     config = split.settings(kind, hybrid=True, compressor=compressor)
     parts, metrics, weights = zip(*run_hosts((2, 2), compressed, config), strict=True)
@@ -172,6 +175,7 @@ class Tied(nn.Module):
 
 @each_kind
 @pytest.mark.parametrize("hybrid", [False, True], ids=["alone", "hybrid"])
+@pytest.mark.slow_grid
 def test_tied_frozen_and_unused_parameters(kind, hybrid):
     model, workers = partial(split.Model, Tied), 4 if hybrid else 2
     results = run_workers(workers, split.train, "trainer", split.settings(kind, hybrid, max_grad_norm=0.1), model=model)
@@ -267,6 +271,7 @@ def evaluate(config, samples):
 
 @each_kind
 @pytest.mark.parametrize("samples", [1, 9])
+@pytest.mark.slow_grid
 def test_evaluation_on_uneven_shares_counts_each_sample_once(kind, samples):
     size, model = split.data_size(kind, 4), split.Model()
     toy.one_process(toy.combined(toy.data(8), 2 * size, epochs=1), model, split.adam)

@@ -85,6 +85,7 @@ def thawed(config, batch_size):
 
 @each_kind
 @pytest.mark.parametrize("run", [edited, thawed])
+@pytest.mark.slow_grid
 def test_editing_freezing_and_unfreezing(kind, run):
     beside_whole(run, kind)
 

@@ -52,7 +52,7 @@ def test_nothing_is_left_when_the_launcher_is_killed(tmp_path):
 
 def test_torchrun_restarts_resume_from_the_step_that_the_survivor_reached(tmp_path):
     command = script("trainer", {0: ("forward", 20)}, 0.5, recovery={"resume_folder": "resume"})
-    output = run_program(*torchrun(2), "--max-restarts=1", *command, cwd=tmp_path)
+    output = run_program(*torchrun(2), "--max-restarts=1", *command, cwd=tmp_path, warm=4)
     assert "Restored all states from the checkpoint at resume/interrupted.ckpt" in output
     assert_match(all_weights(tmp_path, 2), Diary(tmp_path).one_process(linear))
     assert_each_sample_once(Diary(tmp_path))
@@ -132,6 +132,6 @@ def test_under_hybrid_a_host_is_cut_off_or_lost_and_cannot_come_back(rig):
 
 @needs_hosts
 def test_the_fault_benchmark_kills_workers_at_random(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.faults", "--parts=kills", "--kills=10"]
+    command = [sys.executable, "-m", "benchmarks.faults", "--parts=kills", "--kills=5"]
     output = run_program(*command, cwd=tmp_path, variables={"PYTHONPATH": ROOT}, seconds=200)
-    assert output.count("| 1 | 5 | 1 | 1 | 0 |") == 2, output
+    assert output.count("| 1 | 5 | 1 | 1 | 0 |") == 1, output

@@ -57,6 +57,7 @@ PLACES = {
 
 @each_front_end
 @pytest.mark.parametrize("place", PLACES)
+@pytest.mark.slow_grid
 def test_survivors_equal_one_process_on_their_batches_and_use_each_sample_once(front_end, place, tmp_path):
     deaths = PLACES[place]
     weights = survive(front_end, {"lr_scaling": "linear"}, tmp_path, Fate(deaths), survivors=3 - len(deaths))
@@ -82,6 +83,7 @@ def test_without_a_loss_it_changes_nothing(front_end, tmp_path):
 
 @each_front_end
 @pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.slow_grid
 def test_every_strategy_survives_a_death_in_a_random_collective(front_end, strategy, tmp_path):
     generator = random.Random(f"{front_end}{strategy}")
     fate = Fate({generator.randrange(3): ("", generator.randrange(40, 120))})

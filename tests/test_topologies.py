@@ -20,6 +20,7 @@ each_strategy = pytest.mark.parametrize("strategy", ["parameter_server", "hierar
 
 @each_front_end
 @pytest.mark.parametrize(("strategy", "hosts"), LAYOUTS, ids=str)
+@pytest.mark.slow_grid
 def test_equals_one_process_with_a_short_last_batch_clipping_and_warm_up(front_end, strategy, hosts):
     settings = {"sync_strategy": strategy, "max_grad_norm": 0.3, "warmup_steps": 3}
     expected = one_process(combined(data(25), 2 * sum(hosts)), clip=0.3, multiplier=toy.warm_up(3))

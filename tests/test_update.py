@@ -233,6 +233,7 @@ def train_and_log(*args, **kwargs):
 
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
 @pytest.mark.parametrize("compression", [{}, {"gradient_compression": True}, {"compression_threshold": 0.05}])
+@pytest.mark.slow_grid
 def test_a_non_finite_gradient_is_as_if_the_step_had_not_been(front_end, compression):
     settings = compression | {"warmup_steps": 4}
     (first, logged), (second, _) = run_workers(2, train_and_log, front_end, settings, loss=poisoned_loss)

@@ -5,9 +5,11 @@ package itself, and ends as any interpreter does. So do the workers that it star
 """
 
 import gc
+import inspect
 import json
 import os
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -61,11 +63,14 @@ def leave_blanks(count):
     execute = subprocess.Popen._execute_child
 
     def execute_in_a_blank(process, command, executable, preexec, close_fds, pass_fds, cwd, env, *rest):
-        if not blanks or command[0] != sys.executable or preexec or pass_fds:
+        if not blanks or command[0] not in (sys.executable, "distrain-train") or preexec or pass_fds:
             return execute(process, command, executable, preexec, close_fds, pass_fds, cwd, env, *rest)
         (process.pid, pipe), process._child_created = blanks.pop(), True
+        new_session = rest[list(inspect.signature(execute).parameters)[8:].index("start_new_session")]
+        script = [] if command[0] == sys.executable else [shutil.which(command[0])]
+        order = {"arguments": [*script, *command[1:]], "cwd": cwd or os.getcwd(), "variables": dict(env)}
         with open(pipe, "w") as orders:
-            print(json.dumps({"arguments": command[1:], "cwd": cwd, "variables": dict(env)}), file=orders)
+            print(json.dumps(order | {"leads_session": new_session}), file=orders)
         return None
 
     subprocess.Popen._execute_child = execute_in_a_blank
@@ -73,6 +78,8 @@ def leave_blanks(count):
 
 
 def run(order):
+    if order.get("leads_session"):
+        os.setsid()
     os.environ.clear()
     os.environ.update(order["variables"])
     os.chdir(order["cwd"])
