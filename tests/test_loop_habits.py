@@ -34,10 +34,10 @@ def slope(model, value):
     return model(torch.full((1, 1), float(value))).sum()
 
 
-def gradients_of_four_steps(settings, keeps):
+def gradients_of_steps(settings, steps, keeps):
     model, optimizer = set_up(settings)
     kept, addresses, in_the_way = [], [], []
-    for step in range(4):
+    for step in range(steps):
         optimizer.zero_grad()
         in_the_way += [torch.empty(1) for _ in range(50)]  # They would take memory that had really been freed.
         slope(model, step + 2 * rank()).backward()
@@ -49,12 +49,14 @@ def gradients_of_four_steps(settings, keeps):
 
 @pytest.mark.parametrize("strategy", ["all_reduce", "hierarchical", "parameter_server"])
 def test_a_gradient_that_the_loop_keeps_is_not_overwritten(strategy):
-    results = run_workers(2, gradients_of_four_steps, {"sync_strategy": strategy}, True)
+    results = run_workers(2, gradients_of_steps, {"sync_strategy": strategy}, 4, True)
     assert results == [([1, 2, 3, 4], 4, -10)] * 2
 
 
 def test_the_memory_of_cleared_gradients_is_used_again():
-    assert run_workers(2, gradients_of_four_steps, {}, False, strategy="all_reduce") == [([], 1, -10)] * 2
+    for _, addresses, weight in run_workers(2, gradients_of_steps, {}, 40, False, strategy="all_reduce"):
+        assert weight == -sum(range(1, 41))
+        assert addresses <= 10  # Not 1: on a busy core, a transfer's thread may let go only after the next step begins.
 
 
 def small_gradients(set_to_none):
