@@ -4,7 +4,6 @@ python examples/finetune.py book.txt --model distilbert/distilgpt2 num_workers=2
 """
 
 import argparse
-import codecs
 import unicodedata
 import zipfile
 from pathlib import Path
@@ -46,15 +45,13 @@ class LanguageModel(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=self.hparams.lr, fused=True)
 
 
-def read_text(path):
+def read_text(path, encoding):
     if (size := path.stat().st_size) > MAX_TEXT_BYTES:
         raise ValueError(f"{path} has {size:,} bytes, and the limit is {MAX_TEXT_BYTES:,}.")
-    with path.open("rb") as file:
-        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     try:
-        return unicodedata.normalize("NFC", path.read_text("utf-16" if is_utf16 else "utf-8-sig"))
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not UTF-8 or UTF-16 text ({error}). Save it as UTF-8.") from None
+        return unicodedata.normalize("NFC", path.read_text(encoding))
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(f"{path} cannot be read as {encoding} ({error}). Name its encoding with --encoding.") from None
 
 
 def make_loaders(text, tokenizer, context, batch_size):
@@ -71,8 +68,9 @@ def make_parser():
     parser = argparse.ArgumentParser(
         description=__doc__.partition("\n")[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("text", type=Path, help="a UTF-8 or UTF-16 file")
+    parser.add_argument("text", type=Path, help="a text file")
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="fields of DistributedConfig")
+    parser.add_argument("--encoding", default="utf-8-sig", help="of the text file, such as utf-16 or latin-1")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hub, or a folder")
     parser.add_argument("--output", type=Path, default="finetuned", help="for the model, checkpoints and logs")
     parser.add_argument("--resume", type=Path, metavar="CHECKPOINT", help="a .ckpt file")
@@ -134,7 +132,7 @@ def main():
     arguments = parser.parse_intermixed_args()
     try:
         config = read_settings(arguments.settings)
-        text = read_text(arguments.text)
+        text = read_text(arguments.text, arguments.encoding)
         check(arguments)
         tokenizer = AutoTokenizer.from_pretrained(arguments.model)
         training, validation = make_loaders(text, tokenizer, arguments.context, arguments.batch_size)

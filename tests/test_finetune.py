@@ -35,7 +35,7 @@ def make_model(folder):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     run_alone(make_model, (folder := tmp_path_factory.mktemp("my files ü")) / "gpt")
-    (folder / "clean.txt").write_text(TEXT, "utf-8")
+    (folder / "clean.txt").write_text(TEXT, "utf-8-sig")
     (folder / "SAVED.TXT").write_text(TEXT, "utf-16", newline="\r\n")
     (folder / "latin.txt").write_text(TEXT, "latin-1")
     (folder / "short.txt").write_text("Hello")
@@ -51,7 +51,7 @@ def run(folder, text, output, *arguments):
 
 
 def runs(folder):
-    plain = run(folder, "SAVED.TXT", "two")
+    plain = run(folder, "SAVED.TXT", "two", "--encoding=UTF-16")
     whole = run(folder, "clean.txt", "compressed", "gradient_compression=yes")
     resume = f"--resume={folder / 'compressed/checkpoints/4.ckpt'}"
     return plain, whole, run(folder, "clean.txt", "resumed", "gradient_compression=yes", resume)
@@ -91,7 +91,7 @@ def complaints(folder):
 
 def test_bad_input_is_named_before_anything_is_written(folder):
     causes = [
-        "is not UTF-8",
+        "--encoding",
         "needs 90",
         "No such file",
         "has a model already",
