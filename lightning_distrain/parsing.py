@@ -45,8 +45,19 @@ def parse_flag(name: str, value: object) -> bool:
     return _FLAGS[word]
 
 
-def parse_folder(name: str, value: object) -> str:
-    """It need not exist yet."""
+def is_none(value: object) -> bool:
+    """Whether a setting is unset. On a command line and in YAML, ``None`` arrives as text."""
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null", "~"))
+
+
+def parse_folder(name: str, value: object) -> str | None:
+    """Return the path of a folder, which need not exist yet, or None if the setting is unset."""
+    if is_none(value):
+        return None
+    if isinstance(value, str) and value.isalpha() and value.lower() in _FLAGS:
+        raise ConfigurationError(
+            f"{name} must be the path of a folder or null, got {value!r}. For that name, write ./{value}"
+        )
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or "://" in str(value):
         raise ConfigurationError(f"{name} must be the path of a folder, got {value!r}.")
     if os.path.isfile(os.path.expanduser(value)):

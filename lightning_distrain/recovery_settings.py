@@ -33,8 +33,7 @@ class Recovery:
         object.__setattr__(self, "heartbeat_timeout", seconds)
         if self.max_restarts is not None:
             object.__setattr__(self, "max_restarts", parse_count("recovery.max_restarts", self.max_restarts, minimum=0))
-        if self.resume_folder is not None:
-            object.__setattr__(self, "resume_folder", parse_folder("recovery.resume_folder", self.resume_folder))
+        object.__setattr__(self, "resume_folder", parse_folder("recovery.resume_folder", self.resume_folder))
 
     @property
     def restarts(self) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.parsing import parse_count, parse_flag, parse_folder
+from lightning_distrain.parsing import is_none, parse_count, parse_flag, parse_folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,11 +21,10 @@ class Telemetry:
     """Profiles the whole run, and writes the report there at its end."""
 
     def __post_init__(self) -> None:
-        if self.log_every is not None:
-            object.__setattr__(self, "log_every", parse_count("telemetry.log_every", self.log_every, minimum=0))
+        interval = None if is_none(self.log_every) else parse_count("telemetry.log_every", self.log_every, minimum=0)
+        object.__setattr__(self, "log_every", interval)
         object.__setattr__(self, "progress_bar", parse_flag("telemetry.progress_bar", self.progress_bar))
-        if self.profile_folder is not None:
-            object.__setattr__(self, "profile_folder", parse_folder("telemetry.profile_folder", self.profile_folder))
+        object.__setattr__(self, "profile_folder", parse_folder("telemetry.profile_folder", self.profile_folder))
 
     def make_folder(self, job: str = "") -> Path | None:
         """Each ``job`` of a sweep has its own inside."""

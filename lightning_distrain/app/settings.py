@@ -6,7 +6,7 @@ import pydoc
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import lightning.pytorch as pl
 from hydra import compose, initialize_config_module
@@ -21,12 +21,13 @@ from yaml import YAMLError
 from lightning_distrain.cluster.membership import Request, place
 from lightning_distrain.config import DistributedConfig, resolve_config
 from lightning_distrain.errors import ConfigurationError, DistrainError
-from lightning_distrain.parsing import check_keys, parse_count, suggest
+from lightning_distrain.parsing import check_keys, is_none, parse_count, parse_flag, suggest
 
 Built = TypeVar("Built")
 _DEFAULT_WORKERS = 2
 _TOP_KEYS = ("distributed", "model", "data", "trainer", "seed", "resume_from")
-_TRAINER_KEYS = [name for name in inspect.signature(pl.Trainer).parameters if name != "strategy"]
+_TRAINER_PARAMETERS = inspect.signature(pl.Trainer).parameters
+_TRAINER_KEYS = [name for name in _TRAINER_PARAMETERS if name != "strategy"]
 _DATA_OF_MODEL = {"text": "text", "vision": "fashion_mnist"}
 _OPEN_KEYS = ("distributed.compressor.", "distributed.model_parallel.plan.")
 _NAME = re.compile(r"[\w-]+")
@@ -107,10 +108,23 @@ def trainer_options(cfg: DictConfig) -> dict[str, Any]:
     if "default_root_dir" in cfg.trainer:
         raise ConfigurationError("trainer.default_root_dir would move nothing. Set the job's folder as hydra.run.dir.")
     options: dict[str, Any] = explained("trainer", lambda: instantiate(cfg.trainer, _convert_="all"))
+    options = {name: _trainer_value(name, value) for name, value in options.items()}
     for name in ("max_steps", "max_epochs"):
         if options.get(name) not in (None, -1):
             options[name] = parse_count(f"trainer.{name}", options[name])
     return options
+
+
+def _trainer_value(name: str, value: Any) -> Any:
+    """Turn words such as ``no`` and ``None`` into values. Hydra leaves them as text, which Trainer takes for true."""
+    if not isinstance(value, str):
+        return value
+    if is_none(value):
+        return None
+    annotation = _TRAINER_PARAMETERS[name].annotation
+    kinds = get_args(annotation) or (annotation,)
+    takes_flag = bool in kinds and not (name == "deterministic" and value == "warn")
+    return parse_flag(f"trainer.{name}", value) if takes_flag else value
 
 
 def distributed_config(cfg: DictConfig, trainer: Mapping[str, Any]) -> DistributedConfig:

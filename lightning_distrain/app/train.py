@@ -22,7 +22,7 @@ from lightning_distrain.cluster import job
 from lightning_distrain.cluster.command import quote_for_hydra
 from lightning_distrain.cluster.membership import is_first_process
 from lightning_distrain.errors import ConfigurationError, DistrainError
-from lightning_distrain.parsing import parse_count
+from lightning_distrain.parsing import is_none, parse_count
 from lightning_distrain.strategies.trainer import DistrainStrategy
 from lightning_distrain.training.parts.folder import INDEX
 
@@ -62,7 +62,7 @@ def train(cfg: DictConfig) -> None:
     settings.check_job(cfg)
     pl.seed_everything(parse_count("seed", cfg.seed, minimum=0, maximum=2**32 - 1), workers=True, verbose=False)
     folder = Path(HydraConfig.get().runtime.output_dir)
-    resume_from = None if cfg.resume_from is None else Path(str(cfg.resume_from)).expanduser()
+    resume_from = None if is_none(cfg.resume_from) else Path(str(cfg.resume_from)).expanduser()
     if resume_from is not None and not (resume_from.is_file() or (resume_from / INDEX).is_file()):
         raise ConfigurationError(f"resume_from={resume_from} is not a file, nor a distributed checkpoint.")
 
