@@ -3,6 +3,7 @@
 from lightning_distrain.cluster.elastic.script import wait_if_spare as _wait_if_spare
 from lightning_distrain.cluster.environment import DistrainEnvironment
 from lightning_distrain.cluster.launcher import follow_launching_worker as _follow_launching_worker
+from lightning_distrain.cluster.seeds import inherit as _inherit_seeds
 from lightning_distrain.comm.executor import ParallelExecutor
 from lightning_distrain.compression import Compressor
 from lightning_distrain.config import DistributedConfig
@@ -32,5 +33,6 @@ __all__ = [
 
 _follow_launching_worker()
 _wait_if_spare()
+_inherit_seeds()
 _register_schema()
 _register_strategies()

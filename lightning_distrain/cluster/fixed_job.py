@@ -65,6 +65,8 @@ class Job:
         self.meshes: dict[object, Any] = {}
         self.first_rebuilders: list[weakref.WeakMethod[Callable[[], None]]] = []
         """Run by all workers together after a regrouping, before anything else."""
+        self.patches: dict[object, Callable[[], None]] = {}
+        """For each part of another library that has been changed for this job, what undoes that at the job's end."""
         self.farewells: list[Callable[[], None]] = []
         """Run at the job's end, while its groups still exist."""
         self.long_wait_listeners: list[Callable[[bool], None]] = []
@@ -173,6 +175,8 @@ class Job:
     def end(self) -> str | None:
         """Leaves the job and waits for the workers that this process started. Returns a failure among them."""
         failure = self._say_farewells()
+        while self.patches:
+            self.patches.popitem()[1]()
         if self.failed and self._siblings:
             self._siblings.kill()
         if self.failed:

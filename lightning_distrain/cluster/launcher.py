@@ -14,6 +14,7 @@ from typing import NoReturn
 
 import torch
 
+from lightning_distrain.cluster import seeds
 from lightning_distrain.cluster.command import worker_command
 from lightning_distrain.cluster.membership import Placement
 
@@ -96,7 +97,7 @@ class Siblings:
         try:
             for local_rank in range(1, placement.local_size):
                 sibling = placement.sibling(local_rank)
-                environment = os.environ | sibling.variables() | {PARENT_VARIABLE: str(os.getpid())}
+                environment = os.environ | sibling.variables() | seeds.variables() | {PARENT_VARIABLE: str(os.getpid())}
                 self._processes[sibling.rank] = subprocess.Popen(command, cwd=directory, env=environment)
         except BaseException:
             self.kill()

@@ -85,6 +85,10 @@ class Noticeboard:
 
         return self._ask(collect)
 
+    def first_note(self, key: str, note: str) -> str:
+        """Return what the first worker to come has noted under ``key``, or ``note`` if the store does not answer."""
+        return self._ask(lambda store: store.compare_set(key, "", note).decode()) or note
+
     def all_come(self, occasion: str, seconds: float) -> bool:
         """Whether every worker asks this within ``seconds`` of the first. All who ask get the same answer.
 

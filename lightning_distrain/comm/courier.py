@@ -15,6 +15,7 @@ from lightning_distrain.comm.channel import REDUCTIONS, Channel
 from lightning_distrain.comm.handle import CallQueue
 from lightning_distrain.comm.instruments import Instruments
 from lightning_distrain.comm.shared_memory import SharedMemory
+from lightning_distrain.comm.step_watcher import StepWatcher
 from lightning_distrain.comm.stopwatch import Stopwatch
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CommunicationError, ConfigurationError
@@ -39,6 +40,7 @@ class Courier:
     """Of the whole job's courier, if the model is split."""
     before_post: Callable[[str], None] | None = None
     is_journaled = True
+    step_watcher = StepWatcher()
 
     def __init__(
         self, job: Job, backend: str, device: torch.device, config: DistributedConfig, team_of: _Split | None = None
@@ -189,9 +191,9 @@ class Courier:
             staged = staged / (self.world_size if parts is None else len(parts))
         return _write_back(tensor, staged)
 
-    def all_gather(self, label: str, tensor: Tensor) -> list[Tensor]:
-        """The tensors, of any shapes, of the workers that are not idle."""
-        layouts, parts = self._announce(label, tensor)
+    def all_gather(self, label: str, tensor: Tensor, abstain: bool = False) -> list[Tensor]:
+        """The tensors, of any shapes, of the workers that are not idle and do not ``abstain``."""
+        layouts, parts = self._announce(label, tensor, abstain)
         if parts is None:
             lengths = [dtype.itemsize * torch.Size(shape).numel() for dtype, shape in layouts]
             own = wire.as_bytes(self._staged(tensor))

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_distrain.cluster import devices, job
 from lightning_distrain.cluster.layout import MeshPlace
+from lightning_distrain.comm import in_step
 from lightning_distrain.comm.channel import REDUCTIONS
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.comm.handle import Handle
@@ -117,7 +118,7 @@ class ParallelExecutor:
         _check_dense(tensor)
         if name == "mean" and not (tensor.is_floating_point() or tensor.is_complex()):
             raise ConfigurationError(f"A mean does not fit in a tensor of {tensor.dtype}. Convert it to float first.")
-        return self._run(lambda: self._courier.all_reduce("all_reduce", tensor, name), tensor, async_op)
+        return self._run(lambda: in_step.all_reduce(self._courier, tensor, name), tensor, async_op)
 
     @overload
     def all_gather(self, tensor: Tensor, *, async_op: Literal[False] = False) -> list[Tensor]: ...
@@ -126,7 +127,7 @@ class ParallelExecutor:
     def all_gather(self, tensor: Tensor, *, async_op: bool = False) -> list[Tensor] | Handle[list[Tensor]]:
         """Every worker's tensor, in rank order. Their shapes may differ."""
         _check_dense(tensor)
-        return self._run(lambda: self._courier.all_gather("all_gather", tensor), tensor, async_op)
+        return self._run(lambda: in_step.all_gather(self._courier, tensor), tensor, async_op)
 
     @overload
     def broadcast(self, tensor: Tensor, src: int = 0, *, async_op: Literal[False] = False) -> Tensor: ...

@@ -71,8 +71,10 @@ class ResilientCourier(Courier):
     def all_reduce(self, label: str, tensor: Tensor, op: str, abstain: bool = False) -> Tensor:
         return self._call(partial(super().all_reduce, label, tensor, op, abstain), lambda: tensor)
 
-    def all_gather(self, label: str, tensor: Tensor) -> list[Tensor]:
-        return self._call(partial(super().all_gather, label, tensor), lambda: [tensor.clone()] * self.world_size)
+    def all_gather(self, label: str, tensor: Tensor, abstain: bool = False) -> list[Tensor]:
+        return self._call(
+            partial(super().all_gather, label, tensor, abstain), lambda: [tensor.clone()] * self.world_size
+        )
 
     def broadcast(self, label: str, tensor: Tensor, source: int) -> Tensor:
         find = self.follow(source)

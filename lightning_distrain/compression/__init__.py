@@ -5,6 +5,7 @@ from lightning_distrain.compression.feedback import ErrorFeedback, working_dtype
 from lightning_distrain.compression.registry import (
     COMPRESSORS,
     build_compressor,
+    built_in_compressor,
     default_compressor,
     describe_compressor,
     settings_of,
@@ -19,6 +20,7 @@ __all__ = [
     "ErrorFeedback",
     "ThresholdCompressor",
     "build_compressor",
+    "built_in_compressor",
     "default_compressor",
     "describe_compressor",
     "settings_of",

@@ -81,6 +81,12 @@ class ErrorFeedback:
             self.drop(name)
         self._staged_warm_starts.clear()
 
+    def forget(self, names: set[str]) -> None:
+        for name in names:
+            self.drop(name)
+            for record in (self.residuals, self.warm_starts, self._spares):
+                record.pop(name, None)
+
     def commit(self) -> None:
         self.warm_starts |= self._staged_warm_starts
         self._staged_warm_starts.clear()

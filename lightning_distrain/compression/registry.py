@@ -48,8 +48,12 @@ def build_compressor(choice: str | Mapping[str, Any] | Compressor) -> Compressor
     if isinstance(choice, Compressor):
         return choice
     settings = {"name": choice} if isinstance(choice, str) else dict(choice)
-    if "_target_" in settings:
-        return _instantiate(settings)
+    return _instantiate(settings) if "_target_" in settings else built_in_compressor(settings)
+
+
+def built_in_compressor(description: Mapping[str, Any]) -> Compressor:
+    """Build a compressor from its name and settings. It refuses ``_target_``, so it is safe for a checkpoint's data."""
+    settings = dict(description)
     name = parse_choice("compressor", settings.pop("name", None), COMPRESSORS, _ALIASES)
     defaults = settings_of(COMPRESSORS[name])
     check_keys(settings, defaults, f"The {name} compressor")
@@ -57,7 +61,7 @@ def build_compressor(choice: str | Mapping[str, Any] | Compressor) -> Compressor
 
 
 def describe_compressor(compressor: Compressor) -> dict[str, Any]:
-    """What a checkpoint stores. For a built-in compressor, ``build_compressor`` takes it back."""
+    """What a checkpoint stores. For a built-in compressor, ``built_in_compressor`` takes it back."""
     if isinstance(compressor, BuiltIn) and type(compressor) in _KINDS:
         return {"name": compressor.name} | compressor.settings()
     return {"class": type(compressor).__qualname__}

@@ -1,6 +1,7 @@
 """Writes and reads checkpoints: one file, from worker 0, or a folder with a file from each part of the model."""
 
 from collections.abc import Collection
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -50,10 +51,15 @@ def read(path: Any, checkpoint_io: Any, weights_only: bool | None, parts: Collec
         return folder.read_folder(local, parts or (), weights_only)
     if local is not None and parts is not None and local.is_file():
         return files.load(local, weights_only, mmap=True)
-    return checkpoint_io.load_checkpoint(path, weights_only=weights_only)
+    # Left at None, Lightning would unpickle any path that starts with "http".
+    with files.reading(path) if _is_torch_io(checkpoint_io) else nullcontext():
+        return checkpoint_io.load_checkpoint(path, weights_only=weights_only is not False)
+
+
+def _is_torch_io(checkpoint_io: Any) -> bool:
+    return type(checkpoint_io).__name__ == "TorchCheckpointIO"
 
 
 def _plain_path(path: Any, checkpoint_io: Any) -> Path | None:
     filesystem, local_path = url_to_fs(str(path))
-    is_default_io = type(checkpoint_io).__name__ == "TorchCheckpointIO"
-    return Path(local_path) if is_default_io and isinstance(filesystem, LocalFileSystem) else None
+    return Path(local_path) if _is_torch_io(checkpoint_io) and isinstance(filesystem, LocalFileSystem) else None

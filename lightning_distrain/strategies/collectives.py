@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_distrain.comm import wire
+from lightning_distrain.comm import in_step, wire
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.comm.executor import parse_reduction
 from lightning_distrain.errors import CommunicationError
@@ -86,17 +86,19 @@ class Collectives:
         name = parse_reduction("sum" if op is None else op)
         if name == "mean" and not (tensor.is_floating_point() or tensor.is_complex()):
             tensor = tensor.to(torch.get_default_dtype())
-        is_counted_twice = self._subject is not None and courier.rank % courier.layout.batch_sharers > 0
-        return courier.all_reduce(self._subject or "all_reduce", tensor, name, self._abstains or is_counted_twice)
+        if self._subject is None:
+            return in_step.all_reduce(courier, tensor, name)
+        is_counted_twice = courier.rank % courier.layout.batch_sharers > 0
+        return courier.all_reduce(self._subject, tensor, name, self._abstains or is_counted_twice)
 
     def all_gather(self, tensor: Tensor, group: Any, sync_grads: bool) -> Tensor:
-        """One row for each worker. Tensors of unequal length are joined into a single row, so none is padded."""
+        """One row for each worker with a batch. Tensors of unequal length are joined into one row, unpadded."""
         courier = self._courier()
         if courier is None:
             return tensor
-        if sync_grads or group not in (None, dist.group.WORLD):
+        if group not in (None, dist.group.WORLD):
             return names.gather_on_group(tensor, group, sync_grads)
-        parts = courier.all_gather("all_gather", tensor)
+        parts = in_step.all_gather(courier, tensor, may_abstain=True, sync_grads=sync_grads)
         shapes = [tuple(part.shape) for part in parts]
         if len(set(shapes)) == 1:
             return torch.stack(parts)

@@ -24,6 +24,7 @@ from lightning_distrain.strategies.collectives import Collectives
 from lightning_distrain.strategies.internals.required import check_lightning
 from lightning_distrain.strategies.takeover import Takeover
 from lightning_distrain.sync.asynchronous.gate import Staleness
+from lightning_distrain.training import process
 from lightning_distrain.training.observed import Observed
 from lightning_distrain.training.replica import Replica
 
@@ -223,6 +224,7 @@ class StrategyCore(Observed):
         running = job.start_job(self._placement, self.config)
         if self._courier is None or self._courier.job is not running:
             self._courier = courier_for(running, self._backend, self.root_device, self.config)
+        process.prepare(self._courier)
         if isinstance(running, ElasticJob):
             self._takeover = Takeover(self._courier, running, loggers)
         return self._courier

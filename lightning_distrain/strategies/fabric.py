@@ -21,8 +21,11 @@ from lightning_distrain.patching import replace_method
 from lightning_distrain.strategies import checkpoints
 from lightning_distrain.strategies.common import Keywords, Launcher, StrategyCore
 from lightning_distrain.strategies.internals import names
-from lightning_distrain.training import metrics, worker_state
+from lightning_distrain.training import agreement, metrics, worker_state
+from lightning_distrain.training.compiled_keys import with_keys_of
 from lightning_distrain.training.data_parallel import ReplicatedModule, run_pipeline
+from lightning_distrain.training.loader import is_indexed
+from lightning_distrain.training.local import weight_copies
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.split.replica import replica_for
 from lightning_distrain.training.split.update import SplitUpdate
@@ -43,6 +46,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         self._configure(config, settings)
         self._backward_sync_control = _NoBackwardSync()  # type: ignore[assignment]
         self._loggers: list[Any] = []
+        self._is_asked_to_shard = False
         self._wrappers: weakref.WeakSet[ReplicatedModule] = weakref.WeakSet()
         self._loaded_early: weakref.WeakKeyDictionary[Optimizer, dict[str, Any]] = weakref.WeakKeyDictionary()
 
@@ -52,6 +56,8 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
+        # Fabric reads this only if it was asked to shard. For a stream, it says so in no other way.
+        self._is_asked_to_shard = True
         return {"num_replicas": names.InjectedCount(self._place.data_size), "rank": self._place.data_rank}
 
     def setup_environment(self) -> None:
@@ -78,7 +84,8 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
 
     def process_dataloader(self, dataloader: Any) -> Any:
         original, seed = names.without_injected_sampler(dataloader)
-        shard = original is not dataloader
+        shard = original is not dataloader or (self._is_asked_to_shard and not is_indexed(dataloader))
+        self._is_asked_to_shard = False
         return WorkerLoader(original, self._training_replica(), shard, seed, heed_set_epoch=False)
 
     def module_to_device(self, module: nn.Module) -> None:
@@ -102,6 +109,11 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         with self.precision.forward_context():
             return run_pipeline(self._training_replica(), inputs, targets)
 
+    def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+        if self._replica is not None:
+            self._replica.weights.note_loss(tensor)
+        super().backward(tensor, module, *args, **kwargs)
+
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         step = partial(super().optimizer_step, optimizer, **kwargs)
         return self._training_replica().scaled_step(optimizer, step, kwargs.get("closure"))
@@ -114,7 +126,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         norm_type: float = 2.0,
         error_if_nonfinite: bool = True,
     ) -> Tensor:
-        if not self._may_clip(optimizer):
+        if not self._may_clip(optimizer, f"max_norm={float(max_norm):.7g}, norm_type={float(norm_type):g}"):
             return torch.zeros((), device=self.root_device)
         if isinstance(update := self._training_replica().updates.get(optimizer), SplitUpdate):
             norm = update.clip_norm(max_norm, float(norm_type)) or 0.0
@@ -124,7 +136,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         return super().clip_gradients_norm(module, optimizer, max_norm, norm_type, error_if_nonfinite)
 
     def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
-        if not self._may_clip(optimizer):
+        if not self._may_clip(optimizer, f"clip_val={float(clip_val):.7g}"):
             return
         if isinstance(update := self._training_replica().updates.get(optimizer), SplitUpdate):
             update.clip_values(clip_val)
@@ -138,7 +150,8 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         return super().get_module_state_dict(_unwrapped(module))
 
     def load_module_state_dict(self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True) -> None:
-        super().load_module_state_dict(_unwrapped(module), state_dict, strict)
+        module = _unwrapped(module)
+        super().load_module_state_dict(module, with_keys_of(module, state_dict), strict)
 
     def save_checkpoint(
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: dict[str, Any] | None = None
@@ -155,6 +168,8 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         if replica is not None and courier is not None:
             replica.observer.meter.pause()
             replica.show_agreed_weights()
+            if replica.steps_alone and not self._splits:
+                weight_copies.average(courier, weight_copies.find(replica.modules, state))
         checkpoint = self._convert_stateful_objects_in_state(state, filter=filter or {})
         if replica is not None and courier is not None:
             optimizers = {
@@ -176,12 +191,21 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
                 if self._replica is None or optimizer not in self._replica.updates:
                     undo.callback(replace_method(optimizer, "load_state_dict", partial(self._load_early, optimizer)))
             read = partial(checkpoints.read, path, copy.copy(self.checkpoint_io), weights_only, self._split_keys(state))
-            undo.callback(replace_method(self.checkpoint_io, "load_checkpoint", lambda *_, **__: read()))
+            is_resume = bool(optimizers) and isinstance(state, Mapping)
+            undo.callback(
+                replace_method(self.checkpoint_io, "load_checkpoint", lambda *_, **__: self._read(read, is_resume))
+            )
             remainder = super().load_checkpoint(path, state, strict, weights_only)
         saved = remainder.pop(KEY, None) if state else None
-        if saved is not None and optimizers and self._courier is not None:
-            worker_state.restore_random(saved, self._courier)
+        if saved is not None and optimizers and self._replica is not None:
+            worker_state.restore_random(saved, self._replica)
         return remainder
+
+    def _read(self, read: Callable[[], dict[str, Any]], is_resume: bool) -> dict[str, Any]:
+        checkpoint = read()
+        if is_resume and (courier := self._usable_courier()) is not None:
+            agreement.check_same_checkpoint(courier, agreement.describe_checkpoint(checkpoint))
+        return checkpoint
 
     def _split_keys(self, state: Any) -> list[str] | None:
         if self._replica is None or not self._splits:
@@ -214,7 +238,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
 
         return self._run_forked(work_and_report)[0]
 
-    def _may_clip(self, optimizer: Optimizer) -> bool:
+    def _may_clip(self, optimizer: Optimizer, clipping: str) -> bool:
         """Only the gradient that is about to be applied is clipped, not a micro-batch's."""
         if self.config.max_grad_norm is not None:
             raise ConfigurationError(
@@ -224,6 +248,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
             )
         update = self._training_replica().updates.get(optimizer)
         if update is not None and update.lane.is_due:
+            update.clipping = clipping
             update.ensure_averaged()
         return update is None or (update.lane.is_due and (self._splits or bool(update.gradients())))
 

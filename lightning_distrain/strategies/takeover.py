@@ -21,7 +21,7 @@ class Takeover:
         folders = [names.logger_folder(logger) for logger in self._loggers]
         if self._loggers:
             for logger, folder in zip(self._loggers, courier.share("the loggers' folders", folders)[0], strict=False):
-                vars(logger).update(folder)
+                names.set_logger_folder(logger, folder)
         self._is_first = courier.rank == 0
         job.placement_listeners.append(weakref.WeakMethod(self._follow))
         self._follow()

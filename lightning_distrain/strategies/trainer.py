@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import Trainer
@@ -17,13 +17,16 @@ from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.strategies import checkpoints
 from lightning_distrain.strategies.common import Keywords, Launcher, StrategyCore
-from lightning_distrain.strategies.internals import evaluation, forked, loaders, names
+from lightning_distrain.strategies.internals import evaluation, forked, names, trainer_settings
 from lightning_distrain.strategies.internals.fit import Fit
 from lightning_distrain.strategies.internals.required import check_lightning
-from lightning_distrain.strategies.internals.split import adapt_to_split, check_trainer
-from lightning_distrain.training import metrics, state
+from lightning_distrain.strategies.internals.split import adapt_to_split
+from lightning_distrain.training import agreement, metrics, state
+from lightning_distrain.training.compiled_keys import with_keys_of
 from lightning_distrain.training.parts.splitting import pipeline_of, split
 from lightning_distrain.training.split.replica import replica_for
+
+_NO_CHECKPOINT = "no checkpoint"
 
 
 class DistrainStrategy(StrategyCore, ParallelStrategy):
@@ -72,7 +75,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         courier, trainer = self._connect(self._trainer.loggers), self._trainer
         self._undo.close()
         evaluation.adapt(trainer, courier, self._collectives, self._in_forked_predict, self._undo)
-        self._is_model_ready = False
+        self._is_model_ready, self._resumed = False, _NO_CHECKPOINT
         if self._splits:
             adapt_to_split(trainer, courier, self._undo)
         if courier.job.members is not None or courier.job.replays:
@@ -84,8 +87,9 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             self._replica.scaler = getattr(self.precision_plugin, "scaler", None)
             self._observe(self._replica, lambda: trainer.loggers)
             # Outside training_step, as for a saliency map in a callback, a backward pass is the worker's own.
-            self._replica.heeds_plain_backward = False
+            self._replica.weights.is_in_step = False
             self._undo.callback(self._replica.close)
+            self._replica.require_same("Trainer's settings", trainer_settings.shared(trainer))
             self._fit = Fit(trainer, self._replica, self._collectives, self._undo)
 
     def setup(self, trainer: Trainer) -> None:
@@ -93,6 +97,8 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         assert self.model is not None
         self.accelerator.setup(trainer)
         fitting = trainer.state.fn == "fit"
+        if not self._courier.job.replays:
+            agreement.check_same_checkpoint(self._courier, self._resumed)
         self._prepare_model()
         metrics.route_metrics(self.model, self._courier, self._undo)
         if fitting:
@@ -125,20 +131,23 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._fit is not None
         module, replica = self._trainer.lightning_module, self._fit.replica
-        if self._fit.passes_over_step:
-            return self._fit.no_loss()
-        replica.use_own_weights()
         with ExitStack() as during:
+            during.enter_context(replica.random.step())
+            if self._fit.passes_over_step:
+                return self._fit.no_loss()
+            replica.use_own_weights()
+            replica.before_training_forward()
             if self.is_stand_in_batch:
                 during.enter_context(metrics.metrics_unchanged(module))
             if replica.servers is not None:
                 # Only this worker runs this step, so its value is the step's.
                 during.enter_context(self._collectives.alone())
-            self._fit.replica.heeds_plain_backward = True
+            self._fit.replica.weights.is_in_step = True
             try:
                 output = super().training_step(*args, **kwargs)
             finally:
-                self._fit.replica.heeds_plain_backward = False
+                self._fit.replica.weights.is_in_step = False
+        replica.weights.note_loss(output.get("loss") if isinstance(output, Mapping) else output)
         return self._fit.no_loss() if output is None and module.automatic_optimization else output
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
@@ -149,6 +158,8 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             return closure_loss
         # Lightning has divided the loss by the window's length, also in a window that the epoch's end cuts short.
         gain = self._trainer.accumulate_grad_batches if module.automatic_optimization else 1
+        if not module.automatic_optimization:
+            replica.weights.note_loss(closure_loss)
         closure_loss = precision.pre_backward(closure_loss, module)
         replica.backward(partial(precision.backward, closure_loss, module, optimizer, *args, **kwargs), gain)
         return precision.post_backward(closure_loss, module)
@@ -204,11 +215,15 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         parts = ("state_dict", "optimizer_states") if self._splits else None
         checkpoint: dict[str, Any] = checkpoints.read(checkpoint_path, self.checkpoint_io, weights_only, parts)
+        self._resumed = agreement.describe_checkpoint(checkpoint)
         return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if self._splits:
             self._prepare_model()  # So that only this worker's part is read.
+        # In place, because the WeightAveraging callback loads both entries itself afterwards.
+        for key in {"state_dict", "current_model_state"} & checkpoint.keys():
+            cast(dict[str, Any], checkpoint)[key] = with_keys_of(self._trainer.lightning_module, checkpoint[key])
         super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -248,7 +263,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         check_lightning(names.package_of(trainer))
         self._trainer = trainer
         if trainer.state.fn == "fit":
-            self._check_trainer(trainer)
+            trainer_settings.check(trainer, self.config)
         work = partial(function, *args, **kwargs)
         if not self._forks:
             try:
@@ -266,35 +281,3 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         outcomes = self._run_forked(work_and_report)
         self._figures = outcomes[0].state["figures"] or self._figures
         return forked.take_over(trainer, outcomes[:: self._placement.world_size // self._place.data_size])
-
-    def _check_trainer(self, trainer: Trainer) -> None:
-        if self.config.max_grad_norm is not None and trainer.gradient_clip_val:
-            raise ConfigurationError(
-                f"Clipping is set twice: max_grad_norm={self.config.max_grad_norm:g} and "
-                f"Trainer(gradient_clip_val={trainer.gradient_clip_val}). Remove one of the two.",
-                on_all_workers=True,
-            )
-        if self._splits:
-            check_trainer(trainer, self.config.model_parallel.kind(self.config.parallelism))
-        if self.config.sync_strategy == "asynchronous":
-            self._check_asynchronous(trainer)
-        steps = self.config.gradient_accumulation_steps
-        if steps is not None and trainer.accumulate_grad_batches not in (1, steps):
-            raise ConfigurationError(
-                f"gradient_accumulation_steps={steps} contradicts "
-                f"Trainer(accumulate_grad_batches={trainer.accumulate_grad_batches}). Remove one of the two.",
-                on_all_workers=True,
-            )
-        if steps is not None and trainer.lightning_module.automatic_optimization:
-            trainer.accumulate_grad_batches = steps
-
-    def _check_asynchronous(self, trainer: Trainer) -> None:
-        if not trainer.lightning_module.automatic_optimization:
-            cause = "manual optimization, whose steps and schedulers would differ between workers. Use Fabric"
-        elif self._layer_sync is not None:
-            cause = "sync_batchnorm, which makes the workers wait for each other in every step"
-        elif not loaders.wants_sharding(trainer):
-            cause = "use_distributed_sampler=False: it deals the batches out itself"
-        else:
-            return
-        raise ConfigurationError(f"sync_strategy=asynchronous does not work with {cause}.", on_all_workers=True)

@@ -68,6 +68,12 @@ class AllReduce:
         for learnt in (self.order, self._plans, self._sparse):
             learnt.clear()
 
+    def forget(self, names: set[str]) -> None:
+        """Drop what is known of these tensors. Others of any shape may then come under the same names."""
+        self.feedback.forget(names)
+        self._sparse -= names
+        self._plans.clear()
+
     def compressor_in_force(self) -> Compressor | None:
         return stage_at(self._stages, self.updates) if self.compresses else None
 

@@ -1,11 +1,12 @@
 """The cost model: what communication adds to a step. The tuner, the recommendations and projections all use it."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 HIDDEN_SHARE = 0.08
 """Communication counts as hidden if it adds no more than this to the time of a step without it."""
+LEAST_GAIN = 0.15
+"""The share of a step's time that must be saved before the exact result is given up."""
 _NEGLIGIBLE_SECONDS = 1e-3
 _OVERLAPPING_SHARE_OF_BACKWARD = 0.75
 _PASSES_OF_A_MERGE = 5
@@ -22,6 +23,7 @@ class Cluster:
     """What one host can send."""
     latency: float = 0.0
     """Of a collective without data."""
+    is_one_host: bool = False
 
 
 @dataclass(frozen=True)
@@ -119,8 +121,16 @@ def ladder(base: Setting, codecs: list[Codec], for_local_steps: Codec | None) ->
     return settings
 
 
-def gentlest(settings: Iterable[Setting], workload: Workload, cluster: Cluster) -> Setting:
+def is_worth_leaving(settings: list[Setting], workload: Workload, cluster: Cluster, gain: float = LEAST_GAIN) -> bool:
+    """Whether any of the settings gains enough over the first, which is the gentlest. On one host none does."""
+    steps = [workload.seconds + setting.added_seconds(workload, cluster) for setting in settings]
+    return not cluster.is_one_host and min(steps) <= (1 - gain) * steps[0]
+
+
+def gentlest(settings: list[Setting], workload: Workload, cluster: Cluster) -> Setting:
     """The first that hides communication, or else the first that comes as close to the fastest."""
+    if not is_worth_leaving(settings, workload, cluster):
+        return settings[0]
     costs = [(setting.added_seconds(workload, cluster), setting) for setting in settings]
     limit, least = allowance(workload), min(seconds for seconds, _ in costs)
     return next(setting for seconds, setting in costs if seconds <= (limit if least <= limit else least + limit))

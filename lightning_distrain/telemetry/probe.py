@@ -35,4 +35,5 @@ def measure_link(courier: Courier, model_bytes: float) -> Cluster:
     while (seconds := fastest(size, trials=2)) < empty + _LONG_ENOUGH_SECONDS and size < largest:
         size = min(4 * size, largest)
     sent = 2 * size * (workers - 1) / workers
-    return Cluster(workers, hosts if hosts > 1 else workers, sent / max(seconds - empty, seconds / 2), empty / 2)
+    rate = sent / max(seconds - empty, seconds / 2)
+    return Cluster(workers, hosts if hosts > 1 else workers, rate, empty / 2, is_one_host=hosts == 1)

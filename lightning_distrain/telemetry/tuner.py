@@ -3,7 +3,15 @@
 import math
 from typing import NamedTuple
 
-from lightning_distrain.telemetry.costs import Cluster, Setting, Workload, allowance, gentlest
+from lightning_distrain.telemetry.costs import (
+    LEAST_GAIN,
+    Cluster,
+    Setting,
+    Workload,
+    allowance,
+    gentlest,
+    is_worth_leaving,
+)
 from lightning_distrain.telemetry.meter import Meter
 
 FIRST_STEPS = 4
@@ -21,12 +29,16 @@ _SLOW_BYTES_PER_SECOND, _LONG_EXCHANGE_SECONDS = 2.5e9 / 8, 0.2
 def should_start_compressed(model_bytes: float, cluster: Cluster) -> bool:
     """Before any step is timed. On a fast link a long exchange means a large model, with no room for residuals."""
     seconds = 2 * model_bytes * (cluster.workers - 1) / cluster.workers / cluster.bytes_per_second
-    return cluster.bytes_per_second < _SLOW_BYTES_PER_SECOND and seconds > _LONG_EXCHANGE_SECONDS
+    is_slow = cluster.bytes_per_second < _SLOW_BYTES_PER_SECOND and seconds > _LONG_EXCHANGE_SECONDS
+    return is_slow and not cluster.is_one_host
 
 
 def reconsider(present: Setting, choices: list[Setting], workload: Workload, cluster: Cluster) -> Setting:
     """Another setting only if the present one is clearly too slow, or clearly harsher than it need be."""
     added, limit = present.added_seconds(workload, cluster), allowance(workload)
+    # The margin keeps a link near the threshold from switching back and forth.
+    if not is_worth_leaving(choices, workload, cluster, LEAST_GAIN / 2):
+        return choices[0]
     if added > _TIGHTEN_ABOVE * limit:
         best = gentlest(choices, workload, cluster)
         return best if best.added_seconds(workload, cluster) < added - limit / 2 else present
@@ -57,6 +69,10 @@ def explain(chosen: Setting, choices: list[Setting], workload: Workload, cluster
     text += f"{cluster.workers} workers, and a step works for {1000 * workload.seconds:,.1f} ms. "
     added = chosen.added_seconds(workload, cluster)
     text += f"Communication should add {1000 * added:,.1f} ms ({share(chosen)})"
+    if cluster.is_one_host:
+        return text + ". On one host, it never changes the result."
+    if choices[:1] == [chosen] and added > allowance(workload):
+        return text + f". No other setting would save {LEAST_GAIN:.0%} of a step."
     text += ", as no setting hides it" * (added > allowance(workload))
     gentler = choices[: choices.index(chosen)] if chosen in choices else []
     if not gentler:

@@ -155,6 +155,13 @@ class LocalGradients:
             self._shown[name].parameter.grad = self._settled.get(name)
         self._forget_passes()
 
+    def forget(self, names: set[str]) -> None:
+        self._held_is_settled -= names
+        for name in names:
+            self._shown.pop(name, None)
+            for record in (self.held, self.pending, self._settled):
+                record.pop(name, None)
+
     def close_window(self) -> None:
         self.held, self.held_weight = {}, 0.0
         self._feedback.drop_all()

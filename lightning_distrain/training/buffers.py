@@ -36,6 +36,9 @@ class Buffers:
         self._constant = [index for index, place in enumerate(self._places) if place not in changing]
         self.take_copy()
 
+    def tensors(self) -> list[Tensor]:
+        return list(map(self._buffer, range(len(self._places))))
+
     def take_copy(self) -> None:
         if self._constant and self._courier.world_size > 1:
             parts = self._constant_bytes()

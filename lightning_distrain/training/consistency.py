@@ -3,7 +3,6 @@
 import itertools
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
 from functools import cache
 from typing import NoReturn
 
@@ -14,9 +13,10 @@ from torch.distributed.tensor import DTensor
 from lightning_distrain.comm import wire
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.compression import working_dtype
-from lightning_distrain.config import COMPRESSION_FIELDS, DistributedConfig, compressor_for, leaves_compression
+from lightning_distrain.config import DistributedConfig, compressor_for, leaves_compression
 from lightning_distrain.errors import ConfigurationError, ReplicaError
 from lightning_distrain.log import log
+from lightning_distrain.training.agreement import first_difference
 from lightning_distrain.training.norms import stacked
 from lightning_distrain.training.parts.cuts import STAGE_CUT
 
@@ -25,17 +25,6 @@ MAX_COMPRESSED_ENTRIES = 2**31 - 1
 _CHUNK_BYTES = 64 << 20
 _ROUNDING_DRIFT = 1e-3
 _ODD = 0x2545F4914F6CDD1D
-_MAY_DIFFER = ("num_workers", "device_ids", "batch_size_per_worker", "timeouts", "telemetry")
-
-
-def shared_settings(config: DistributedConfig) -> list[str]:
-    names = [setting.name for setting in fields(config) if setting.name not in _MAY_DIFFER + COMPRESSION_FIELDS]
-    return [f"{name}={getattr(config, name)}" for name in names] + [f"compressor={compressor_for(config)!r}"]
-
-
-def check_same_settings(courier: Courier, config: DistributedConfig) -> None:
-    if difference := _first_difference(courier, "the comparison of settings", shared_settings(config)):
-        raise ConfigurationError(f"The workers' settings differ: {difference}.", on_all_workers=True)
 
 
 def check_sizes(config: DistributedConfig, module: nn.Module) -> None:
@@ -67,7 +56,7 @@ def check_same_model(courier: Courier, module: nn.Module, may_be_meta: bool = Fa
             )
         frozen = ", frozen" if isinstance(tensor, nn.Parameter) and not tensor.requires_grad else ""
         lines.append(f"{name} ({wire.dtype_name(tensor.dtype)}{list(tensor.shape)}{frozen})")
-    if difference := _first_difference(courier, "the comparison of models", lines):
+    if difference := first_difference(courier, "the comparison of models", lines):
         raise ReplicaError(f"The workers' models differ: {difference}.", on_all_workers=True)
 
 
@@ -196,14 +185,3 @@ def _multipliers(device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         numbers = torch.arange(1, 1 << 17, device=device) * _ODD
         return (numbers ^ numbers >> 31) * _ODD | 1
-
-
-def _first_difference(courier: Courier, label: str, lines: list[str]) -> str | None:
-    digests = courier.share(label, zlib.crc32("\n".join(lines).encode()))
-    rank = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
-    if rank is None:
-        return None
-    texts = courier.share(label, lines if courier.rank in (0, rank) else [])
-    pairs = itertools.zip_longest(texts[0], texts[rank], fillvalue="nothing")
-    first, other = next(pair for pair in pairs if pair[0] != pair[1])
-    return f"worker 0 has {first} where worker {rank} has {other}"

@@ -56,6 +56,7 @@ class DistributedTrainer(Observed):
             raise TypeError(f"training_step takes the loss as a tensor of one element, or None, got {kind}.")
         scaler = self._scaler
         if loss is not None:
+            self._replica.weights.note_loss(loss)
             self._replica.backward((loss if scaler is None else scaler.scale(loss)).backward)
         if scaler is None:
             self._optimizer.step()

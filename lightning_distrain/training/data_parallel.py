@@ -14,7 +14,7 @@ from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CheckpointError, ConfigurationError
 from lightning_distrain.patching import replace_method
 from lightning_distrain.sync.asynchronous.gate import Staleness
-from lightning_distrain.training import state, worker_state
+from lightning_distrain.training import agreement, process, state, worker_state
 from lightning_distrain.training.observed import Observed
 from lightning_distrain.training.optimizer_methods import move_state_to_parameters
 from lightning_distrain.training.parts.splitting import pipeline_of
@@ -33,11 +33,13 @@ def run_forward(
         return forward(*args, **kwargs)
     if not torch.is_grad_enabled():
         replica.before_inference(module)
-        return forward(*args, **kwargs)
+        with replica.random.forward():
+            return forward(*args, **kwargs)
     replica.before_forward((args, kwargs))
     if replica.loop is not None and replica.courier.job.replays:
         return replica.loop.replay.forward(module, forward, args, kwargs)
-    output = forward(*args, **kwargs)
+    with replica.random.forward():
+        output = forward(*args, **kwargs)
     replica.after_forward(output)
     return output
 
@@ -94,6 +96,7 @@ class DistributedDataParallel(ReplicatedModule, Observed):
             raise ConfigurationError(
                 "model_parallel.distributed_checkpoint is for Trainer and Fabric: a plain loop writes its own files."
             )
+        process.prepare(executor._courier)
         module = module.to(executor.device) if executor._courier.mesh is None else module
         super().__init__(module, replica_for(executor.config, executor._courier))
         self.executor = executor
@@ -151,6 +154,7 @@ class DistributedDataParallel(ReplicatedModule, Observed):
 
     def backward(self, loss: Tensor, **kwargs: Any) -> dict[str, Tensor] | None:
         """Returns the averaged gradients by name (the ``.grad`` tensors themselves), or None while accumulating."""
+        self._live.weights.note_loss(loss)
         if not self._live.backward(lambda: loss.backward(**kwargs)):
             return None
         return {name: entry.grad for name, entry in self.module.named_parameters() if entry.grad is not None}
@@ -191,6 +195,7 @@ class DistributedDataParallel(ReplicatedModule, Observed):
         """On every worker, after the same optimizers and loaders have been set up in the same order."""
         replica, saved = self._live, state_dict
         state.check_format(saved)
+        agreement.check_same_checkpoint(replica.courier, agreement.describe_checkpoint(saved))
         parts: dict[str, list[Any]] = {"optimizers": list(replica.updates), "loaders": self._loaders}
         for kind, owners in parts.items():
             if len(saved[kind]) != len(owners):
@@ -201,7 +206,7 @@ class DistributedDataParallel(ReplicatedModule, Observed):
             for owner, part in zip(owners, saved[kind], strict=True):
                 owner.load_state_dict(part)
         replica.refresh()
-        worker_state.restore_random(saved, replica.courier)
+        worker_state.restore_random(saved, replica)
 
 
 def _route_through(scaler: torch.amp.GradScaler, replica: Replica) -> None:

@@ -1,14 +1,14 @@
 """One pass over the training data, of which faster workers take more."""
 
-from collections.abc import Iterable
 from typing import Any
 
+from lightning_distrain.training.data import place as places
+from lightning_distrain.training.data.indexed import Batch
+from lightning_distrain.training.data.reader import Reader
 from lightning_distrain.training.epoch import Epoch, copy_containers
-from lightning_distrain.training.loader import batch_size_of_loader, has_exact_length, length_of, shards_of
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.sampler import ShardSampler
 from lightning_distrain.training.tickets import Tickets
-from lightning_distrain.training.weights import batch_size_of
 
 
 class DealtEpoch(Epoch):
@@ -18,16 +18,14 @@ class DealtEpoch(Epoch):
     all workers' counters, schedulers and callbacks go through the same values. Without, it gets only its own batches.
     """
 
-    def __init__(self, replica: Replica, source: Iterable[Any], loader: Any, tickets: Tickets, steps: int | None):
-        super().__init__(replica, source, [loader])
-        shards = shards_of(loader)
+    def __init__(self, replica: Replica, reader: Reader, number: int, tickets: Tickets, steps: int | None) -> None:
+        super().__init__(replica, [reader], number)
+        shards = reader.shards
         assert shards is not None
         self.tickets, self._steps = tickets, steps
         self._sampler: ShardSampler = shards
         self._is_resumed = False
         self._drawn: list[int] = []
-        is_countable = has_exact_length(loader) and length_of(loader) is not None and batch_size_of_loader(loader)
-        self._items = len(shards.source) if is_countable else None  # type: ignore[arg-type]
         shards.tickets = tickets
 
     @property
@@ -58,17 +56,14 @@ class DealtEpoch(Epoch):
         if self.has_own_batch() and (self._steps is None or self.tickets.claimed[0] == self.position):
             batch, self.position = self._take(), self.tickets.claimed.popleft()
             self._drawn.append(self.position)
-            size = batch_size_of(batch) or None
-            if self._items is not None:
-                size = min(self._sampler.items_per_batch, self._items - self.position * self._sampler.items_per_batch)
         else:
             # Reading the loader again for a stand-in would end the pass that is under way.
-            batch, size = copy_containers(self._next if self.has_own_batch() else self.stand_in()), 0
+            batch = Batch(copy_containers(self.stand_in() if self._next is None else self._next.data), 0)
         if self._steps is not None:
             self._replica.reducer.agree_on_requests([{"requests": self.tickets.take_requests(self.position)}])
         self.position += 1
-        self._replica.weights.note_batch(self, size)
-        return batch
+        self._replica.note_batch(self, batch)
+        return batch.data
 
     def give_back(self) -> Tickets:
         """After a mere look at some batches. They are still this worker's to train on."""
@@ -88,6 +83,7 @@ class DealtEpoch(Epoch):
 
     def resume(self, states: list[dict[str, Any]]) -> None:
         size, self._is_resumed = self._sampler.items_per_batch, True
+        places.restore(self._readers, states[0], is_same_pass=True)
         if "members" in states[0]:
             self.position = self._first_position = states[0]["position"]
             self.tickets.join(states[0]["tickets"])

@@ -6,62 +6,73 @@ collectives, optimizers and schedulers, still runs everywhere, and no sample cou
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, MutableMapping
-from contextlib import ExitStack
+from collections.abc import Iterator, MutableMapping
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
-import torch
+from torch.nn import SyncBatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.training import random_state
-from lightning_distrain.training.loader import (
-    batch_size_of_loader,
-    follow_members,
-    has_exact_length,
-    length_of,
-    shards_of,
-)
+from lightning_distrain.training.data import place as places
+from lightning_distrain.training.data.combination import Combine, combined_batches
+from lightning_distrain.training.data.dealing import Tail
+from lightning_distrain.training.data.indexed import Batch, Pass
+from lightning_distrain.training.data.reader import Reader
+from lightning_distrain.training.loader import follow_members, has_exact_length, is_stateful, length_of
 from lightning_distrain.training.replica import Replica
-from lightning_distrain.training.weights import batch_size_of
-
-_END = object()
-_NOTHING = object()
+from lightning_distrain.training.worker_random import advance, seed_from_state
 
 
 class Epoch:
-    """``source`` yields the batches of ``loaders``: it is the one loader, or Lightning's combination of them."""
+    """Draws from one loader, or from several that ``combine`` makes one batch of."""
 
-    def __init__(self, replica: Replica, source: Iterable[Any], loaders: list[Any], steps: int | None = None) -> None:
+    def __init__(
+        self,
+        replica: Replica,
+        readers: list[Reader],
+        number: int,
+        steps: int | None = None,
+        combine: Combine | None = None,
+        is_training: bool = True,
+    ) -> None:
         """``steps`` is the agreed length, if that is reliable. Without it the workers vote before each step."""
         self.position = 0
+        self.reads_ahead = False
+        """Whether the loop draws batches before it has trained on the last, so that it can take no stand-in."""
         self._replica, self._courier = replica, replica.courier
-        self._source, self._loaders = source, loaders
-        self._shards = shards_of(loaders[0]) if len(loaders) == 1 else None
-        if len(loaders) == 1:
-            follow_members(loaders[0], self._courier)
+        self._readers, self._number, self._combine, self._is_training = readers, number, combine, is_training
+        self._loader, is_single = readers[0].loader, len(readers) == 1
+        self._shards, self._stream = (readers[0].shards, readers[0].stream) if is_single else (None, None)
+        if is_single:
+            follow_members(self._loader, self._courier)
         self._members = self._courier.job.members
         self._shared: dict[str, int] = {}
         """For each of them, the position up to which its work has reached the others."""
-        self._counted = self._shards is not None and has_exact_length(loaders[0]) and length_of(loaders[0]) is not None
+        self._counted = (
+            self._shards is not None and has_exact_length(self._loader) and length_of(self._loader) is not None
+        )
         self._steps = self._shards.steps() if self._shards is not None and self._counted else steps
         # Several loaders may cycle, and their own states do not say where in the combination they were.
-        has_state = all(hasattr(loaders[0], method) for method in ("state_dict", "load_state_dict"))
-        self._stateful = loaders[0] if has_state and len(loaders) == 1 and self._shards is None else None
+        self._stateful = self._loader if is_stateful(self._loader) and is_single and self._shards is None else None
         self._exhausted = False
         self._offset = 0
         self._owed: list[int] = []
         self._first_position = 0
         self._taken = 0
-        self._batches: Iterator[Any] | None = None
-        self._next: Any = _NOTHING
-        self._last: Any = _NOTHING
+        self._batches: Iterator[Batch] | None = None
+        self._next: Batch | None = None
+        self._has_fetched = False
+        """Whether ``_next`` holds the next batch, or None for the end."""
+        self._last: Batch | None = None
+        self._tail: Tail | None = None
         self._occasion: str | None = None
         self._agreed_more: bool | None = None
         self._before_lookahead: dict[str, Any] | None = None
         self._random_at_start: dict[str, Any] | None = None
-        self._random_before_stand_ins: dict[str, Any] | None = None
         self._resumed: dict[str, Any] | None = None
 
     @property
@@ -102,21 +113,43 @@ class Epoch:
         unshared = {rank: max(0, self._shared.get(each, 0) - first) for rank, each in lost.items()}
         self._offset, self._owed = shards.rest(self._offset, self._owed, self.position - first, unshared)
         self._members, self._first_position = members, self.position
-        follow_members(self._loaders[0], self._courier)
+        follow_members(self._loader, self._courier)
+        shards.is_same_pass = True
         if self._counted:
             self._steps = self.position + shards.steps(self._offset)
-        self._next, self._before_lookahead, self._resumed = _NOTHING, None, None
+        self._has_fetched, self._before_lookahead, self._resumed = False, None, None
         self._resumed = self.state() | {"exhausted": False}
 
     def place(self) -> dict[str, Any]:
         """For a worker that joins just before the next draw."""
-        fresh = {"taken": 0, "exhausted": False, "random_at_start": None, "random_at_next": None, "loader": None}
+        fresh: dict[str, Any] = {
+            "taken": 0,
+            "exhausted": False,
+            "random_at_start": None,
+            "random_at_next": None,
+            "loader": None,
+        }
+        fresh |= {"streams": places.streams_for_joiner(self._readers), "orders": places.orders_of(self._readers)}
         return self.state() | fresh | {"steps": self._steps, "members": self._members, "occasion": self._occasion}
 
     def has_own_batch(self) -> bool:
-        if self._next is _NOTHING:
-            self._next = self._fetch()
-        return self._next is not _END
+        if not self._has_fetched:
+            self._next, self._has_fetched = self._fetch(), True
+        return self._next is not None
+
+    def tail(self) -> Tail:
+        """How to deal the last step if it is short. The answer stays the same once it has been given."""
+        if self._tail is None:
+            layers = [each for module in self._replica.modules for each in module.modules()]
+            if not self._is_training or any(isinstance(each, SyncBatchNorm) for each in layers):
+                self._tail = Tail.EVEN  # SyncBatchNorm takes a single sample, but would count a stand-in's.
+            elif any(isinstance(each, _BatchNorm) for each in layers):
+                self._tail = Tail.PAIRS_ALWAYS
+            else:
+                # With a batch of another loader in the same step, a stand-in could not be left out.
+                is_alone = all(each is self for each in self._replica.epochs)
+                self._tail = Tail.PAIRS if is_alone and not self.reads_ahead else Tail.EVEN
+        return self._tail
 
     def has_more(self, lookahead: bool = False) -> bool:
         """Whether any worker has another batch. ``lookahead``: a checkpoint may come before that batch is drawn."""
@@ -124,54 +157,39 @@ class Epoch:
         if self._steps is not None:
             return self.position < self._steps
         if self._agreed_more is None:
-            if lookahead and self._next is _NOTHING:
-                before = {"loader": self._loader_state(), "random": random_state.capture()}
+            if lookahead and not self._has_fetched:
+                before = self._loaders_place() | {"random_at_next": random_state.capture()}
                 self._before_lookahead = before if self.has_own_batch() else None
-            self._agreed_more = self._vote()
+            self._agreed_more = self._vote("", self.position, self.has_own_batch())
         return self._agreed_more
 
     def draw(self) -> Any:
         self.follow_members()
         if self not in self._replica.epochs:
             self._replica.epochs.append(self)
-            self._replica.observer.loader_workers = getattr(self._loaders[0], "num_workers", 0)
-        if self.has_own_batch():
-            batch = self._take()
-            size = self._size_of(batch)
-        else:
-            # Which batch stands in differs after a resume, so what it draws at random must not count.
-            replica = self._replica
-            self._random_before_stand_ins = self._random_before_stand_ins or random_state.capture(
-                replica.courier.device
-            )
-            replica.random_to_save = self._random_before_stand_ins
-            batch, size = copy_containers(self.stand_in()), 0
+            self._replica.observer.loader_workers = getattr(self._loader, "num_workers", 0)
+        batch = self._take() if self.has_own_batch() else Batch(copy_containers(self.stand_in()), 0)
         self.position += 1
         self._agreed_more = self._before_lookahead = None
-        self._replica.weights.note_batch(self, size)
-        return batch
+        self._replica.note_batch(self, batch)
+        return batch.data
 
     def close(self) -> None:
         """The place can still be saved."""
         self._replica.weights.note_epoch_end(self)
         if self in self._replica.epochs:
             self._replica.epochs.remove(self)
-        if self._random_before_stand_ins is not None:
-            random_state.restore(self._random_before_stand_ins, self._courier.device)
-            self._random_before_stand_ins = self._replica.random_to_save = None
-        self._batches = iter(())
-        self._next = self._last = _NOTHING
+        self._batches, self._next, self._last, self._has_fetched = iter(()), None, None, False
 
     def state(self) -> dict[str, Any]:
         """This worker's place. ``loader`` is of use after the epoch's end too."""
         self.follow_members()
         if self._resumed is not None:
             return self._resumed
-        ahead = self._before_lookahead or {"loader": self._loader_state(), "random": None}
         items, owed = None, self._owed
         if self._shards is not None:
             items, owed = self._shards.rest(self._offset, owed, self.position - self._first_position, {})
-        return {
+        return (self._before_lookahead or self._loaders_place()) | {
             "position": self.position,
             "batch_sharers": self._courier.layout.batch_sharers,
             "items": items,
@@ -179,12 +197,12 @@ class Epoch:
             "taken": self._taken,
             "exhausted": self._exhausted,
             "random_at_start": self._random_at_start,
-            "random_at_next": ahead["random"],
-            "loader": ahead["loader"],
+            "orders": None if self._courier.rank else places.orders_of(self._readers),
         }
 
     def resume(self, states: list[dict[str, Any]]) -> None:
         """Goes on from the workers' ``state``. If their number has changed, the rest is shared out anew."""
+        places.restore(self._readers, states[0], is_same_pass=True)
         if "members" in states[0]:
             self._join(states[0])
             return
@@ -199,7 +217,7 @@ class Epoch:
             self._resumed = state | {"position": self.position}
             if not same_workers:
                 self._resumed |= {"exhausted": False, "random_at_next": None}
-        elif same_workers:
+        elif same_workers or places.is_shared_stream(state):
             self.position, self._taken, self._resumed = state["position"], state["taken"], state
             if self._stateful is not None and state["loader"] is not None:
                 self._stateful.load_state_dict(state["loader"])
@@ -211,6 +229,7 @@ class Epoch:
 
     def follow(self, states: list[dict[str, Any]]) -> None:
         """Starts after the epoch whose last ``state`` these are: a stream's state may outlast an epoch."""
+        places.restore(self._readers, states[0], is_same_pass=False)
         if self._are_alike(states) and self._stateful is not None:
             saved = states[self._courier.rank]["loader"]
             if saved is not None and states[self._courier.rank]["exhausted"]:
@@ -219,7 +238,8 @@ class Epoch:
     def skip(self, steps: int) -> None:
         """Goes on after ``steps``, which is all that a checkpoint of another strategy says."""
         items = None if self._shards is None else steps * self._shards.items_per_step
-        self.resume([self.state() | {"position": steps, "items": items, "taken": steps}] * self._courier.world_size)
+        place: dict[str, Any] = {"position": steps, "items": items, "taken": steps, "streams": [], "orders": None}
+        self.resume([self.state() | place] * self._courier.world_size)
 
     def move_to(self, position: int) -> None:
         """Gives the place that was resumed another index."""
@@ -238,94 +258,100 @@ class Epoch:
         self._occasion, self._agreed_more = place["occasion"], True
         self._resumed = {key: part for key, part in place.items() if key != "members"}
 
-    def _vote(self) -> bool:
-        replica, has_batch = self._replica, self.has_own_batch()
+    def _vote(self, subject: str, step: int, has_batch: bool) -> bool:
+        replica = self._replica
         if not replica.steps_alone:
             return any(self._courier.share("the vote on the epoch's end", has_batch))
         if replica.servers is not None:
             return has_batch
         self._occasion = self._occasion or replica.occasion("epoch")
-        job, occasion, seconds = self._courier.job, self._occasion, replica.config.timeouts.collective
-        return job.persist(lambda: job.noticeboard.anyone_has(occasion, self.position, has_batch, seconds))
+        job, occasion, seconds = self._courier.job, self._occasion + subject, replica.config.timeouts.collective
+        return job.persist(lambda: job.noticeboard.anyone_has(occasion, step, has_batch, seconds))
 
-    def _take(self) -> Any:
-        batch, self._next = self._next, _NOTHING
-        self._last = copy_containers(batch)
+    def _take(self) -> Batch:
+        assert self._next is not None
+        batch, self._next, self._has_fetched = self._next, None, False
+        self._last = Batch(copy_containers(batch.data), 0)
         self._taken += 1
         return batch
 
-    def _fetch(self) -> Any:
+    def _fetch(self) -> Batch | None:
         resumed, self._resumed = self._resumed, None
         with self._courier.instruments.stopwatch.timing(Phase.DATA), ExitStack() as stack:
+            if resumed is not None or self._batches is None:
+                # Only afterwards: a loader without worker processes may first read its sampler for its first batch.
+                for shards in (each.shards for each in self._readers if each.shards is not None):
+                    stack.callback(vars(shards).update, offset=0, owed=[], is_same_pass=False)
             if resumed is not None:
                 self._batches = self._reopen(resumed)
-                if self._shards is not None:
-                    # Only afterwards: a loader without worker processes first reads its sampler for its first batch.
-                    stack.callback(vars(self._shards).update, offset=0, owed=[])
                 if resumed["random_at_next"] is not None:
                     stack.enter_context(random_state.preserved())
                     random_state.restore(resumed["random_at_next"])
             elif self._batches is None:
-                self._batches = self._open()
-            batch = next(self._batches, _END)
-        self._exhausted = batch is _END
+                self._batches = self._open(first_step=0)
+            batch = next(self._batches, None)
+        self._exhausted = batch is None
         return batch
 
-    def _open(self) -> Iterator[Any]:
-        self._random_at_start = random_state.capture()
-        if self._stateful is None:
-            return iter(self._source)
-        # After `load_state_dict` such a loader draws more seeds than otherwise. One draw stands for them all.
-        with random_state.preserved():
-            batches = iter(self._source)
-        torch.empty((), dtype=torch.int64).random_()
+    def _open(self, first_step: int) -> Iterator[Batch]:
+        self._random_at_start, random = random_state.capture(), self._replica.random
+        current = Pass(seed_from_state(), self._number, first_step, self._is_training, self.tail)
+        # Loaders draw unlike numbers of seeds, as a stateful one does after a resume. One draw stands for them all.
+        draws_once = random.is_on or self._stateful is not None
+        with random_state.preserved() if draws_once else nullcontext():
+            if self._combine is None:
+                batches = self._readers[0].open(current)
+            else:
+                batches = combined_batches(self._readers, self._combine, current, self._vote, random.is_independent)
+        if draws_once:
+            advance()
         return batches
 
-    def _reopen(self, state: dict[str, Any]) -> Iterator[Any]:
+    def _reopen(self, state: dict[str, Any]) -> Iterator[Batch]:
         """Skips by index if the sampler is ours, by the loader's own state if it has one, else by reading."""
-        skipped = state["taken"]
+        first_step, skipped = 0, state["taken"]
+        if self._shards is not None and state["items"] is not None:
+            self._shards.offset, self._shards.owed = self._offset, self._owed
+            first_step, skipped = self._first_position, 0
+        elif state.get("streams") and self._stream is not None:
+            first_step, skipped = skipped * (state["loader"] is not None), 0
+        elif self._stateful is not None and state["loader"] is not None:
+            first_step, skipped = skipped, 0
+        if state["exhausted"]:
+            return iter(())
+        if self._stream is not None:
+            self._stream.load((state.get("streams") or [None])[0])
         with random_state.preserved():
             if state["random_at_start"] is not None:
                 random_state.restore(state["random_at_start"])
-            if self._shards is not None and state["items"] is not None:
-                self._shards.offset, self._shards.owed, skipped = self._offset, self._owed, 0
-            elif self._stateful is not None and state["loader"] is not None:
-                skipped = 0
-            batches = iter(()) if state["exhausted"] else self._open()
-            for _ in itertools.islice(batches, skipped):
-                pass
+            batches = self._open(first_step)
+            for batch in itertools.islice(batches, skipped):
+                self._last = batch
         return batches
 
+    def _loaders_place(self) -> dict[str, Any]:
+        saved = self._loader_state()
+        return {"loader": saved, "streams": places.streams_of(self._readers, saved is not None), "random_at_next": None}
+
     def _loader_state(self) -> Any:
-        if self._stateful is None or self._batches is None:
+        if self._stateful is None or self._batches is None or (self._stream is not None and self._stream.is_ahead):
             return None
         with random_state.preserved():
             return copy.deepcopy(self._stateful.state_dict())
 
-    def _size_of(self, batch: Any) -> int | None:
-        """By count where we can: the first dimension of a batch is not always its size."""
-        shards = self._shards
-        if shards is None or not self._counted or batch_size_of_loader(self._loaders[0]) is None:
-            return batch_size_of(batch) or None
-        left = shards.remaining(self._offset) - (self.position - self._first_position) * shards.items_per_step
-        return len(range(shards.rank, min(left, shards.items_per_step), shards.world_size)) or None
-
     def stand_in(self) -> Any:
-        if self._last is _NOTHING:
-            with ExitStack() as stack:
-                for shards in map(shards_of, self._loaders):
-                    if shards is not None:
-                        shards.stand_in = True
-                        stack.callback(setattr, shards, "stand_in", False)
-                if (saved := self._loader_state()) is not None and self._stateful is not None:
-                    stack.callback(self._stateful.load_state_dict, saved)
-                self._last = next(iter(self._source), _NOTHING)
-        if self._last is _NOTHING:
-            raise ConfigurationError(
-                f"Worker {self._courier.rank}'s training loader gives no batch at all, while others have data. "
-                "Every worker needs at least one."
-            )
-        return self._last
+        if self._last is None:
+            saved, firsts = self._loader_state(), [reader.first_batch() for reader in self._readers]
+            if saved is not None and self._stateful is not None:
+                self._stateful.load_state_dict(saved)
+            if None in firsts:
+                raise ConfigurationError(
+                    f"Worker {self._courier.rank}'s training loader gives no batch at all, while others have data. "
+                    "Every worker needs at least one."
+                )
+            parts: list[Any] = [[each.data] for each in firsts if each is not None]
+            self._last = Batch(parts[0][0] if self._combine is None else next(self._combine(parts)), 0)
+        return self._last.data
 
 
 def copy_containers(batch: Any, depth: int = 3) -> Any:

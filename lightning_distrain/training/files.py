@@ -1,9 +1,13 @@
 """Writes a checkpoint whole or not at all, and reads one without running its code."""
 
+import errno
 import os
+import pickle
+import struct
 import uuid
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -60,10 +64,25 @@ def replace_file(checkpoint: dict[str, Any], path: Path, courier: Courier | None
 
 def load(source: Path | BinaryIO, weights_only: bool | None = True, mmap: bool = False) -> dict[str, Any]:
     """Runs no code, unless ``weights_only`` is False."""
-    # A schedule that is computed with NumPy leaves its scalars in the optimizer.
-    kinds = [type(np.dtype(kind)) for kind in (np.float64, np.float32, np.int64, np.int32, np.bool_)]
-    with torch.serialization.safe_globals([np.float64().__reduce__()[0], np.dtype, *kinds]):  # type: ignore[list-item]
+    with reading(source if isinstance(source, Path) else "that another worker sent"):
         state: dict[str, Any] = torch.load(
             source, map_location="cpu", weights_only=weights_only is not False, mmap=mmap
         )
     return state
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Allow NumPy's scalars in ``torch.load``, and turn its errors for a damaged file into one that names the file."""
+    # A schedule that is computed with NumPy leaves its scalars in the optimizer.
+    kinds = [type(np.dtype(kind)) for kind in (np.float64, np.float32, np.int64, np.int32, np.bool_)]
+    try:
+        with torch.serialization.safe_globals([np.float64().__reduce__()[0], np.dtype, *kinds]):  # type: ignore[list-item]
+            yield
+    except (OSError, RuntimeError, EOFError, LookupError, ValueError, struct.error, pickle.UnpicklingError) as error:
+        is_out_of_reach = isinstance(error, OSError) and error.errno != errno.EINVAL
+        if is_out_of_reach or any(word in str(error) for word in ("GLOBAL", "add_safe_globals", "allocate")):
+            raise
+        raise CheckpointError(
+            f"The checkpoint {name} is damaged: it is cut short, or is not a file that torch.save wrote."
+        ) from error

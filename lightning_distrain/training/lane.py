@@ -63,6 +63,11 @@ class Lane:
     def is_due(self) -> bool:
         return self.micro_batch + 1 >= self.micro_batches
 
+    @property
+    def loss_scale(self) -> float:
+        """The ``GradScaler``'s scale in the last backward pass."""
+        return self._pass.loss_scale
+
     def catch_up(self) -> None:
         """Takes note of what the user has done to the gradients."""
         if self.local.forget_cleared():
@@ -164,6 +169,11 @@ class Lane:
         """No worker's pass reached these parameters, as when another optimizer has its turn."""
         self.exchange = None
         self.local.end_local_pass(self.active, None, 0.0)
+
+    def forget(self, names: set[str]) -> None:
+        """Drop the unsent gradients of parameters that have been replaced."""
+        self.sync.forget(names)
+        self.local.forget(names)
 
     def hold(self) -> None:
         self.catch_up()

@@ -1,6 +1,8 @@
 """Makes a copy of a ``DataLoader`` that yields this worker's share, at the configured batch size."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.training.data.order import shared_order_for
 from lightning_distrain.training.sampler import ShardSampler
 
 
@@ -47,6 +50,21 @@ def altered(loader: DataLoader[Any], **attributes: object) -> DataLoader[Any]:
     return twin
 
 
+@contextmanager
+def swapped(loader: object, **attributes: object) -> Iterator[None]:
+    """Give the loader other attributes while it makes its iterator, which keeps them."""
+    earlier = {name: vars(loader)[name] for name in attributes}
+    vars(loader).update(attributes)
+    try:
+        yield
+    finally:
+        vars(loader).update(earlier)
+
+
+def is_stateful(loader: object) -> bool:
+    return all(hasattr(loader, method) for method in ("state_dict", "load_state_dict"))
+
+
 def with_sampler(loader: DataLoader[Any], sampler: Any, batch_size: int | None = None) -> DataLoader[Any]:
     """For a loader without a custom batch sampler."""
     if loader.batch_sampler is None:
@@ -76,50 +94,71 @@ def follow_members(loader: object, courier: Courier) -> None:
         return
     rank, size = (each // courier.layout.batch_sharers for each in (members.index(courier.job.worker_id), len(members)))
     if (shards := shards_of(loader)) is not None and not shards.is_whole:
-        shards.rank, shards.world_size = rank, size
+        readers = members[:: courier.layout.batch_sharers]
+        shards.rank = rank
+        shards.sizes = tuple(shards.sizes_by_member.get(each, shards.items_per_batch) for each in readers)
     for own in (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)):
         if type(own) is DistributedSampler:
             resized = DistributedSampler(own.dataset, size, rank, own.shuffle, own.seed, own.drop_last)  # type: ignore[var-annotated]
             vars(own).update(vars(resized), epoch=own.epoch)
 
 
+def seeded_for_rank(worker_init_fn: Any, rank: int) -> Any:
+    """Return Lightning's ``worker_init_fn`` for another rank. Any other function stays as it is."""
+    is_lightnings = isinstance(worker_init_fn, partial) and "pl_worker_init" in repr(worker_init_fn.func)
+    return partial(worker_init_fn.func, rank=rank) if is_lightnings else worker_init_fn
+
+
 def seeded_alike(worker_init_fn: Any, courier: Courier) -> Any:
     """Lightning seeds a loader's processes by the worker's rank. Workers that share a batch need the same seeds."""
-    is_lightnings = isinstance(worker_init_fn, partial) and "pl_worker_init" in repr(worker_init_fn.func)
-    if not is_lightnings or courier.layout.batch_sharers == 1:
-        return worker_init_fn
-    return partial(worker_init_fn.func, rank=courier.place.data_rank)
+    is_shared = courier.layout.batch_sharers > 1
+    return seeded_for_rank(worker_init_fn, courier.place.data_rank) if is_shared else worker_init_fn
+
+
+def distributed_sampler_of(loader: object) -> DistributedSampler[Any] | None:
+    found = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
+    return next((each for each in found if isinstance(each, DistributedSampler)), None)
 
 
 def sharded(loader: Any, courier: Courier, seed: int | None = None, by_batch: bool = False, whole: bool = False) -> Any:
-    """Streams, other iterables and loaders with a ``DistributedSampler`` are the user's to shard.
+    """Return a copy of an indexed loader that yields this worker's share. Every worker must call it.
 
     ``whole``: it has the length of one process's, and tickets will say which batches are this worker's.
     """
-    if not is_indexed(loader) or shards_of(loader) is not None:
-        return loader
-    batches = loader.batch_sampler
-    if any(isinstance(each, DistributedSampler) for each in (loader.sampler, getattr(batches, "sampler", None))):
-        follow_members(loader, courier)
-        return loader
     proposals = courier.share("the set-up of a loader", (seed or torch.initial_seed(), length_of(loader.dataset)))
-    sizes = [size for _, size in proposals]
-    if len(set(sizes)) > 1:
+    seed, lengths = proposals[0][0], [length for _, length in proposals]
+    if len(set(lengths)) > 1:
         raise ConfigurationError(
-            f"A loader's data set has different sizes on the workers ({sizes}), so it cannot be shared out. "
+            f"A loader's data set has different sizes on the workers ({lengths}), so it cannot be shared out. "
             "If each worker already has its own part, pass use_distributed_sampler=False.",
             on_all_workers=True,
         )
+    batches, batch_size = loader.batch_sampler, None if by_batch else batch_size_of_loader(loader)
+    source = loader.sampler if batches is None else batches if batch_size is None else batches.sampler
+    rank, workers = (0, 1) if whole else (courier.place.data_rank, courier.place.data_size)
+    shards = ShardSampler(source, rank, workers, seed, batch_size or 1, batch_size is not None and batches.drop_last)
+    shards.is_whole = whole
+    _agree_on_batch_sizes(shards, courier)
+    shards.shared_order = shared_order_for(source, seed, courier)
+    if batches is None or batch_size is not None:
+        return with_sampler(loader, shards)
+    return altered(loader, sampler=shards, batch_sampler=shards)
 
-    def shards(source: Any, items_per_batch: int = 1, drop_last: bool = False) -> ShardSampler:
-        rank, size = (0, 1) if whole else (courier.place.data_rank, courier.place.data_size)
-        sampler = ShardSampler(source, rank, size, proposals[0][0], items_per_batch, drop_last)
-        sampler.is_whole = whole
-        return sampler
 
-    if batches is None:
-        return with_sampler(loader, shards(loader.sampler))
-    if (batch_size := batch_size_of_loader(loader)) is not None and not by_batch:
-        return with_sampler(loader, shards(batches.sampler, batch_size, batches.drop_last))
-    whole_batches = shards(batches)
-    return altered(loader, sampler=whole_batches, batch_sampler=whole_batches)
+def _agree_on_batch_sizes(shards: ShardSampler, courier: Courier) -> None:
+    own = shards.items_per_batch, shards.drop_last
+    sizes, drops = zip(*courier.share("the comparison of batch sizes", own), strict=True)
+    sharers = courier.layout.batch_sharers
+    if len(set(drops)) > 1:
+        problem = f"drop_last differs between the workers ({list(drops)})"
+    elif len(set(sizes)) > 1 and shards.is_whole:
+        problem = f"sync_strategy=asynchronous deals out batches of one size, but the workers have {list(sizes)}"
+    elif any(size != sizes[rank - rank % sharers] for rank, size in enumerate(sizes)):
+        problem = f"workers that hold one replica together need one batch size, but they have {list(sizes)}"
+    else:
+        shards.sizes_by_member = dict(zip(courier.job.members or (), sizes, strict=False))
+        # A replay may be answered with the sizes of other workers, and gets the present ones when it joins.
+        if not shards.is_whole and not courier.job.replays:
+            shards.sizes = sizes[::sharers]
+        return
+    raise ConfigurationError(f"A loader cannot be shared out: {problem}.", on_all_workers=True)

@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_distrain.comm.courier import Courier
+from lightning_distrain.patching import replace_on_class
 
 
 class Gather:
@@ -46,6 +48,20 @@ def route_metrics(module: nn.Module, courier: Courier, undo: ExitStack | None = 
             metric.dist_sync_fn = Gather(name, metric, courier)
             if undo is not None:
                 undo.callback(setattr, metric, "dist_sync_fn", None)
+
+
+def route_other_metrics(courier: Courier) -> None:
+    """Send the collectives of metrics outside any module through ``courier`` too, until the job ends."""
+    job = courier.job
+
+    def sync(original: Callable[..., None], metric: Metric, gather: Any = gather_all_tensors, **options: Any) -> None:
+        if gather is gather_all_tensors and (options.get("process_group") or metric.process_group) is None:
+            gather = Gather(type(metric).__name__, metric, courier)
+        # As one transaction, so that all of a metric's states come from the same workers.
+        job.persist(lambda: original(metric, gather, **options))
+
+    if Metric not in job.patches:
+        job.patches[Metric] = replace_on_class(Metric, "_sync_dist", sync)
 
 
 @contextmanager

@@ -6,11 +6,13 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.patching import replace_method
 from lightning_distrain.training import state
 from lightning_distrain.training.optimizer_states import OptimizerStates
+from lightning_distrain.training.registry import inner_optimizers, parameters_of
 from lightning_distrain.training.update import Update
 
 _MARK = "_is_distrain_optimizer"
@@ -32,12 +34,37 @@ def move_state_to_parameters(optimizer: Optimizer) -> None:
         type(optimizer).load_state_dict(optimizer, type(optimizer).state_dict(optimizer))
 
 
-def take_over(optimizer: Optimizer, update: Update, states: OptimizerStates, run_step: Callable[..., Any]) -> ExitStack:
-    """``run_step(update, closure, step)`` goes around each step. Closing the result gives the methods back."""
+def take_over(
+    optimizer: Optimizer, update: Update, states: OptimizerStates, run_step: Callable[..., Any], options: str
+) -> ExitStack:
+    """``run_step(update, closure, step)`` goes around each step. Closing the result gives the methods back.
+
+    A step of an inner optimizer counts as this one's if it comes from outside ``step``, as from SAM's ``second_step``.
+    ``options`` names the settings that act in a step. If there are any, a step that bypasses both is refused.
+    """
+    is_stepping = False
 
     def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_stepping
+        if is_stepping:
+            return original(*args, **kwargs)
         closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
-        return run_step(update, closure, lambda: update.step(original, *args, **kwargs))
+        is_stepping = True
+        try:
+            return run_step(update, closure, lambda: update.step(original, *args, **kwargs))
+        finally:
+            is_stepping = False
+
+    def refuse_bypass(other: Optimizer, *_: object) -> None:
+        if is_stepping or update.lane.steps or getattr(other, _MARK, False):
+            return
+        if set(parameters_of(other)) & set(parameters_of(optimizer)):
+            raise ConfigurationError(
+                f"{options} cannot take effect: the parameters of {type(optimizer).__name__} are stepped by a "
+                f"{type(other).__name__} that was not set up. Set up the optimizer whose step() is called, or make it "
+                f"the only optimizer among the attributes of {type(optimizer).__name__}.",
+                on_all_workers=True,
+            )
 
     def load_state_dict(original: Callable[..., Any], saved: dict[str, Any]) -> Any:
         if state.KEY in saved:
@@ -52,4 +79,9 @@ def take_over(optimizer: Optimizer, update: Update, states: OptimizerStates, run
     patches.callback(delattr, optimizer, _MARK)
     for method in (step, load_state_dict, state_dict):
         patches.callback(replace_method(optimizer, method.__name__, method))
+    # Several inner optimizers would make several steps of one.
+    if len(inner := inner_optimizers(optimizer)) == 1 and not getattr(inner[0], _MARK, False):
+        patches.callback(replace_method(inner[0], "step", step))
+    if options:
+        patches.callback(register_optimizer_step_pre_hook(refuse_bypass).remove)
     return patches

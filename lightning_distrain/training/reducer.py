@@ -173,7 +173,7 @@ class Reducer:
             "lanes": [lane.report(lane in demanded, self.starts_before_header) for lane in self._exchanging],
             "buffers": self.buffers.newly_changed(),
             "abandoned": len(self._link.abandoned),
-            "no_data": not self._pass.weight,
+            "no_data": not self._pass.factor,
             "requests": sorted(self.requests) if self._carries_requests else [],
         }
         header = {key: value for key, value in header.items() if value}

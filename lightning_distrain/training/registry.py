@@ -1,6 +1,6 @@
 """Gives each parameter a lasting name and a lane."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -13,6 +13,11 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    """Return the optimizers that this one holds as attributes, as SAM and Lookahead do."""
+    return [each for each in vars(optimizer).values() if isinstance(each, Optimizer) and each is not optimizer]
+
+
 class ParameterRegistry:
     """Knows the parameters of the modules and of the optimizers.
 
@@ -22,6 +27,8 @@ class ParameterRegistry:
     def __init__(self, spare_lane: Lane, hooks: BackwardHooks) -> None:
         self.lanes = [spare_lane]
         """The optimizers' lanes in the order of their set-up, then the one for parameters that no optimizer has."""
+        self.on_replaced: Callable[[set[str]], bool] = lambda _: True
+        """Drops whatever else is kept under these names, and returns whether they may be used again."""
         self._hooks = hooks
         self._prefixes: dict[nn.Module, str] = {}
         self._modules_seen = 0
@@ -29,7 +36,7 @@ class ParameterRegistry:
         self._taken: set[str] = set()
         self._lane_of: dict[Tensor, Lane] = {}
         self._lanes_of_module: dict[nn.Module, set[Lane]] = {}
-        self._counts: list[int] | None = None
+        self._identities: list[list[int]] | None = None
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -39,7 +46,7 @@ class ParameterRegistry:
         self._prefixes.setdefault(module, f"module{self._modules_seen}:" if self._modules_seen else "")
         self._modules_seen += 1
         self._name_module_parameters()
-        self._counts = None
+        self._identities = None
 
     def remove_module(self, module: nn.Module) -> list[Optimizer]:
         """Returns the optimizers that had parameters of this module and have none of any other."""
@@ -49,17 +56,17 @@ class ParameterRegistry:
         for parameter in gone & self._names.keys():
             del self._names[parameter]
             self._hooks.forget_parameter(parameter)
-        self._counts = None
+        self._identities = None
         optimizers = [lane.optimizer for lane in self.lanes if lane.optimizer is not None]
         return [each for each in optimizers if kept.isdisjoint(parameters_of(each)) and gone & set(parameters_of(each))]
 
     def add_lane(self, lane: Lane) -> None:
         self.lanes = [*self.lanes[:-1], lane, self.lanes[-1]]
-        self._counts = None
+        self._identities = None
 
     def remove_lane(self, lane: Lane) -> None:
         self.lanes = [each for each in self.lanes if each is not lane]
-        self._counts = None
+        self._identities = None
 
     def place_of(self, parameter: Tensor) -> tuple[Lane, str] | None:
         lane = self._lane_of.get(parameter)
@@ -71,9 +78,11 @@ class ParameterRegistry:
     def refresh(self) -> list[Tensor]:
         """Deals the parameters out again if an optimizer has changed. Returns those that were not known before."""
         owned = [(lane, lane.optimizer) for lane in self.lanes if lane.optimizer is not None]
-        counts = [len(group["params"]) for _, optimizer in owned for group in optimizer.param_groups]
-        if counts == self._counts:
+        # No id can be reused, because `_names` keeps these parameters alive.
+        identities = [list(map(id, parameters_of(optimizer))) for _, optimizer in owned]
+        if identities == self._identities:
             return []
+        self._drop_replaced([optimizer for _, optimizer in owned])
         known = len(self._names)
         self._name_module_parameters()
         owners: dict[Tensor, Lane] = {}
@@ -91,8 +100,21 @@ class ParameterRegistry:
         self._lanes_of_module = {
             module: {self._lane_of[each] for each in self._parameters_in(module).values()} for module in self._prefixes
         }
-        self._counts = counts
+        self._identities = identities
         return list(map(self._exchanged_for, list(self._names)[known:]))
+
+    def _drop_replaced(self, optimizers: list[Optimizer]) -> None:
+        """Forget the parameters that no module and no optimizer has any longer, so that others can take their names."""
+        present = {each for module in self._prefixes for each in self._parameters_in(module).values()}
+        present.update(*map(parameters_of, optimizers))
+        replaced = [each for each in self._names if each not in present]
+        names = {self._names.pop(each) for each in replaced}
+        for parameter in replaced:
+            self._hooks.forget_parameter(parameter)
+        for lane in self.lanes if names else ():
+            lane.forget(names)
+        if names and self.on_replaced(names):
+            self._taken -= names
 
     def _parameters_in(self, module: nn.Module) -> Mapping[str, Tensor]:
         return dict(module.named_parameters())
@@ -108,7 +130,7 @@ class ParameterRegistry:
     def _name(self, parameter: Tensor, name: str) -> None:
         if parameter in self._names:
             return
-        # A layer that replaces another comes with the same name.
+        # A layer that replaces another comes with the same name, while an optimizer may still hold the old one.
         while name in self._taken:
             name += "'"
         self._taken.add(name)

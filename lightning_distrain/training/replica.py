@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -22,8 +23,10 @@ from lightning_distrain.sync.all_reduce import AllReduce
 from lightning_distrain.sync.asynchronous.gate import Staleness
 from lightning_distrain.sync.asynchronous.servers import Servers
 from lightning_distrain.sync.topology import connect
-from lightning_distrain.training import consistency, optimizer_methods, summary
+from lightning_distrain.training import agreement, consistency, optimizer_methods, summary
 from lightning_distrain.training.buffers import Buffers
+from lightning_distrain.training.data.indexed import Batch
+from lightning_distrain.training.data.reader import Reader
 from lightning_distrain.training.hooks import BackwardHooks, after_this_backward, inside_backward
 from lightning_distrain.training.lane import Lane, Pass
 from lightning_distrain.training.local.phase import LocalPhase
@@ -33,9 +36,11 @@ from lightning_distrain.training.recovery.keeper import Keeper
 from lightning_distrain.training.recovery.loop import LoopKeeper
 from lightning_distrain.training.reducer import Reducer
 from lightning_distrain.training.registry import ParameterRegistry
+from lightning_distrain.training.skipping import BufferSnapshot
 from lightning_distrain.training.tuning import Tuning
 from lightning_distrain.training.update import Update
 from lightning_distrain.training.weights import BatchWeights
+from lightning_distrain.training.worker_random import WorkerRandom
 
 if TYPE_CHECKING:
     from lightning_distrain.training.epoch import Epoch
@@ -60,21 +65,25 @@ class Replica:
         self.in_force = config
         """With what ``auto_tune`` has chosen."""
         self.observer = self._observer_class(self)
-        self.weights = BatchWeights()
+        self.weights = courier.step_watcher = BatchWeights()
+        self.random = WorkerRandom(courier)
+        self.readers: WeakValueDictionary[int, Reader] = WeakValueDictionary()
+        """The training loaders, by a number that is the same on all workers."""
         self.scaler: torch.amp.GradScaler | None = None
         self.updates: dict[Optimizer, Update] = {}
         self.did_update = False
         self.activity = 0
         """Grows with every backward pass and every optimizer step."""
-        self.heeds_plain_backward = True
-        """Whether a backward pass that does not come through ``backward`` is part of training."""
         self.loader_batch_sizes: list[int | None] = []
         self.random_to_save: dict[str, Any] | None = None
         """The generators' state that training will go on from, while that is not their present one."""
         self.accumulation = config.gradient_accumulation_steps or 1
         """For the summary."""
         self._micro_batches = micro_batches or self.accumulation
-        consistency.check_same_settings(courier, config)
+        self.settings = agreement.shared_settings(config)
+        """What all workers must have alike. One that joins later is compared with it too."""
+        agreement.check_same_settings(courier, self.settings)
+        self.snapshot = BufferSnapshot(lambda: self.reducer.buffers.tensors())
         self.name: str = courier.share(START, uuid.uuid4().hex)[0]
         self.occasions: Counter[str] = Counter()
         self.epochs: list[Epoch] = []
@@ -144,6 +153,12 @@ class Replica:
         self.reducer.reconnect(link)
         self._bytes_of_old_links += sent - self.sent_bytes
 
+    def require_same(self, subject: str, lines: list[str]) -> None:
+        """Raise unless all workers pass the same ``lines``."""
+        agreement.check_same_settings(self.courier, lines, f"the comparison of {subject}")
+        if not self._started and not self.activity:
+            self.settings += lines
+
     def add_module(self, module: nn.Module) -> None:
         consistency.check_sizes(self.config, module)
         self._check_model(module)
@@ -164,6 +179,7 @@ class Replica:
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         optimizer_methods.check_not_taken(optimizer)
+        self.require_same("an optimizer's settings", agreement.optimizer_settings(optimizer))
         sync = AllReduce(self._link, compressor_for(self.in_force), self.config.compression_schedule)
         update = self._new_update(Lane(sync, optimizer, self._micro_batches))
         self._registry.add_lane(update.lane)
@@ -174,7 +190,8 @@ class Replica:
         update.tuned = None if self.tuning is None else self.tuning.choice
         self.updates[optimizer] = update
         update.check_optimizer()
-        self._patches[optimizer] = optimizer_methods.take_over(optimizer, update, self.states, self._step)
+        options = summary.options_of_a_step(self.config)
+        self._patches[optimizer] = optimizer_methods.take_over(optimizer, update, self.states, self._step, options)
 
     def remove_optimizer(self, optimizer: Optimizer) -> None:
         if self.local is not None:
@@ -239,6 +256,11 @@ class Replica:
             lane.hold()
         self.did_update = False
 
+    def note_batch(self, epoch: "Epoch", batch: Batch) -> None:
+        self.weights.note_batch(epoch, batch.size, batch.data)
+        if not self.is_evaluating:
+            self.snapshot.before_batch()
+
     def before_forward(self, inputs: object) -> None:
         if not inside_backward():
             self.recover()
@@ -246,13 +268,21 @@ class Replica:
                 self.loop.before_forward()
             if not self.is_evaluating:
                 self.use_own_weights()
+                self.before_training_forward()
             self.observer.note_forward()
             self.weights.note_input(inputs)
             self.reducer.saw_forward = True
 
+    def before_training_forward(self) -> None:
+        if self._started:
+            self.refresh()  # A new parameter gets worker 0's values before it is used.
+        self.snapshot.before_forward()
+
     def before_inference(self, module: nn.Module) -> None:
         """A forward pass without gradients is evaluation, unless it is a teacher's or the model is in training mode."""
-        if not module.training and any(lane.optimizer for lane in self._registry.lanes_of([module])):
+        if module.training:
+            self.snapshot.before_forward()
+        elif any(lane.optimizer for lane in self._registry.lanes_of([module])):
             self.observer.meter.pause()
 
     def after_forward(self, output: object) -> None:
@@ -320,7 +350,10 @@ class Replica:
         consistency.broadcast_module(self.courier, module)
 
     def _new_update(self, lane: Lane) -> Update:
-        return Update(lane, self.config, self.courier, self._average)
+        return Update(lane, self.config, self.courier, self._average, self.snapshot)
+
+    def _is_without_data(self) -> bool:
+        return self.weights.is_stand_in
 
     def _take_gradient(self, parameter: torch.Tensor) -> None:
         self.reducer.take_gradient(parameter)
@@ -363,11 +396,12 @@ class Replica:
             return lane not in blocked and (any_due if lane.optimizer is None else lane.is_due)
 
         scale = 1.0 if self.scaler is None else float(self.scaler.scale(torch.ones((), device=self.courier.device)))
-        self.reducer.begin(Pass(weight, scale, gain), lanes, exchanged)
+        self.reducer.begin(Pass(weight, scale, 0.0 if self._is_without_data() else gain), lanes, exchanged)
 
     def _finish(self, demanded: Collection[Lane] = ()) -> bool:
         self.activity += 1
         self.weights.note_backward()
+        self.snapshot.note_backward()
         with self._link.stopwatch.timing(Phase.ENCODING):
             self.observer.note_work()
             exchanged = self.reducer.finish(demanded)
@@ -383,7 +417,7 @@ class Replica:
             self._finish(demanded=[lane])
 
     def _begin_from_hook(self) -> None:
-        if self.heeds_plain_backward and not self.reducer.is_open and not self.courier.job.replays:
+        if self.weights.is_in_step and not self.reducer.is_open and not self.courier.job.replays:
             self._begin(self.weights.current)
             after_this_backward(self._finish_from_hook)
 

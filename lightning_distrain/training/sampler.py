@@ -2,22 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import Sampler
 
-from lightning_distrain.training import random_state
-
-_ITEMS_PER_DRAW = 16384
+from lightning_distrain.training.data.dealing import Tail, places
+from lightning_distrain.training.data.order import SharedOrder, parts_of, seeded_order
 
 
 class ShardSampler(Sampler[Any]):
     """Worker r of n takes items r, r + n, ... of ``source``: indices, or whole batches of a custom batch sampler.
 
     So the workers' batches of one step are together the batch that one process would have had. Nothing is padded.
+    A worker with a smaller batch size leaves the rest of each step to the others.
     ``source`` draws from generators that are seeded alike on all workers, from ``seed`` and the epoch.
     """
 
@@ -25,13 +23,22 @@ class ShardSampler(Sampler[Any]):
         self, source: Iterable[Any], rank: int, world_size: int, seed: int, items_per_batch: int, drop_last: bool
     ) -> None:
         self.source = source
-        self.rank, self.world_size, self.seed = rank, world_size, seed
+        self.rank, self.seed = rank, seed
         self.items_per_batch, self.drop_last = items_per_batch, drop_last
+        self.sizes = (items_per_batch,) * world_size
+        """Each worker's ``items_per_batch``, by rank."""
+        self.sizes_by_member: dict[str, int] = {}
+        """The same by worker id, in a job whose workers can change."""
+        self.shared_order: SharedOrder | None = None
         self.epoch = 0
+        self.variant: tuple[int, ...] = ()
+        """Gives another order within one epoch, to each of several loaders and to each cycle of a short one."""
         self.offset = 0
         """So many items were used before a resume, or before the workers changed: the first, but for ``owed``."""
         self.owed: list[int] = []
         """The places of items that lost workers did not get to share. They come first."""
+        self.is_same_pass = False
+        """The next iteration continues a pass that has begun, here or before a checkpoint."""
         self.is_whole = False
         """It has one process's length, however many workers there are."""
         self.stand_in = False
@@ -46,11 +53,11 @@ class ShardSampler(Sampler[Any]):
 
     @property
     def items_per_step(self) -> int:
-        return self.world_size * self.items_per_batch
+        return sum(self.sizes)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
-        for part in self._parts():
+        for part in parts_of(self.source):
             if callable(getattr(part, "set_epoch", None)):
                 part.set_epoch(epoch)
 
@@ -62,66 +69,56 @@ class ShardSampler(Sampler[Any]):
     def steps(self, offset: int = 0) -> int:
         return math.ceil(self.remaining(offset) / self.items_per_step)
 
+    def is_uneven(self, tail: Tail) -> bool:
+        """Whether some workers have no batch in the last step."""
+        count = self.remaining() % self.items_per_step
+        return count > 0 and not all(places(count, self.sizes, rank, tail) for rank in {0, len(self.sizes) - 1})
+
     def __len__(self) -> int:
-        return len(range(self.rank, self.remaining(), self.world_size))
+        steps, rest = divmod(self.remaining(), self.items_per_step)
+        return steps * self.items_per_batch + len(places(rest, self.sizes, self.rank))
 
     def __iter__(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(self.batches(lambda: Tail.EVEN))
+
+    def batches(self, tail: Callable[[], Tail]) -> Iterator[list[Any]]:
+        """Yield this worker's items of each step in which it has any. ``tail`` is asked when a step is short."""
         # Not a generator: a loader may read it only after these attributes have been set for something else.
-        order = self._order(self.epoch)
+        order = seeded_order(self.source, [self.seed, self.epoch], self.variant)
         if self.stand_in:
-            return itertools.islice(order, self.items_per_batch)
+            return filter(None, [list(itertools.islice(order, self.items_per_batch))])
+        if self.shared_order is not None:
+            order = self.shared_order.follow(order, self.is_same_pass)
         if self.tickets is not None:
             return self._pick(order, self.tickets)
         owed, start = set(self.owed), self.offset + len(self.owed)
-        return self._deal(item for place, item in enumerate(order) if place >= start or place in owed)
+        return self._deal((item for place, item in enumerate(order) if place >= start or place in owed), tail)
 
     def rest(self, offset: int, owed: list[int], steps: int, unshared: Mapping[int, int]) -> tuple[int, list[int]]:
         """``offset`` and ``owed`` after so many steps. ``unshared``: from which step on a rank's items are owed."""
-        used = steps * self.items_per_step
-        returned = [
-            owed[index] if index < len(owed) else offset + index
-            for rank, step in unshared.items()
-            for index in range(step * self.items_per_step + rank, used, self.world_size)
-        ]
-        return offset + used - len(returned), sorted(returned + owed[used:])
+        size = self.items_per_step
+        indices = (
+            step * size + place
+            for rank, first in unshared.items()
+            for step in range(first, steps)
+            for place in places(size, self.sizes, rank)
+        )
+        returned = [owed[index] if index < len(owed) else offset + index for index in indices]
+        return offset + steps * size - len(returned), sorted(returned + owed[steps * size :])
 
-    def _pick(self, order: Iterator[Any], tickets: Iterable[int]) -> Iterator[Any]:
+    def _pick(self, order: Iterator[Any], tickets: Iterable[int]) -> Iterator[list[Any]]:
         size, passed = self.items_per_batch, 0
         for ticket in tickets:
             skipped, passed = (ticket - passed) * size, ticket + 1
             batch = list(itertools.islice(order, skipped, skipped + size))
-            if len(batch) == size or not self.drop_last:
-                yield from batch
+            if batch and (len(batch) == size or not self.drop_last):
+                yield batch
             if len(batch) < size:
                 return
 
-    def _deal(self, order: Iterator[Any]) -> Iterator[Any]:
+    def _deal(self, order: Iterator[Any], tail: Callable[[], Tail]) -> Iterator[list[Any]]:
         while step := list(itertools.islice(order, self.items_per_step)):
-            if len(step) == self.items_per_step or not self.drop_last:
-                yield from step[self.rank :: self.world_size]
-
-    def _order(self, epoch: int) -> Iterator[Any]:
-        """In runs, so that an endless sampler works too."""
-        generators = [
-            part.generator for part in self._parts() if isinstance(getattr(part, "generator", None), torch.Generator)
-        ]
-        items = None
-        for run in itertools.count():
-            entropy = [self.seed % 2**64, epoch % 2**64, run]
-            seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
-            states = [generator.get_state() for generator in generators]
-            with random_state.preserved():
-                random_state.seed_all(seed)
-                for generator in generators:
-                    generator.manual_seed(seed)
-                items = iter(self.source) if items is None else items
-                drawn = list(itertools.islice(items, _ITEMS_PER_DRAW))
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
-            yield from drawn
-            if len(drawn) < _ITEMS_PER_DRAW:
-                return
-
-    def _parts(self) -> list[Any]:
-        inner = getattr(self.source, "sampler", None)
-        return [self.source] if inner is None else [self.source, inner]
+            is_full = len(step) == self.items_per_step
+            own = places(len(step), self.sizes, self.rank, Tail.EVEN if is_full else tail())
+            if own and (is_full or not self.drop_last):
+                yield [step[place] for place in own]

@@ -9,26 +9,37 @@ from typing import Any
 from torch import Tensor
 
 from lightning_distrain.comm.courier import Courier
-from lightning_distrain.compression import build_compressor, describe_compressor
+from lightning_distrain.compression import Compressor, built_in_compressor, describe_compressor
 from lightning_distrain.config import DistributedConfig
-from lightning_distrain.errors import CheckpointError
+from lightning_distrain.errors import CheckpointError, ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.training.accumulation import add
 from lightning_distrain.training.residuals import on_cpu, own_residuals, restore_residuals
 from lightning_distrain.training.update import Update
 
 KEY = "distrain"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def check_format(state: object) -> None:
     version = state.get("format_version") if isinstance(state, Mapping) else None
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise CheckpointError(
             f"The checkpoint's lightning_distrain state has format version {version!r}, and this release reads "
-            f"version {FORMAT_VERSION}. It is damaged, or a later release wrote it.",
+            f"versions 1 to {FORMAT_VERSION}. It is damaged, or a later release wrote it.",
             on_all_workers=True,
         )
+
+
+def saved_compressor(description: Mapping[str, Any]) -> Compressor:
+    """Return the built-in compressor that a checkpoint or another worker describes. They can name no other code."""
+    try:
+        return built_in_compressor(description)
+    except (ConfigurationError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"The saved state's compressor is not a built-in one, and only your own config may name code. {error}",
+            on_all_workers=True,
+        ) from None
 
 
 def replicated_state(update: Update) -> dict[str, Any]:
@@ -63,7 +74,7 @@ def restore(update: Update, state: Mapping[str, Any], config: DistributedConfig,
     compressor = lane.sync.compressor
     wants_default = config.gradient_compression and config.compressor is None and config.compression_threshold is None
     if wants_default and "name" in (state["compressor"] or {}):
-        compressor = build_compressor(state["compressor"])
+        compressor = saved_compressor(state["compressor"])
     workers = state.get("workers", [])
     if not workers and state["compressor"] is not None and courier.rank == 0:
         log.warning("The optimizer's state was saved without the compression residuals, which start from zero.")

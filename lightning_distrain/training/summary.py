@@ -16,7 +16,8 @@ from lightning_distrain.training.lane import Lane
 from lightning_distrain.training.update import Update
 
 
-def check_options_apply(config: DistributedConfig, lanes: list[Lane], loader_batch_sizes: list[int | None]) -> None:
+def options_of_a_step(config: DistributedConfig) -> str:
+    """Name the options in use that act only in an optimizer's step."""
     in_use = {
         "lr_scaling": config.lr_scaling != "none",
         "warmup_steps": config.warmup_steps > 0,
@@ -27,7 +28,11 @@ def check_options_apply(config: DistributedConfig, lanes: list[Lane], loader_bat
         "auto_tune": config.auto_tune,
         "sync_strategy=asynchronous": config.sync_strategy == "asynchronous",
     }
-    options = ", ".join(name for name, used in in_use.items() if used)
+    return ", ".join(name for name, used in in_use.items() if used)
+
+
+def check_options_apply(config: DistributedConfig, lanes: list[Lane], loader_batch_sizes: list[int | None]) -> None:
+    options = options_of_a_step(config)
     *owned, spare = lanes
     if options and not owned:
         raise ConfigurationError(

@@ -9,8 +9,9 @@ from lightning_distrain.config import COMPRESSION_FIELDS, compressor_for, leaves
 from lightning_distrain.log import log
 from lightning_distrain.telemetry import overrides, tuner
 from lightning_distrain.telemetry.card import Totals
-from lightning_distrain.telemetry.costs import Cluster, gentlest
+from lightning_distrain.telemetry.costs import Cluster, Setting, gentlest
 from lightning_distrain.telemetry.probe import measure_link
+from lightning_distrain.training.state import saved_compressor
 
 if TYPE_CHECKING:
     from lightning_distrain.training.replica import Replica
@@ -62,6 +63,8 @@ class Tuning:
         """From a checkpoint, or from another worker. What the user has set since then comes first."""
         if choice is None:
             return
+        if choice.get("compressor") is not None:
+            saved_compressor(choice["compressor"])  # Raises before the config, which may name code, gets to see it.
         config = self._replica.config
         unset = COMPRESSION_FIELDS * leaves_compression(config) + overrides.FREQUENCY_FIELDS * leaves_frequency(config)
         self._put_in_force({name: value for name, value in choice.items() if name in unset}, is_loaded=True)
@@ -109,7 +112,8 @@ class Tuning:
             choice = overrides.compression_of(chosen.codec) if free[0] else {}
             choice |= overrides.frequency_of(chosen, replica.config) if free[1] else {}
             pins = overrides.as_overrides(replica.config, overrides.settings_for(chosen, replica.config))
-            why = tuner.explain(chosen, choices, workload, cluster) + f"\n  To pin it: {overrides.for_a_shell(pins)}"
+            why = tuner.explain(chosen, choices, workload, cluster) + self._note_on_rates(chosen, cluster)
+            why += f"\n  To pin it: {overrides.for_a_shell(pins)}"
             return {
                 "choice": choice if changes else None,
                 "why": why if changes else "",
@@ -129,6 +133,13 @@ class Tuning:
         self._was_unsure, self._members = decision["is_unsure"], courier.job.members
         pause = tuner.pause_after(seconds, is_first, self._was_unsure, decision["is_gentlest"])
         self._watch.note_measurement(pause, decision["transfer"], has_changed)
+
+    def _note_on_rates(self, chosen: Setting, cluster: Cluster) -> str:
+        replicas = cluster.hosts if chosen.is_hierarchical else cluster.workers
+        scales = {self._replica.config.local_steps.rate_scale(each, replicas) for each in self._replica.updates} - {1}
+        if chosen.period == 1 or not scales:
+            return ""
+        return f"\n  Local steps multiply the learning rate by {max(scales):.3g}; local_steps.inner_lr_scale sets that."
 
     def _typical_step(self) -> list[float]:
         """The lower quartile, as the first steps still warm up. What comes only with an exchange needs a mean."""

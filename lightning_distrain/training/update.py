@@ -13,11 +13,13 @@ from lightning_distrain.comm.courier import Courier
 from lightning_distrain.config import DistributedConfig, rate_multiplier
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
+from lightning_distrain.training.agreement import check_same_clipping
 from lightning_distrain.training.consistency import DRIFT_CHECK_INTERVAL, broadcast_tensors, check_drift
 from lightning_distrain.training.lane import Lane
 from lightning_distrain.training.local.phase import LocalPhase
 from lightning_distrain.training.norms import sums_are_finite
-from lightning_distrain.training.registry import parameters_of
+from lightning_distrain.training.registry import inner_optimizers, parameters_of
+from lightning_distrain.training.skipping import BufferSnapshot, SkipCounter
 
 
 class _StepRefused(Exception):
@@ -29,20 +31,28 @@ class Update:
     schedulers and checkpoints never see the multiplied rate."""
 
     def __init__(
-        self, lane: Lane, config: DistributedConfig, courier: Courier, average: Callable[[Lane], None]
+        self,
+        lane: Lane,
+        config: DistributedConfig,
+        courier: Courier,
+        average: Callable[[Lane], None],
+        snapshot: BufferSnapshot,
     ) -> None:
         assert lane.optimizer is not None
         self.lane = lane
         self.optimizer: Optimizer = lane.optimizer
         self.skipped = 0
+        self.skips = SkipCounter(lambda: self._team.is_whole_job)
         self.did_update = False
+        self.clipping: str | None = None
+        """How the loop itself last clipped this optimizer's gradient, for the workers to compare."""
         self.applied_rate: float | None = None
         """The first parameter group's, in the last update."""
         self.tuned: dict[str, Any] | None = None
         """What ``auto_tune`` has chosen, for checkpoints."""
         self._config, self._courier, self._average = config, courier, average
         self._own_rates: list[tuple[dict[str, Any], Any]] = []
-        self._reached = False
+        self._reached, self._snapshot = False, snapshot
         self.phase: LocalPhase | None = None
 
     @property
@@ -178,15 +188,24 @@ class Update:
         self.lane.close_window(applied=True)
         self.updates += 1
         self.did_update = True
+        self.skips.reset()
+        self._snapshot.end_step()
         if self.updates == 1 or self.updates % DRIFT_CHECK_INTERVAL == 0:
-            self._courier.job.persist(lambda: check_drift(self._team, self.lane.parameters, self.updates))
+            self._courier.job.persist(self._check_replicas)
         if self.phase is not None:
             self.phase.after_step(self.lane, applied=True)
 
+    def _check_replicas(self) -> None:
+        check_same_clipping(self._team, self.clipping)
+        check_drift(self._team, self.lane.parameters, self.updates)
+
     def _skip(self) -> None:
         self.lane.close_window(applied=False)
+        self._snapshot.restore(only_if_spoilt=not self.gradients())
+        self._snapshot.end_step()
         if self.gradients():
             self.skipped += 1
+            self.skips.note(self.lane.loss_scale, self._cause_of_skip())
             if self._team.rank == 0 and (self.skipped <= 10 or self.skipped % 100 == 0):
                 who = "All workers skip" if self._team.is_whole_job else f"Worker {self._courier.rank} skips"
                 log.warning(
@@ -198,9 +217,16 @@ class Update:
         if self.phase is not None:
             self.phase.after_step(self.lane, applied=False)
 
+    def _cause_of_skip(self) -> str:
+        gradients = ((name, each.grad) for name, each in self.lane.parameters.items() if each.grad is not None)
+        name = next((name for name, grad in gradients if not values_for_norm(grad).isfinite().all()), "the model")
+        return f"the gradient of {name} is not finite"
+
     def _multiply_rates(self) -> None:
         if (multiplier := self.multiplier) != 1:
-            self._own_rates = [(group, group["lr"]) for group in self.optimizer.param_groups]
+            optimizers = (self.optimizer, *inner_optimizers(self.optimizer))
+            groups = {id(group): group for each in optimizers for group in each.param_groups}
+            self._own_rates = [(group, group["lr"]) for group in groups.values()]
             for group, rate in self._own_rates:
                 group["lr"] = rate * multiplier
 

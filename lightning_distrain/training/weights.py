@@ -2,12 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_distrain.comm.in_step import is_count
+from lightning_distrain.comm.step_watcher import StepWatcher
 from lightning_distrain.errors import ConfigurationError
+
+_MEAN_REDUCTION = 1
 
 
 def batch_size_of(batch: object, depth: int = 6) -> int | None:
@@ -24,17 +29,26 @@ def batch_size_of(batch: object, depth: int = 6) -> int | None:
     return None
 
 
-class BatchWeights:
-    """The weight that the user gave, else the batch's size, else 1. A stand-in batch always weighs 0."""
+class BatchWeights(StepWatcher):
+    """The weight that the user gave, else the batch's size as its loader knows it, else 1. A stand-in weighs 0.
+
+    A step that sums a count over the workers has normalised its loss as stock DDP needs it. Then all count equally.
+    """
 
     def __init__(self) -> None:
         self.samples = 0
-        """Of the batches that have had a backward pass."""
+        """Of the batches that have had a backward pass. For the metrics only, so it may come from a tensor's shape."""
+        self.is_in_step = True
+        """False in Trainer outside ``training_step``, where backward passes and collectives are no part of training."""
+        self.on_set: Callable[[], None] = lambda: None
+        """Told when the user gives the current batch a weight."""
         self._uncounted = 0
         self._given: float | None = None
-        self._input_size: int | None = None
         self._drawn: dict[object, int | None] = {}
         """For each running epoch the size of its batch, the latest last."""
+        self._of_this_step: set[object] = set()
+        """The epochs whose batches go into the same loss."""
+        self._awaits_backward = self._has_count = self._is_mean = self._has_joint_loss = False
 
     def set(self, weight: float | Tensor) -> None:
         try:
@@ -44,34 +58,85 @@ class BatchWeights:
         if not 0 <= value < math.inf:
             raise ConfigurationError(f"A batch weight must be one finite number, 0 or more, got {weight!r}.")
         self._given = value
+        self.on_set()
 
     def note_input(self, inputs: object) -> None:
-        self._input_size = batch_size_of(inputs)
         if not self._drawn:
-            self._uncounted = self._input_size or 0
+            self._uncounted = batch_size_of(inputs) or 0
 
-    def note_batch(self, epoch: object, size: int | None) -> None:
+    def note_batch(self, epoch: object, size: int | None, data: object) -> None:
         if torch.is_grad_enabled():
             self._drawn.pop(epoch, None)
-            self._drawn[epoch], self._uncounted = size, size or 0
-            self._given = None
+            self._drawn[epoch], self._uncounted = size, (batch_size_of(data) or 0) if size is None else size
+            self._of_this_step = {epoch, *(self._of_this_step if self._awaits_backward else ())}
+            self._given, self._awaits_backward, self.on_set = None, True, lambda: None
+            self._has_count = self._is_mean = self._has_joint_loss = False
 
     def note_epoch_end(self, epoch: object) -> None:
         self._drawn.pop(epoch, None)
+        self._of_this_step.discard(epoch)
+
+    def note_loss(self, loss: object) -> None:
+        """A plain mean has not been divided by a count. If one was summed, that was for something like a log."""
+        self._is_mean = self._has_count and isinstance(loss, Tensor) and _is_plain_mean(loss.grad_fn)
 
     def note_backward(self) -> None:
         """Without a loader of ours, a backward pass is the only sign that a batch is over."""
-        self.samples, self._uncounted = self.samples + self._uncounted, 0
+        self.samples, self._uncounted, self._awaits_backward = self.samples + self._uncounted, 0, False
+        self.on_set = lambda: None
         if not self._drawn:
             self._given = None
 
+    def note_sum(self, total: Tensor) -> None:
+        if self.is_before_loss and not self._has_count:
+            self._has_count = is_count(total) and bool(total.max() > 1)
+
+    def note_joint_loss(self) -> None:
+        self._has_joint_loss = True
+
     @property
     def is_stand_in(self) -> bool:
-        return next(reversed(self._drawn.values()), None) == 0
+        return self._size == 0
+
+    @property
+    def abstains(self) -> bool:
+        return self.is_before_loss and self.is_stand_in
+
+    @property
+    def is_given(self) -> bool:
+        return self._given is not None
+
+    @property
+    def is_normalised(self) -> bool:
+        return self._has_count and not self._is_mean and self._given is None
 
     @property
     def current(self) -> float:
         if self.is_stand_in:
-            return 0.0
-        sizes = (self._given, next(reversed(self._drawn.values()), None), self._input_size, 1)
-        return float(next(size for size in sizes if size is not None))
+            # The user has multiplied by the number of workers, so a stand-in counts, with a gradient of zero.
+            return float(self.is_normalised and not self._has_joint_loss)
+        if self._given is not None:
+            return self._given
+        return 1.0 if self.is_normalised else float(self._size or 1)
+
+    @property
+    def share(self) -> float:
+        return 0.0 if self.is_stand_in else self.current
+
+    @property
+    def is_before_loss(self) -> bool:
+        return self._awaits_backward and self.is_in_step and bool(self._drawn)
+
+    @property
+    def _size(self) -> int | None:
+        sizes = [self._drawn[epoch] for epoch in self._of_this_step] or list(self._drawn.values())[-1:] or [None]
+        return None if None in sizes else sum(filter(None, sizes))
+
+
+def _is_plain_mean(node: Any) -> bool:
+    """Whether an autograd node is a mean, or a sum of means, that nothing has multiplied or divided."""
+    if node is None:
+        return False
+    if node.name().startswith(("AddBackward", "SubBackward", "NegBackward", "ToCopyBackward")):
+        return all(_is_plain_mean(each) for each, _ in node.next_functions if each is not None)
+    return bool(node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == _MEAN_REDUCTION)

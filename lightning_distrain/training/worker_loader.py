@@ -1,12 +1,16 @@
 """The loader of a hand-written loop, which does not say whether it is for training or for evaluation."""
 
+import sys
 from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
 
 from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.log import log
 from lightning_distrain.training import state
+from lightning_distrain.training.data.dealing import Tail
+from lightning_distrain.training.data.reader import Reader, shared_out
 from lightning_distrain.training.dealt_epoch import DealtEpoch, new_tickets
 from lightning_distrain.training.epoch import Epoch, copy_containers
 from lightning_distrain.training.loader import (
@@ -17,14 +21,13 @@ from lightning_distrain.training.loader import (
     length_of,
     resized,
     seeded_alike,
-    sharded,
-    shards_of,
 )
 from lightning_distrain.training.loader_workers import outlast_sigterm
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.tickets import Tickets
 
 _LONGEST_WINDOW = 1000
+_BREAK_PATIENCE_SECONDS = 5.0
 _READS_AHEAD = (
     "This worker has run out of batches before the others, and the loop reads ahead of the batch that it trains on, "
     "so a stand-in batch could not be told from a real one. Use drop_last=True, or train on each batch as it comes."
@@ -43,7 +46,7 @@ class WorkerLoader:
     ) -> None:
         """``heed_set_epoch`` is False under Fabric, which sets its own count of passes, from 0 after a resume too."""
         loader = resized(loader, replica.config.batch_size_per_worker)
-        loader = sharded(loader, replica.courier, seed) if shard else loader
+        loader = shared_out(loader, replica.courier, shard, seed=seed)
         if (seeding := getattr(loader, "worker_init_fn", None)) is not (
             alike := seeded_alike(seeding, replica.courier)
         ):
@@ -54,7 +57,8 @@ class WorkerLoader:
         # Fabric copies these attributes to its own wrapper.
         vars(self).update({name: value for name, value in getattr(loader, "__dict__", {}).items() if name[0] != "_"})
         self._loader, self._replica = loader, replica
-        self._shards = shards_of(loader)
+        self._reader = Reader(loader, replica.courier, replica.random, shard)
+        self._shards = self._reader.shards
         self._next_number = 0
         self._heed_set_epoch = heed_set_epoch
         self._number_seen = 0
@@ -62,6 +66,7 @@ class WorkerLoader:
         self._is_between_epochs = True
         self._saved: dict[str, Any] | None = None
         self._key = replica.occasion("loader")
+        replica.readers[replica.occasions["loader"]] = self._reader
         self._tickets: Tickets | None = None
         """Of a pass that was only looked at."""
         self._loop = replica.loop
@@ -76,7 +81,9 @@ class WorkerLoader:
         """The steps of a training epoch."""
         if self._is_between_epochs:
             follow_members(self._loader, self._replica.courier)
-        return len(self._loader) if self._shards is None else self._shards.steps()
+        if self._shards is not None:
+            return self._shards.steps()
+        return len(self._loader) if (length := self._reader.length()) is None else length
 
     def __iter__(self) -> Iterator[Any]:
         is_training, loop, job = self._is_about_to_train(), self._loop, self._replica.courier.job
@@ -112,7 +119,7 @@ class WorkerLoader:
         return self._state([self._running[1].place()])
 
     def _any_batch(self) -> Any:
-        return Epoch(self._replica, self._loader, [self._loader]).stand_in()
+        return Epoch(self._replica, [self._reader], 0).stand_in()
 
     def _pass(self, is_training: bool) -> Generator[Any, None, None]:
         replica, earlier, saved = self._replica, self._running, self._saved
@@ -121,18 +128,20 @@ class WorkerLoader:
             replica.observer.note_work()
         else:
             replica.observer.meter.pause()
-        if not is_training and self._shards is not None:
-            replica.show_agreed_weights()
         number, epoch = self._running = self._begin_epoch(is_training)
+        # A stream that is still to be compared needs all workers anyway.
+        if not is_training and (self._is_shared_out or self._reader.is_undecided):
+            replica.show_agreed_weights()
         was_between, self._is_between_epochs = self._is_between_epochs, False
         activity, finished, resumed = replica.activity, False, epoch.is_resumed
-        at_last_draw, began_ahead = None, False
+        at_last_draw, began_ahead, draws = None, False, replica.random.forwards_that_drew
         try:
             while self._goes_on(epoch, trained=resumed or replica.activity > activity, is_training=is_training):
                 # Two batches in a row with no training between them: the first of the epoch, or the latest.
                 reads_ahead = replica.activity == at_last_draw
                 began_ahead |= reads_ahead and replica.activity == activity
-                if (reads_ahead or began_ahead) and not epoch.has_own_batch():
+                epoch.reads_ahead = reads_ahead or began_ahead
+                if epoch.reads_ahead and not epoch.has_own_batch():
                     raise ConfigurationError(_READS_AHEAD)
                 at_last_draw = replica.activity
                 replica.is_evaluating = not is_training and replica.activity == activity
@@ -151,6 +160,7 @@ class WorkerLoader:
                     self._tickets = epoch.give_back()
                 raise
             if replica.activity > activity:
+                self._average_after_break(number)
                 raise
         finally:
             replica.is_evaluating = False
@@ -159,8 +169,28 @@ class WorkerLoader:
         replica.observer.meter.pause()
         if isinstance(epoch, DealtEpoch) or replica.activity > activity or resumed:
             replica.show_agreed_weights()
-        if replica.activity == activity and self._shards_are_uneven() and not isinstance(epoch, DealtEpoch):
+        if replica.activity == activity and self._shards_are_uneven(epoch.tail()) and not isinstance(epoch, DealtEpoch):
             replica.courier.idle_until_all_are()
+            replica.random.level(replica.random.forwards_that_drew - draws)
+
+    def _average_after_break(self, number: int) -> None:
+        """Under local steps, leave the averaged weights in the model, as the loop's end does.
+
+        An exception on one worker closes the loop in the same way, and that worker must not start a collective. So the
+        workers first meet in the store.
+        """
+        replica, job = self._replica, self._replica.courier.job
+        if not replica.steps_alone or not job.connected or job.failed or job.replays or sys.is_finalizing():
+            return
+        period = (replica.in_force.sync_frequency or 1) * replica.observer.meter.recent_step.seconds
+        patience = min(_BREAK_PATIENCE_SECONDS + 2 * period, replica.config.timeouts.collective / 2)
+        if job.persist(lambda: job.noticeboard.all_come(f"{self._key}/break/{number}", patience)):
+            replica.show_agreed_weights()
+        else:
+            log.warning(
+                f"Worker {replica.courier.rank} has left a training loop, and not all others did within "
+                f"{patience:.0f} s. Its model has its own weights until sync_parameters() or a checkpoint."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch and the place in it. Every worker must call it, and all get the same."""
@@ -199,10 +229,10 @@ class WorkerLoader:
         if is_training and self._shards is not None and self._replica.servers is not None:
             tickets, self._tickets = self._tickets, None
             epoch: Epoch = DealtEpoch(
-                self._replica, self._loader, self._loader, tickets or new_tickets(self._replica, self._key), None
+                self._replica, self._reader, number, tickets or new_tickets(self._replica, self._key), None
             )
         else:
-            epoch = Epoch(self._replica, self._loader, [self._loader])
+            epoch = Epoch(self._replica, [self._reader], number, is_training=is_training)
         if saved is not None and saved["workers"] is not None:
             (epoch.follow if saved["between_epochs"] else epoch.resume)(saved["workers"])
         return number, epoch
@@ -239,19 +269,30 @@ class WorkerLoader:
         if epoch.has_own_batch():
             return True
         # A worker that starts with no batch has seen no backward pass to tell by.
-        return self._is_about_to_train() and epoch.owes_first_step
+        stream = self._reader.stream
+        return self._is_about_to_train() and (
+            epoch.owes_first_step or (stream is not None and stream.owes_first_step and not epoch.position)
+        )
 
     def _is_about_to_train(self) -> bool:
         return torch.is_grad_enabled() and any(module.training for module in self._replica.modules)
 
-    def _shards_are_uneven(self) -> bool:
+    @property
+    def _is_shared_out(self) -> bool:
+        return self._shards is not None or (self._reader.stream is not None and self._reader.stream.is_shared_out)
+
+    def _shards_are_uneven(self, tail: Tail) -> bool:
         shards = self._shards
         if shards is None or length_of(self._loader) is None or not has_exact_length(self._loader):
-            return shards is not None
-        return 0 < shards.remaining() % shards.items_per_step < shards.world_size
+            return self._is_shared_out
+        return shards.is_uneven(tail)
 
     def _others_may_be_waiting(self, epoch: Epoch) -> bool:
         """A loop that breaks in the last step has gone further than the workers that had no batch for it."""
         if isinstance(epoch, DealtEpoch):
             return False
-        return length_of(self._loader) is not None and self._shards_are_uneven() and epoch.position >= len(self)
+        return (
+            length_of(self._loader) is not None
+            and self._shards_are_uneven(epoch.tail())
+            and epoch.position >= len(self)
+        )

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-from lightning_distrain.comm.courier import Courier
 from lightning_distrain.training import random_state, state
 
 if TYPE_CHECKING:
@@ -14,11 +13,17 @@ def save(replica: "Replica", **own: Any) -> dict[str, Any]:
     courier = replica.courier
     own["random"] = replica.random_to_save or random_state.capture(courier.device)
     workers = courier.collect("the collection of the workers' state for a checkpoint", own)
-    return {"format_version": state.FORMAT_VERSION, "workers": workers or []}
+    independent = replica.random.is_independent
+    return {"format_version": state.FORMAT_VERSION, "workers": workers or [], "independent_random": independent}
 
 
-def restore_random(saved: dict[str, Any], courier: Courier) -> None:
-    """A worker that the checkpoint does not have keeps its own generators."""
+def restore_random(saved: dict[str, Any], replica: "Replica") -> None:
+    """A worker that the checkpoint does not have takes worker 0's generators."""
     state.check_format(saved)
-    if courier.rank < len(saved["workers"]):
-        random_state.restore(saved["workers"][courier.rank]["random"], courier.device)
+    # Format 1 has no such key. Its runs go on as they began, with the same numbers on all workers.
+    replica.random.is_independent = saved.get("independent_random", False)
+    workers, courier = saved["workers"], replica.courier
+    if courier.rank < len(workers):
+        random_state.restore(workers[courier.rank]["random"], courier.device)
+    elif workers and replica.random.is_independent:
+        random_state.restore(workers[0]["random"], courier.device)

@@ -59,8 +59,6 @@ class ElasticJob(Job):
         self._lock = threading.RLock()
         self.is_committing = False
         self._persisting = threading.local()
-        self.patches: list[Callable[[], None]] = []
-        """What undoes our changes to other libraries."""
         self.is_stopping = self._has_looked = False
         self._fruitless_terms = 0
         self._last_error = ""
@@ -253,8 +251,6 @@ class ElasticJob(Job):
         self.leave()
         self._close_term()
         groups.await_dropping(1)
-        while self.patches:
-            self.patches.pop()()
         self._owns_default_group = False
         cut_off = None if self.term is None or self.view.has_quorum or self.failed else self.ending
         return super().end() or failure or cut_off

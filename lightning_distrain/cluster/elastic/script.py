@@ -9,7 +9,7 @@ import threading
 from contextlib import suppress
 from typing import NoReturn
 
-from lightning_distrain.cluster import command, launcher
+from lightning_distrain.cluster import command, launcher, seeds
 from lightning_distrain.cluster.elastic.supervisor import SUPERVISED, Supervisor
 from lightning_distrain.cluster.membership import Placement
 from lightning_distrain.errors import ConfigurationError
@@ -85,7 +85,7 @@ class _Workers:
             os.close(self._spare[1])
 
     def _run(self, variables: dict[str, str], *pipes: int) -> "subprocess.Popen[bytes]":
-        environment = os.environ | variables | {launcher.PARENT_VARIABLE: str(os.getpid())}
+        environment = os.environ | variables | seeds.variables() | {launcher.PARENT_VARIABLE: str(os.getpid())}
         # From its first moment, as its imports take seconds.
         return subprocess.Popen(
             self._command, cwd=self._directory, env=environment, pass_fds=pipes, preexec_fn=launcher.end_with_parent

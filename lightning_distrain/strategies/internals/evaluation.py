@@ -1,6 +1,7 @@
 """Lets the validation, test and prediction loops run on shards of unequal length, so that each sample counts once."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -15,9 +16,12 @@ from lightning_distrain.strategies.internals.loaders import adapt_setup, loaders
 from lightning_distrain.strategies.internals.logged import LoggedValues
 from lightning_distrain.strategies.internals.names import module_beside, patch
 from lightning_distrain.training import consistency
-from lightning_distrain.training.loader import altered, sharded
+from lightning_distrain.training.data.indexed import Pass
+from lightning_distrain.training.data.reader import Reader, shared_out
+from lightning_distrain.training.loader import altered, is_indexed
 from lightning_distrain.training.parts.splitting import parts_of
 from lightning_distrain.training.split.replica import share_parts
+from lightning_distrain.training.worker_random import WorkerRandom, advance, derive, seed_from_state
 
 
 def adapt(trainer: Any, courier: Courier, collectives: Collectives, predict_by_batch: bool, undo: ExitStack) -> None:
@@ -46,8 +50,8 @@ class _Evaluation:
         self._store_outputs = loop._store_dataloader_outputs
         self._finished_loaders = 0
         self._had_batches = False
-        adapt_setup(
-            trainer, loop, courier, partial(sharded, courier=courier) if wants_sharding(trainer) else _same, undo
+        _adapt_reading(
+            trainer, loop, courier, partial(shared_out, courier=courier, shard=wants_sharding(trainer)), undo
         )
         patch(undo, loop, "on_run_start", self._start)
         patch(undo, loop, "_evaluation_step", self._step)
@@ -88,11 +92,12 @@ def _adapt_prediction(trainer: Any, courier: Courier, by_batch: bool, undo: Exit
 
     def prepare(loader: Any) -> Any:
         """Lightning has wrapped the batch sampler to record indices for prediction writers. That goes outermost."""
-        if not wants_sharding(trainer):
+        if not wants_sharding(trainer) or not is_indexed(loader):
             return loader
-        if not isinstance(getattr(loader, "batch_sampler", None), recorder):
-            return sharded(loader, courier, by_batch=by_batch)
-        loader = sharded(altered(loader, batch_sampler=loader.batch_sampler._batch_sampler), courier, by_batch=by_batch)
+        share = partial(shared_out, courier=courier, shard=True, by_batch=by_batch)
+        if not isinstance(loader.batch_sampler, recorder):
+            return share(loader)
+        loader = share(altered(loader, batch_sampler=loader.batch_sampler._batch_sampler))
         return altered(loader, batch_sampler=recorder(loader.batch_sampler))
 
     def end(original: Callable[[], Any]) -> Any:
@@ -104,9 +109,52 @@ def _adapt_prediction(trainer: Any, courier: Courier, by_batch: bool, undo: Exit
             )
         return original()
 
-    adapt_setup(trainer, trainer.predict_loop, courier, prepare, undo)
+    _adapt_reading(trainer, trainer.predict_loop, courier, prepare, undo)
     patch(undo, trainer.predict_loop, "on_run_end", end)
 
 
-def _same(loader: Any) -> Any:
-    return loader
+def _adapt_reading(trainer: Any, loop: Any, courier: Courier, prepare: Callable[[Any], Any], undo: ExitStack) -> None:
+    """Have the loop read through our readers, and load and run each batch on the worker's own random numbers."""
+    random = WorkerRandom(courier)
+    readers = adapt_setup(trainer, loop, courier, random, prepare, undo)
+    seed, steps = 0, itertools.count()
+
+    def reset(original: Callable[[], None]) -> None:
+        nonlocal seed, steps
+        seed, steps, combined = seed_from_state(), itertools.count(), loop._combined_loader
+        passes = [_Pass(each, Pass(derive(seed, index), trainer.current_epoch)) for index, each in enumerate(readers)]
+        if random.is_on:
+            advance()
+        # The loop's iterator keeps these, and hooks go on seeing the loaders themselves.
+        loaders, combined.flattened = combined.flattened, passes
+        try:
+            original()
+        finally:
+            combined.flattened = loaders
+
+    def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with random.block(seed, "step", next(steps)):
+            return original(*args, **kwargs)
+
+    patch(undo, loop, "reset", reset)
+    for name in ("validation_step", "test_step", "predict_step"):
+        patch(undo, trainer.strategy, name, step)
+
+
+class _Pass:
+    """One pass over a loader, in that loader's place."""
+
+    def __init__(self, reader: Reader, current: Pass) -> None:
+        self._reader, self._pass = reader, current
+        self.sampler = getattr(reader.loader, "sampler", None)
+        self.batch_sampler = getattr(reader.loader, "batch_sampler", None)
+        if reader.stream is not None:
+            reader.stream.compare(current)  # Now, because the workers reach a later loader at different times.
+
+    def __len__(self) -> int:
+        if (length := self._reader.length()) is None:
+            raise TypeError("The loader has no length.")
+        return length
+
+    def __iter__(self) -> Iterator[Any]:
+        return (batch.data for batch in self._reader.open(self._pass))

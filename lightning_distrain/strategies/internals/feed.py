@@ -1,37 +1,22 @@
 """Feeds the Trainer's training loop from an ``Epoch``, and keeps that epoch's place for checkpoints."""
 
+import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
+
+from torch.utils._pytree import tree_unflatten
 
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.strategies.internals.loaders import adapt_setup, wants_sharding
 from lightning_distrain.strategies.internals.names import patch
 from lightning_distrain.strategies.internals.rejoin import Rejoin
+from lightning_distrain.training.data.reader import shared_out
 from lightning_distrain.training.dealt_epoch import DealtEpoch, new_tickets
 from lightning_distrain.training.epoch import Epoch
-from lightning_distrain.training.loader import (
-    batch_size_of_loader,
-    has_exact_length,
-    length_of,
-    resized,
-    sharded,
-    shards_of,
-)
+from lightning_distrain.training.loader import batch_size_of_loader, has_exact_length, length_of, resized, shards_of
 from lightning_distrain.training.replica import Replica
-
-
-class _Batches:
-    """The batches of Lightning's ``CombinedLoader``, without its indices."""
-
-    def __init__(self, combined: Any) -> None:
-        self._combined = combined
-
-    def __iter__(self) -> Iterator[Any]:
-        iter(self._combined)
-        # Not `for ... in combined`, which would start its loaders a second time.
-        return (batch for batch, _, _ in iter(self._combined.__next__, None))
 
 
 class TrainingFeed:
@@ -43,7 +28,9 @@ class TrainingFeed:
         self._loaded: list[dict[str, Any]] | None = None
         self._reenters = False
         self._seed: int | None = None
-        adapt_setup(trainer, trainer.fit_loop, replica.courier, self._prepare, undo)
+        self._until_epoch_ends = ExitStack()
+        self._readers = adapt_setup(trainer, trainer.fit_loop, replica.courier, replica.random, self._prepare, undo)
+        patch(undo, trainer.fit_loop, "setup_data", self._register_readers)
         patch(undo, trainer.fit_loop.epoch_loop, "on_run_start", self._start_epoch)
         # Lightning would give every worker the state of worker 0's loader.
         patch(undo, trainer.fit_loop, "_load_combined_loader_states", lambda _: None)
@@ -61,10 +48,15 @@ class TrainingFeed:
                 self._rejoin.show_bar()
             self._replica.observer.note_work()
             batch = epoch.draw()
+            if len(self._readers) == 1:  # It may be in a list or a dictionary all the same.
+                batch = tree_unflatten([batch], loop._combined_loader._spec)
             fetcher.done = epoch.position >= loop.max_batches or not epoch.has_more(lookahead=True)
+            if fetcher.done and epoch.position < loop.max_batches < math.inf:
+                self._end_early(epoch.position)
             yield batch, epoch.position - 1, 0
 
     def end_epoch(self) -> None:
+        self._until_epoch_ends.close()
         if self._epoch is not None:
             self._epoch.close()
 
@@ -95,6 +87,13 @@ class TrainingFeed:
         """``reenters``: the next epoch to start is the one that ``states`` are from."""
         self._loaded, self._reenters = states, reenters
 
+    def _end_early(self, steps: int) -> None:
+        """The loader's length was too large. Lightning would wait for that many steps before it validates."""
+        trainer = self._trainer
+        if trainer.val_check_batch == trainer.fit_loop.max_batches:
+            self._until_epoch_ends.callback(setattr, trainer, "val_check_batch", trainer.val_check_batch)
+            trainer.val_check_batch = steps
+
     def _follow_length(self, epoch: Epoch) -> None:
         """The rest of an epoch has more steps on fewer workers."""
         if self._rejoin is None:
@@ -115,16 +114,29 @@ class TrainingFeed:
     def _prepare(self, loader: Any) -> Any:
         loader = resized(loader, self._replica.config.batch_size_per_worker)
         self._replica.loader_batch_sizes.append(batch_size_of_loader(loader))
-        if not wants_sharding(self._trainer):
-            return loader
-        return sharded(loader, self._replica.courier, self._seed, whole=self._replica.servers is not None)
+        replica = self._replica
+        is_whole = replica.servers is not None
+        return shared_out(loader, replica.courier, wants_sharding(self._trainer), seed=self._seed, whole=is_whole)
+
+    def _register_readers(self, original: Callable[[], None]) -> None:
+        original()
+        self._replica.readers.update(enumerate(self._readers))
+
+    def _combine(self, iterables: list[Iterable[Any]]) -> Iterator[Any]:
+        """Combine other iterables in the structure and the mode of the user's ``CombinedLoader``."""
+        combined = copy.copy(self._trainer.fit_loop._combined_loader)
+        combined.flattened = iterables
+        iter(combined)
+        # Not `for ... in combined`, which would start its loaders a second time.
+        return (batch for batch, _, _ in iter(combined.__next__, None))
 
     def _new_epoch(self, loop: Any) -> Epoch:
-        replica, combined = self._replica, loop._combined_loader
+        replica, combined, number = self._replica, loop._combined_loader, self._trainer.current_epoch
         loaders, is_finite = combined.flattened, math.isfinite(loop.max_batches)
         if replica.servers is None:
             exact = all(map(has_exact_length, loaders)) and is_finite
-            return Epoch(replica, _Batches(combined), loaders, loop.max_batches if exact else None)
+            combine = self._combine if len(loaders) > 1 else None
+            return Epoch(replica, list(self._readers), number, loop.max_batches if exact else None, combine)
         if len(loaders) > 1 or shards_of(loaders[0]) is None or length_of(loaders[0]) is None:
             raise ConfigurationError(
                 "sync_strategy=asynchronous deals the batches out itself, so Trainer needs one training DataLoader "
@@ -132,7 +144,7 @@ class TrainingFeed:
                 on_all_workers=True,
             )
         tickets = new_tickets(replica, "tickets", self._trainer.accumulate_grad_batches)
-        return DealtEpoch(replica, _Batches(combined), loaders[0], tickets, loop.max_batches)
+        return DealtEpoch(replica, self._readers[0], number, tickets, loop.max_batches)
 
     def _start_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         loop = self._trainer.fit_loop

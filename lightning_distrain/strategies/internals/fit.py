@@ -18,6 +18,7 @@ from lightning_distrain.strategies.internals.names import ignoring, module_besid
 from lightning_distrain.strategies.internals.rejoin import Rejoin
 from lightning_distrain.strategies.internals.resume import LoopPoint
 from lightning_distrain.training import random_state, state, worker_state
+from lightning_distrain.training.local import weight_copies
 from lightning_distrain.training.recovery.keeper import STOP
 from lightning_distrain.training.replica import Replica
 
@@ -45,6 +46,8 @@ class Fit:
         undo.callback(self._end)
         self._point = LoopPoint(trainer, undo)
         monitors.show_metrics(trainer, replica)
+        if replica.local is not None and replica.courier.mesh is None:
+            replica.local.weight_copies = self._weight_copies
         self._logged = LoggedValues(trainer, loop._results, replica.courier, collectives, undo)
         self._requeue = signals._slurm_sigusr_handler_fn
         # Lightning's handlers and its check before each batch run collectives that the other workers may not be in.
@@ -70,8 +73,11 @@ class Fit:
         for callback in trainer.callbacks:
             if isinstance(callback, monitor):
                 patch(self._undo, callback, "_extract_stats", self._with_applied_rates)
+        for callback in trainer.checkpoint_callbacks:
+            if hasattr(callback, "_monitor_candidates"):
+                patch(self._undo, callback, "_monitor_candidates", self._agreed_candidates)
         if self._loaded is not None and not replica.courier.job.replays:
-            worker_state.restore_random(self._loaded, replica.courier)
+            worker_state.restore_random(self._loaded, replica)
         self._loaded = None
 
     @property
@@ -113,6 +119,15 @@ class Fit:
             workers = saved["workers"]
             reenters = self._point.load(workers[self.replica.courier.rank % len(workers)]["loop"])
             self._feed.load([worker["data"] for worker in workers], reenters)
+
+    def _weight_copies(self) -> dict[str, Tensor]:
+        owners = [self._trainer.lightning_module, *self._trainer.callbacks]
+        attributes = {
+            f"{getattr(owner, 'state_key', '')}.{name}": value
+            for owner in owners
+            for name, value in vars(owner).items()
+        }
+        return weight_copies.find(self.replica.modules, attributes)
 
     def _place(self) -> dict[str, Any]:
         own = {"data": self._feed.place(), "loop": self._point.between_batches()}
@@ -230,6 +245,8 @@ class Fit:
     def _leave_together(self, original: Callable[[], None]) -> None:
         """A worker may still be agreeing on ``should_stop`` in the store, which goes with worker 0."""
         replica = self.replica
+        for update in replica.updates.values():
+            update.skips.check_at_end()
         replica.show_agreed_weights()
         replica.courier.barrier("the end of fit")
         original()
@@ -260,6 +277,16 @@ class Fit:
         if len(set(known)) <= 1:
             return known[0] if known else None
         return float(sum(known) / len(known))
+
+    def _agreed_candidates(self, original: Callable[[Any], dict[str, Any]], trainer: Any) -> dict[str, Any]:
+        """Give ``ModelCheckpoint`` the values of worker 0, which are also the logged ones, on every worker."""
+        own = original(trainer)
+        if (courier := trainer.strategy._usable_courier()) is None:
+            return own
+        tensors = {name: value for name, value in own.items() if isinstance(value, Tensor)}
+        for values in reversed(courier.share("the agreement on the best checkpoint", tensors)):
+            own |= {name: value.to(courier.device) for name, value in values.items()}
+        return own
 
     def _with_applied_rates(self, original: Callable[..., Any], *args: Any) -> Any:
         with ExitStack() as stack:

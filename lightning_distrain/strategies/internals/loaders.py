@@ -8,17 +8,19 @@ from typing import Any
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import Regrouped
 from lightning_distrain.strategies.internals.names import patch
-from lightning_distrain.training.loader import length_of, seeded_alike
+from lightning_distrain.training.data.reader import Reader
+from lightning_distrain.training.loader import seeded_alike
 from lightning_distrain.training.loader_workers import outlast_sigterm
+from lightning_distrain.training.worker_random import WorkerRandom
 
 
 class _Measured:
     """Stands in for a loader while Lightning counts batches: it has the longest worker's length, and gives nothing."""
 
-    def __init__(self, loader: Any, length: int | None) -> None:
-        self.loader, self.length = loader, length
-        self.sampler = getattr(loader, "sampler", None)
-        self.worker_init_fn = getattr(loader, "worker_init_fn", False)
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self.loader, self.length = reader, reader.loader, reader.longest
+        self.sampler = getattr(self.loader, "sampler", None)
+        self.worker_init_fn = getattr(self.loader, "worker_init_fn", False)
 
     def __len__(self) -> int:
         if self.length is None:
@@ -36,17 +38,28 @@ class _Measured:
         return self.loader
 
 
-def adapt_setup(trainer: Any, loop: Any, courier: Courier, prepare: Callable[[Any], Any], undo: ExitStack) -> None:
+def adapt_setup(
+    trainer: Any, loop: Any, courier: Courier, random: WorkerRandom, prepare: Callable[[Any], Any], undo: ExitStack
+) -> list[Reader]:
+    """Return a list that holds a reader for each of the loop's loaders, whenever those are set up."""
+    readers: list[Reader] = []
+
+    @undo.callback
+    def close() -> None:
+        for reader in readers:
+            reader.close()
+
     def measure(_: object, loader: Any) -> _Measured:
-        loader = prepare(loader)
-        lengths = courier.share("the agreement on a loader's length", length_of(loader))
-        return _Measured(loader, None if None in lengths else max(lengths))
+        reader = Reader(prepare(loader), courier, random, wants_sharding(trainer))
+        lengths = courier.share("the agreement on a loader's length", reader.length())
+        reader.longest = None if None in lengths else max(lengths)
+        return _Measured(reader)
 
     job = courier.job
 
     def setup_data(original: Callable[[], None]) -> None:
         """Loaders are made anew for other workers, as the user's may shard by rank."""
-        if loaders_made_for(loop) != job.members and not job.replays:
+        if not readers or (loaders_made_for(loop) != job.members and not job.replays):
             loop._combined_loader = None
         earlier = loop._combined_loader
         job.persist(partial(set_up, original))
@@ -65,9 +78,11 @@ def adapt_setup(trainer: Any, loop: Any, courier: Courier, prepare: Callable[[An
             finally:
                 combined = loop._combined_loader
                 if combined is not None and any(isinstance(each, _Measured) for each in combined.flattened):
+                    readers[:] = [each.reader for each in combined.flattened]
                     combined.flattened = [each.real(courier, trainer.state.fn == "fit") for each in combined.flattened]
 
     patch(undo, loop, "setup_data", setup_data)
+    return readers
 
 
 def loaders_made_for(loop: Any) -> list[str] | None:

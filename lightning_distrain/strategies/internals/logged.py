@@ -11,6 +11,7 @@ from lightning_distrain.comm.courier import Courier
 from lightning_distrain.strategies.collectives import Collectives
 from lightning_distrain.strategies.internals.names import patch
 
+_REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"sum": torch.sum, "min": torch.min, "max": torch.max}
 _COPIED = (
     "name",
     "prog_bar",
@@ -120,5 +121,4 @@ def _combine(reduction: str, reports: list[dict[str, Any]]) -> Tensor:
     sums = torch.stack([report["sum"] for report in reports])
     if reduction == "mean":
         return sums.sum(0) / sum(report["count"] for report in reports)
-    combined: Tensor = getattr(sums, reduction)()
-    return combined
+    return _REDUCTIONS[reduction](sums)

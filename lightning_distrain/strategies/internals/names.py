@@ -87,6 +87,11 @@ def logger_folder(logger: Any) -> dict[str, Any]:
     return known | {"_version": logger.version}
 
 
+def set_logger_folder(logger: Any, folder: dict[str, Any]) -> None:
+    """Apply another worker's ``logger_folder``, and nothing else that its message may hold."""
+    vars(logger).update({name: folder[name] for name in ("_root_dir", "_save_dir", "_version") if name in folder})
+
+
 def logger_has_begun(logger: Any) -> bool:
     return logger._experiment is not None
 

@@ -102,7 +102,7 @@ class Rejoin:
         clone.restore(self._replica, saved["replica"])
         trainer.should_stop = saved["should_stop"]
         for callback, attributes in zip(trainer.checkpoint_callbacks, saved["callbacks"], strict=True):
-            vars(callback).update(attributes)
+            vars(callback).update({name: attributes[name] for name in _CHECKPOINT_ATTRIBUTES if name in attributes})
         return None
 
     def _end(self) -> None:

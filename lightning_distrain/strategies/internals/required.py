@@ -19,14 +19,16 @@ IN_FABRIC = {
 IN_TRAINER = {
     "callbacks:BaseFinetuning": "filter_on_optimizer",
     "callbacks:LearningRateMonitor": "_extract_stats",
-    "callbacks:ModelCheckpoint": "_defer_save_until_validation _last_checkpoint_saved _last_global_step_saved",
+    "callbacks:ModelCheckpoint": (
+        "_defer_save_until_validation _last_checkpoint_saved _last_global_step_saved _monitor_candidates"
+    ),
     "core.module:LightningModule": "_current_fx_name _device_mesh",
     "core.optimizer": "_init_optimizers_and_lr_schedulers",
     "core.optimizer:LightningOptimizer": "_optimizer _to_lightning_optimizer",
     "loggers:CSVLogger": "_save_dir",
     "loops.evaluation_loop:_EvaluationLoop": (
         "_combined_loader _evaluation_step _is_sequential _results _store_dataloader_outputs "
-        "inference_mode num_dataloaders on_run_end on_run_start run setup_data"
+        "inference_mode num_dataloaders on_run_end on_run_start reset run setup_data"
     ),
     "loops.fetchers:_PrefetchDataFetcher": "done prefetch_batches setup",
     "loops.fit_loop": "RestartStage",
@@ -35,7 +37,7 @@ IN_TRAINER = {
         "on_advance_start on_iteration_done on_run_end on_run_start on_save_checkpoint reset run setup_data"
     ),
     "loops.optimization.automatic:_AutomaticOptimization": "optim_progress run",
-    "loops.prediction_loop:_PredictionLoop": "_combined_loader on_run_end setup_data",
+    "loops.prediction_loop:_PredictionLoop": "_combined_loader on_run_end reset setup_data",
     "loops.training_epoch_loop:_TrainingEpochLoop": (
         "_batches_that_stepped _broadcast_sigterm_tensor _get_monitor_value _num_ready_batches_reached _results "
         "_skip_next_val advance batch_progress on_advance_end on_run_start reset update_lr_schedulers"
@@ -46,6 +48,7 @@ IN_TRAINER = {
     "strategies:ParallelStrategy": (
         "_configure_launcher _launcher _layer_sync _lightning_optimizers _optimizers process_dataloader"
     ),
+    "utilities:CombinedLoader": "_spec",
     "trainer:Trainer": (
         "_accelerator_connector _checkpoint_connector _data_connector _logger_connector _results _run_sanity_check "
         "_signal_connector"

@@ -91,6 +91,16 @@ class Periods(Route):
             self.lane.parameters[name].data.add_(residual, alpha=self.sync.link.residual_share)
         self.sync.feedback.load({}, self.sync.feedback.warm_starts)
 
+    def forget(self, names: set[str]) -> None:
+        """Drop the outer momentum and the unmerged changes of parameters that have been replaced."""
+        self.settle()
+        self.sync.forget(names)
+        for name in names:
+            self._velocities.pop(name, None)
+            if self._flight is not None:
+                self._flight.sent.pop(name, None)
+                self._flight.means.pop(name, None)
+
     def note_replaced_weights(self) -> None:
         self._wants_fresh_start = True
 

@@ -1,5 +1,6 @@
 """The part of a run in which gradients stay within a worker, or within a host, and weight changes travel instead."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 
 import torch
@@ -17,7 +18,7 @@ from lightning_distrain.sync.outer import OuterRule
 from lightning_distrain.training.buffers import Buffers, persistent_buffers
 from lightning_distrain.training.consistency import broadcast_tensors
 from lightning_distrain.training.lane import Lane
-from lightning_distrain.training.local import switch
+from lightning_distrain.training.local import switch, weight_copies
 from lightning_distrain.training.local.agreed import AgreedWeights
 from lightning_distrain.training.local.anchors import Anchors, watch_loading
 from lightning_distrain.training.local.periods import Periods
@@ -42,6 +43,9 @@ class LocalPhase:
         self._config, self._reducer, self._registry = config, reducer, registry
         self._job_link, self._team_link = link, Link(team, two_rounds=False)
         self._watches: dict[nn.Module, ExitStack] = {}
+        self.weight_copies: Callable[[], dict[str, Tensor]] = dict
+        """Returns the copies of the weights that are kept outside the model, such as a callback's running average."""
+        registry.on_replaced = self._forget
 
     @property
     def counts_skipped_steps(self) -> bool:
@@ -109,6 +113,15 @@ class LocalPhase:
         self.anchors.drop(lane.parameters)
         del self.routes[lane]
 
+    def _forget(self, names: set[str]) -> bool:
+        """Drop the state of replaced parameters. Returns False if asynchronous servers still have it."""
+        for route in self.routes.values():
+            if isinstance(route, Periods):
+                route.forget(names)
+        self.agreed.forget(names)
+        self.anchors.drop(names)
+        return self.servers is None
+
     def follow_counters(self) -> None:
         """It begins when an optimizer has applied ``local_steps.start`` updates."""
         lanes = self._registry.lanes
@@ -152,6 +165,8 @@ class LocalPhase:
         if self.servers is not None:
             self._pull_all(self.servers)
         self.agreed.show()
+        frozen = {name: each for name, each in self._all_parameters().items() if name not in self.agreed.sums}
+        weight_copies.average(self._job_link.courier, frozen | self.weight_copies())
         if self.servers is not None:
             self.agreed.own.clear()
             self.anchors.clear()
@@ -195,7 +210,7 @@ class LocalPhase:
         label, parameters = "the search for the freshest weights", self._parameters()
         offers = courier.share(label, (job_step if courier.job.has_state else -1.0, list(parameters)))
         source = max(range(len(offers)), key=lambda rank: offers[rank][0])
-        named = {name: entry for lane in self._registry.lanes for name, entry in lane.parameters.items()}
+        named = self._all_parameters()
         own = {name: self.anchors.get(name, named[name].data) for name in offers[source][1]}
         fresh = {name: anchor.to(working_dtype(anchor.dtype), copy=True) for name, anchor in own.items()}
         broadcast_tensors(courier, label, list(fresh.values()), source)
@@ -207,8 +222,11 @@ class LocalPhase:
                 named[name].data.copy_(anchor)
         return float(offers[source][0])
 
+    def _all_parameters(self) -> dict[str, Tensor]:
+        return {name: each for lane in self._registry.lanes for name, each in lane.parameters.items()}
+
     def _parameters(self) -> dict[str, Tensor]:
-        named = (entry for lane in self._registry.lanes for entry in lane.parameters.items())
+        named = self._all_parameters().items()
         return {name: parameter for name, parameter in named if parameter.requires_grad or name in self.anchors}
 
     def _buffers(self) -> dict[str, Tensor]:

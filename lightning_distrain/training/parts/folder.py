@@ -69,7 +69,8 @@ def fetched(state: Any) -> Any:
 def check_whole(folder: Path, tensors: dict[str, Any]) -> None:
     ends: dict[str, int] = {}
     for chunk in (chunk for tensor in tensors.values() for chunk in tensor["chunks"]):
-        ends[chunk["file"]] = max(ends.get(chunk["file"], 0), chunk["offset"] + chunk["length"])
+        name = Path(chunk["file"]).name
+        ends[name] = max(ends.get(name, 0), chunk["offset"] + chunk["length"])
     for name, end in ends.items():
         if not (folder / name).is_file() or (folder / name).stat().st_size < end:
             raise CheckpointError(

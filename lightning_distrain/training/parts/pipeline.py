@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 from torchmetrics import Metric
 
 from lightning_distrain.errors import ConfigurationError
@@ -19,8 +19,9 @@ from lightning_distrain.training.consistency import broadcast_tensors
 from lightning_distrain.training.parts import schedule
 from lightning_distrain.training.parts.base import Parts, modules_named, refusal
 from lightning_distrain.training.parts.cuts import STAGE_CUT, Cut, cut_of
+from lightning_distrain.training.parts.losses import MicroBatch, SummedLoss, WholeLoss
 from lightning_distrain.training.parts.stages import Trace
-from lightning_distrain.training.weights import batch_size_of
+from lightning_distrain.training.weights import BatchWeights, batch_size_of
 
 _KEPT_TRACES = 16
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -30,22 +31,53 @@ class PipelineParts(Parts):
     """Every worker keeps the module's structure, with empty tensors for other stages' parameters. So names, and the
     numbering in an optimizer, are those of the whole model."""
 
+    _takes_whole_loss = False
+
     def loss(self, inputs: Any, targets: Any) -> Tensor:
         """Runs forward and backward. The result's own backward hands the gradients over, so loops stay as they are."""
         call: Inputs = ((), dict(inputs)) if isinstance(inputs, Mapping) else ((inputs,), {})
         call = (tuple(inputs), {}) if isinstance(inputs, tuple | list) else call
         if not torch.is_grad_enabled():
             return self._loss(self._model(*call[0], **call[1]), targets)
+        weights, device = self.courier.step_watcher, self.courier.device
+        assert isinstance(weights, BatchWeights)
+        trained: list[Tensor] = [each for each in self._model.parameters() if each.requires_grad]
+        # A loss that is a mean over anything but samples cannot be put together from the micro-batches' losses.
+        self._takes_whole_loss |= weights.is_given
+        is_whole = self._takes_whole_loss or _has_ignored(targets)
+        before = None if is_whole else (torch.get_rng_state(), [each.clone() for each in self._model.buffers()])
+        cast = partial(torch.autocast, device.type, *_autocast_settings(device.type))
+        weights.on_set = _refuse_weight_inside
+        try:
+            value, gradients = self._train(call, targets, trained, is_whole)
+        finally:
+            weights.on_set = lambda: None
+        loss: Tensor = _HandOver.apply(value, gradients, *trained)
+
+        def repeat_whole() -> None:
+            """The weight came after the loss. From the next batch on, that is known in time."""
+            assert before is not None
+            self._takes_whole_loss, weights.on_set = True, lambda: None
+            for buffer, earlier in zip(self._model.buffers(), before[1], strict=True):
+                buffer.data.copy_(earlier)
+            with random_state.preserved(), cast(), torch.enable_grad():
+                torch.set_rng_state(before[0])
+                value, gradients[:] = self._train(call, targets, trained, is_whole=True)
+            loss.data.copy_(value)
+
+        if not is_whole:
+            weights.on_set = repeat_whole
+        return loss
+
+    def _train(self, call: Inputs, targets: Any, trained: list[Tensor], is_whole: bool) -> tuple[Tensor, list[Any]]:
         with self.forward_pass((call, targets)):
             batches = self._micro_batches(call, targets)
-            trained: list[Tensor] = [each for each in self._model.parameters() if each.requires_grad]
             weights = {each: each.detach().requires_grad_() for each in trained}
             trace = self._trace(batches[0].inputs)
+            loss = WholeLoss(self._loss, batches, targets) if is_whole else SummedLoss(self._loss, batches)
             with self._running(trace):
-                value = schedule.train(self.mesh, trace, batches, weights, self._loss)
-            gradients = [self._gradient(parameter, alias.grad) for parameter, alias in weights.items()]
-        loss: Tensor = _HandOver.apply(value, gradients, *trained)
-        return loss
+                value = schedule.train(self.mesh, trace, batches, weights, loss)
+            return value, [self._gradient(parameter, alias.grad) for parameter, alias in weights.items()]
 
     def _split(self) -> None:
         if self.courier.device.type != "cpu" and self.courier.backend == "gloo":
@@ -140,7 +172,7 @@ class PipelineParts(Parts):
             with self._running(trace):
                 return schedule.infer(self.mesh, trace, inputs, self.courier.device)
 
-    def _micro_batches(self, inputs: Inputs, targets: Any) -> list[schedule.MicroBatch]:
+    def _micro_batches(self, inputs: Inputs, targets: Any) -> list[MicroBatch]:
         """All have one shape. The last is filled up with repeated samples, which the loss does not see."""
         total = batch_size_of(inputs)
         if not total:
@@ -152,7 +184,7 @@ class PipelineParts(Parts):
 
         spans = [torch.arange(start, start + size) for start in range(0, total, size)]
         return [
-            schedule.MicroBatch(rows(inputs, span % total), rows(targets, real), size, len(real), len(real) / total)
+            MicroBatch(rows(inputs, span % total), rows(targets, real), size, len(real), len(real) / total)
             for span in spans
             for real in [span[span < total]]
         ]
@@ -216,6 +248,24 @@ class _HandOver(torch.autograd.Function):
         if (gradients := vars(context).pop("gradients", None)) is None:
             raise RuntimeError("A loss from pipeline_loss allows only one backward pass.")
         return None, None, *(None if each is None else each.mul_(factor) for each in gradients)
+
+
+def _has_ignored(targets: Any) -> bool:
+    """Whether any class index is negative, as torch's ``ignore_index`` is."""
+    return any(
+        each.dtype == torch.long and (each < 0).any() for each in tree_leaves(targets) if isinstance(each, Tensor)
+    )
+
+
+def _autocast_settings(device_type: str) -> tuple[torch.dtype, bool]:
+    return torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
+
+
+def _refuse_weight_inside() -> None:
+    raise ConfigurationError(
+        "set_batch_weight was called inside pipeline_loss, where only one stage would see it. Call it beside "
+        "pipeline_loss, with the weight of the whole batch."
+    )
 
 
 def _attributes_of(module: nn.Module) -> tuple[Any, ...]:

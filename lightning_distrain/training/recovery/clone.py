@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lightning_distrain.errors import ConfigurationError, ReplicaError
-from lightning_distrain.training.consistency import shared_settings
+from lightning_distrain.training import random_state
 from lightning_distrain.training.local.phase import LocalPhase
 
 if TYPE_CHECKING:
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 def capture(replica: "Replica") -> dict[str, Any]:
     return {
         "name": replica.name,
-        "settings": shared_settings(replica.config),
+        "settings": replica.settings,
+        "random": (random_state.capture(replica.courier.device), replica.random.is_independent),
         "occasions": dict(replica.occasions),
         "agreed": sorted(replica.reducer.agreed),
         "counters": [(lane.steps, lane.micro_batch) for lane in replica.lanes],
@@ -28,7 +29,7 @@ def capture(replica: "Replica") -> dict[str, Any]:
 
 
 def check(replica: "Replica", saved: dict[str, Any]) -> None:
-    for own, theirs in zip(shared_settings(replica.config), saved["settings"], strict=False):
+    for own, theirs in zip(replica.settings, saved["settings"], strict=False):
         if own != theirs:
             raise ConfigurationError(f"This worker cannot join: it has {own}, and the running job has {theirs}.")
 
@@ -39,6 +40,9 @@ def restore(replica: "Replica", saved: dict[str, Any]) -> None:
     replica.refresh()
     if saved["name"] != replica.name or len(saved["counters"]) != len(replica.lanes):
         raise ReplicaError("This worker cannot join: its script is at another model or optimizer than the others.")
+    generators, replica.random.is_independent = saved["random"]
+    if replica.random.is_independent:
+        random_state.restore(generators, replica.courier.device)
     replica.occasions.clear()
     replica.occasions.update(saved["occasions"])
     replica.reducer.agreed.update(saved["agreed"])

@@ -13,7 +13,7 @@ from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import CheckpointError, CommunicationError
 from lightning_distrain.training import files
 from lightning_distrain.training.recovery import clone
-from lightning_distrain.training.recovery.libraries import adapt_libraries
+from lightning_distrain.training.recovery.libraries import adapt_schedulers
 
 if TYPE_CHECKING:
     from lightning_distrain.training.replica import Replica
@@ -33,7 +33,7 @@ class Keeper:
         self._is_signalled = False
         self._reducer.on_shared = self._note_shared
         job.rebuilders.append(self._rebuild)
-        adapt_libraries(self._courier, job)
+        adapt_schedulers(job)
         self._request_stop_if_ending()
 
     def close(self) -> None:
@@ -132,8 +132,17 @@ class Keeper:
 
     def _rebuild(self) -> None:
         self.job.noticeboard.carry_over(lambda value: self._courier.share("the regrouping", value))
+        self._share_loaders()
         self._replica.reconnect()
         self._request_stop_if_ending()
+
+    def _share_loaders(self) -> None:
+        """A worker that joins may have another batch size, and has not compared its streams with the others'."""
+        readers = dict(self._replica.readers)
+        reports = self._courier.share("the regrouping", {key: reader.report() for key, reader in readers.items()})
+        for key, reader in readers.items():
+            by_member = zip(self.job.view.ids, reports, strict=True)
+            reader.follow_reports({member: report[key] for member, report in by_member if key in report})
 
     def _request_stop_if_ending(self) -> None:
         if self.job.ending is not None:

@@ -1,4 +1,4 @@
-"""What torchmetrics and torch's schedulers need when workers come and go."""
+"""What torch's schedulers need when workers come and go."""
 
 import gc
 from collections import defaultdict
@@ -7,34 +7,21 @@ from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
-from torchmetrics import Metric
-from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_distrain.cluster.elastic.job import ElasticJob
-from lightning_distrain.comm.courier import Courier
 from lightning_distrain.patching import replace_on_class
-from lightning_distrain.training.metrics import Gather
 
 
-def adapt_libraries(courier: Courier, job: ElasticJob) -> None:
+def adapt_schedulers(job: ElasticJob) -> None:
     """Until the job ends."""
-
-    def sync(original: Callable[..., None], metric: Metric, gather: Any = gather_all_tensors, **options: Any) -> None:
-        """All of a metric's states come from the same workers, and none goes by the default group."""
-        if gather is gather_all_tensors and (options.get("process_group") or metric.process_group) is None:
-            gather = Gather(type(metric).__name__, metric, courier)
-        job.persist(lambda: original(metric, gather, **options))
 
     def rates(original: Callable[..., list[Any]], scheduler: OneCycleLR) -> list[Any]:
         """An epoch has more steps on fewer workers, and this scheduler raises after its last."""
         is_over = scheduler.last_epoch >= scheduler.total_steps
         return [group["lr"] for group in scheduler.optimizer.param_groups] if is_over else original(scheduler)
 
-    if not job.patches:
-        job.patches += [
-            replace_on_class(Metric, "_sync_dist", sync),
-            replace_on_class(OneCycleLR, "get_lr", rates),
-        ]
+    if OneCycleLR not in job.patches:
+        job.patches[OneCycleLR] = replace_on_class(OneCycleLR, "get_lr", rates)
 
 
 def schedulers_of(optimizers: list[Optimizer]) -> dict[str, LRScheduler]:

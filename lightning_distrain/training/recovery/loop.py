@@ -13,6 +13,7 @@ from lightning_distrain.cluster.launcher import STOPPED_STATUS, exit_now
 from lightning_distrain.errors import CheckpointError
 from lightning_distrain.log import log
 from lightning_distrain.training import files, state, worker_state
+from lightning_distrain.training.compiled_keys import with_keys_of
 from lightning_distrain.training.recovery import clone
 from lightning_distrain.training.recovery.keeper import ADMIT, Keeper
 from lightning_distrain.training.recovery.libraries import schedulers_of
@@ -101,7 +102,7 @@ class LoopKeeper:
                 job.set_replaying(True)
                 # Should the loop save them without asking, then not the untrained ones.
                 for module, weights in zip(self._replica.modules, saved["modules"], strict=False):
-                    module.load_state_dict(weights)
+                    module.load_state_dict(with_keys_of(module, weights))
 
     def before_forward(self) -> None:
         self.begin()
@@ -194,7 +195,7 @@ class LoopKeeper:
                 )
             for owner, saved in zip(owners, goal[kind], strict=True):
                 owner.zero_grad()
-                owner.load_state_dict(saved)
+                owner.load_state_dict(with_keys_of(owner, saved) if kind == "modules" else saved)
         for name, scheduler in schedulers_of(list(replica.updates)).items():
             if name in goal["schedulers"]:
                 scheduler.load_state_dict(goal["schedulers"][name])
@@ -207,7 +208,7 @@ class LoopKeeper:
             self.wants_checkpoint = goal["wants_checkpoint"]
         else:
             replica.refresh()
-            worker_state.restore_random(goal[state.KEY], replica.courier)
+            worker_state.restore_random(goal[state.KEY], replica)
         return True
 
     def _capture(self) -> dict[str, Any]:

@@ -138,12 +138,16 @@ class SplitReplica(Replica):
             )
         weights = [each or 0.0 for each, _ in reports[:: self.courier.layout.batch_sharers]]
         for parts in self.parts:
-            parts.begin_backward((weight or 0.0) / (sum(weights) or 1.0))
+            parts.begin_backward(0.0 if self.weights.is_stand_in else (weight or 0.0) / (sum(weights) or 1.0))
         for piece in self._registry.pieces.values():
             if isinstance(piece, Piece):
                 piece.follow()
         self._arrived.clear()
         super()._begin(None if weight is None else sum(weights), gain)
+
+    def _is_without_data(self) -> bool:
+        """Under sharding, the gradient also has the samples of the group's other workers."""
+        return self.courier.layout.kind != "sharded" and self.weights.is_stand_in
 
     def _take_gradient(self, parameter: Tensor) -> None:
         self._arrived.add(parameter)
@@ -159,7 +163,7 @@ class SplitReplica(Replica):
         for parts in self.parts:
             parts.end_backward()
         reports = self.group.share(
-            "the end of a backward pass", (self._group_buffers.newly_changed(), self.weights.current)
+            "the end of a backward pass", (self._group_buffers.newly_changed(), self.weights.share)
         )
         source = next((rank for rank, (_, weight) in enumerate(reports) if weight), 0)
         self._group_buffers.synchronise([changed for changed, _ in reports], source)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 class SplitUpdate(Update):
     def __init__(self, lane: Lane, replica: "SplitReplica") -> None:
-        super().__init__(lane, replica.config, replica.courier, replica._average)
+        super().__init__(lane, replica.config, replica.courier, replica._average, replica.snapshot)
         self.last_norm: float | None = None
         self._replica, self._group = replica, replica.group
         self._during_step = ExitStack()

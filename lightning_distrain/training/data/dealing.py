@@ -1,0 +1,54 @@
+"""Decides which of one step's samples each worker gets."""
+
+from enum import Enum, auto
+from functools import lru_cache
+
+
+class Tail(Enum):
+    """How to deal an epoch's last step if it is short."""
+
+    EVEN = auto()
+    """In turn, like any other step. A worker may get one sample, or none."""
+    PAIRS = auto()
+    """To fewer workers, so that none gets a single sample, as far as the batch sizes allow."""
+    PAIRS_ALWAYS = auto()
+    """The same, even if one batch then has three samples in place of two. BatchNorm cannot train on one."""
+    FILLED = auto()
+    """Samples are repeated until every worker has some. For a step that also has batches of other loaders."""
+
+
+@lru_cache(maxsize=64)
+def places(count: int, sizes: tuple[int, ...], rank: int, tail: Tail = Tail.EVEN) -> tuple[int, ...]:
+    """Return the places of worker ``rank``'s samples among the step's ``count``, for workers of these batch sizes."""
+    owners = _in_turn(sizes)[:count]
+    counts = [0] * len(sizes)
+    for owner in owners:
+        counts[owner] += 1
+    is_lacking = any(own < min(2, size) for own, size in zip(counts, sizes, strict=True))
+    if is_lacking and count and tail is Tail.FILLED:
+        # If all workers have the whole batch, the mean over them is exactly its loss.
+        length = count if count <= min(sizes) else min(sizes[rank], max(2, -(-count // len(sizes))))
+        return tuple((rank * length + offset) % count for offset in range(length))
+    if is_lacking and tail is not Tail.EVEN:
+        _pair_up(counts, sizes, may_exceed=tail is Tail.PAIRS_ALWAYS)
+        owners = _in_turn(tuple(counts))
+    return tuple(place for place, owner in enumerate(owners) if owner == rank)
+
+
+def _in_turn(counts: tuple[int, ...]) -> list[int]:
+    """Return the owner of each place, when workers take one sample each until they have their counts."""
+    return [rank for turn in range(max(counts)) for rank, count in enumerate(counts) if turn < count]
+
+
+def _pair_up(counts: list[int], sizes: tuple[int, ...], may_exceed: bool) -> None:
+    singles = [rank for rank, count in enumerate(counts) if count == 1 < sizes[rank]]
+    while len(singles) > 1:
+        counts[singles.pop()], counts[singles.pop(0)] = 0, 2
+    givers = [rank for rank, count in enumerate(counts) if count > 2]
+    takers = [rank for rank, count in enumerate(counts) if count == 2 and (may_exceed or sizes[rank] > 2)]
+    if singles and givers:
+        counts[givers[-1]] -= 1
+        counts[singles[0]] = 2
+    elif singles and takers:
+        counts[max(takers, key=sizes.__getitem__)] += 1
+        counts[singles[0]] = 0
