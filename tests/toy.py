@@ -20,6 +20,7 @@ QUIET = {
     "num_sanity_val_steps": 0,
 }
 FRONT_ENDS = ["trainer", "fabric", "plain"]
+STRATEGY_FRONT_ENDS = FRONT_ENDS[:2]
 
 
 def rank():
@@ -126,6 +127,42 @@ def train(front_end, settings=None, loader=None, net=network, optimizer=sgd, los
             backward(value)
         stepper.step()
     return weights(net)
+
+
+class Stepped(Module):
+    def training_step(self, batch):
+        return self.loss(self.net, batch, self.trainer.strategy)
+
+
+def train_with(front_end, loss, loader, settings=None, net=network, optimizer=sgd, epochs=2, shard=True):
+    """As ``train``, with a ``loss(model, batch, strategy)`` and a loader that is made after the launch."""
+    net = net()
+    if front_end == "trainer":
+        module = Stepped(net, optimizer, loss)
+        module.train_dataloader = loader
+        trainer(settings, max_epochs=epochs, use_distributed_sampler=shard).fit(module)
+        return weights(net)
+    launched = fabric(settings)
+    model, stepper = launched.setup(net, optimizer(net.parameters()))
+    batches = launched.setup_dataloaders(loader(), use_distributed_sampler=shard)
+    for batch in itertools.chain.from_iterable([batches] * epochs):
+        stepper.zero_grad()
+        launched.backward(loss(model, batch, launched.strategy))
+        stepper.step()
+    return weights(net)
+
+
+def seen_in(front_end, loader, settings=None, epochs=1, shard=True, note=lambda batch: batch.tolist()):
+    """What ``note`` makes of each batch that this worker trains on, without stand-ins."""
+    seen = []
+
+    def loss(model, batch, strategy):
+        if not strategy.is_stand_in_batch:
+            seen.append(note(batch))
+        return loss_of(model, data(2)[:])
+
+    train_with(front_end, loss, loader, settings, epochs=epochs, shard=shard)
+    return seen
 
 
 def warm_up(steps, scale=1.0):

@@ -12,7 +12,7 @@ from lightning_distrain.cluster import network
 from lightning_distrain.cluster.membership import Placement
 from lightning_distrain.errors import CommunicationError, ConfigurationError
 
-PROTOCOL = 1
+PROTOCOL = 2
 """Goes up with any change to what workers send each other. It stays the first entry of what they meet by."""
 OTHER_RELEASE = "The hosts run releases of lightning_distrain that cannot work together. Install the same on all."
 

@@ -86,8 +86,8 @@ def watch_torch_collectives(courier: Courier) -> None:
         return work
 
     for name, replacement in (("allreduce", reduce), ("allgather", gather)):
-        if name not in courier.job.patches:
-            courier.job.patches[name] = replace_on_class(dist.ProcessGroup, name, replacement)
+        courier.job.patches.pop(name, lambda: None)()  # An earlier strategy's.
+        courier.job.patches[name] = replace_on_class(dist.ProcessGroup, name, replacement)
 
 
 def _finished(work: Any) -> Any:

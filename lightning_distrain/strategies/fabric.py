@@ -47,6 +47,8 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         self._backward_sync_control = _NoBackwardSync()  # type: ignore[assignment]
         self._loggers: list[Any] = []
         self._is_asked_to_shard = False
+        # Not an override, after which Fabric would forbid a plain `loss.backward()`.
+        replace_method(self, "backward", self._note_loss)
         self._wrappers: weakref.WeakSet[ReplicatedModule] = weakref.WeakSet()
         self._loaded_early: weakref.WeakKeyDictionary[Optimizer, dict[str, Any]] = weakref.WeakKeyDictionary()
 
@@ -109,11 +111,6 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         with self.precision.forward_context():
             return run_pipeline(self._training_replica(), inputs, targets)
 
-    def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
-        if self._replica is not None:
-            self._replica.weights.note_loss(tensor)
-        super().backward(tensor, module, *args, **kwargs)
-
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         step = partial(super().optimizer_step, optimizer, **kwargs)
         return self._training_replica().scaled_step(optimizer, step, kwargs.get("closure"))
@@ -160,6 +157,11 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         courier = self._usable_courier()
         save = partial(self._save, path, state, storage_options, filter, courier)
         return save() if courier is None else courier.job.persist(save)
+
+    def _note_loss(self, backward: Callable[..., None], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+        if self._replica is not None:
+            self._replica.weights.note_loss(tensor)
+        backward(tensor, *args, **kwargs)
 
     def _save(
         self, path: Any, state: dict[str, Any], storage_options: Any, filter: Any, courier: Courier | None

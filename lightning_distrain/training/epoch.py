@@ -22,7 +22,13 @@ from lightning_distrain.training.data.combination import Combine, combined_batch
 from lightning_distrain.training.data.dealing import Tail
 from lightning_distrain.training.data.indexed import Batch, Pass
 from lightning_distrain.training.data.reader import Reader
-from lightning_distrain.training.loader import follow_members, has_exact_length, is_stateful, length_of
+from lightning_distrain.training.loader import (
+    batch_size_of_loader,
+    follow_members,
+    has_exact_length,
+    is_stateful,
+    length_of,
+)
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.worker_random import advance, seed_from_state
 
@@ -169,6 +175,9 @@ class Epoch:
             self._replica.epochs.append(self)
             self._replica.observer.loader_workers = getattr(self._loader, "num_workers", 0)
         batch = self._take() if self.has_own_batch() else Batch(copy_containers(self.stand_in()), 0)
+        if self.reads_ahead:
+            # The loss that comes next is an earlier batch's, and only an epoch's last batch is short.
+            batch = Batch(batch.data, batch_size_of_loader(self._loader))
         self.position += 1
         self._agreed_more = self._before_lookahead = None
         self._replica.note_batch(self, batch)

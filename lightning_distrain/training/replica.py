@@ -314,9 +314,12 @@ class Replica:
             summary.check_options_apply(self.config, self._registry.lanes, self.loader_batch_sizes)
             self._started = True
             if self.courier.rank == 0 and not self.courier.job.replays:
-                updates = list(self.updates.values())
+                first = next((each.shards for each in self.readers.values()), None)
+                sizes = self.loader_batch_sizes, () if first is None else first.sizes
                 log.info(
-                    summary.describe(self.in_force, self.courier, updates, self.loader_batch_sizes, self.accumulation)
+                    summary.describe(
+                        self.in_force, self.courier, list(self.updates.values()), *sizes, self.accumulation
+                    )
                 )
             if self.tuning is not None:
                 self.tuning.start()

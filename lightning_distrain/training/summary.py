@@ -59,7 +59,12 @@ def check_options_apply(config: DistributedConfig, lanes: list[Lane], loader_bat
 
 
 def describe(
-    config: DistributedConfig, courier: Courier, updates: list[Update], batch_sizes: list[int | None], accumulation: int
+    config: DistributedConfig,
+    courier: Courier,
+    updates: list[Update],
+    batch_sizes: list[int | None],
+    sizes_by_worker: tuple[int, ...],
+    accumulation: int,
 ) -> str:
     workers, hosts = courier.world_size, courier.job.placement.num_hosts
     lines = {"workers": f"{workers} on {hosts} host{'s' * (hosts > 1)} ({courier.device.type}, {courier.transport})"}
@@ -73,6 +78,10 @@ def describe(
     factors = f"{readers} {unit}{'s' * (readers > 1)}" + f" x {accumulation} micro-batches" * (accumulation > 1)
     if batch_sizes and (size := batch_sizes[0]):
         lines["global batch"] = f"{size * readers * accumulation} = {size} samples x {factors}"
+        if len(set(sizes_by_worker)) > 1:
+            terms = " + ".join(map(str, sizes_by_worker[:8])) + " + ..." * (len(sizes_by_worker) > 8)
+            lines["global batch"] = f"{sum(sizes_by_worker) * accumulation} = ({terms}) samples"
+            lines["global batch"] += f" x {accumulation} micro-batches" * (accumulation > 1)
     else:
         lines["global batch"] = f"one batch x {factors}"
 

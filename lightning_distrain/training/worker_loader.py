@@ -140,8 +140,8 @@ class WorkerLoader:
                 # Two batches in a row with no training between them: the first of the epoch, or the latest.
                 reads_ahead = replica.activity == at_last_draw
                 began_ahead |= reads_ahead and replica.activity == activity
-                epoch.reads_ahead = reads_ahead or began_ahead
-                if epoch.reads_ahead and not epoch.has_own_batch():
+                epoch.reads_ahead = began_ahead
+                if (reads_ahead or began_ahead) and not epoch.has_own_batch():
                     raise ConfigurationError(_READS_AHEAD)
                 at_last_draw = replica.activity
                 replica.is_evaluating = not is_training and replica.activity == activity

@@ -39,8 +39,8 @@ class PipelineParts(Parts):
         call = (tuple(inputs), {}) if isinstance(inputs, tuple | list) else call
         if not torch.is_grad_enabled():
             return self._loss(self._model(*call[0], **call[1]), targets)
-        weights, device = self.courier.step_watcher, self.courier.device
-        assert isinstance(weights, BatchWeights)
+        watcher, device = self.courier.step_watcher, self.courier.device
+        weights = watcher if isinstance(watcher, BatchWeights) else BatchWeights()
         trained: list[Tensor] = [each for each in self._model.parameters() if each.requires_grad]
         # A loss that is a mean over anything but samples cannot be put together from the micro-batches' losses.
         self._takes_whole_loss |= weights.is_given
