@@ -218,6 +218,15 @@ trainer: {max_steps: 2, enable_progress_bar: false, enable_checkpointing: false}
 """
 
 
+def test_no_and_none_on_the_command_line_mean_what_they_say(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT)
+    arguments = [*SMALL, "distributed.num_workers=1", f"data.path={tmp_path}/text.txt", f"hydra.run.dir={tmp_path}/run"]
+    words = ["trainer.enable_checkpointing=no", "distributed.telemetry.profile_folder=None", "resume_from=None"]
+    status, output = run_in_process(*arguments, *words, "trainer.gradient_clip_val=None")
+    assert (status, "profile" in output, list(tmp_path.rglob("*.ckpt"))) == (0, False, []), output
+    assert "must be true or false" in run_in_process(*arguments, "trainer.enable_checkpointing=never")[1]
+
+
 def run_file(folder, content, name="job.yaml"):
     (folder := folder / "my jobs, ü").mkdir(exist_ok=True)
     (folder / name).write_bytes(content)

@@ -117,6 +117,29 @@ def test_when_it_starts_compressed(size, megabits, expected):
     assert tuner.should_start_compressed(size, Cluster(2, 2, megabits * 1e6 / 8)) == expected
 
 
+def with_a_slow_real_link(front_end):
+    script_link(CRAWLING)
+    tuning.measure_link = lambda *args: replace(probe.measure_link(*args), bytes_per_second=CRAWLING)
+    heard = Heard()
+    return toy.train(front_end, TUNED, optimizer=torch.optim.Adam), heard.choices
+
+
+@pytest.mark.parametrize("front_end", toy.STRATEGY_FRONT_ENDS)
+def test_on_one_host_it_stays_exact_and_between_hosts_it_names_the_new_rate(front_end):
+    weights, choices = zip(*run_workers(2, with_a_slow_real_link, front_end), strict=True)
+    toy.assert_match(weights, toy.one_process(toy.combined(toy.data(), 4), optimizer=torch.optim.Adam))
+    assert "On one host" in choices[0][0]
+    _, between_hosts = run_workers(2, with_a_slow_real_link, front_end, variables=on_hosts(1, 1))[0]
+    assert "multiply the learning rate by 1.41" in between_hosts[0]
+
+
+def test_it_stays_exact_for_a_small_gain():
+    """The exchange adds 13% to a step, which is over the 8% that count as hidden."""
+    weights, names, *_ = zip(*run_workers(2, tuned_run, "trainer", {}, 1e5), strict=True)
+    toy.assert_match(weights, toy.one_process(toy.combined(toy.data(), 4)))
+    assert names[0] == ["uncompressed"]
+
+
 def test_local_steps_that_it_chooses_equal_their_simulation():
     weights, *_ = zip(*run_workers(2, tuned_run, "trainer", {"gradient_compression": False}, SLOWER), strict=True)
     local = {"start": tuner.FIRST_STEPS + 1, "overlap": 2, "outer_lr": 1, "outer_momentum": 0}

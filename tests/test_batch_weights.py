@@ -179,12 +179,14 @@ def test_a_weight_makes_a_pipelines_mean_over_tokens_exact(front_end, when):
 
 def with_ignored_classes():
     inputs, values = data(12).tensors
-    return list(zip(inputs, torch.where(torch.arange(12) % 6 < 3, -100, values.argmax(1)), strict=True))
+    return list(zip(inputs, torch.where(torch.arange(12) % 6 < 2, -100, values.argmax(1)), strict=True))
 
 
 def test_a_pipeline_leaves_ignored_classes_out_of_its_mean():
     loader = DataLoader(with_ignored_classes(), 6)
-    results = run_workers(2, pipelined, "trainer", split.loss_of, loader, "cross_entropy")
+    results = run_workers(
+        4, pipelined, "trainer", split.loss_of, DataLoader(with_ignored_classes(), 3), "cross_entropy"
+    )
     expected = split.one_process(
         list(loader) * 2, loss=lambda model, batch: nn.functional.cross_entropy(model(batch[0]), batch[1])
     )

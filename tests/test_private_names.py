@@ -30,13 +30,17 @@ ELSEWHERE = {
     ),
     "torch.distributed.pipelining._IR:torch.ops.pippy": "_pipe_split",
     "torch.distributed.tensor:DTensor": "_local_tensor _spec",
-    "torch.nn:Module": "_buffers _forward_hooks _forward_pre_hooks _non_persistent_buffers_set _parameters",
+    "torch._dynamo.eval_frame:OptimizedModule": "_orig_mod",
+    "torch.nn.modules.batchnorm": "_BatchNorm",
+    "torch.utils.data:DataLoader": "_iterator",
+    "torchdata.stateful_dataloader:StatefulDataLoader": "_initial_iter_for_state_dict",
+    "torch.nn:Module": "_buffers _forward_hooks _forward_pre_hooks _modules _non_persistent_buffers_set _parameters",
     "torch.nn:MultiheadAttention": "_reset_parameters",
     "torch.utils._pytree": "tree_flatten tree_leaves tree_map_only tree_unflatten",
     "torchmetrics:Metric": "_sync_dist",
 }
 # Documented, in spite of the underscore; or tested by what they do, below.
-NOT_LISTED = {"_exit", "_fields", "_replace", "_target_", "_opt_called"}
+NOT_LISTED = {"_exit", "_fields", "_replace", "_target_", "_metadata", "_opt_called", "_saved_reduction"}
 
 
 def entries(tables):

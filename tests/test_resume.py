@@ -283,9 +283,9 @@ def test_our_checkpoint_is_plain_data_and_resumes_in_plain_lightning(tmp_path):
 def test_a_later_format_is_refused(tmp_path):
     run_workers(1, one_sgd_step, tmp_path, {}, None)
     checkpoint = torch.load(tmp_path / "first.ckpt")
-    checkpoint["optimizer_states"][0]["distrain"]["format_version"] = 2
+    checkpoint["optimizer_states"][0]["distrain"]["format_version"] = 99
     torch.save(checkpoint, tmp_path / "first.ckpt")
-    assert "format version 2" in messages(1, one_sgd_step, tmp_path, {}, "first.ckpt")[0]
+    assert "format version 99" in messages(1, one_sgd_step, tmp_path, {}, "first.ckpt")[0]
 
 
 def fail_to_write(front_end):

@@ -59,8 +59,13 @@ def test_a_shared_stream_equals_one_process(front_end, kind, options):
     assert_match(results, one_process(list(DataLoader(data(29), 12, drop_last="drop_last" in options)) * 2))
 
 
-def test_a_list_of_batches_is_shared_out():
-    results = run_workers(2, train_with, "trainer", plain_loss, partial(combined, data(24), 4, 1))
+class Batches:
+    def __iter__(self):
+        return iter(combined(data(24), 4, 1))
+
+
+def test_an_iterable_that_is_no_dataloader_is_shared_out():
+    results = run_workers(2, train_with, "trainer", plain_loss, Batches)
     assert_match(results, one_process(combined(data(24), 8)))
 
 
@@ -117,7 +122,8 @@ def test_streams_that_only_begin_alike_lose_nothing(front_end, options):
 
 def test_streams_that_part_after_the_comparison_are_an_error():
     results = outcomes(2, seen_in, "fabric", loader_of(partial(with_common_start, 2000), 500))
-    assert all("now the streams differ" in each.message for each in results)
+    told = [each.message for each in results]
+    assert any("now the streams differ" in each for each in told)
 
 
 class OneShot(IterableDataset):

@@ -56,7 +56,7 @@ class Stream(IterableDataset):
         self.indices = indices
 
     def __iter__(self):
-        return (data()[index] for index in self.indices)
+        return (data(32)[index] for index in self.indices)
 
 
 @each_front_end

@@ -63,7 +63,7 @@ def watch_torch_collectives(courier: Courier) -> None:
         return is_small and group is dist.group.WORLD and inputs[0].layout == torch.strided
 
     def reduce(original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
-        op = getattr(args[1], "reduceOp", None) if len(args) == 2 else None
+        op = args[1].reduceOp.op if len(args) == 2 and hasattr(args[1], "reduceOp") else None
         if op is None or not is_watched(group, args[0]) or op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
             return original(group, *args, **kwargs)
         watcher, [tensor] = courier.step_watcher, args[0]

@@ -23,7 +23,8 @@ from lightning_distrain.strategies.common import Keywords, Launcher, StrategyCor
 from lightning_distrain.strategies.internals import names
 from lightning_distrain.training import agreement, metrics, worker_state
 from lightning_distrain.training.compiled_keys import with_keys_of
-from lightning_distrain.training.data_parallel import ReplicatedModule, run_pipeline
+from lightning_distrain.training.data_parallel import ReplicatedModule
+from lightning_distrain.training.forward import run_pipeline
 from lightning_distrain.training.loader import is_indexed
 from lightning_distrain.training.local import weight_copies
 from lightning_distrain.training.replica import Replica

@@ -23,6 +23,7 @@ from lightning_distrain.strategies.internals.required import check_lightning
 from lightning_distrain.strategies.internals.split import adapt_to_split
 from lightning_distrain.training import agreement, metrics, state
 from lightning_distrain.training.compiled_keys import with_keys_of
+from lightning_distrain.training.forward import prepare_for_training
 from lightning_distrain.training.parts.splitting import pipeline_of, split
 from lightning_distrain.training.split.replica import replica_for
 
@@ -135,8 +136,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             during.enter_context(replica.random.step())
             if self._fit.passes_over_step:
                 return self._fit.no_loss()
-            replica.use_own_weights()
-            replica.before_training_forward()
+            prepare_for_training(replica)
             if self.is_stand_in_batch:
                 during.enter_context(metrics.metrics_unchanged(module))
             if replica.servers is not None:

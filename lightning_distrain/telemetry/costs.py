@@ -122,7 +122,8 @@ def ladder(base: Setting, codecs: list[Codec], for_local_steps: Codec | None) ->
 
 
 def is_worth_leaving(settings: list[Setting], workload: Workload, cluster: Cluster, gain: float = LEAST_GAIN) -> bool:
-    """Whether any of the settings gains enough over the first, which is the gentlest. On one host none does."""
+    """Whether to leave the first and gentlest setting: never on one host, nor an exact one for little gain."""
+    gain *= settings[0].period == 1 and settings[0].codec.compressor is None
     steps = [workload.seconds + setting.added_seconds(workload, cluster) for setting in settings]
     return not cluster.is_one_host and min(steps) <= (1 - gain) * steps[0]
 

@@ -36,4 +36,6 @@ def measure_link(courier: Courier, model_bytes: float) -> Cluster:
         size = min(4 * size, largest)
     sent = 2 * size * (workers - 1) / workers
     rate = sent / max(seconds - empty, seconds / 2)
-    return Cluster(workers, hosts if hosts > 1 else workers, rate, empty / 2, is_one_host=hosts == 1)
+    return Cluster(
+        workers, hosts if hosts > 1 else workers, rate, empty / 2, is_one_host=courier.job.placement.num_hosts == 1
+    )

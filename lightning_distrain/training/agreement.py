@@ -32,7 +32,6 @@ def optimizer_settings(optimizer: Optimizer) -> list[str]:
     for number, group in enumerate(optimizer.param_groups):
         place = f"{name}'s parameter group {number}"
         lines += [f"{key}={_text(group[key])} in {place}" for key in sorted(group) if key not in _NOT_OF_THE_RULE]
-        lines.append(f"{len(group['params'])} parameter(s) in {place}")
     return lines + [line for inner in inner_optimizers(optimizer) for line in optimizer_settings(inner)]
 
 

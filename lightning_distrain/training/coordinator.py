@@ -10,7 +10,8 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.training.data_parallel import DistributedDataParallel, run_forward
+from lightning_distrain.training.data_parallel import DistributedDataParallel
+from lightning_distrain.training.forward import run_forward
 from lightning_distrain.training.observed import Observed
 from lightning_distrain.training.replica import Replica
 

@@ -15,39 +15,14 @@ from lightning_distrain.errors import CheckpointError, ConfigurationError
 from lightning_distrain.patching import replace_method
 from lightning_distrain.sync.asynchronous.gate import Staleness
 from lightning_distrain.training import agreement, process, state, worker_state
+from lightning_distrain.training.forward import run_forward, run_pipeline
 from lightning_distrain.training.observed import Observed
 from lightning_distrain.training.optimizer_methods import move_state_to_parameters
-from lightning_distrain.training.parts.splitting import pipeline_of
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.split.replica import replica_for
 from lightning_distrain.training.worker_loader import WorkerLoader
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
-
-
-def run_forward(
-    replica: Replica, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    # A compiled graph needs none of this: its backward is one node, which the parameters' own hooks see.
-    if torch.compiler.is_compiling():
-        return forward(*args, **kwargs)
-    if not torch.is_grad_enabled():
-        replica.before_inference(module)
-        with replica.random.forward():
-            return forward(*args, **kwargs)
-    replica.before_forward((args, kwargs))
-    if replica.loop is not None and replica.courier.job.replays:
-        return replica.loop.replay.forward(module, forward, args, kwargs)
-    with replica.random.forward():
-        output = forward(*args, **kwargs)
-    replica.after_forward(output)
-    return output
-
-
-def run_pipeline(replica: Replica, inputs: Any, targets: Any) -> Tensor:
-    parts = pipeline_of(replica.modules)
-    loss: Tensor = run_forward(replica, parts.module, parts.loss, (inputs, targets), {})
-    return loss
 
 
 class ReplicatedModule(nn.Module):
@@ -195,7 +170,9 @@ class DistributedDataParallel(ReplicatedModule, Observed):
         """On every worker, after the same optimizers and loaders have been set up in the same order."""
         replica, saved = self._live, state_dict
         state.check_format(saved)
-        agreement.check_same_checkpoint(replica.courier, agreement.describe_checkpoint(saved))
+        # Only the counts, because each worker may load what its own `training_state` gave it.
+        counts = [each[state.KEY]["updates"] for each in saved["optimizers"]]
+        agreement.check_same_checkpoint(replica.courier, f"a state after {counts} updates")
         parts: dict[str, list[Any]] = {"optimizers": list(replica.updates), "loaders": self._loaders}
         for kind, owners in parts.items():
             if len(saved[kind]) != len(owners):

@@ -3,9 +3,9 @@
 from typing import Any
 
 from lightning_distrain.training.data import place as places
-from lightning_distrain.training.data.indexed import Batch
+from lightning_distrain.training.data.batch import Batch, copy_containers
 from lightning_distrain.training.data.reader import Reader
-from lightning_distrain.training.epoch import Epoch, copy_containers
+from lightning_distrain.training.epoch import Epoch
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.sampler import ShardSampler
 from lightning_distrain.training.tickets import Tickets
@@ -62,7 +62,7 @@ class DealtEpoch(Epoch):
         if self._steps is not None:
             self._replica.reducer.agree_on_requests([{"requests": self.tickets.take_requests(self.position)}])
         self.position += 1
-        self._replica.note_batch(self, batch)
+        self._announce(batch)
         return batch.data
 
     def give_back(self) -> Tickets:
@@ -83,7 +83,7 @@ class DealtEpoch(Epoch):
 
     def resume(self, states: list[dict[str, Any]]) -> None:
         size, self._is_resumed = self._sampler.items_per_batch, True
-        places.restore(self._readers, states[0], is_same_pass=True)
+        places.restore(self._readers, states[0], states[0], is_same_pass=True)
         if "members" in states[0]:
             self.position = self._first_position = states[0]["position"]
             self.tickets.join(states[0]["tickets"])

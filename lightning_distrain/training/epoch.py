@@ -6,7 +6,7 @@ collectives, optimizers and schedulers, still runs everywhere, and no sample cou
 
 import copy
 import itertools
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
@@ -14,13 +14,14 @@ from torch.nn import SyncBatchNorm
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_distrain.comm.stopwatch import Phase
+from lightning_distrain.config import compressor_for, takes_local_steps
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.training import random_state
 from lightning_distrain.training.data import place as places
+from lightning_distrain.training.data.batch import Batch, Pass, copy_containers
 from lightning_distrain.training.data.combination import Combine, combined_batches
 from lightning_distrain.training.data.dealing import Tail
-from lightning_distrain.training.data.indexed import Batch, Pass
 from lightning_distrain.training.data.reader import Reader
 from lightning_distrain.training.loader import (
     batch_size_of_loader,
@@ -30,7 +31,7 @@ from lightning_distrain.training.loader import (
     length_of,
 )
 from lightning_distrain.training.replica import Replica
-from lightning_distrain.training.worker_random import advance, seed_from_state
+from lightning_distrain.training.worker_random import advance, derive, seed_from_state
 
 
 class Epoch:
@@ -75,6 +76,7 @@ class Epoch:
         """Whether ``_next`` holds the next batch, or None for the end."""
         self._last: Batch | None = None
         self._tail: Tail | None = None
+        self._seed: int | None = None
         self._occasion: str | None = None
         self._agreed_more: bool | None = None
         self._before_lookahead: dict[str, Any] | None = None
@@ -146,15 +148,7 @@ class Epoch:
     def tail(self) -> Tail:
         """How to deal the last step if it is short. The answer stays the same once it has been given."""
         if self._tail is None:
-            layers = [each for module in self._replica.modules for each in module.modules()]
-            if not self._is_training or any(isinstance(each, SyncBatchNorm) for each in layers):
-                self._tail = Tail.EVEN  # SyncBatchNorm takes a single sample, but would count a stand-in's.
-            elif any(isinstance(each, _BatchNorm) for each in layers):
-                self._tail = Tail.PAIRS_ALWAYS
-            else:
-                # With a batch of another loader in the same step, a stand-in could not be left out.
-                is_alone = all(each is self for each in self._replica.epochs)
-                self._tail = Tail.PAIRS if is_alone and not self.reads_ahead else Tail.EVEN
+            self._tail = self._choose_tail() if self._is_training else Tail.EVEN
         return self._tail
 
     def has_more(self, lookahead: bool = False) -> bool:
@@ -180,7 +174,7 @@ class Epoch:
             batch = Batch(batch.data, batch_size_of_loader(self._loader))
         self.position += 1
         self._agreed_more = self._before_lookahead = None
-        self._replica.note_batch(self, batch)
+        self._announce(batch)
         return batch.data
 
     def close(self) -> None:
@@ -189,6 +183,7 @@ class Epoch:
         if self in self._replica.epochs:
             self._replica.epochs.remove(self)
         self._batches, self._next, self._last, self._has_fetched = iter(()), None, None, False
+        self._reset_samplers()
 
     def state(self) -> dict[str, Any]:
         """This worker's place. ``loader`` is of use after the epoch's end too."""
@@ -206,17 +201,18 @@ class Epoch:
             "taken": self._taken,
             "exhausted": self._exhausted,
             "random_at_start": self._random_at_start,
+            "seed": self._seed,
             "orders": None if self._courier.rank else places.orders_of(self._readers),
         }
 
     def resume(self, states: list[dict[str, Any]]) -> None:
         """Goes on from the workers' ``state``. If their number has changed, the rest is shared out anew."""
-        places.restore(self._readers, states[0], is_same_pass=True)
+        places.restore(self._readers, self._own_of(states), states[0], is_same_pass=True)
         if "members" in states[0]:
             self._join(states[0])
             return
         same_workers = self._are_alike(states)
-        state = states[self._courier.rank if same_workers else 0]
+        state = self._own_of(states)
         if self._shards is not None and state["items"] is not None:
             self._offset, self._owed = min(each["items"] for each in states), list(state["owed"])
             self.position = state["position"]
@@ -238,7 +234,7 @@ class Epoch:
 
     def follow(self, states: list[dict[str, Any]]) -> None:
         """Starts after the epoch whose last ``state`` these are: a stream's state may outlast an epoch."""
-        places.restore(self._readers, states[0], is_same_pass=False)
+        places.restore(self._readers, self._own_of(states), states[0], is_same_pass=False)
         if self._are_alike(states) and self._stateful is not None:
             saved = states[self._courier.rank]["loader"]
             if saved is not None and states[self._courier.rank]["exhausted"]:
@@ -255,6 +251,26 @@ class Epoch:
         if self._steps is not None and self._counted:
             self._steps += position - self.position
         self.position = self._first_position = position
+
+    def _choose_tail(self) -> Tail:
+        replica, config = self._replica, self._replica.config
+        layers = [each for module in replica.modules for each in module.modules()]
+        if any(isinstance(each, SyncBatchNorm) for each in layers):
+            return Tail.EVEN  # It takes a single sample, but would count a stand-in's.
+        if any(isinstance(each, _BatchNorm) for each in layers):
+            return Tail.PAIRS_ALWAYS
+        # Other code may fail on a single sample too, so pairs are dealt wherever that leaves the result as it is.
+        is_exact = compressor_for(config) is None and not takes_local_steps(config) and not config.auto_tune
+        takes_stand_ins = not self.reads_ahead and all(each is self for each in replica.epochs)
+        return Tail.PAIRS if is_exact and takes_stand_ins and replica.random.is_independent else Tail.EVEN
+
+    def _announce(self, batch: Batch) -> None:
+        self._replica.weights.note_batch(self, batch.size, batch.data)
+        if not self._replica.is_evaluating:
+            self._replica.snapshot.before_batch()
+
+    def _own_of(self, states: list[dict[str, Any]]) -> dict[str, Any]:
+        return states[self._courier.rank if self._are_alike(states) else 0]
 
     def _are_alike(self, states: list[dict[str, Any]]) -> bool:
         """Whether the data was shared out as it is now."""
@@ -289,8 +305,7 @@ class Epoch:
         with self._courier.instruments.stopwatch.timing(Phase.DATA), ExitStack() as stack:
             if resumed is not None or self._batches is None:
                 # Only afterwards: a loader without worker processes may first read its sampler for its first batch.
-                for shards in (each.shards for each in self._readers if each.shards is not None):
-                    stack.callback(vars(shards).update, offset=0, owed=[], is_same_pass=False)
+                stack.callback(self._reset_samplers)
             if resumed is not None:
                 self._batches = self._reopen(resumed)
                 if resumed["random_at_next"] is not None:
@@ -302,9 +317,16 @@ class Epoch:
         self._exhausted = batch is None
         return batch
 
+    def _reset_samplers(self) -> None:
+        for shards in (each.shards for each in self._readers if each.shards is not None):
+            shards.offset, shards.owed, shards.is_same_pass = 0, [], False
+
     def _open(self, first_step: int) -> Iterator[Batch]:
         self._random_at_start, random = random_state.capture(), self._replica.random
-        current = Pass(seed_from_state(), self._number, first_step, self._is_training, self.tail)
+        if self._seed is None:
+            updates = 0 if self._replica.servers is not None else self._replica.job_step
+            self._seed = derive(seed_from_state(), self._number, updates)
+        current = Pass(self._seed, self._number, first_step, self._is_training, self.tail)
         # Loaders draw unlike numbers of seeds, as a stateful one does after a resume. One draw stands for them all.
         draws_once = random.is_on or self._stateful is not None
         with random_state.preserved() if draws_once else nullcontext():
@@ -312,13 +334,13 @@ class Epoch:
                 batches = self._readers[0].open(current)
             else:
                 batches = combined_batches(self._readers, self._combine, current, self._vote, random.is_independent)
-        if draws_once:
+        if self._stateful is not None or (draws_once and getattr(self._loader, "generator", None) is None):
             advance()
         return batches
 
     def _reopen(self, state: dict[str, Any]) -> Iterator[Batch]:
         """Skips by index if the sampler is ours, by the loader's own state if it has one, else by reading."""
-        first_step, skipped = 0, state["taken"]
+        first_step, skipped, self._seed = 0, state["taken"], state.get("seed")
         if self._shards is not None and state["items"] is not None:
             self._shards.offset, self._shards.owed = self._offset, self._owed
             first_step, skipped = self._first_position, 0
@@ -361,14 +383,3 @@ class Epoch:
             parts: list[Any] = [[each.data] for each in firsts if each is not None]
             self._last = Batch(parts[0][0] if self._combine is None else next(self._combine(parts)), 0)
         return self._last.data
-
-
-def copy_containers(batch: Any, depth: int = 3) -> Any:
-    """A step may change its batch's containers, as with ``batch.pop("labels")``. The tensors are shared."""
-    if depth and isinstance(batch, MutableMapping):
-        twin = copy.copy(batch)
-        twin.update({key: copy_containers(part, depth - 1) for key, part in batch.items()})
-        return twin
-    if depth and type(batch) in (list, tuple):
-        return type(batch)(copy_containers(part, depth - 1) for part in batch)
-    return batch

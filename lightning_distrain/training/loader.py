@@ -12,6 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.training.data.order import shared_order_for
+from lightning_distrain.training.loader_workers import OutlastingStart
 from lightning_distrain.training.sampler import ShardSampler
 
 
@@ -47,6 +48,8 @@ def altered(loader: DataLoader[Any], **attributes: object) -> DataLoader[Any]:
     """A copy, not a new instance: a subclass's constructor may take any arguments."""
     twin = copy.copy(loader)
     vars(twin).update(attributes, _iterator=None)
+    if is_stateful(twin) and "_initial_iter_for_state_dict" in vars(twin):
+        twin._initial_iter_for_state_dict = False  # torchdata would look for that iterator.
     return twin
 
 
@@ -105,6 +108,9 @@ def follow_members(loader: object, courier: Courier) -> None:
 
 def seeded_for_rank(worker_init_fn: Any, rank: int) -> Any:
     """Return Lightning's ``worker_init_fn`` for another rank. Any other function stays as it is."""
+    if isinstance(worker_init_fn, OutlastingStart):
+        inner = seeded_for_rank(worker_init_fn.own, rank)
+        return worker_init_fn if inner is worker_init_fn.own else OutlastingStart(inner)
     is_lightnings = isinstance(worker_init_fn, partial) and "pl_worker_init" in repr(worker_init_fn.func)
     return partial(worker_init_fn.func, rank=rank) if is_lightnings else worker_init_fn
 

@@ -11,19 +11,21 @@ from torch.utils.data import DataLoader
 def outlast_sigterm(loader: object) -> None:
     if not isinstance(loader, DataLoader) or not loader.num_workers or not hasattr(signal, "sigwaitinfo"):
         return
-    if not isinstance(loader.worker_init_fn, _Start):
-        loader.worker_init_fn = _Start(loader.worker_init_fn)
+    if not isinstance(loader.worker_init_fn, OutlastingStart):
+        loader.worker_init_fn = OutlastingStart(loader.worker_init_fn)
 
 
-class _Start:
+class OutlastingStart:
+    """A ``worker_init_fn`` that calls the loader's ``own``."""
+
     def __init__(self, own: Callable[[int], None] | None) -> None:
-        self._own = own
+        self.own = own
 
     def __call__(self, worker_id: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=_heed_only_parent, daemon=True).start()
-        if self._own is not None:
-            self._own(worker_id)
+        if self.own is not None:
+            self.own(worker_id)
 
 
 def _heed_only_parent() -> None:

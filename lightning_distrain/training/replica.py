@@ -25,7 +25,6 @@ from lightning_distrain.sync.asynchronous.servers import Servers
 from lightning_distrain.sync.topology import connect
 from lightning_distrain.training import agreement, consistency, optimizer_methods, summary
 from lightning_distrain.training.buffers import Buffers
-from lightning_distrain.training.data.indexed import Batch
 from lightning_distrain.training.data.reader import Reader
 from lightning_distrain.training.hooks import BackwardHooks, after_this_backward, inside_backward
 from lightning_distrain.training.lane import Lane, Pass
@@ -100,7 +99,7 @@ class Replica:
         self.states = self._states_class(self)
         self.tuning = Tuning(self) if config.auto_tune else None
         self._patches: dict[Optimizer, ExitStack] = {}
-        self._closed = self._started = self._is_stepping = False
+        self._closed = self.has_started = self._is_stepping = False
 
     @property
     def peers(self) -> Courier:
@@ -156,7 +155,7 @@ class Replica:
     def require_same(self, subject: str, lines: list[str]) -> None:
         """Raise unless all workers pass the same ``lines``."""
         agreement.check_same_settings(self.courier, lines, f"the comparison of {subject}")
-        if not self._started and not self.activity:
+        if not self.has_started and not self.activity:
             self.settings += lines
 
     def add_module(self, module: nn.Module) -> None:
@@ -256,34 +255,8 @@ class Replica:
             lane.hold()
         self.did_update = False
 
-    def note_batch(self, epoch: "Epoch", batch: Batch) -> None:
-        self.weights.note_batch(epoch, batch.size, batch.data)
-        if not self.is_evaluating:
-            self.snapshot.before_batch()
-
-    def before_forward(self, inputs: object) -> None:
-        if not inside_backward():
-            self.recover()
-            if self.loop is not None and not self.is_evaluating:
-                self.loop.before_forward()
-            if not self.is_evaluating:
-                self.use_own_weights()
-                self.before_training_forward()
-            self.observer.note_forward()
-            self.weights.note_input(inputs)
-            self.reducer.saw_forward = True
-
-    def before_training_forward(self) -> None:
-        if self._started:
-            self.refresh()  # A new parameter gets worker 0's values before it is used.
-        self.snapshot.before_forward()
-
-    def before_inference(self, module: nn.Module) -> None:
-        """A forward pass without gradients is evaluation, unless it is a teacher's or the model is in training mode."""
-        if module.training:
-            self.snapshot.before_forward()
-        elif any(lane.optimizer for lane in self._registry.lanes_of([module])):
-            self.observer.meter.pause()
+    def trains(self, module: nn.Module) -> bool:
+        return any(lane.optimizer for lane in self._registry.lanes_of([module]))
 
     def after_forward(self, output: object) -> None:
         self._hooks.watch_output(output)
@@ -310,17 +283,11 @@ class Replica:
     def start(self) -> None:
         """Checks that every option has something to act on, and says what is in force."""
         self.refresh()
-        if not self._started:
+        if not self.has_started:
             summary.check_options_apply(self.config, self._registry.lanes, self.loader_batch_sizes)
-            self._started = True
+            self.has_started = True
             if self.courier.rank == 0 and not self.courier.job.replays:
-                first = next((each.shards for each in self.readers.values()), None)
-                sizes = self.loader_batch_sizes, () if first is None else first.sizes
-                log.info(
-                    summary.describe(
-                        self.in_force, self.courier, list(self.updates.values()), *sizes, self.accumulation
-                    )
-                )
+                log.info(summary.describe(self))
             if self.tuning is not None:
                 self.tuning.start()
 

@@ -1,6 +1,7 @@
 """At the start of training: are all options in force, and what do they come to?"""
 
-from lightning_distrain.comm.courier import Courier
+from typing import TYPE_CHECKING
+
 from lightning_distrain.config import (
     DistributedConfig,
     compressor_for,
@@ -14,6 +15,9 @@ from lightning_distrain.log import log
 from lightning_distrain.sync.plan import is_compressed
 from lightning_distrain.training.lane import Lane
 from lightning_distrain.training.update import Update
+
+if TYPE_CHECKING:
+    from lightning_distrain.training.replica import Replica
 
 
 def options_of_a_step(config: DistributedConfig) -> str:
@@ -58,14 +62,11 @@ def check_options_apply(config: DistributedConfig, lanes: list[Lane], loader_bat
         )
 
 
-def describe(
-    config: DistributedConfig,
-    courier: Courier,
-    updates: list[Update],
-    batch_sizes: list[int | None],
-    sizes_by_worker: tuple[int, ...],
-    accumulation: int,
-) -> str:
+def describe(replica: "Replica") -> str:
+    config, courier, updates = replica.in_force, replica.courier, list(replica.updates.values())
+    batch_sizes, accumulation = replica.loader_batch_sizes, replica.accumulation
+    shards = next((reader.shards for reader in replica.readers.values()), None)
+    sizes_by_worker = () if shards is None else shards.sizes
     workers, hosts = courier.world_size, courier.job.placement.num_hosts
     lines = {"workers": f"{workers} on {hosts} host{'s' * (hosts > 1)} ({courier.device.type}, {courier.transport})"}
 

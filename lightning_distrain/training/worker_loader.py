@@ -9,10 +9,11 @@ import torch
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.training import state
+from lightning_distrain.training.data.batch import copy_containers
 from lightning_distrain.training.data.dealing import Tail
 from lightning_distrain.training.data.reader import Reader, shared_out
 from lightning_distrain.training.dealt_epoch import DealtEpoch, new_tickets
-from lightning_distrain.training.epoch import Epoch, copy_containers
+from lightning_distrain.training.epoch import Epoch
 from lightning_distrain.training.loader import (
     altered,
     batch_size_of_loader,

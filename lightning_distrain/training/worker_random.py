@@ -40,19 +40,21 @@ def agree_on_seeds(courier: Courier) -> None:
     if courier.job.founding.world_size == 1:
         return
     own = {
-        "torch": seed_from_state() if seeds.is_torch_seeded() else None,
-        "numpy": zlib.crc32(np.random.get_state(False)["state"]["key"].data) if seeds.is_numpy_seeded() else None,
-        "python": hash(random.getstate()[1]),
-        "proposal": seed_from_state(),
+        "torch": (seeds.is_torch_seeded(), seed_from_state()),
+        "numpy": (seeds.is_numpy_seeded(), zlib.crc32(np.random.get_state(False)["state"]["key"].data)),
+        "python": (False, hash(random.getstate()[1])),
     }
     reports = courier.share("the agreement on a seed", own)
-    states, seed = {name: {report[name] for report in reports} for name in own}, reports[0]["proposal"]
-    if states["torch"] == {None}:
+    seeded = {name for name in own if any(report[name][0] for report in reports)}
+    differing = {name for name in own if len({report[name][1] for report in reports}) > 1}
+    seed = reports[0]["torch"][1]
+    # A GPU's generator has an automatic seed of its own.
+    if "torch" not in seeded and ("torch" in differing or courier.device.type != "cpu"):
         seeds.seed_torch(seed)
-    if states["numpy"] == {None}:
+    if "numpy" in differing - seeded:
         seeds.seed_numpy(seed)
     # Python's generator cannot say whether it was seeded. It is left alone if the others were seeded by rank.
-    if len(states["python"]) > 1 and len(states["torch"]) == len(states["numpy"]) == 1:
+    if "python" in differing and not seeded & differing:
         random.seed(seed)
 
 

@@ -16,7 +16,7 @@ from lightning_distrain.strategies.internals.loaders import adapt_setup, loaders
 from lightning_distrain.strategies.internals.logged import LoggedValues
 from lightning_distrain.strategies.internals.names import module_beside, patch
 from lightning_distrain.training import consistency
-from lightning_distrain.training.data.indexed import Pass
+from lightning_distrain.training.data.batch import Pass
 from lightning_distrain.training.data.reader import Reader, shared_out
 from lightning_distrain.training.loader import altered, is_indexed
 from lightning_distrain.training.parts.splitting import parts_of

@@ -16,7 +16,7 @@ _SHARED = (
 
 def shared(trainer: Any) -> list[str]:
     """Describe the arguments that decide what a step computes, or when the workers meet."""
-    values = {name: getattr(trainer, name) for name in _SHARED.split()}
+    values = {name: getattr(trainer, name, None) for name in _SHARED.split()}
     values["gradient_clip_val"] = float(trainer.gradient_clip_val or 0)
     values["gradient_clip_algorithm"] = getattr(trainer.gradient_clip_algorithm, "value", "norm")
     values["use_distributed_sampler"] = loaders.wants_sharding(trainer)

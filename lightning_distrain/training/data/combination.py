@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.training.data.batch import Batch, Pass
 from lightning_distrain.training.data.dealing import Tail
-from lightning_distrain.training.data.indexed import Batch, Pass
 from lightning_distrain.training.data.reader import Reader
 from lightning_distrain.training.loader import has_exact_length
 from lightning_distrain.training.worker_random import derive

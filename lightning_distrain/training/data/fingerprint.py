@@ -17,6 +17,7 @@ from lightning_distrain.comm import wire
 _SAMPLED = 64
 _MOST_NODES = 20_000
 _DEEPEST = 8
+_FIELDS = 8
 
 
 def leaves(sample: object, depth: int = _DEEPEST) -> Iterator[object]:
@@ -25,8 +26,8 @@ def leaves(sample: object, depth: int = _DEEPEST) -> Iterator[object]:
         yield sample
     elif hasattr(sample, "__array_interface__"):
         yield np.asarray(sample)
-    elif isinstance(sample, list | tuple) and all(type(each) in (int, float) for each in sample):
-        yield repr(sample)
+    elif isinstance(sample, list) and len(sample) > _FIELDS and all(type(each) in (int, float) for each in sample):
+        yield repr(sample)  # Tokens, for which a leaf each would be slow.
     elif depth:
         for part in _parts(sample):
             yield from leaves(part, depth - 1)

@@ -2,8 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,32 +10,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_distrain.training import random_state
-from lightning_distrain.training.data.dealing import Tail
+from lightning_distrain.training.data.batch import END, Batch, Pass
 from lightning_distrain.training.loader import altered, batch_size_of_loader, is_stateful, length_of, shards_of, swapped
 from lightning_distrain.training.worker_random import PrivateGenerators, WorkerRandom
-
-END = object()
-
-
-@dataclass(frozen=True)
-class Batch:
-    data: Any
-    size: int | None
-    """Its number of samples, or None if the loader does not know it."""
-
-
-@dataclass(frozen=True)
-class Pass:
-    """What one pass over a loader depends on."""
-
-    seed: int
-    """From the global generator, at the start of the epoch."""
-    number: int = 0
-    """Of the epoch."""
-    first_step: int = 0
-    """The batches before it were read before a resume."""
-    is_training: bool = False
-    tail: Callable[[], Tail] = lambda: Tail.EVEN
 
 
 class SeedingIndex:

@@ -27,12 +27,12 @@ def is_shared_stream(place: dict[str, Any]) -> bool:
     return len(streams) == 1 and streams[0] is not None and streams[0]["split"] == IN_TURN
 
 
-def restore(readers: list[Reader], place: dict[str, Any], is_same_pass: bool) -> None:
-    """Give the loaders what they had decided and drawn when worker 0's ``place`` was saved."""
-    for reader, stream in zip(readers, place.get("streams", ()), strict=False):
+def restore(readers: list[Reader], own: dict[str, Any], first: dict[str, Any], is_same_pass: bool) -> None:
+    """Give the loaders what they had decided and drawn, from this worker's saved place and from worker 0's."""
+    for reader, stream in zip(readers, own.get("streams", ()), strict=False):
         if reader.stream is not None and stream is not None:
             reader.stream.adopt(stream)
-    for reader, order in zip(readers, place.get("orders") or (), strict=False):
+    for reader, order in zip(readers, first.get("orders") or (), strict=False):
         if reader.shards is not None and reader.shards.shared_order is not None and order is not None:
             reader.shards.shared_order.load(order)
             reader.shards.is_same_pass = is_same_pass

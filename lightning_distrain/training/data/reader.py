@@ -5,8 +5,9 @@ from typing import Any
 
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.training import random_state
+from lightning_distrain.training.data.batch import Batch, Pass
 from lightning_distrain.training.data.comparison import check_same_data
-from lightning_distrain.training.data.indexed import Batch, IndexedSource, Pass
+from lightning_distrain.training.data.indexed import IndexedSource
 from lightning_distrain.training.data.stream import StreamSource
 from lightning_distrain.training.loader import (
     distributed_sampler_of,

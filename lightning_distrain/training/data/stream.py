@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.log import log
 from lightning_distrain.training.data import stream_comparison as comparison
+from lightning_distrain.training.data.batch import Batch, Pass
 from lightning_distrain.training.data.dealing import Tail, places
-from lightning_distrain.training.data.indexed import Batch, Pass
 from lightning_distrain.training.data.stream_comparison import BY_SHARDS, IN_TURN, OWN
 from lightning_distrain.training.data.stream_units import Reading, Unit, Units, units_of_copy, yields_what_it_collates
 from lightning_distrain.training.loader import altered, batch_size_of_loader, is_stateful, length_of

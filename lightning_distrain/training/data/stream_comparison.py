@@ -37,9 +37,14 @@ def decide(loader: Any, units: Iterator[Unit], read: deque[Unit], courier: Couri
     while samples < _MOST_SAMPLES and nbytes < _MOST_BYTES and (unit := next(units, None)) is not None:
         read.append(unit)
         samples, nbytes = samples + (unit.size or 1), nbytes + unit.nbytes
+    # One sample over and over, as in a test of speed, does not show whether the workers have the same stream.
+    samples_read = [sample for unit in read for sample in unit.checksums]
+    is_constant = len(samples_read) > 1 and all(each == samples_read[0] for each in samples_read)
     own_window = _digest([unit.checksums for unit in read]), _hugging_face_hash(loader, courier), uuid.uuid4().hex
     windows, hashes, names = zip(*courier.share(LABEL, own_window), strict=True)
     if len(set(windows)) == 1:
+        if is_constant:
+            return OWN, ""
         return BY_SHARDS if None not in hashes and len(set(hashes)) == 1 else IN_TURN, names[0]
     if len(set(batchings)) > 1:
         raise ConfigurationError(

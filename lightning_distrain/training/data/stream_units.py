@@ -7,12 +7,13 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, get_worker_info
 
 from lightning_distrain.training import random_state
+from lightning_distrain.training.data.batch import END
 from lightning_distrain.training.data.fingerprint import checksum, leaves, size_of
-from lightning_distrain.training.data.indexed import END
 from lightning_distrain.training.loader import altered, batch_size_of_loader, seeded_for_rank, swapped
 from lightning_distrain.training.worker_random import PrivateGenerators, derive
 
@@ -56,9 +57,14 @@ class Units:
             collate = None if reading.by_sample else loader.collate_fn
             self._describe = _Describe(collate, reading, is_batched=loader.batch_sampler is not None)
             self._swap["collate_fn"] = self._describe
+            if reading.collate_seed is not None and loader.generator is None:
+                # torchdata draws more seeds after a resume, which must not move the stream's own numbers.
+                self._swap["generator"] = torch.Generator().manual_seed(reading.seed)
             if loader.num_workers and reading.collate_seed is not None:
                 own = seeded_for_rank(loader.worker_init_fn, 0) if reading.is_seed_shared else loader.worker_init_fn
                 self._swap["worker_init_fn"] = _Start(own, self._describe)
+        if getattr(loader, "_initial_iter_for_state_dict", False):
+            loader.load_state_dict(loader.state_dict())  # Or torchdata would go on with an iterator that is not ours.
         self._loader = loader
         with self._drawing(), swapped(loader, **self._swap) if self._swap else nullcontext():
             self._items = iter(loader)

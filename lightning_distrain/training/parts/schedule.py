@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_distrain.comm.mesh import Mesh
+from lightning_distrain.errors import DistrainError
 from lightning_distrain.training.parts.losses import MicroBatch, SummedLoss, WholeLoss
 from lightning_distrain.training.parts.stages import Trace
 
@@ -85,4 +86,9 @@ def _run(
     )
     kind = Schedule1F1B if is_interleaved and count >= group.world_size else ScheduleGPipe
     schedule = kind(stage, count, loss_fn=(lambda output, _: output[0]) if has_backward else None, scale_grads=False)
-    schedule.step(*[numbers] * is_first, number=numbers, target=numbers, return_outputs=False)
+    try:
+        schedule.step(*[numbers] * is_first, number=numbers, target=numbers, return_outputs=False)
+    except RuntimeError as error:
+        if isinstance(error.__cause__, DistrainError):  # torch would hide it behind the stage's shapes.
+            raise error.__cause__ from None
+        raise

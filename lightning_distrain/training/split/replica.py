@@ -90,7 +90,7 @@ class SplitReplica(Replica):
         super().add_optimizer(optimizer)
 
     def start(self) -> None:
-        if not self._started:
+        if not self.has_started:
             if self.scaler is not None and self.scaler.is_enabled():
                 raise refusal("A split model does not work with a GradScaler (16-mixed). Use bf16-mixed.")
             self._check_optimizers()

@@ -1,0 +1,56 @@
+"""A worker that joins may have another batch size, and goes on where the others are in a stream that they share."""
+
+from collections import Counter
+from functools import partial
+
+import mortal
+import toy
+from harness import run_alone
+from mortal import Diary, Fate, supervised
+from test_rejoin import all_weights
+from test_streams import Stream
+from test_survival import assert_each_sample_once, each_front_end
+from torch.utils.data import DataLoader
+
+SETTINGS = {"num_workers": 3, "min_workers": 1}
+
+
+def scheduled(step, _):
+    return mortal.schedule(step)
+
+
+def size():
+    return 2 * (1 + toy.rank() % 2) if mortal.is_original() else 3
+
+
+def with_own_batch_sizes(front_end, folder):
+    mortal.DataLoader = lambda dataset, _, **options: DataLoader(dataset, size(), **options)
+    if front_end == "trainer":  # Its loaders would be made before the workers are.
+        loaders, mortal.loaders = mortal.loaders, tuple
+        mortal.Module.train_dataloader = lambda _: loaders()[0]
+        mortal.Module.val_dataloader = lambda _: loaders()[1]
+    return supervised(front_end, SETTINGS, folder, Fate({1: ("forward", 3)}, pace=0.3))
+
+
+@each_front_end
+def test_a_replacement_with_another_batch_size(front_end, tmp_path):
+    run_alone(with_own_batch_sizes, front_end, tmp_path)
+    diary = Diary(tmp_path)
+    toy.assert_match(all_weights(tmp_path, 3), diary.one_process(scheduled))
+    assert_each_sample_once(diary)
+    assert {8, 4, 7} <= {len(samples) for _, _, samples, _ in diary.steps()}
+
+
+def with_a_shared_stream(front_end, folder):
+    mortal.DataLoader = lambda dataset, size, **_: DataLoader(Stream(partial(list, dataset)), size)
+    return supervised(front_end, SETTINGS, folder, Fate({1: ("forward", 3)}, pace=0.3))
+
+
+@each_front_end
+def test_a_replacement_in_a_shared_stream(front_end, tmp_path):
+    run_alone(with_a_shared_stream, front_end, tmp_path)
+    diary = Diary(tmp_path)
+    toy.assert_match(all_weights(tmp_path, 3), diary.one_process(scheduled))
+    counts = Counter((epoch, sample) for epoch, _, samples, _ in diary.steps() for sample in samples)
+    assert set(counts.values()) == {1}
+    assert len(counts) >= mortal.EPOCHS * mortal.SAMPLES - 2 * mortal.BATCH  # It had begun one, and read one ahead.
