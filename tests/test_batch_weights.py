@@ -131,17 +131,52 @@ def test_a_stand_in_adds_nothing_to_such_a_loss(front_end, how):
     assert_match(results, one_process(combined(data(23), 9), loss=token_mean))
 
 
+def two_terms(model, batch):
+    return (toy.loss_of(model, batch) + 0.1 * model(batch[0]).abs().mean()) / 1.7
+
+
 def loss_with_a_log(model, batch, strategy):
-    loss = toy.loss_of(model, batch)
+    loss = two_terms(model, batch)
     reduced(strategy, torch.tensor(len(batch[0])), "sum")
     reduced(strategy, loss.detach().clone(), "mean")
+    dist.all_gather_object([None] * strategy.world_size, "some text")
+    assert reduced(strategy, loss.isfinite().int(), "sum") == strategy.world_size
     return loss
 
 
 @each_front_end
 def test_a_count_that_is_only_logged_changes_no_weight(front_end):
     results = run_workers(2, train_with, front_end, loss_with_a_log, ragged, shard=False)
-    assert_match(results, one_process(RAGGED_STEPS * 2))
+    assert_match(results, one_process(RAGGED_STEPS * 2, loss=two_terms))
+    results = run_workers(3, train_with, front_end, loss_with_a_log, partial(DataLoader, data(23), 3))
+    assert_match(results, one_process(combined(data(23), 9), loss=two_terms))
+
+
+def scaled_mean(model, batch, strategy):
+    total, count = token_sums(model, batch)
+    return total / count * (count.double() * strategy.world_size / strategy.all_gather(count).sum())
+
+
+def with_token_weights(model, batch, strategy):
+    kept = (batch[1] > -0.8).double()
+    return ((model(batch[0]) - batch[1]).square() * (kept / reduced(strategy, kept.sum(), "mean"))).sum()
+
+
+@each_front_end
+@pytest.mark.parametrize("loss", [scaled_mean, with_token_weights])
+def test_other_ways_to_normalise(front_end, loss):
+    results = run_workers(2, train_with, front_end, loss, ragged, shard=False)
+    assert_match(results, one_process(RAGGED_STEPS * 2, loss=token_mean))
+
+
+def normalised_by_torch(model, batch):
+    total, count = token_sums(model, batch)
+    return total * dist.get_world_size() / through_torch(None, count)
+
+
+def test_a_plain_backward_of_a_normalised_loss():
+    results = run_workers(2, toy.train, "plain", None, ragged, loss=normalised_by_torch, shard=False)
+    assert_match(results, one_process(RAGGED_STEPS * 2, loss=token_mean))
 
 
 def masked_mean(output, targets):

@@ -97,10 +97,11 @@ def test_a_checkpoint_at_a_url_is_not_unpickled(front_end, tmp_path):
 
 
 @each_front_end
-def test_a_checkpoint_that_is_cut_short_is_named(front_end, tmp_path):
+def test_a_checkpoint_that_is_cut_short_or_altered_is_named(front_end, tmp_path):
     run_workers(2, epoch, front_end, path := tmp_path / "a.ckpt")
     whole = path.read_bytes()
-    for content in (whole[:0], whole[:3], whole[:1000], whole[: len(whole) // 2], whole[:-10], b"some text"):
+    flipped = whole[: len(whole) // 2] + bytes(80) + whole[len(whole) // 2 + 80 :]
+    for content in (flipped, whole[:0], whole[:3], whole[:1000], whole[: len(whole) // 2], whole[:-10], b"some text"):
         path.write_bytes(content)
         assert all(f"{path} is damaged" in each for each in messages(2, epoch, front_end, "b.ckpt", path))
 

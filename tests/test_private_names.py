@@ -13,6 +13,7 @@ from lightning_distrain import DistrainFabricStrategy
 from lightning_distrain.strategies.internals.required import IN_FABRIC, IN_TRAINER, check_lightning, has
 
 ELSEWHERE = {
+    "datasets:IterableDataset": "_distributed _ex_iterable",
     "subprocess": "_args_from_interpreter_flags",
     "torch": "_C _foreach_copy_ _foreach_mul_ _foreach_norm _utils",
     "torch:Tensor": "_base _post_accumulate_grad_hooks _values _version",
@@ -40,7 +41,8 @@ ELSEWHERE = {
     "torchmetrics:Metric": "_sync_dist",
 }
 # Documented, in spite of the underscore; or tested by what they do, below.
-NOT_LISTED = {"_exit", "_fields", "_replace", "_target_", "_metadata", "_opt_called", "_saved_reduction"}
+NOT_LISTED = {"_exit", "_fields", "_getframe", "_replace", "_target_", "_metadata", "_opt_called", "_input_metadata"}
+NOT_LISTED |= {"_saved_self", "_saved_other"}
 
 
 def entries(tables):

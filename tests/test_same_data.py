@@ -45,6 +45,31 @@ def test_an_unseeded_split_is_the_same_on_all_workers(front_end, library):
     assert flat(seen) == sorted(drawn[0])
 
 
+def python_seeded_by_rank():
+    torch.manual_seed(0)
+    random.seed(rank())
+    toy.fabric()
+    return random.random()
+
+
+def test_a_seed_of_pythons_generator_alone_stays():
+    assert run_workers(2, python_seeded_by_rank) == [random.Random(seed).random() for seed in range(2)]
+
+
+class Logging(toy.Module):
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        self.log("total", batch.sum().float(), on_step=True, on_epoch=True, reduce_fx="sum", sync_dist=True)
+
+
+def with_two_validation_loaders():
+    results = toy.trainer().validate(Logging(), [DataLoader(range(9), 2), with_own_generator("numpy")], verbose=False)
+    return [total for each in results for total in each.values()]
+
+
+def test_an_order_is_sent_in_time_for_a_later_validation_loader():
+    assert run_workers(2, with_two_validation_loaders) == [[sum(range(9)), sum(range(24))]] * 2
+
+
 def seeded_by_rank():
     torch.manual_seed(rank())
     np.random.seed(rank())

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import lightning as L
 import pytest
 import torch
 import toy
-from harness import outcomes, run_workers
+from harness import outcomes, run_program, run_workers
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 from toy import assert_match, combined, data, one_process, rank, seen_in, train_with
@@ -150,6 +151,41 @@ def test_use_distributed_sampler_false_leaves_a_stream_whole(front_end):
         assert flat([seen]) == list(range(12))
 
 
+class KeepsItsPlace(IterableDataset):
+    def __init__(self):
+        self.next = 0
+
+    def __iter__(self):
+        while True:
+            self.next += 1
+            yield self.next - 1
+
+
+def in_short_passes(kind):
+    left = iter(range(5000))
+    stream = {"attribute": KeepsItsPlace(), "generator": OneShot(range(5000)), "closure": Stream(lambda: left)}[kind]
+    loader = toy.fabric().setup_dataloaders(DataLoader(stream, 2))
+    return [batch.tolist() for _ in range(3) for batch in itertools.islice(loader, 2)]
+
+
+@pytest.mark.parametrize("kind", ["attribute", "generator", "closure"])
+def test_the_comparison_takes_nothing_from_a_stream_that_keeps_its_place(kind):
+    assert flat(run_workers(2, in_short_passes, kind)) == list(range(24))
+
+
+def sized_closure(is_split):
+    left = iter(indices := split_by_rank() if is_split else range(40))
+    stream = Sized(lambda: left)
+    Sized.__len__ = lambda _: len(indices)
+    return DataLoader(stream, 4)
+
+
+@each_front_end
+@pytest.mark.parametrize("is_split", [False, True])
+def test_a_sized_stream_whose_copy_shares_its_source_loses_nothing(front_end, is_split):
+    assert flat(run_workers(2, seen_in, front_end, partial(sized_closure, is_split))) == list(range(40))
+
+
 def augmented():
     return ((index, float(torch.rand((), dtype=torch.float64))) for index in split_by_rank())
 
@@ -192,6 +228,55 @@ def test_a_hugging_face_stream_is_split_by_its_shards(front_end, shards, is_spli
     assert read[0] & read[1] <= ({0} if shards != 3 else {0, 1, 2})  # All read the start, to compare it.
 
 
+def held_out(front_end):
+    import datasets
+
+    stream = datasets.IterableDataset.from_generator(from_shards, gen_kwargs={"shards": [0, 1]}).skip(1500).take(600)
+    return seen_in(front_end, partial(DataLoader, stream, 100), note=lambda batch: batch["id"].tolist())
+
+
+def test_a_hugging_face_stream_that_skips_and_takes_has_one_processs_samples():
+    assert flat(run_workers(2, held_out, "fabric")) == list(range(1500, 2100))
+
+
+def with_an_empty_shard():
+    import datasets
+
+    stream = datasets.IterableDataset.from_generator(from_shards, gen_kwargs={"shards": [0, 1]})
+    loader = partial(DataLoader, stream.filter(lambda sample: sample["id"] < 1100), 275)
+    return seen_in("fabric", loader, note=lambda batch: batch["id"].tolist())
+
+
+def test_a_filter_may_empty_a_workers_shards():
+    assert flat(run_workers(2, with_an_empty_shard)) == list(range(1100))
+
+
+def shuffled_without_a_seed():
+    import datasets
+
+    stream = datasets.IterableDataset.from_generator(from_shards, gen_kwargs={"shards": [0, 1, 2]}).shuffle()
+    return seen_in("fabric", partial(DataLoader, stream, 275))
+
+
+def test_a_hugging_face_stream_that_is_shuffled_without_a_seed_is_refused():
+    told = [each.message for each in outcomes(2, shuffled_without_a_seed)]
+    assert all("shuffle(seed=0)" in each for each in told)
+
+
+SCRIPT = """
+import datasets, torch, toy
+stream = datasets.Dataset.from_dict({"id": range(24)}).to_iterable_dataset(num_shards=4)
+launched = toy.fabric(devices=2)
+seen = torch.cat([batch["id"] for batch in launched.setup_dataloaders(torch.utils.data.DataLoader(stream, 3))])
+assert sorted(launched.all_gather(seen).flatten().tolist()) == list(range(24))
+"""
+
+
+def test_workers_that_are_no_forks_split_by_shards_too(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    assert "by its shards" in run_program(sys.executable, "train.py", cwd=tmp_path)
+
+
 class Counting(toy.Module):
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
         self.log("total", float(batch.sum()), reduce_fx="sum", sync_dist=True)
@@ -210,6 +295,16 @@ def fit_and_validate():
 
 def test_schedules_and_validation_see_a_shared_stream_once():
     assert run_workers(2, fit_and_validate) == [(8, 8, [36, 36, 55])] * 2
+
+
+def validated_twice_an_epoch():
+    generator, trainer = random.Random(0), toy.trainer(max_epochs=1, val_check_interval=0.5)
+    trainer.fit(Counting(), DataLoader(data(), 2), loader_of(lambda: generator.sample(range(9), 9))())
+    return float(trainer.callback_metrics["total"])
+
+
+def test_two_validations_in_one_epoch_are_compared_each_by_itself():
+    assert run_workers(2, validated_twice_an_epoch) == [36, 36]
 
 
 def evaluated_in_fabric():

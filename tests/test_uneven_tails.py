@@ -31,7 +31,7 @@ def test_any_step_is_dealt_out_whole_and_within_the_batch_sizes(sizes, count, ta
     )
     if tail is Tail.FILLED:
         assert all(shares)
-    if count > 1 and (tail is Tail.PAIRS_ALWAYS or (tail is Tail.PAIRS and min(sizes) > 2)):
+    if count > 1 and (tail is Tail.PAIRS_ALWAYS or (tail is Tail.PAIRS and min(sizes) > 2 and count != len(sizes))):
         assert 1 not in map(len, shares)
 
 
@@ -67,6 +67,16 @@ def test_no_worker_gets_a_single_sample_where_one_process_has_more(front_end, wo
     loader = partial(DataLoader, dataset, batch, num_workers=int(kind == "processes"))
     results = run_workers(workers, train_with, front_end, plain_loss, loader, net=WithIdleNorm)
     assert_match(results, one_process(combined(data(size), workers * batch), WithIdleNorm()))
+
+
+def scaled_sum(model, batch, strategy=None):
+    return (model(batch[0]) - batch[1]).square().sum() * (1 if strategy is None else strategy.world_size) / 50
+
+
+@each_front_end
+def test_a_last_step_that_stock_ddp_deals_evenly_stays_so(front_end):
+    results = run_workers(2, train_with, front_end, scaled_sum, partial(DataLoader, data(10), 4))
+    assert_match(results, one_process(combined(data(10), 8), loss=scaled_sum))
 
 
 def contrastive(outputs, targets):

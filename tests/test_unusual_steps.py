@@ -13,6 +13,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 from toy import assert_identical, assert_match, combined, data, one_process, train, train_with
 
+from lightning_distrain.cluster import job
+
 each_front_end = pytest.mark.parametrize("front_end", toy.STRATEGY_FRONT_ENDS)
 
 
@@ -58,8 +60,16 @@ def test_skipping_without_end_is_an_error(front_end):
         assert "0.weight is not finite" in message
 
 
-def test_a_fit_that_ends_while_it_skips_is_an_error():
-    assert all("the last 13 steps" in each for each in messages(2, train_spoilt, "trainer", range(5, 1000), 3))
+def train_spoilt_to_the_end(*args):
+    train_spoilt(*args)
+    job.end_job()
+
+
+@each_front_end
+@pytest.mark.parametrize(("first_bad", "epochs", "count"), [(5, 3, 13), (0, 1, 6)])
+def test_a_job_that_ends_while_it_skips_is_an_error(front_end, first_bad, epochs, count):
+    for message in messages(2, train_spoilt_to_the_end, front_end, range(first_bad, 1000), epochs):
+        assert f"the last {count} steps" in message
 
 
 @each_front_end
@@ -120,15 +130,15 @@ class Replacing:
 
 
 def replaced(front_end, settings):
-    job = Replacing()
-    return train_with(front_end, job.loss, partial(DataLoader, data(), 2), settings, lambda: job.net, job.optimizer)
+    run = Replacing()
+    return train_with(front_end, run.loss, partial(DataLoader, data(), 2), settings, lambda: run.net, run.optimizer)
 
 
 @each_front_end
 @pytest.mark.parametrize("settings", [{}, {"compression_threshold": 1e-300}, {"find_unused_parameters": False}])
 def test_a_replaced_parameter_is_averaged(front_end, settings):
-    job = Replacing()
-    expected = one_process(combined(data(), 4), job.net, job.optimizer, job.loss)
+    run = Replacing()
+    expected = one_process(combined(data(), 4), run.net, run.optimizer, run.loss)
     assert_match(run_workers(2, replaced, front_end, settings), expected)
 
 

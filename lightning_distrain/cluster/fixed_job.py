@@ -20,7 +20,7 @@ from lightning_distrain.cluster import command, launcher, network, rendezvous
 from lightning_distrain.cluster.membership import Placement
 from lightning_distrain.cluster.noticeboard import Noticeboard
 from lightning_distrain.config import Timeouts
-from lightning_distrain.errors import CommunicationError, ConfigurationError
+from lightning_distrain.errors import CommunicationError, ConfigurationError, DistrainError
 
 Result = TypeVar("Result")
 
@@ -196,14 +196,15 @@ class Job:
         for name, value in self._replaced_variables.items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
-        return self._siblings.wait() if self._siblings and not self.failed else failure
+        lost = self._siblings.wait() if self._siblings and not self.failed else None
+        return failure or lost
 
     def _say_farewells(self) -> str | None:
         failure = None
         while self.farewells:
             try:
                 self.farewells.pop()()
-            except CommunicationError as error:
+            except DistrainError as error:
                 failure = str(error)
         return failure
 

@@ -5,6 +5,7 @@ Those run the script again from its top, so data that it draws or splits before 
 
 import json
 import os
+import random
 
 import numpy as np
 import torch
@@ -12,13 +13,17 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 _VARIABLE = "DISTRAIN_SEEDS"
 _SMALLEST_AUTOMATIC_SEED = 2**32
+_PYTHON_RENEWALS = 16
 _automatic_torch_seeds: set[int] = set()
+_automatic_python_states: set[int] = set()
 _at_import: dict[str, int] = {}
 
 
 def inherit() -> None:
     """At import, give each generator that the user has not seeded the automatic seed of the launching process."""
     inherited = json.loads(os.environ.pop(_VARIABLE, "{}"))
+    _note_python_state()
+    os.register_at_fork(after_in_child=_note_python_state)  # Python gives each fork a new seed.
     # torch takes 64 random bits for its own seed, and Lightning allows a user's only 32.
     if torch.initial_seed() >= _SMALLEST_AUTOMATIC_SEED:
         if "torch" in inherited:
@@ -29,6 +34,15 @@ def inherit() -> None:
         if "numpy" in inherited:
             seed_numpy(inherited["numpy"])
         _at_import["numpy"] = get_bit_generator().seed_seq.entropy  # type: ignore[attr-defined]
+
+
+def _note_python_state() -> None:
+    """Its state is renewed at the first draw and then after each 624, so a few draws leave it recognisable."""
+    twin = random.Random()
+    twin.setstate(random.getstate())
+    for _ in range(_PYTHON_RENEWALS):
+        _automatic_python_states.add(hash(twin.getstate()[1][:-1]))
+        twin.getrandbits(32 * 624)
 
 
 def variables() -> dict[str, str]:
@@ -42,6 +56,17 @@ def is_torch_seeded() -> bool:
 
 def is_numpy_seeded() -> bool:
     return get_bit_generator().seed_seq is None  # `np.random.seed` clears it.
+
+
+def is_python_seeded() -> bool:
+    """A seed from before the import goes unnoticed."""
+    return hash(random.getstate()[1][:-1]) not in _automatic_python_states
+
+
+def seed_python(seed: int) -> None:
+    """Seed Python's generator in such a way that it still counts as not seeded by the user."""
+    random.seed(seed)
+    _note_python_state()
 
 
 def seed_torch(seed: int) -> None:

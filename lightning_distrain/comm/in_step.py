@@ -25,28 +25,28 @@ def is_count(tensor: Tensor) -> bool:
 
 def all_reduce(courier: Courier, tensor: Tensor, op: str) -> Tensor:
     """In place. A stand-in's count is taken as zero."""
-    watcher, is_sum = courier.step_watcher, op in ("sum", "mean")
-    if is_sum and watcher.abstains and is_count(tensor):
-        tensor.zero_()
+    watcher, workers = courier.step_watcher, courier.world_size
+    if op not in ("sum", "mean") or not _may_enter_loss(courier, tensor):
+        return courier.all_reduce("all_reduce", tensor, op)
+    own = (tensor.zero_() if watcher.leaves_out(tensor) else tensor).clone()
     result = courier.all_reduce("all_reduce", tensor, op)
-    if is_sum and result.numel() <= _MOST_COUNTS:
-        watcher.note_sum(result * courier.world_size if op == "mean" else result)
+    watcher.note_sum(own, result * workers if op == "mean" else result, workers)
     return result
 
 
 def all_gather(courier: Courier, tensor: Tensor, may_abstain: bool = False, sync_grads: bool = False) -> list[Tensor]:
     """Return the tensors of the workers that have a batch, in rank order. A stand-in's count is taken as zero.
 
-    With ``may_abstain``, anything else from a stand-in is left out.
+    With ``may_abstain``, a stand-in's tensor is left out unless it is a single number.
     """
     watcher = courier.step_watcher
-    is_zeroed = watcher.abstains and tensor.dim() == 0 and is_count(tensor)
-    abstains = may_abstain and watcher.abstains and not is_zeroed
-    parts = courier.all_gather("all_gather", torch.zeros_like(tensor) if is_zeroed else tensor, abstains) or [tensor]
+    abstains = may_abstain and watcher.abstains and tensor.dim() > 0
+    own = torch.zeros_like(tensor) if watcher.leaves_out(tensor) and not abstains and not tensor.dim() else tensor
+    parts = courier.all_gather("all_gather", own, abstains) or [own]
     if sync_grads and torch.is_grad_enabled() and tensor.requires_grad:
         return _with_gradients(courier, tensor, parts, abstains)
-    if watcher.is_before_loss and all(part.numel() == 1 and part.dtype != torch.bool for part in parts):
-        watcher.note_sum(torch.stack([part.reshape(()) for part in parts]).sum())
+    if _may_enter_loss(courier, tensor) and all(part.shape == tensor.shape for part in parts):
+        watcher.note_sum(own * (not abstains), torch.stack(parts).sum(0), courier.world_size)
     return parts
 
 
@@ -54,40 +54,34 @@ def watch_torch_collectives(courier: Courier) -> None:
     """Until the job ends, treat a count in ``torch.distributed.all_reduce`` or ``all_gather`` in the same way."""
 
     def is_watched(group: Any, inputs: Any) -> bool:
-        is_small = (
-            courier.step_watcher.is_before_loss
-            and isinstance(inputs, list)
-            and len(inputs) == 1
-            and inputs[0].numel() <= _MOST_COUNTS
-        )
-        return is_small and group is dist.group.WORLD and inputs[0].layout == torch.strided
+        is_single = group is dist.group.WORLD and isinstance(inputs, list) and len(inputs) == 1
+        return is_single and _may_enter_loss(courier, inputs[0])
 
     def reduce(original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
         op = args[1].reduceOp.op if len(args) == 2 and hasattr(args[1], "reduceOp") else None
-        if op is None or not is_watched(group, args[0]) or op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
+        if op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG) or not is_watched(group, args[0]):
             return original(group, *args, **kwargs)
         watcher, [tensor] = courier.step_watcher, args[0]
-        if watcher.abstains and is_count(tensor):
-            tensor.zero_()
+        own = (tensor.zero_() if watcher.leaves_out(tensor) else tensor).clone()
         work = _finished(original(group, *args, **kwargs))
-        watcher.note_sum(tensor * group.size() if op == dist.ReduceOp.AVG else tensor)
+        watcher.note_sum(own, tensor * group.size() if op == dist.ReduceOp.AVG else tensor, group.size())
         return work
 
     def gather(original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
-        if (
-            len(args) != 3
-            or not is_watched(group, args[1])
-            or args[1][0].numel() != 1
-            or args[1][0].dtype == torch.bool
-        ):
+        if len(args) != 3 or not is_watched(group, args[1]):
             return original(group, *args, **kwargs)
         work = _finished(original(group, *args, **kwargs))
-        courier.step_watcher.note_sum(torch.stack(args[0][0]).sum())
+        courier.step_watcher.note_sum(args[1][0], torch.stack(args[0][0]).sum(0), group.size())
         return work
 
     for name, replacement in (("allreduce", reduce), ("allgather", gather)):
         courier.job.patches.pop(name, lambda: None)()  # An earlier strategy's.
         courier.job.patches[name] = replace_on_class(dist.ProcessGroup, name, replacement)
+
+
+def _may_enter_loss(courier: Courier, tensor: Tensor) -> bool:
+    is_numbers = tensor.layout == torch.strided and tensor.dtype != torch.bool and not tensor.is_complex()
+    return courier.step_watcher.is_before_loss and is_numbers and 0 < tensor.numel() <= _MOST_COUNTS
 
 
 def _finished(work: Any) -> Any:

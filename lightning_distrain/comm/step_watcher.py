@@ -21,7 +21,11 @@ class StepWatcher:
         """The weight of this worker's gradient in the average."""
         return 1.0
 
-    def note_sum(self, total: Tensor) -> None:
+    def leaves_out(self, tensor: Tensor) -> bool:
+        """Whether this is a stand-in's count, which must go into a sum as zero."""
+        return False
+
+    def note_sum(self, own: Tensor, total: Tensor, workers: int) -> None:
         """A few numbers have been summed over the workers."""
 
     def note_joint_loss(self) -> None:

@@ -51,6 +51,8 @@ def read(path: Any, checkpoint_io: Any, weights_only: bool | None, parts: Collec
         return folder.read_folder(local, parts or (), weights_only)
     if local is not None and parts is not None and local.is_file():
         return files.load(local, weights_only, mmap=True)
+    if local is not None and local.is_file():
+        files.check_intact(local)
     # Left at None, Lightning would unpickle any path that starts with "http".
     with files.reading(path) if _is_torch_io(checkpoint_io) else nullcontext():
         return checkpoint_io.load_checkpoint(path, weights_only=weights_only is not False)

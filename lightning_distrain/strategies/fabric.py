@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -21,7 +22,7 @@ from lightning_distrain.patching import replace_method
 from lightning_distrain.strategies import checkpoints
 from lightning_distrain.strategies.common import Keywords, Launcher, StrategyCore
 from lightning_distrain.strategies.internals import names
-from lightning_distrain.training import agreement, metrics, worker_state
+from lightning_distrain.training import agreement, metrics, process, worker_state
 from lightning_distrain.training.compiled_keys import with_keys_of
 from lightning_distrain.training.data_parallel import ReplicatedModule
 from lightning_distrain.training.forward import run_pipeline
@@ -48,8 +49,6 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         self._backward_sync_control = _NoBackwardSync()  # type: ignore[assignment]
         self._loggers: list[Any] = []
         self._is_asked_to_shard = False
-        # Not an override, after which Fabric would forbid a plain `loss.backward()`.
-        replace_method(self, "backward", self._note_loss)
         self._wrappers: weakref.WeakSet[ReplicatedModule] = weakref.WeakSet()
         self._loaded_early: weakref.WeakKeyDictionary[Optimizer, dict[str, Any]] = weakref.WeakKeyDictionary()
 
@@ -59,8 +58,8 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
-        # Fabric reads this only if it was asked to shard. For a stream, it says so in no other way.
-        self._is_asked_to_shard = True
+        # Fabric reads this there only if it was asked to shard. For a stream, it says so in no other way.
+        self._is_asked_to_shard = sys._getframe(1).f_code.co_name == "_requires_distributed_sampler"
         return {"num_replicas": names.InjectedCount(self._place.data_size), "rank": self._place.data_rank}
 
     def setup_environment(self) -> None:
@@ -69,6 +68,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
             self._replica = replica_for(self.config, courier)
             self._replica.scaler = getattr(self.precision, "scaler", None)
             self._observe(self._replica, lambda: self._loggers)
+            process.check_progress_at_end(self._replica)
 
     def setup_module(self, module: nn.Module) -> ReplicatedModule:
         replica = self._training_replica()
@@ -158,11 +158,6 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         courier = self._usable_courier()
         save = partial(self._save, path, state, storage_options, filter, courier)
         return save() if courier is None else courier.job.persist(save)
-
-    def _note_loss(self, backward: Callable[..., None], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
-        if self._replica is not None:
-            self._replica.weights.note_loss(tensor)
-        backward(tensor, *args, **kwargs)
 
     def _save(
         self, path: Any, state: dict[str, Any], storage_options: Any, filter: Any, courier: Courier | None

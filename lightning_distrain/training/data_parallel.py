@@ -74,6 +74,7 @@ class DistributedDataParallel(ReplicatedModule, Observed):
         process.prepare(executor._courier)
         module = module.to(executor.device) if executor._courier.mesh is None else module
         super().__init__(module, replica_for(executor.config, executor._courier))
+        process.check_progress_at_end(self._live)
         self.executor = executor
         self.config = executor.config
         self._loaders: list[WorkerLoader] = []

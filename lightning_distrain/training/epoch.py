@@ -255,13 +255,14 @@ class Epoch:
     def _choose_tail(self) -> Tail:
         replica, config = self._replica, self._replica.config
         layers = [each for module in replica.modules for each in module.modules()]
-        if any(isinstance(each, SyncBatchNorm) for each in layers):
-            return Tail.EVEN  # It takes a single sample, but would count a stand-in's.
+        # SyncBatchNorm takes a single sample, but would count a stand-in's.
+        if self.reads_ahead or any(isinstance(each, SyncBatchNorm) for each in layers):
+            return Tail.EVEN
         if any(isinstance(each, _BatchNorm) for each in layers):
             return Tail.PAIRS_ALWAYS
         # Other code may fail on a single sample too, so pairs are dealt wherever that leaves the result as it is.
         is_exact = compressor_for(config) is None and not takes_local_steps(config) and not config.auto_tune
-        takes_stand_ins = not self.reads_ahead and all(each is self for each in replica.epochs)
+        takes_stand_ins = all(each is self for each in replica.epochs)
         return Tail.PAIRS if is_exact and takes_stand_ins and replica.random.is_independent else Tail.EVEN
 
     def _announce(self, batch: Batch) -> None:
@@ -324,7 +325,8 @@ class Epoch:
     def _open(self, first_step: int) -> Iterator[Batch]:
         self._random_at_start, random = random_state.capture(), self._replica.random
         if self._seed is None:
-            updates = 0 if self._replica.servers is not None else self._replica.job_step
+            is_level = self._replica.servers is None
+            updates = [update.updates for update in self._replica.updates.values() if is_level][-1:]
             self._seed = derive(seed_from_state(), self._number, updates)
         current = Pass(self._seed, self._number, first_step, self._is_training, self.tail)
         # Loaders draw unlike numbers of seeds, as a stateful one does after a resume. One draw stands for them all.

@@ -5,9 +5,10 @@ import os
 import pickle
 import struct
 import uuid
+import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -69,6 +70,14 @@ def load(source: Path | BinaryIO, weights_only: bool | None = True, mmap: bool =
             source, map_location="cpu", weights_only=weights_only is not False, mmap=mmap
         )
     return state
+
+
+def check_intact(path: Path) -> None:
+    """Raise if the file's content does not match its checksums, which ``torch.load`` does not look at."""
+    with suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as archive:  # Loading names other damage.
+        # `torch.serialization.set_crc32_options(False)` leaves zeros in their place.
+        if any(entry.CRC for entry in archive.infolist()) and (name := archive.testzip()) is not None:
+            raise CheckpointError(f"The checkpoint {path} is damaged: its part {name} does not match its checksum.")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Prepares a worker's process for training, once it has joined its job."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from lightning_distrain.comm.courier import Courier
 from lightning_distrain.comm.in_step import watch_torch_collectives
 from lightning_distrain.patching import replace_on_class
 from lightning_distrain.training.metrics import route_other_metrics
+from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.worker_random import agree_on_seeds
 
 
@@ -19,6 +21,12 @@ def prepare(courier: Courier) -> None:
     route_other_metrics(courier)
     watch_torch_collectives(courier)
     _watch_compiled_modules(courier)
+
+
+def check_progress_at_end(replica: Replica) -> None:
+    """Have the job fail if a hand-written loop, whose end we do not see, was skipping its steps by then."""
+    check = weakref.WeakMethod(replica.check_progress)
+    replica.courier.job.farewells.append(lambda: (check() or (lambda: None))())
 
 
 def _watch_compiled_modules(courier: Courier) -> None:

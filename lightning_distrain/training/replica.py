@@ -291,6 +291,10 @@ class Replica:
             if self.tuning is not None:
                 self.tuning.start()
 
+    def check_progress(self) -> None:
+        for update in self.updates.values():
+            update.skips.check_at_end(update.updates)
+
     def close(self) -> None:
         """Leaves the modules and optimizers as they were. The state can still be saved."""
         if not self._closed:

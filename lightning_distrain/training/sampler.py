@@ -94,6 +94,14 @@ class ShardSampler(Sampler[Any]):
         owed, start = set(self.owed), self.offset + len(self.owed)
         return self._deal((item for place, item in enumerate(order) if place >= start or place in owed), tail)
 
+    def fetch_order(self) -> None:
+        """Get worker 0's order for the next pass now, if it is to be sent. Every worker must call it."""
+        if self.shared_order is not None:
+            next(
+                self.shared_order.follow(seeded_order(self.source, [self.seed, self.epoch], self.variant), False), None
+            )
+            self.is_same_pass = True
+
     def rest(self, offset: int, owed: list[int], steps: int, unshared: Mapping[int, int]) -> tuple[int, list[int]]:
         """``offset`` and ``owed`` after so many steps. ``unshared``: from which step on a rank's items are owed."""
         size = self.items_per_step

@@ -76,8 +76,9 @@ class SkipCounter:
         self._in_a_row += not is_finding_scale
         self._check(MOST_IN_A_ROW)
 
-    def check_at_end(self) -> None:
-        self._check(MOST_AT_THE_END)
+    def check_at_end(self, updates: int) -> None:
+        """Raise if the run ends while it skips, or without having applied any of its ``updates``."""
+        self._check(MOST_AT_THE_END if updates else 1)
 
     def _check(self, limit: int) -> None:
         if self._in_a_row >= limit:

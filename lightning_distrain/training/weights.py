@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +10,7 @@ from torch import Tensor
 from lightning_distrain.comm.in_step import is_count
 from lightning_distrain.comm.step_watcher import StepWatcher
 from lightning_distrain.errors import ConfigurationError
-
-_MEAN_REDUCTION = 1
+from lightning_distrain.training.normalisation import Normalisation
 
 
 def batch_size_of(batch: object, depth: int = 6) -> int | None:
@@ -32,14 +30,14 @@ def batch_size_of(batch: object, depth: int = 6) -> int | None:
 class BatchWeights(StepWatcher):
     """The weight that the user gave, else the batch's size as its loader knows it, else 1. A stand-in weighs 0.
 
-    A step that sums a count over the workers has normalised its loss as stock DDP needs it. Then all count equally.
+    If the loss has been divided by a sum over the workers, as stock DDP needs it, all count equally.
     """
 
     def __init__(self) -> None:
         self.samples = 0
         """Of the batches that have had a backward pass. For the metrics only, so it may come from a tensor's shape."""
         self.is_in_step = True
-        """False in Trainer outside ``training_step``, where backward passes and collectives are no part of training."""
+        """False in Trainer outside ``training_step``, where a backward pass is no part of training."""
         self.on_set: Callable[[], None] = lambda: None
         """Told when the user gives the current batch a weight."""
         self._uncounted = 0
@@ -48,7 +46,8 @@ class BatchWeights(StepWatcher):
         """For each running epoch the size of its batch, the latest last."""
         self._of_this_step: set[object] = set()
         """The epochs whose batches go into the same loss."""
-        self._awaits_backward = self._has_count = self._is_mean = self._has_joint_loss = False
+        self._awaits_backward = self._has_joint_loss = False
+        self._normalisation = Normalisation()
 
     def set(self, weight: float | Tensor) -> None:
         try:
@@ -70,15 +69,21 @@ class BatchWeights(StepWatcher):
             self._drawn[epoch], self._uncounted = size, (batch_size_of(data) or 0) if size is None else size
             self._of_this_step = {epoch, *(self._of_this_step if self._awaits_backward else ())}
             self._given, self._awaits_backward, self.on_set = None, True, lambda: None
-            self._has_count = self._is_mean = self._has_joint_loss = False
+            self._has_joint_loss = False
+            self._normalisation.begin_step()
 
     def note_epoch_end(self, epoch: object) -> None:
         self._drawn.pop(epoch, None)
         self._of_this_step.discard(epoch)
+        if not self._drawn:
+            self.note_step_end()
 
     def note_loss(self, loss: object) -> None:
-        """A plain mean has not been divided by a count. If one was summed, that was for something like a log."""
-        self._is_mean = self._has_count and isinstance(loss, Tensor) and _is_plain_mean(loss.grad_fn)
+        self._normalisation.note_loss(loss)
+
+    def note_step_end(self) -> None:
+        self._awaits_backward = False
+        self._normalisation.stop_watching()
 
     def note_backward(self) -> None:
         """Without a loader of ours, a backward pass is the only sign that a batch is over."""
@@ -87,9 +92,12 @@ class BatchWeights(StepWatcher):
         if not self._drawn:
             self._given = None
 
-    def note_sum(self, total: Tensor) -> None:
-        if self.is_before_loss and not self._has_count:
-            self._has_count = is_count(total) and bool(total.max() > 1)
+    def note_sum(self, own: Tensor, total: Tensor, workers: int) -> None:
+        if self.is_before_loss:
+            self._normalisation.note_sum(own, total, workers)
+
+    def leaves_out(self, tensor: Tensor) -> bool:
+        return self.abstains and is_count(tensor) and (self._normalisation.counts_ones or bool(tensor.max() > 1))
 
     def note_joint_loss(self) -> None:
         self._has_joint_loss = True
@@ -108,7 +116,7 @@ class BatchWeights(StepWatcher):
 
     @property
     def is_normalised(self) -> bool:
-        return self._has_count and not self._is_mean and self._given is None
+        return self._normalisation.is_found and self._given is None
 
     @property
     def current(self) -> float:
@@ -125,18 +133,9 @@ class BatchWeights(StepWatcher):
 
     @property
     def is_before_loss(self) -> bool:
-        return self._awaits_backward and self.is_in_step and bool(self._drawn)
+        return self._awaits_backward and bool(self._drawn)
 
     @property
     def _size(self) -> int | None:
         sizes = [self._drawn[epoch] for epoch in self._of_this_step] or list(self._drawn.values())[-1:] or [None]
         return None if None in sizes else sum(filter(None, sizes))
-
-
-def _is_plain_mean(node: Any) -> bool:
-    """Whether an autograd node is a mean, or a sum of means, that nothing has multiplied or divided."""
-    if node is None:
-        return False
-    if node.name().startswith(("AddBackward", "SubBackward", "NegBackward", "ToCopyBackward")):
-        return all(_is_plain_mean(each) for each, _ in node.next_functions if each is not None)
-    return bool(node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == _MEAN_REDUCTION)

@@ -12,6 +12,7 @@ from lightning_distrain.training import state
 from lightning_distrain.training.data.batch import copy_containers
 from lightning_distrain.training.data.dealing import Tail
 from lightning_distrain.training.data.reader import Reader, shared_out
+from lightning_distrain.training.data.stream_comparison import BY_SHARDS
 from lightning_distrain.training.dealt_epoch import DealtEpoch, new_tickets
 from lightning_distrain.training.epoch import Epoch
 from lightning_distrain.training.loader import (
@@ -267,13 +268,13 @@ class WorkerLoader:
     def _has_more(self, epoch: Epoch, trained: bool) -> bool:
         if trained:
             return epoch.has_more()
-        if epoch.has_own_batch():
-            return True
+        has_batch, stream = epoch.has_own_batch(), self._reader.stream
+        if (epoch.position and not epoch.owes_first_step) or not self._is_about_to_train():
+            return has_batch
         # A worker that starts with no batch has seen no backward pass to tell by.
-        stream = self._reader.stream
-        return self._is_about_to_train() and (
-            epoch.owes_first_step or (stream is not None and stream.owes_first_step and not epoch.position)
-        )
+        if stream is not None and stream.split == BY_SHARDS:
+            return epoch.has_more()  # A filter may have emptied its shards.
+        return has_batch or epoch.owes_first_step or (stream is not None and stream.owes_first_step)
 
     def _is_about_to_train(self) -> bool:
         return torch.is_grad_enabled() and any(module.training for module in self._replica.modules)

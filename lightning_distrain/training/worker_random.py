@@ -42,7 +42,7 @@ def agree_on_seeds(courier: Courier) -> None:
     own = {
         "torch": (seeds.is_torch_seeded(), seed_from_state()),
         "numpy": (seeds.is_numpy_seeded(), zlib.crc32(np.random.get_state(False)["state"]["key"].data)),
-        "python": (False, hash(random.getstate()[1])),
+        "python": (seeds.is_python_seeded(), hash(random.getstate()[1])),
     }
     reports = courier.share("the agreement on a seed", own)
     seeded = {name for name in own if any(report[name][0] for report in reports)}
@@ -53,9 +53,9 @@ def agree_on_seeds(courier: Courier) -> None:
         seeds.seed_torch(seed)
     if "numpy" in differing - seeded:
         seeds.seed_numpy(seed)
-    # Python's generator cannot say whether it was seeded. It is left alone if the others were seeded by rank.
+    # If the others were seeded by rank, so may this one have been, before the import.
     if "python" in differing and not seeded & differing:
-        random.seed(seed)
+        seeds.seed_python(seed)
 
 
 class PrivateGenerators:

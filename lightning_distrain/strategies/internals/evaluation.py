@@ -20,6 +20,7 @@ from lightning_distrain.training.data.batch import Pass
 from lightning_distrain.training.data.reader import Reader, shared_out
 from lightning_distrain.training.loader import altered, is_indexed
 from lightning_distrain.training.parts.splitting import parts_of
+from lightning_distrain.training.sampler import ShardSampler
 from lightning_distrain.training.split.replica import share_parts
 from lightning_distrain.training.worker_random import WorkerRandom, advance, derive, seed_from_state
 
@@ -122,7 +123,11 @@ def _adapt_reading(trainer: Any, loop: Any, courier: Courier, prepare: Callable[
     def reset(original: Callable[[], None]) -> None:
         nonlocal seed, steps
         seed, steps, combined = seed_from_state(), itertools.count(), loop._combined_loader
-        passes = [_Pass(each, Pass(derive(seed, index), trainer.current_epoch)) for index, each in enumerate(readers)]
+        unfetched = [each.shards for each in readers if each.shards is not None]
+        passes = [
+            _Pass(each, Pass(derive(seed, index), trainer.current_epoch), unfetched)
+            for index, each in enumerate(readers)
+        ]
         if random.is_on:
             advance()
         # The loop's iterator keeps these, and hooks go on seeing the loaders themselves.
@@ -144,8 +149,9 @@ def _adapt_reading(trainer: Any, loop: Any, courier: Courier, prepare: Callable[
 class _Pass:
     """One pass over a loader, in that loader's place."""
 
-    def __init__(self, reader: Reader, current: Pass) -> None:
-        self._reader, self._pass = reader, current
+    def __init__(self, reader: Reader, current: Pass, unfetched: list[ShardSampler]) -> None:
+        """The first pass fetches the orders of all ``unfetched``, because workers reach the others at other times."""
+        self._reader, self._pass, self._unfetched = reader, current, unfetched
         self.sampler = getattr(reader.loader, "sampler", None)
         self.batch_sampler = getattr(reader.loader, "batch_sampler", None)
         if reader.stream is not None:
@@ -157,4 +163,6 @@ class _Pass:
         return length
 
     def __iter__(self) -> Iterator[Any]:
+        while self._unfetched:
+            self._unfetched.pop().fetch_order()
         return (batch.data for batch in self._reader.open(self._pass))

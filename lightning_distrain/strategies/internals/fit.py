@@ -210,6 +210,7 @@ class Fit:
 
     def _end_batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         trainer, agreed = self._trainer, self.replica.reducer.agreed
+        self.replica.weights.note_step_end()
         self._agree_on_should_stop("batch_end")
         original(fetcher)
         self._agree_on_should_stop("validation_end")
@@ -245,8 +246,7 @@ class Fit:
     def _leave_together(self, original: Callable[[], None]) -> None:
         """A worker may still be agreeing on ``should_stop`` in the store, which goes with worker 0."""
         replica = self.replica
-        for update in replica.updates.values():
-            update.skips.check_at_end()
+        replica.check_progress()
         replica.show_agreed_weights()
         replica.courier.barrier("the end of fit")
         original()

@@ -8,6 +8,7 @@ from lightning_distrain.errors import ConfigurationError
 
 IN_FABRIC = {
     "fabric": "_do_nothing",
+    "fabric:Fabric": "_requires_distributed_sampler",
     "strategies.strategy:Strategy": "_backward_sync_control _convert_stateful_objects_in_state _launcher",
     "strategies.ddp:DDPStrategy": "_configure_launcher",
     "utilities.distributed": "_all_gather_ddp_if_available _sync_ddp",

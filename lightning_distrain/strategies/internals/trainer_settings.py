@@ -8,7 +8,7 @@ from lightning_distrain.strategies.internals import loaders
 from lightning_distrain.strategies.internals.split import check_trainer
 
 _SHARED = (
-    "max_epochs max_steps min_epochs min_steps accumulate_grad_batches gradient_clip_val limit_train_batches "
+    "max_steps max_epochs min_steps min_epochs accumulate_grad_batches gradient_clip_val limit_train_batches "
     "limit_val_batches val_check_interval check_val_every_n_epoch num_sanity_val_steps "
     "reload_dataloaders_every_n_epochs"
 )

@@ -10,9 +10,12 @@ class Tail(Enum):
     EVEN = auto()
     """In turn, like any other step. A worker may get one sample, or none."""
     PAIRS = auto()
-    """To fewer workers, so that none gets a single sample, as far as the batch sizes allow."""
+    """To fewer workers, so that none gets a single sample, as far as the batch sizes allow.
+
+    One sample for each worker stays so. Stock DDP has the same, and scripts may rely on equal batches.
+    """
     PAIRS_ALWAYS = auto()
-    """The same, even if one batch then has three samples in place of two. BatchNorm cannot train on one."""
+    """The same in any case, even if one batch then has three samples in place of two. For BatchNorm."""
     FILLED = auto()
     """Samples are repeated until every worker has some. For a step that also has batches of other loaders."""
 
@@ -29,7 +32,7 @@ def places(count: int, sizes: tuple[int, ...], rank: int, tail: Tail = Tail.EVEN
         # If all workers have the whole batch, the mean over them is exactly its loss.
         length = count if count <= min(sizes) else min(sizes[rank], max(2, -(-count // len(sizes))))
         return tuple((rank * length + offset) % count for offset in range(length))
-    if is_lacking and tail is not Tail.EVEN:
+    if is_lacking and (tail is Tail.PAIRS_ALWAYS or (tail is Tail.PAIRS and len(set(counts)) > 1)):
         _pair_up(counts, sizes, may_exceed=tail is Tail.PAIRS_ALWAYS)
         owners = _in_turn(tuple(counts))
     return tuple(place for place, owner in enumerate(owners) if owner == rank)

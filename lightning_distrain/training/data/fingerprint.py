@@ -89,7 +89,7 @@ def _parts(value: Any) -> Iterator[object]:
     if isinstance(value, list | tuple):
         return iter(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return (getattr(value, entry.name, None) for entry in dataclasses.fields(value))
+        return (getattr(value, entry.name, None) for entry in dataclasses.fields(value) if entry.compare)
     return iter(getattr(value, "__dict__", {}).values())
 
 

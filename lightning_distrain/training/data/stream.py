@@ -3,7 +3,7 @@
 import itertools
 import math
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,11 +11,12 @@ from torch.utils.data import DataLoader
 
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.log import log
+from lightning_distrain.training.data import hugging_face
 from lightning_distrain.training.data import stream_comparison as comparison
 from lightning_distrain.training.data.batch import Batch, Pass
 from lightning_distrain.training.data.dealing import Tail, places
 from lightning_distrain.training.data.stream_comparison import BY_SHARDS, IN_TURN, OWN
-from lightning_distrain.training.data.stream_units import Reading, Unit, Units, units_of_copy, yields_what_it_collates
+from lightning_distrain.training.data.stream_units import Reading, Unit, Units, copy_of, probe, yields_what_it_collates
 from lightning_distrain.training.loader import altered, batch_size_of_loader, is_stateful, length_of
 from lightning_distrain.training.worker_random import WorkerRandom, derive, seed_from_state
 
@@ -47,6 +48,11 @@ class StreamSource:
         self._units: Units | None = None
         self._ahead: deque[Unit] = deque()
         """Units that were read for a comparison and are still to be used."""
+        self._first_checksums: list[list[int]] | None = None
+        """Of a stream that may go on from where it was when it is opened again."""
+        self._borrowed: list[Unit] = []
+        """What copies of the stream have read. If they share its source, the first pass comes out short of them."""
+        self._passes: Counter[int] = Counter()
         self._is_open = False
         self._count = 0
         self.owes_first_step = False
@@ -75,19 +81,39 @@ class StreamSource:
 
     def set_up(self) -> None:
         """Decide the split now if the stream has a length, on which schedules depend. Every worker must call it."""
-        if self.split is None and self._agree_on_units():
-            reading = self._reading(Pass(seed_from_state()), None)
-            units = units_of_copy(self._loader, reading)
-            if all(self._courier.share(comparison.LABEL, units is not None)) and units is not None:
-                self._decide(units, deque())
+        if self.split is not None or not self._agree_on_units():
+            return
+        reading = self._reading(Pass(seed_from_state()), None)
+        (first, _), (again, rest) = (probe(copy_of(self._loader), reading) for _ in range(2))
+        is_repeatable = bool(first and again) and first[0].checksums == again[0].checksums
+        if all(self._courier.share(comparison.LABEL, is_repeatable)):
+            is_alike = comparison.start_alike(again, self._courier)
+            self._decide(comparison.read_start(again, rest) if is_alike else None)
+        elif not is_repeatable:
+            self._borrowed = first + again
 
     def compare(self, current: Pass) -> None:
         """Decide the split, if that is still open, from the start of this pass. Every worker must call it."""
-        if self.split is None and not self._courier.job.replays:
-            self._units, self._is_open = Units(self._loader, self._reading(current, None)), True
-            self._decide(self._units, self._ahead)
-            if self.split == BY_SHARDS:
-                self.close()
+        if self.split is not None or self._courier.job.replays:
+            return
+        reading, twin = self._reading(current, None), copy_of(self._loader)
+        self._units, self._is_open = Units(self._loader, reading), True
+        first = list(itertools.islice(self._units, 1))
+        self._ahead.extend(first)
+        if not comparison.start_alike(first, self._courier):
+            hugging_face.check_seeded(self._loader, self._courier)
+            self._decide(None)
+            return
+        # The comparison goes on in a copy, if that is seen to be independent, so that the stream keeps its place.
+        again, rest = probe(twin, reading)
+        if again and again[0].checksums == first[0].checksums:
+            self._decide(comparison.read_start(again, rest))
+        else:
+            self._ahead = deque(comparison.read_start(first + again, self._units))
+            self._first_checksums = first[0].checksums
+            self._decide(list(self._ahead))
+        if self.split == BY_SHARDS:
+            self.close()
 
     def open(self, current: Pass) -> Iterator[Batch]:
         loaded, self._loaded = self._loaded, None
@@ -95,10 +121,14 @@ class StreamSource:
             self.compare(current)
         split = (self.split or OWN) if loaded is None else loaded["split"]
         if loaded is not None or not self._is_open:
+            unused = list(self._ahead) if loaded is None and self._first_checksums is not None else []
+            self._first_checksums = self._first_checksums if unused else None
             self._ahead.clear()
             self._start(current, split)
+            self._carry_over(unused)
         assert self._units is not None
         self._is_open, self._count = False, 0
+        self._passes[current.number] += 1
         if loaded is not None and loaded["count"]:
             self._catch_up(self._units, loaded)
         elif self._has_own_seed is None and split != IN_TURN and self._random.is_on:
@@ -163,8 +193,12 @@ class StreamSource:
         self._by_sample = all(cheap) or (all(able) and len(set(sizes)) > 1)
         return None not in lengths
 
-    def _decide(self, units: Iterator[Unit], read: deque[Unit]) -> None:
-        self.split, self._name = comparison.decide(self._loader, units, read, self._courier, self._by_sample)
+    def _decide(self, start: list[Unit] | None) -> None:
+        """``start`` is None if the workers' first samples differ."""
+        if start is None:
+            self.split = OWN
+        else:
+            self.split, self._name = comparison.decide(self._loader, start, self._courier, self._by_sample)
         if self.split != OWN and self._courier.rank == 0:
             how = "by its shards" if self.split == BY_SHARDS else "in turns"
             log.info(f"A loader's stream is the same on all workers, so they share it out {how}.")
@@ -177,8 +211,10 @@ class StreamSource:
         return Reading(
             seed=self._random.own_seed(seed) if is_own else seed,
             collate_seed=self._random.own_seed(seed, "collate") if self._random.is_on else None,
-            by_sample=self._by_sample and split in (None, IN_TURN),
-            with_checksums=split in (None, IN_TURN) or (self._has_own_seed is None and self._random.is_on),
+            by_sample=self._by_sample and (split in (None, IN_TURN) or self._first_checksums is not None),
+            with_checksums=split in (None, IN_TURN)
+            or self._first_checksums is not None
+            or (self._has_own_seed is None and self._random.is_on),
             is_seed_shared=not is_own,
             first_step=current.first_step,
         )
@@ -188,7 +224,7 @@ class StreamSource:
         if split == BY_SHARDS:
             self._stop_processes()
             rank, sizes = self._shares()
-            dataset = comparison.shards_for(self._loader.dataset, rank, len(sizes))
+            dataset = hugging_face.shards_for(self._loader.dataset, rank, len(sizes))
         self._units = Units(self._loader, self._reading(current, split), dataset)
 
     def _stop_processes(self) -> None:
@@ -216,7 +252,21 @@ class StreamSource:
 
     def _take(self, units: Units, count: int) -> list[Unit]:
         taken = [self._ahead.popleft() for _ in range(min(count, len(self._ahead)))]
-        return taken + list(itertools.islice(units, count - len(taken)))
+        taken += itertools.islice(units, count - len(taken))
+        if len(taken) < count and self._borrowed:
+            borrowed, self._borrowed = self._borrowed, []
+            if units.count < (length_of(self._loader.dataset if units.by_sample else self._loader) or 0):
+                self._ahead.extend(borrowed)
+                taken += self._take(units, count - len(taken))
+        return taken
+
+    def _carry_over(self, unused: list[Unit]) -> None:
+        """Keep what a pass that ended early had read for the comparison, unless the stream has started again."""
+        assert self._units is not None
+        if unused:
+            first = list(itertools.islice(self._units, 1))
+            is_restart = bool(first) and first[0].checksums == self._first_checksums
+            self._ahead.extend(first if is_restart else unused + first)
 
     def _all(self, units: Units) -> Iterator[Batch]:
         count = self.batch_size if units.by_sample else 1
@@ -235,7 +285,7 @@ class StreamSource:
                 len(taken) == sum(sizes),
             )
             if step % _STEPS_PER_CHECK == 0 or not is_full:
-                place = f"{self._name}/{current.number}/{checked}/{step}/{sum(sizes)}"
+                place = f"{self._name}/{current.number}/{self._passes[current.number]}/{checked}/{step}/{sum(sizes)}"
                 comparison.check_still_same(self._courier, place, digest)
                 checked, digest = self._count, 0
             own = places(len(taken), sizes, rank, Tail.EVEN if is_full else current.tail())

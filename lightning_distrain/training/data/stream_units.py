@@ -1,7 +1,6 @@
 """Reads a stream sample by sample or batch by batch, with what is needed to compare it between workers."""
 
 import copy
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -48,6 +47,7 @@ class Units:
 
     def __init__(self, loader: Any, reading: Reading, dataset: Any = None) -> None:
         """``dataset`` replaces the loader's own."""
+        self.count = 0
         self._reading, self._generators = reading, PrivateGenerators()
         self._swap: dict[str, Any] = {} if dataset is None else {"dataset": dataset}
         self._describe = _Describe(None, reading, is_batched=False)
@@ -80,6 +80,7 @@ class Units:
                 item = self._describe.unit(item, [item], batch_size_of_loader(self._loader))
         if not isinstance(item, Unit):
             raise StopIteration
+        self.count += 1
         return item
 
     @property
@@ -107,17 +108,25 @@ def yields_what_it_collates(loader: object) -> bool:
     return isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith(("torch.", "torchdata."))
 
 
-def units_of_copy(loader: Any, reading: Reading) -> Iterator[Unit] | None:
-    """Read a copy of the stream, which leaves the stream itself as it is. Returns None if that is not possible."""
+def copy_of(loader: Any) -> Any:
+    """Return a loader over a copy of the stream, or None if the stream holds something like a generator or a socket."""
     try:
         if isinstance(loader, DataLoader):
-            twin = altered(loader, dataset=_copy_of(loader.dataset), persistent_workers=False)
-        else:
-            twin = _copy_of(loader)
-        units = Units(twin, reading._replace(collate_seed=0, with_checksums=True))
-        return itertools.chain([next(units)], units)
+            return altered(loader, dataset=_copy_of(loader.dataset), persistent_workers=False)
+        return _copy_of(loader)
     except Exception:
-        return None  # It holds a generator or a socket, or is not ready. If it is broken, it raises again in its pass.
+        return None
+
+
+def probe(twin: Any, reading: Reading) -> tuple[list[Unit], Iterator[Unit]]:
+    """Start reading a result of ``copy_of``. Returns its first unit, if there is one, and the rest."""
+    if twin is None:
+        return [], iter(())
+    try:
+        units = Units(twin, reading._replace(collate_seed=reading.collate_seed or 0, with_checksums=True))
+        return [next(units)], units
+    except Exception:
+        return [], iter(())  # It is empty or not ready. If it is broken, it raises again in its own pass.
 
 
 def _copy_of(stream: Any) -> Any:

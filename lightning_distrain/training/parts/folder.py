@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ REFERENCE = "distrain-tensor:"
 class Stored:
     """A tensor in the folder, of which a worker reads only the chunks that it needs."""
 
-    folder: Path
+    folder: Path = field(compare=False)
     shape: tuple[int, ...]
     dtype: torch.dtype
     chunks: list[dict[str, Any]]

@@ -55,18 +55,23 @@ class WholeLoss(SummedLoss):
 
     def of(self, index: int, output: Any) -> Tensor:
         batch = self._batches[index]
-        if any(each.dim() == 0 or len(each) % batch.size for each in tree_leaves(output) if isinstance(each, Tensor)):
+        tensors = [each for each in tree_leaves(output) if isinstance(each, Tensor)]
+        if not any(each.dim() for each in tensors) or any(each.dim() and len(each) % batch.size for each in tensors):
             raise refusal(
                 "With set_batch_weight or ignored targets, a pipeline computes the loss on the outputs of the whole "
-                "batch, so each output must have the batch as its first dimension. Compute the loss in "
-                "model_parallel.loss, not in the model."
+                "batch, so they must have the batch as their first dimension. Compute the loss in model_parallel.loss, "
+                "not in the model."
             )
-        leaves, structure = tree_flatten(tree_map_only(Tensor, partial(_real_rows, batch), output))
+        # A single number, such as an auxiliary loss, becomes the mean over the micro-batches.
+        output = tree_map_only(
+            Tensor, lambda each: _real_rows(batch, each) if each.dim() else each * batch.share, output
+        )
+        leaves, structure = tree_flatten(output)
         copies = tree_map_only(Tensor, lambda each: each.detach().requires_grad_(each.requires_grad), leaves)
         self._copies.append(copies)
         if len(self._copies) == len(self._batches):
             columns = zip(*self._copies, strict=True)
-            joined = [torch.cat(parts) if isinstance(parts[0], Tensor) else parts[0] for parts in columns]
+            joined = list(map(_joined, columns))
             value = self._checked(tree_unflatten(joined, structure), self._targets)
             self.total = value.detach()
             with torch.autocast(value.device.type, enabled=False):
@@ -87,6 +92,12 @@ class _Deferred(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         return None, *(each.grad for each in context.copies)
+
+
+def _joined(parts: tuple[Any, ...]) -> Any:
+    if not isinstance(parts[0], Tensor):
+        return parts[0]
+    return torch.cat(parts) if parts[0].dim() else torch.stack(parts).sum()
 
 
 def _real_rows(batch: MicroBatch, output: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class PipelineParts(Parts):
         # A loss that is a mean over anything but samples cannot be put together from the micro-batches' losses.
         self._takes_whole_loss |= weights.is_given
         is_whole = self._takes_whole_loss or _has_ignored(targets)
-        before = None if is_whole else (torch.get_rng_state(), [each.clone() for each in self._model.buffers()])
+        before = None if is_whole else (random_state.capture(device), [each.clone() for each in self._model.buffers()])
         cast = partial(torch.autocast, device.type, *_autocast_settings(device.type))
         weights.on_set = _refuse_weight_inside
         try:
@@ -60,8 +60,8 @@ class PipelineParts(Parts):
             self._takes_whole_loss, weights.on_set = True, lambda: None
             for buffer, earlier in zip(self._model.buffers(), before[1], strict=True):
                 buffer.data.copy_(earlier)
-            with random_state.preserved(), cast(), torch.enable_grad():
-                torch.set_rng_state(before[0])
+            with random_state.preserved(device), cast(), torch.enable_grad():
+                random_state.restore(before[0], device)
                 value, gradients[:] = self._train(call, targets, trained, is_whole=True)
             loss.data.copy_(value)
 
