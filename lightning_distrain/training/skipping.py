@@ -25,7 +25,6 @@ class BufferSnapshot:
         self._is_taken &= self._has_gradient
         self.before_forward()
 
-    @torch.no_grad()
     def before_forward(self) -> None:
         """Take the snapshot, unless this step has one already."""
         if self._is_taken:
@@ -35,7 +34,8 @@ class BufferSnapshot:
             with torch.inference_mode(False):
                 self._copies = [torch.empty_like(each) for each in buffers]
         if buffers:
-            torch._foreach_copy_(self._copies, buffers)
+            with torch.no_grad():
+                torch._foreach_copy_(self._copies, buffers)
 
     def note_backward(self) -> None:
         self._has_gradient = True

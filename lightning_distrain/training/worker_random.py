@@ -143,7 +143,7 @@ class WorkerRandom:
         return self.is_independent and has_peers and threading.get_ident() == self._thread
 
     def own_seed(self, seed: int, *parts: object) -> int:
-        return derive(seed, self._courier.place.data_rank, *parts)
+        return derive(seed, self._courier.job.placement.rank // self._courier.layout.batch_sharers, *parts)
 
     def block(self, seed: int, *parts: object) -> AbstractContextManager[None]:
         """Draw numbers that depend only on the arguments and the rank. The global generators do not move."""
