@@ -148,6 +148,6 @@ class Rig:
 
 
 @contextmanager
-def rig(hosts: int) -> Iterator[Rig]:
-    with Hosts(hosts) as cluster, ExitStack() as cleanup:
+def rig(hosts: int, rate: str | None = None) -> Iterator[Rig]:
+    with Hosts(hosts, rate) as cluster, ExitStack() as cleanup:
         yield Rig(cluster, cleanup)

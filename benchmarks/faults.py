@@ -171,24 +171,27 @@ def _text_job(on: Rig, seed: int, every: float) -> tuple[float, float, int, floa
 def cost(on: Rig, arguments: argparse.Namespace) -> str:
     """Two jobs take turns, the one suspended while the other runs."""
     rows = []
-    for job, host_count in itertools.product(("text", "vision"), (1, 2)):
+    cases = [*itertools.product(("text", "vision"), (1, 2), [None]), ("text", 2, "100mbit")]
+    for job, host_count, rate in cases:
         with ExitStack() as stack:
-            runs = []
+            runs, hosts = [], on if rate is None else stack.enter_context(rig(host_count, rate))
+            shared = {"num_workers": 2, "gradient_compression": rate is not None}
             for settings in ({}, {"min_workers": 1}):
-                task = {"job": job, "settings": settings | {"num_workers": 2}, "steps": 10**6}
+                task = {"job": job, "settings": settings | shared, "steps": 10**6}
                 runs.append(
                     run := stack.enter_context(
-                        on.run(task | {"fashion_mnist": str(arguments.fashion_mnist.resolve())}, host_count, False)
+                        hosts.run(task | {"fashion_mnist": str(arguments.fashion_mnist.resolve())}, host_count, False)
                     )
                 )
                 run.wait_for(run.steps)
-                time.sleep(10 if settings else 1)  # The spare worker's imports.
+                time.sleep(1)
                 run.signal_all(signal.SIGSTOP)
             pairs = [[_step_time(run) for run in runs[::order]][::order] for order in [1, -1] * (arguments.rounds // 2)]
         ratios = [plain / elastic for plain, elastic in pairs]
         times = [f"{1000 * median(each):.1f} ms" for each in zip(*pairs, strict=True)]
         low, high = interval_of_median(ratios)
-        rows.append([job, str(host_count), *times, f"{median(ratios):.1%} ({low:.1%}-{high:.1%})"])
+        link = str(host_count) + ", 100 Mbit/s, compressed" * (rate is not None)
+        rows.append([job, link, *times, f"{median(ratios):.1%} ({low:.1%}-{high:.1%})"])
         progress(str(rows[-1]))
     return table(["Job", "Hosts", "Without", "With min_workers", "Step rate (95% interval)"], rows)
 

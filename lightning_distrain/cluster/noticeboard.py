@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -88,6 +89,14 @@ class Noticeboard:
     def first_note(self, key: str, note: str) -> str:
         """Return what the first worker to come has noted under ``key``, or ``note`` if the store does not answer."""
         return self._ask(lambda store: store.compare_set(key, "", note).decode()) or note
+
+    def raise_flag(self, name: str) -> None:
+        """It returns at once, so a signal handler may call it."""
+        question = partial(self._ask, lambda store: store.set(f"flag/{name}", "up"), _VERDICT_SECONDS)
+        threading.Thread(target=question, daemon=True).start()
+
+    def has_flag(self, name: str) -> bool:
+        return bool(self._ask(lambda store: _read(store, f"flag/{name}")))
 
     def all_come(self, occasion: str, seconds: float) -> bool:
         """Whether every worker asks this within ``seconds`` of the first. All who ask get the same answer.

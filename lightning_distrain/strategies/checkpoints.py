@@ -16,8 +16,8 @@ from lightning_distrain.training.parts import folder, joining
 
 def write_file(
     checkpoint: dict[str, Any], path: Any, storage_options: Any, checkpoint_io: Any, rank: int, courier: Courier | None
-) -> None:
-    """By the strategy's ``CheckpointIO``, or atomically."""
+) -> bool:
+    """By the strategy's ``CheckpointIO``, or atomically. Returns whether the file was written."""
     if courier is not None and courier.mesh is not None:
         checkpoint = joining.join(checkpoint, courier)
 
@@ -27,12 +27,12 @@ def write_file(
         else:
             checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
 
-    files.write_on_first(path, write, courier, is_first=rank == 0)
+    return files.write_on_first(path, write, courier, is_first=rank == 0)
 
 
 def write_folder(
     checkpoint: dict[str, Any], path: Any, storage_options: Any, checkpoint_io: Any, rank: int, courier: Courier | None
-) -> None:
+) -> bool:
     from lightning_distrain.training.parts import folder_writer  # It takes a while, and few jobs need it.
 
     if (local := _plain_path(path, checkpoint_io)) is None or storage_options is not None or courier is None:
@@ -42,6 +42,7 @@ def write_folder(
             on_all_workers=True,
         )
     folder_writer.write_folder(checkpoint, local, courier)
+    return courier.job.may_write
 
 
 def read(path: Any, checkpoint_io: Any, weights_only: bool | None, parts: Collection[str] | None) -> Any:

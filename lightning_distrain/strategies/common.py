@@ -229,7 +229,7 @@ class StrategyCore(Observed):
             self._takeover = Takeover(self._courier, running, loggers)
         return self._courier
 
-    def _write(self, checkpoint: dict[str, Any], path: Any, storage_options: Any, courier: Courier | None) -> None:
+    def _write(self, checkpoint: dict[str, Any], path: Any, storage_options: Any, courier: Courier | None) -> bool:
         if self._splits and courier is None and self._courier is not None:
             raise CheckpointError(
                 "A split model can be saved only by all workers together, and the others are not here."
@@ -237,7 +237,7 @@ class StrategyCore(Observed):
         write = (
             checkpoints.write_folder if self.config.model_parallel.distributed_checkpoint else checkpoints.write_file
         )
-        write(checkpoint, path, storage_options, self.checkpoint_io, self.global_rank, courier)
+        return write(checkpoint, path, storage_options, self.checkpoint_io, self.global_rank, courier)
 
     def _run_forked(self, work: Callable[[], Any]) -> list[Any]:
         return notebook.run_forked(self._placement, self.config, work)

@@ -208,9 +208,9 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         courier = self._usable_courier()
         if self._fit is not None and courier is not None and "optimizer_states" in checkpoint:
             checkpoint[state.KEY] = self._fit.state()
-        self._write(checkpoint, filepath, storage_options, courier)
+        is_written = self._write(checkpoint, filepath, storage_options, courier)
         if self._fit is not None:
-            self._fit.after_checkpoint()
+            self._fit.after_checkpoint(is_written)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         parts = ("state_dict", "optimizer_states") if self._splits else None

@@ -4,7 +4,7 @@ import itertools
 import numbers
 import zlib
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from torch import Tensor
@@ -21,8 +21,10 @@ _NOT_OF_THE_RULE = ("params", "param_names", "foreach", "fused", "capturable")
 
 
 def shared_settings(config: DistributedConfig) -> list[str]:
+    folder = config.recovery.resume_folder and "each host's own"
+    values = vars(config) | {"recovery": replace(config.recovery, resume_folder=folder)}
     names = [setting.name for setting in fields(config) if setting.name not in _MAY_DIFFER + COMPRESSION_FIELDS]
-    return [f"{name}={getattr(config, name)}" for name in names] + [f"compressor={compressor_for(config)!r}"]
+    return [f"{name}={values[name]}" for name in names] + [f"compressor={compressor_for(config)!r}"]
 
 
 def optimizer_settings(optimizer: Optimizer) -> list[str]:

@@ -111,7 +111,8 @@ class Epoch:
     def follow_members(self) -> None:
         """Shares the rest out anew, with what lost workers had drawn. After the last draw it is too late for that."""
         shards, earlier, members = self._shards, self._members, self._courier.job.members
-        if members == earlier or members is None or shards is None:
+        # In evaluation, the workers do not learn of a loss at the same step. They make up for it at the end.
+        if members == earlier or members is None or shards is None or not (self._is_training or self._shared):
             return
         if self._counted and self._steps is not None and self.position >= self._steps:
             return

@@ -19,19 +19,28 @@ from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import CheckpointError
 
 
-def write_on_first(path: object, write: Callable[[], None], courier: Courier | None, is_first: bool) -> None:
-    """Every worker learns how it went."""
-    error = None
+def write_on_first(path: object, write: Callable[[], None], courier: Courier | None, is_first: bool) -> bool:
+    """Every worker learns how it went. Returns False if worker 0 may not write, as when it has been cut off."""
+    error, is_written = None, False
     if is_first and (courier is None or courier.job.may_write):
         try:
             write()
+            is_written = True
+        except _NoLongerAllowed:
+            pass
         except Exception as caught:
             error = caught
     problem = None if error is None else f"{type(error).__name__}: {error}"
     if courier is not None:
-        problem = courier.share("the writing of a checkpoint", problem)[0]
-    if problem is not None:
+        problem = courier.share("the writing of a checkpoint", problem or (None if is_written else False))[0]
+        is_written = problem is None
+    if problem:
         raise CheckpointError(f"Could not write the checkpoint {path}: {problem}", on_all_workers=True) from error
+    return is_written
+
+
+class _NoLongerAllowed(Exception):
+    """The others have gone on without this worker while it was writing."""
 
 
 def new_draft(path: Path) -> Path:
@@ -57,8 +66,9 @@ def replace_file(checkpoint: dict[str, Any], path: Path, courier: Courier | None
             torch.save(checkpoint, file)
             file.flush()
             os.fsync(file.fileno())
-        if courier is None or courier.job.may_write:
-            draft.replace(path)
+        if courier is not None and not courier.job.may_write:
+            raise _NoLongerAllowed
+        draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 

@@ -11,6 +11,7 @@ from lightning_distrain.log import log
 from lightning_distrain.training import state
 from lightning_distrain.training.data.batch import copy_containers
 from lightning_distrain.training.data.dealing import Tail
+from lightning_distrain.training.data.lost_shares import LostShares
 from lightning_distrain.training.data.reader import Reader, shared_out
 from lightning_distrain.training.data.stream_comparison import BY_SHARDS
 from lightning_distrain.training.dealt_epoch import DealtEpoch, new_tickets
@@ -134,6 +135,8 @@ class WorkerLoader:
         # A stream that is still to be compared needs all workers anyway.
         if not is_training and (self._is_shared_out or self._reader.is_undecided):
             replica.show_agreed_weights()
+        members = None if is_training or self._shards is None else replica.courier.job.members
+        lost = None if members is None else LostShares(self._loader, replica.courier, members)
         was_between, self._is_between_epochs = self._is_between_epochs, False
         activity, finished, resumed = replica.activity, False, epoch.is_resumed
         at_last_draw, began_ahead, draws = None, False, replica.random.forwards_that_drew
@@ -171,8 +174,12 @@ class WorkerLoader:
         replica.observer.meter.pause()
         if isinstance(epoch, DealtEpoch) or replica.activity > activity or resumed:
             replica.show_agreed_weights()
-        if replica.activity == activity and self._shards_are_uneven(epoch.tail()) and not isinstance(epoch, DealtEpoch):
+        may_wait = self._shards_are_uneven(epoch.tail()) or (lost is not None and finished)
+        if replica.activity == activity and may_wait and not isinstance(epoch, DealtEpoch):
             replica.courier.idle_until_all_are()
+            while lost is not None and finished and lost.are_due:
+                yield from lost.take()
+                replica.courier.idle_until_all_are()
             replica.random.level(replica.random.forwards_that_drew - draws)
 
     def _average_after_break(self, number: int) -> None:

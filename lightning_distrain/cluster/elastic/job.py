@@ -34,6 +34,7 @@ from lightning_distrain.log import log
 
 Result = TypeVar("Result")
 _MOST_FRUITLESS_TERMS = 4
+_IDENTITY = "identity"
 _STRAY = "its replica has lost a worker"
 
 
@@ -224,11 +225,31 @@ class ElasticJob(Job):
         """Returns a number of steps that it covers."""
         while True:
             if (peer := self.council.first_peer()) is not None:
-                steps, read = int(peer.record["steps"]), partial(self._read_journal, peer.member)
+                steps, read = int(peer.record["steps"]), partial(self._read, peer.member, journal.KEY)
                 with suppress(RuntimeError):
                     self.journal.load(groups.abandonable(read, self._timeouts.collective, peer.is_doubtful))
                     return steps
             time.sleep(0.02)
+
+    def publish_identity(self, text: str) -> None:
+        self.council.store.set(_IDENTITY, text)
+
+    def fetch_identity(self) -> str:
+        """Wait until a member has begun to train, and return what it has published."""
+        while True:
+            if (peer := self.council.first_peer()) is not None:
+                read = partial(self._read, peer.member, _IDENTITY)
+                with suppress(RuntimeError, OSError):
+                    if text := groups.abandonable(read, self._timeouts.collective, peer.is_doubtful):
+                        return text
+            time.sleep(0.02)
+
+    def turn_away(self, message: str) -> NoReturn:
+        """End this worker, which has not been admitted. Its launcher does not start another, which would fare alike."""
+        if self._is_supervised:
+            print(message, file=sys.stderr)
+            launcher.exit_now(supervisor.JOB_GONE_STATUS)
+        raise ConfigurationError(message)
 
     def set_replaying(self, replays: bool) -> None:
         self.replays = replays
@@ -264,14 +285,15 @@ class ElasticJob(Job):
         me = Member(name, placement.rank, placement.node_rank, listener.getsockname()[0], listener.getsockname()[1])
         store = rendezvous.serve(listener, self._timeouts.startup)
         store.set(RECORD, json.dumps({"id": name}))
+        store.set(_IDENTITY, "")
         if placement.world_size == 1:
             return me, store, desk.founding_note([me])
         me, note = desk.arrive(placement, me, self._is_supervised, replaces, self._timeouts.startup)
         return me, store, note
 
-    def _read_journal(self, member: Member) -> str:
+    def _read(self, member: Member, key: str) -> str:
         socket.create_connection((member.address, member.port), 1).close()
-        return store_of(member, timedelta(seconds=self.recovery.heartbeat_timeout)).get(journal.KEY).decode()
+        return store_of(member, timedelta(seconds=self.recovery.heartbeat_timeout)).get(key).decode()
 
     def _next_term(self, term: Term) -> Term:
         self.council.raise_alarm(term)

@@ -82,6 +82,7 @@ class Supervisor:
         try:
             for local_rank in range(self._placement.local_size):
                 self._workers.append(self._start(self._placement.sibling(local_rank), restarts=0))
+            self._prepare_spare()  # Now, because its imports would take cores from the first training steps.
             for poll in itertools.cycle(range(_POLLS_FOR_A_LOOK)):
                 if not poll or any(worker.id and worker.process.poll() is not None for worker in self._workers):
                     self._look()
@@ -133,7 +134,11 @@ class Supervisor:
                     other.process.kill()
             elif status and (worker.id not in members or not (is_over or has_members_here)):
                 self._write_off(index, status, may_replace=not is_over)
-        if note and not is_over and any(worker.restarts < self._recovery.restarts for worker in self._workers):
+        if note and not is_over:
+            self._prepare_spare()
+
+    def _prepare_spare(self) -> None:
+        if any(worker.restarts < self._recovery.restarts for worker in self._workers):
             self._prepare(self._placement.sibling(self._placement.local_size - 1).variables())
 
     def _write_off(self, index: int, status: int, may_replace: bool) -> None:

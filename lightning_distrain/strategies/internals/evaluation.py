@@ -1,6 +1,7 @@
 """Lets the validation, test and prediction loops run on shards of unequal length, so that each sample counts once."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -15,10 +16,12 @@ from lightning_distrain.strategies.collectives import Collectives
 from lightning_distrain.strategies.internals.loaders import adapt_setup, loaders_made_for, wants_sharding
 from lightning_distrain.strategies.internals.logged import LoggedValues
 from lightning_distrain.strategies.internals.names import module_beside, patch
+from lightning_distrain.strategies.internals.validation_stop import ValidationStop
 from lightning_distrain.training import consistency
 from lightning_distrain.training.data.batch import Pass
+from lightning_distrain.training.data.lost_shares import LostShares
 from lightning_distrain.training.data.reader import Reader, shared_out
-from lightning_distrain.training.loader import altered, is_indexed
+from lightning_distrain.training.loader import altered, is_indexed, shards_of
 from lightning_distrain.training.parts.splitting import parts_of
 from lightning_distrain.training.sampler import ShardSampler
 from lightning_distrain.training.split.replica import share_parts
@@ -43,10 +46,14 @@ def share_model(courier: Courier, module: nn.Module) -> None:
 
 
 class _Evaluation:
-    """At the end of each loader, a worker answers the others' collectives until they have finished it too."""
+    """At the end of each loader, a worker answers the others' collectives until they have finished it too.
+
+    Then the survivors evaluate the share of any worker that was lost.
+    """
 
     def __init__(self, trainer: Any, loop: Any, courier: Courier, collectives: Collectives, undo: ExitStack) -> None:
-        self._loop, self._courier = loop, courier
+        self._trainer, self._loop, self._courier = trainer, loop, courier
+        self._run_step = loop._evaluation_step
         self._logged = LoggedValues(trainer, loop._results, courier, collectives, undo)
         self._store_outputs = loop._store_dataloader_outputs
         self._finished_loaders = 0
@@ -61,18 +68,38 @@ class _Evaluation:
         patch(undo, loop, "_store_dataloader_outputs", lambda _: None)
 
     def _start(self, original: Callable[[], None]) -> None:
-        self._finished_loaders, self._had_batches = 0, False
-        self._members = self._courier.job.members
+        self._finished_loaders, self._had_batches, self._batches_run = 0, False, 0
+        self._members, loop = loaders_made_for(self._loop), self._loop
+        fit = self._trainer.strategy._fit
+        self._stop: ValidationStop | None = fit.validation_stop if self._trainer.state.fn == "fit" else None
+        self._lost: list[LostShares] = []
+        loaders = loop._combined_loader.flattened
+        if self._members is not None and len(loaders) == self._loader_count() and all(map(shards_of, loaders)):
+            limits = [int(each) if math.isfinite(each) else None for each in loop.max_batches]
+            self._lost = [
+                LostShares(each, self._courier, self._members, limit)
+                for each, limit in zip(loaders, limits, strict=True)
+            ]
         original()
 
     def _step(self, original: Callable[..., None], batch: Any, batch_idx: int, dataloader_idx: int, *rest: Any) -> None:
         self._finish_loaders(dataloader_idx)
-        self._had_batches = True
+        # Not before the first batch, so that the user's hooks have some results.
+        if (
+            self._stop is not None
+            and self._batches_run
+            and not self._trainer.sanity_checking
+            and self._stop.is_wanted()
+        ):
+            self._stop.meet(is_done=False)
+        if self._stop is not None and self._stop.is_cut_short:
+            raise StopIteration
+        self._had_batches, self._batches_run = True, self._batches_run + 1
         original(batch, batch_idx, dataloader_idx, *rest)
 
     def _end(self, original: Callable[[], Any]) -> Any:
         self._finish_loaders(self._loader_count())
-        if self._members != self._courier.job.members and self._courier.rank == 0:
+        if not self._lost and self._members != self._courier.job.members and self._courier.rank == 0:
             log.warning("A worker was lost during this evaluation, so its figures leave that worker's samples out.")
         return original()
 
@@ -81,11 +108,32 @@ class _Evaluation:
 
     def _finish_loaders(self, count: int) -> None:
         for index in range(self._finished_loaders, count):
-            self._courier.idle_until_all_are()
-            self._loop._results.dataloader_idx = index if self._loader_count() > 1 else None
-            self._logged.settle(self._had_batches)
+            self._wait_for_others()
+            while True:
+                self._take_over(index)
+                self._loop._results.dataloader_idx = index if self._loader_count() > 1 else None
+                self._logged.settle(self._had_batches)
+                if not self._has_lost_shares(index):
+                    break
+                self._logged.unsettle()
             self._store_outputs()
             self._finished_loaders, self._had_batches = index + 1, False
+
+    def _wait_for_others(self) -> None:
+        if self._stop is None:
+            self._courier.idle_until_all_are()
+        else:
+            self._stop.meet(is_done=True)
+
+    def _has_lost_shares(self, index: int) -> bool:
+        return bool(self._lost) and self._lost[index].are_due and not (self._stop and self._stop.is_cut_short)
+
+    def _take_over(self, index: int) -> None:
+        while self._has_lost_shares(index):
+            for number, batch in enumerate(self._lost[index].take(), int(self._loop.max_batches[index])):
+                self._had_batches = True
+                self._run_step(batch, number, index, None)
+            self._wait_for_others()
 
 
 def _adapt_prediction(trainer: Any, courier: Courier, by_batch: bool, undo: ExitStack) -> None:

@@ -11,12 +11,13 @@ from torch import Tensor
 from lightning_distrain.cluster.launcher import STOPPED_STATUS
 from lightning_distrain.log import log
 from lightning_distrain.strategies.collectives import Collectives
-from lightning_distrain.strategies.internals import monitors
+from lightning_distrain.strategies.internals import model_checkpoint, monitors
 from lightning_distrain.strategies.internals.feed import TrainingFeed
 from lightning_distrain.strategies.internals.logged import LoggedValues
 from lightning_distrain.strategies.internals.names import ignoring, module_beside, patch
 from lightning_distrain.strategies.internals.rejoin import Rejoin
 from lightning_distrain.strategies.internals.resume import LoopPoint
+from lightning_distrain.strategies.internals.validation_stop import ValidationStop
 from lightning_distrain.training import random_state, state, worker_state
 from lightning_distrain.training.local import weight_copies
 from lightning_distrain.training.recovery.keeper import STOP
@@ -37,7 +38,8 @@ class Fit:
         self._all_should_stop = False
         self._name = replica.occasion("fit")
         self._last_output: Any = None
-        self._was_training_before_checkpoint = False
+        self._was_training_before_checkpoint, self._was_written = False, True
+        self.validation_stop = ValidationStop(trainer, replica)
 
         loop, signals = trainer.fit_loop.epoch_loop, trainer._signal_connector
         keeper = replica.keeper
@@ -74,8 +76,8 @@ class Fit:
             if isinstance(callback, monitor):
                 patch(self._undo, callback, "_extract_stats", self._with_applied_rates)
         for callback in trainer.checkpoint_callbacks:
-            if hasattr(callback, "_monitor_candidates"):
-                patch(self._undo, callback, "_monitor_candidates", self._agreed_candidates)
+            if isinstance(callback, module_beside(trainer, "callbacks").ModelCheckpoint):
+                model_checkpoint.adapt(callback, lambda: self._was_written, self._undo)
         if self._loaded is not None and not replica.courier.job.replays:
             worker_state.restore_random(self._loaded, replica)
         self._loaded = None
@@ -92,8 +94,9 @@ class Fit:
         self._was_training_before_checkpoint |= self.running and local is not None and not local.agreed.is_shown
         self.replica.show_agreed_weights()
 
-    def after_checkpoint(self) -> None:
+    def after_checkpoint(self, is_written: bool) -> None:
         """It may have been saved in the middle of a step."""
+        self._was_written = is_written or self.replica.courier.job.replays
         if self._was_training_before_checkpoint:
             self.replica.use_own_weights()
         self._was_training_before_checkpoint = False
@@ -138,6 +141,7 @@ class Fit:
             self.replica.reducer.requests.add(STOP)
         else:
             self.replica.keeper.note_signal()
+        self.validation_stop.announce()
 
     def _end(self) -> None:
         """A checkpoint may still be saved, after a test or anything else that draws random numbers."""
@@ -202,6 +206,9 @@ class Fit:
             try:
                 return original()
             finally:
+                # Also if one of the user's hooks has failed on the incomplete results.
+                if self.validation_stop.is_cut_short:
+                    self._stop()
                 replica.random_to_save = earlier
 
     def _reset(self, original: Callable[[], None]) -> None:
@@ -277,16 +284,6 @@ class Fit:
         if len(set(known)) <= 1:
             return known[0] if known else None
         return float(sum(known) / len(known))
-
-    def _agreed_candidates(self, original: Callable[[Any], dict[str, Any]], trainer: Any) -> dict[str, Any]:
-        """Give ``ModelCheckpoint`` the values of worker 0, which are also the logged ones, on every worker."""
-        own = original(trainer)
-        if (courier := trainer.strategy._usable_courier()) is None:
-            return own
-        tensors = {name: value for name, value in own.items() if isinstance(value, Tensor)}
-        for values in reversed(courier.share("the agreement on the best checkpoint", tensors)):
-            own |= {name: value.to(courier.device) for name, value in values.items()}
-        return own
 
     def _with_applied_rates(self, original: Callable[..., Any], *args: Any) -> Any:
         with ExitStack() as stack:

@@ -60,6 +60,13 @@ class LoggedValues:
                     self._adopt(key, call, torch.zeros((), device=self._courier.device))
                 self._results[key]._computed = _combine(call["reduce_fx"], reports).to(self._courier.device)
 
+    def unsettle(self) -> None:
+        """Forget the reduced values of the current loader, because more batches are to come."""
+        for _, entry in self._epoch_entries():
+            entry._computed = None
+            if not entry.is_tensor:
+                entry.value._computed = None
+
     def _settle_metric(self, key: str, call: dict[str, Any], is_own: bool, fresh: bool) -> None:
         if not is_own:
             metric = self._trainer.lightning_module.get_submodule(call["metric_attribute"])

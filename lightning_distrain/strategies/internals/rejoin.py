@@ -73,7 +73,7 @@ class Rejoin:
             path = None
         elif folder := self._job.take_resume_folder():
             given = [Path(path)] if path and "://" not in str(path) else []
-            path = newest_checkpoint(self._replica.courier, folder, "optimizer_states", given) or path
+            path = newest_checkpoint(self._replica.courier, folder, "optimizer_states", given, *args[:1]) or path
         original(path, *args)
 
     def _restore_or_join(self, original: Callable[[], None]) -> None:
@@ -84,11 +84,13 @@ class Rejoin:
         is_past = job.journal.has_unused(START)
         job.journal.is_paused = True
         if job.has_state:
+            patch(self._undo, trainer.fit_loop, "on_run_start", self._describe_job)
             return original()
         patch(self._undo, trainer, "_run_sanity_check", lambda _: None)
         if is_past:
             return patch(self._undo, trainer.fit_loop, "run", lambda _: None)
         trainer.fit_loop.setup_data()
+        self._describe_job(lambda: None)
         self._handed_over = saved = self._keeper.enter()
         job.journal.forget_loaded()
         connector._loaded_checkpoint = saved.pop("checkpoint")
@@ -104,6 +106,10 @@ class Rejoin:
         for callback, attributes in zip(trainer.checkpoint_callbacks, saved["callbacks"], strict=True):
             vars(callback).update({name: attributes[name] for name in _CHECKPOINT_ATTRIBUTES if name in attributes})
         return None
+
+    def _describe_job(self, then: Callable[[], None]) -> None:
+        self._keeper.describe_job(self._trainer.lightning_module.hparams)
+        then()
 
     def _end(self) -> None:
         self._job.journal.is_paused = False

@@ -22,7 +22,8 @@ IN_TRAINER = {
     "callbacks:BaseFinetuning": "filter_on_optimizer",
     "callbacks:LearningRateMonitor": "_extract_stats",
     "callbacks:ModelCheckpoint": (
-        "_defer_save_until_validation _last_checkpoint_saved _last_global_step_saved _monitor_candidates"
+        "_defer_save_until_validation _last_checkpoint_saved _last_global_step_saved _monitor_candidates "
+        "_save_checkpoint _save_last_checkpoint _save_topk_checkpoint"
     ),
     "core.module:LightningModule": "_current_fx_name _device_mesh",
     "core.optimizer": "_init_optimizers_and_lr_schedulers",

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import numbers
+import os
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
@@ -70,9 +71,11 @@ def _outline(value: Any, depth: int, seen: set[int]) -> Iterator[object]:
             yield value.take(torch.tensor(spaced(value.numel(), _SAMPLED), dtype=torch.long, device=value.device))
     elif isinstance(value, np.ndarray):
         yield value.flat[list(spaced(value.size, _SAMPLED))]
+    elif isinstance(value, PurePath) or (isinstance(value, str) and os.path.isabs(value)):
+        yield PurePath(value).name  # Hosts keep the same files in different places.
     elif isinstance(value, str | bytes):
         yield value[:: spaced(len(value), 1 << 12).step]
-    elif isinstance(value, numbers.Number | PurePath | range | None):
+    elif isinstance(value, numbers.Number | range | None):
         yield value
     else:
         yield type(value).__name__

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lightning_distrain.errors import ConfigurationError, ReplicaError
+from lightning_distrain.errors import ReplicaError
 from lightning_distrain.training import random_state
 from lightning_distrain.training.local.phase import LocalPhase
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 def capture(replica: "Replica") -> dict[str, Any]:
     return {
         "name": replica.name,
-        "settings": replica.settings,
         "random": (random_state.capture(replica.courier.device), replica.random.is_independent),
         "occasions": dict(replica.occasions),
         "agreed": sorted(replica.reducer.agreed),
@@ -26,12 +25,6 @@ def capture(replica: "Replica") -> dict[str, Any]:
         "frozen": [name for lane in replica.lanes for name, each in lane.parameters.items() if not each.requires_grad],
         "local": _capture_phase(replica.local) if replica.local is not None and replica.local.is_on else None,
     }
-
-
-def check(replica: "Replica", saved: dict[str, Any]) -> None:
-    for own, theirs in zip(replica.settings, saved["settings"], strict=False):
-        if own != theirs:
-            raise ConfigurationError(f"This worker cannot join: it has {own}, and the running job has {theirs}.")
 
 
 @torch.no_grad()

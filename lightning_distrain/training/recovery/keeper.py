@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +13,12 @@ from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import CheckpointError, CommunicationError
 from lightning_distrain.training import files
 from lightning_distrain.training.recovery import clone
+from lightning_distrain.training.recovery.identity import (
+    Identity,
+    facts_of_data,
+    facts_of_hyperparameters,
+    facts_of_model,
+)
 from lightning_distrain.training.recovery.libraries import adapt_schedulers
 
 if TYPE_CHECKING:
@@ -31,6 +37,7 @@ class Keeper:
         self.job, self._replica, self._courier = job, replica, replica.courier
         self._reducer = replica.reducer
         self._is_signalled = False
+        self.identity = Identity(self._courier)
         self._reducer.on_shared = self._note_shared
         job.rebuilders.append(self._rebuild)
         adapt_schedulers(job)
@@ -39,12 +46,23 @@ class Keeper:
     def close(self) -> None:
         self.job.rebuilders.remove(self._rebuild)
 
+    def describe_job(self, hyperparameters: Mapping[str, Any] | None = None) -> None:
+        """Note what a worker must have alike to join. Every worker must call it, once all is set up."""
+        facts = facts_of_hyperparameters(hyperparameters or {})
+        for number, module in enumerate(self._replica.modules):
+            facts |= facts_of_model(module, number)
+        for number, reader in self._replica.readers.items():
+            facts |= facts_of_data(reader.loader, number)
+        self.identity.agree_on(facts)
+
     def note_signal(self) -> None:
         self._is_signalled = True
         self._reducer.requests.add(STOP)
 
     def listen(self) -> None:
         """This replica is the one that is training."""
+        if self.job.council.on_knock != self._note_knock:
+            self.job.publish_identity(self.identity.text(self._replica.settings))
         self.job.council.on_knock = self._note_knock
 
     def must_stop(self) -> bool:
@@ -88,6 +106,8 @@ class Keeper:
     def enter(self) -> dict[str, Any]:
         """Joins the running job. Returns the state of a worker in it, and goes on replaying."""
         self._replica.refresh()
+        if difference := self.identity.difference(self._replica.settings, self.job.fetch_identity()):
+            self.job.turn_away(f"This worker cannot join: {difference}.")
         self.job.enter()
         data = self.job.persist(lambda: self._hand_over(None))
         self.job.set_replaying(True)
@@ -101,7 +121,6 @@ class Keeper:
             ) from None
         if "failure" in state:
             raise CheckpointError(f"This worker cannot join: the training state cannot be saved: {state['failure']}")
-        clone.check(self._replica, state["replica"])
         return state
 
     def _hand_over(self, capture: Capture | None) -> bytes | None:

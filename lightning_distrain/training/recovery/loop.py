@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_distrain.cluster.launcher import STOPPED_STATUS, exit_now
+from lightning_distrain.cluster.launcher import STOPPED_STATUS
 from lightning_distrain.errors import CheckpointError
 from lightning_distrain.log import log
 from lightning_distrain.training import files, state, worker_state
@@ -28,7 +28,6 @@ _KEY = "distrain_loop"
 _PREFIX = "recovery-step="
 _KEPT_FILES = 2
 _NEAR_STEPS = 200
-_SIGTERM_PATIENCE_SECONDS = 25.0
 
 
 class LoopKeeper:
@@ -89,6 +88,7 @@ class LoopKeeper:
         if self._has_begun:
             return
         self._has_begun, job = True, self._job
+        self._keeper.describe_job()
         if threading.current_thread() is threading.main_thread() and not signal.getsignal(signal.SIGTERM):
             signal.signal(signal.SIGTERM, self._note_signal)
         if (folder := job.take_resume_folder()) and (path := newest_checkpoint(self._replica.courier, folder, _KEY)):
@@ -233,7 +233,8 @@ class LoopKeeper:
 
         def write(checkpoint: dict[str, Any]) -> None:
             files.replace_file(checkpoint, path, courier)
-            ours = sorted(path.parent.glob(f"{_PREFIX}*.ckpt"), key=lambda each: each.stat().st_mtime_ns)
+            steps = {each: each.stem.removeprefix(_PREFIX) for each in path.parent.glob(f"{_PREFIX}*.ckpt")}
+            ours = sorted((each for each in steps if steps[each].isdecimal()), key=lambda each: int(steps[each]))
             for older in ours[:-_KEPT_FILES] if self._job.recovery.folder and self._job.view.has_quorum else ():
                 older.unlink(missing_ok=True)
 
@@ -249,9 +250,5 @@ class LoopKeeper:
         return path
 
     def _note_signal(self, *_: object) -> None:
-        """The script may never take another step."""
+        """A signal to the whole process group comes twice, because the launcher passes it on too."""
         self._keeper.note_signal()
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        timer = threading.Timer(_SIGTERM_PATIENCE_SECONDS, lambda: self._job.is_stopping or exit_now(STOPPED_STATUS))
-        timer.daemon = True
-        timer.start()

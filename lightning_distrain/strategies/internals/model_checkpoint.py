@@ -1,0 +1,46 @@
+"""Keeps a ``ModelCheckpoint``'s record of the best files true, and the same on all workers."""
+
+import copy
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+
+from lightning_distrain.strategies.internals.names import patch
+
+
+class _NotWritten(Exception):
+    """Leaves the callback before it deletes the previous file."""
+
+
+def adapt(callback: Any, was_written: Callable[[], bool], undo: ExitStack) -> None:
+    """``was_written()`` says whether the strategy's last save has made a file."""
+
+    def save(original: Callable[..., None], *args: Any) -> None:
+        original(*args)
+        if not was_written():
+            raise _NotWritten
+
+    def save_or_forget(original: Callable[..., None], *args: Any) -> None:
+        before = vars(callback) | {"best_k_models": copy.copy(callback.best_k_models)}
+        try:
+            original(*args)
+        except _NotWritten:
+            vars(callback).update(before)
+
+    patch(undo, callback, "_monitor_candidates", _agreed_candidates)
+    patch(undo, callback, "_save_checkpoint", save)
+    for name in ("_save_topk_checkpoint", "_save_last_checkpoint"):
+        patch(undo, callback, name, save_or_forget)
+
+
+def _agreed_candidates(original: Callable[[Any], dict[str, Any]], trainer: Any) -> dict[str, Any]:
+    """Give ``ModelCheckpoint`` the values of worker 0, which are also the logged ones, on every worker."""
+    own = original(trainer)
+    if (courier := trainer.strategy._usable_courier()) is None:
+        return own
+    tensors = {name: value for name, value in own.items() if isinstance(value, Tensor)}
+    for values in reversed(courier.share("the agreement on the best checkpoint", tensors)):
+        own |= {name: value.to(courier.device) for name, value in values.items()}
+    return own

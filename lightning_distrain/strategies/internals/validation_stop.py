@@ -1,0 +1,52 @@
+"""Ends a validation early after SIGTERM, so that the checkpoint is written within a step."""
+
+import time
+from typing import Any
+
+from lightning_distrain.training.recovery.keeper import STOP
+from lightning_distrain.training.replica import Replica
+
+_POLL_SECONDS = 1.0
+
+
+class ValidationStop:
+    """Validation has no exchange for the request to travel in, so it is posted in the store.
+
+    A validation that is cut short ends as a sanity check does. Its hooks run, so callbacks put back the weights that
+    they have swapped, but nothing is logged or chosen by its results. A resume repeats it.
+    """
+
+    def __init__(self, trainer: Any, replica: Replica) -> None:
+        self.is_cut_short = False
+        self._trainer, self._replica = trainer, replica
+        self._asked_at = time.monotonic()
+
+    def announce(self) -> None:
+        self._replica.courier.job.noticeboard.raise_flag(f"{self._replica.name}/{STOP}")
+
+    def is_wanted(self) -> bool:
+        """Whether this worker should meet the others before its next batch."""
+        if self._is_requested:
+            return True
+        if time.monotonic() - self._asked_at < _POLL_SECONDS:
+            return False
+        self._asked_at = time.monotonic()
+        return self._replica.courier.job.noticeboard.has_flag(f"{self._replica.name}/{STOP}")
+
+    def meet(self, is_done: bool) -> None:
+        """Wait for the others, and decide with them whether to stop. With ``is_done``, wait until they are done too."""
+        courier, reducer, keeper = self._replica.courier, self._replica.reducer, self._replica.keeper
+        while not self.is_cut_short:
+            courier.idle_until_all_are()
+            done, requested = zip(*courier.share("the end of a validation", (is_done, self._is_requested)), strict=True)
+            if any(requested) and not self._trainer.sanity_checking:
+                reducer.agree_on_requests([{"requests": [STOP]}])
+                if keeper is None or keeper.must_stop():
+                    self.is_cut_short = self._trainer.sanity_checking = True
+            if all(done) or not is_done:
+                return
+
+    @property
+    def _is_requested(self) -> bool:
+        reducer = self._replica.reducer
+        return STOP in reducer.requests or STOP in reducer.agreed
