@@ -187,4 +187,4 @@ def test_the_benchmark_runs_and_counts_bytes_on_the_interface(tmp_path):
 
 def test_a_loader_that_outlasts_sigterm_can_still_be_spawned():
     outlast_sigterm(loader := DataLoader(range(4), 2, num_workers=1, worker_init_fn=print))
-    assert pickle.loads(pickle.dumps(loader.worker_init_fn))._own is print
+    assert pickle.loads(pickle.dumps(loader.worker_init_fn)).own is print

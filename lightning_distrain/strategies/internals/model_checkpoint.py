@@ -16,18 +16,22 @@ class _NotWritten(Exception):
 
 def adapt(callback: Any, was_written: Callable[[], bool], undo: ExitStack) -> None:
     """``was_written()`` says whether the strategy's last save has made a file."""
+    can_forget = False
 
     def save(original: Callable[..., None], *args: Any) -> None:
         original(*args)
-        if not was_written():
+        if can_forget and not was_written():
             raise _NotWritten
 
     def save_or_forget(original: Callable[..., None], *args: Any) -> None:
-        before = vars(callback) | {"best_k_models": copy.copy(callback.best_k_models)}
+        nonlocal can_forget
+        before, can_forget = vars(callback) | {"best_k_models": copy.copy(callback.best_k_models)}, True
         try:
             original(*args)
         except _NotWritten:
             vars(callback).update(before)
+        finally:
+            can_forget = False
 
     patch(undo, callback, "_monitor_candidates", _agreed_candidates)
     patch(undo, callback, "_save_checkpoint", save)
