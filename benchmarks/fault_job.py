@@ -109,6 +109,7 @@ def with_fabric(fabric: L.Fabric, task: dict[str, Any], module: ReferenceModule,
     witness.note()
     model, optimizer = fabric.setup(module, module.make_optimizer())
     training, validation = fabric.setup_dataloaders(data.train_dataloader(), data.val_dataloader())
+    fabric.strategy.restore({"model": model, "optimizer": optimizer, "loader": training})
     is_over = False
     while not is_over:
         model.train()
@@ -116,8 +117,7 @@ def with_fabric(fabric: L.Fabric, task: dict[str, Any], module: ReferenceModule,
             optimizer.zero_grad()
             fabric.backward(nn.functional.cross_entropy(model(inputs).flatten(0, -2), targets.flatten()))
             optimizer.step()
-            if not fabric.strategy.is_replaying:
-                witness.note(workers=fabric.world_size, rank=fabric.global_rank)
+            witness.note(workers=fabric.world_size, rank=fabric.global_rank)
         model.eval()
         module.held_out_loss.reset()
         with torch.no_grad():

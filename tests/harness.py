@@ -208,7 +208,7 @@ class Program:
         self._mark = uuid.uuid4().hex
         self._log = Path(cwd) / f"{self._mark}.log"
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-        environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT / "tests"), "TEST_MARK": self._mark}
+        environment = os.environ | {"PATH": path, "TEST_MARK": self._mark}
         environment |= {name: str(value) for name, value in (_visible_gpus() | (variables or {})).items()}
         if warm is not None:
             self._log.touch()

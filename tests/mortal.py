@@ -79,7 +79,11 @@ class Fate:
             if self._count == count:
                 die(self._how)
         running = job.current_job()
-        if place == "forward" and not running.replays and running.placement.world_size < running.founding.world_size:
+        if (
+            place == "forward"
+            and not running.is_detached
+            and running.placement.world_size < running.founding.world_size
+        ):
             time.sleep(self._pace)  # Leaves a replacement the time to come.
 
 
@@ -89,7 +93,7 @@ class Diary:
 
     def write(self, **entry):
         running = job.current_job()
-        if not running.replays:
+        if not running.is_detached:
             with open(self.folder / f"{running.worker_id}.diary", "a") as file:
                 print(json.dumps(entry | {"worker": running.worker_id}), file=file)
 
@@ -190,18 +194,23 @@ def hand_written(fabric, folder, fate, epochs):
     model, optimizer = fabric.setup(net, plain := sgd(net.parameters()))
     training, validation = fabric.setup_dataloaders(*loaders())
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
-    step, best = 0, float("inf")
-    diary.watch(plain, lambda: step)
-    for epoch in range(epochs):
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": training}
+    state |= {"epoch": 0, "step": 0, "best": float("inf")}
+    fabric.strategy.restore(state)
+    diary.watch(plain, lambda: state["step"])
+    for epoch in range(state["epoch"], epochs):
+        state["epoch"] = epoch
         model.train()
         for batch in training:
-            diary.write(step=step, epoch=epoch, samples=[] if fabric.strategy.is_stand_in_batch else batch[2].tolist())
+            diary.write(
+                step=state["step"], epoch=epoch, samples=[] if fabric.strategy.is_stand_in_batch else batch[2].tolist()
+            )
             fate.reach("forward")
             optimizer.zero_grad()
             fabric.backward(split.loss_of(model, batch, fabric.strategy))
             optimizer.step()
             scheduler.step()
-            step += 1
+            state["step"] += 1
         model.eval()
         mean.reset()
         with torch.no_grad():
@@ -210,8 +219,8 @@ def hand_written(fabric, folder, fate, epochs):
                 mean.update(torch.full((len(batch[0]),), 7.0))
                 loss = toy.loss_of(model, batch)
         seven = float(mean.compute())
-        if (loss := float(fabric.all_reduce(loss))) < best:
-            best = loss
+        if (loss := float(fabric.all_reduce(loss))) < state["best"]:
+            state["best"] = loss
             fabric.save(Path(folder) / "checkpoints" / "last.ckpt", {"model": model, "optimizer": optimizer})
     if fabric.strategy.config.parallelism != "data":
         fabric.save(Path(folder) / "end.ckpt", {"state_dict": model})

@@ -44,13 +44,36 @@ def test_every_block_is_run():
     assert len(BLOCKS) == len(CODE) + len(SHELL) + len(YAML)
     assert len(YAML) == 3
     others = [block for block in CODE if not any(ast.unparse(each) in SETTING_UP for each in ast.parse(block).body)]
-    assert sorted(others) == sorted(the(CODE, text) for text in ("cfg.", "pipeline_loss", "job_step", "project"))
+    assert sorted(others) == sorted(
+        the(CODE, text) for text in ("cfg.", "restore", "pipeline_loss", "job_step", "project")
+    )
     # `./run` is what runs this test. test_app and test_launch have torchrun on one host, and SLURM's variables.
     starts = {" ".join(command[:2]) for command in COMMANDS if command[0] != "distrain-train"}
     assert {start for start in starts if "MASTER_ADDR" not in start} == {
         *("./run distrain-train", "./run pytest", "./run python", "python examples/finetune.py"),
         *("torchrun --nproc-per-node", "torchrun --nnodes", "srun --nodes"),
     }
+
+
+def loop_with_restore(settings):
+    launched, net = toy.fabric(settings), toy.network()
+    model, optimizer = launched.setup(net, toy.sgd(net.parameters()))
+
+    def train_on(batch):
+        optimizer.zero_grad()
+        launched.backward(toy.loss_of(model, batch))
+        optimizer.step()
+
+    names = {"fabric": launched, "model": model, "optimizer": optimizer, "epochs": 2, "train_on": train_on}
+    names["scheduler"] = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    exec(the(CODE, "restore"), names | {"loader": launched.setup_dataloaders(DataLoader(toy.data(), 2))})
+    return toy.weights(net)
+
+
+def test_the_loop_with_restore():
+    toy.assert_match(
+        run_workers(2, loop_with_restore, {"min_workers": 1}), toy.one_process(toy.combined(toy.data(), 4))
+    )
 
 
 class Bare(split.Net, L.LightningModule):

@@ -244,17 +244,6 @@ def test_fabric_resumes_exactly_after_sigterm_and_after_the_loss_of_all_workers(
     assert_identical([report["weights"] for name in ("whole", "parts") for report in reports(tmp_path / name)])
 
 
-def shortened(settings, folder):
-    mortal.loop(settings, folder, Fate(), epochs=1)
-    job.end_job()
-
-
-def test_a_loop_that_ends_before_the_step_of_its_checkpoint_fails(tmp_path):
-    settings = {"min_workers": 1, "recovery": {"resume_folder": tmp_path}}
-    run_workers(2, mortal.loop, settings, tmp_path, Fate())
-    assert all("ended before the step of the checkpoint" in each for each in messages(2, shortened, settings, tmp_path))
-
-
 class Requeued(Fate):
     def reach(self, place, is_collective=False):
         self._count += place == "forward"

@@ -136,8 +136,12 @@ def varied_loop(fabric, folder, fate, kind):
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.9)
     loader = [mortal.data()[index : index + 2] for index in range(toy.rank(), toy.rank() + 15)]
     loader = loader if kind == "no loader" else fabric.setup_dataloaders(loader_of(kind))
-    for _ in range(3):
-        for batch in loader:
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "epoch": 0, "index": 0}
+    fabric.strategy.restore(state)
+    for epoch in range(state["epoch"], 3):
+        state["epoch"], first = epoch, state["index"] * (kind == "no loader")
+        for index, batch in enumerate(loader[first:] if first else loader, first):
+            state["index"] = index
             fate.reach("forward")
             fabric.backward(toy.loss_of(model, batch))
             fabric.clip_gradients(model, optimizer, max_norm=1.0)
@@ -145,6 +149,7 @@ def varied_loop(fabric, folder, fate, kind):
             optimizer.zero_grad()
             if fabric.strategy.did_update:
                 scheduler.step()
+        state["index"] = 0
     fabric.strategy.sync_parameters()
     mortal.report(Diary(folder), net, fabric.global_rank, scheduler.last_epoch)
 
@@ -246,6 +251,7 @@ def test_a_worker_that_is_started_again_skips_the_fit_that_is_over(tmp_path):
 
 def branching_loop(fabric, folder, fate):
     model, optimizer = fabric.setup(net := toy.network(), mortal.sgd(net.parameters()))
+    fabric.strategy.restore({"model": model, "optimizer": optimizer})
     for batch in fabric.setup_dataloaders(DataLoader(mortal.data(), 1)):
         fate.reach("forward")
         fabric.backward(toy.loss_of(model, batch))

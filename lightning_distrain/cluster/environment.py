@@ -69,7 +69,7 @@ class DistrainEnvironment(ClusterEnvironment):
 
     def global_rank(self) -> int:
         running = job.current_job()
-        return self._current.rank or int(running is not None and running.replays)  # A replay must not write.
+        return running.shown_rank if running is not None and running.is_detached else self._current.rank
 
     def local_rank(self) -> int:
         return self._current.local_rank

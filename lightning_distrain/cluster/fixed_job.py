@@ -40,8 +40,8 @@ class Job:
         """Set when a worker is lost and the present groups are given up. The next ones have an alarm of their own."""
         self.term_cleanups: list[Callable[[], None]] = []
         """Run when the present groups are given up."""
-        self.replays = False
-        """This worker is running the script by itself, up to the point where the others are."""
+        self.is_detached = False
+        """This worker answers its collectives by itself, as a joiner does until its first step with the others."""
         self.worker_id = ""
         """This worker in ``members``."""
         self.has_state = True
@@ -78,6 +78,12 @@ class Job:
         self._shared_groups: dict[tuple[str, str, float, Teams], dist.ProcessGroup | None] = {}
         self._free_groups: dict[tuple[str, float, Teams], list[dist.ProcessGroup | None]] = defaultdict(list)
         self._replaced_variables: dict[str, str | None] = {}
+
+    @property
+    def shown_rank(self) -> int:
+        """The rank that the user's script sees. Until it has joined, a replacement has that of the worker it replaces,
+        so that the script gives it the same part of the data."""
+        return self.placement.rank if self.has_state else self.founding.rank
 
     @property
     def may_write(self) -> bool:
@@ -157,7 +163,7 @@ class Job:
 
         Every worker of the job must ask at the same point.
         """
-        if self.replays:
+        if self.is_detached:
             return None
         if free := self._free_groups[backend, timeout, teams]:
             return free.pop()

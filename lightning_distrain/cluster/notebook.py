@@ -40,7 +40,7 @@ def run_forked(placement: Placement, config: DistributedConfig, work: Callable[[
         job.inherit(own, listener, config)
         try:
             result, running = work(), job.current_job()
-            if running is not None and running.replays:
+            if running is not None and running.is_detached:
                 job.end_job()
             torch.save(result, draft := folder / f"draft{own.rank}")
             draft.replace(folder / f"result{(running.placement if running else own).rank:05}-{own.rank}")

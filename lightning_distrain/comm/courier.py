@@ -39,7 +39,7 @@ class Courier:
     mesh: "Mesh | None" = None
     """Of the whole job's courier, if the model is split."""
     before_post: Callable[[str], None] | None = None
-    is_journaled = True
+    is_recorded = True
     step_watcher = StepWatcher()
 
     def __init__(
@@ -109,7 +109,7 @@ class Courier:
         return self._add_shared_memory(channel, self.job.lasting_memories)
 
     def close_channel(self, channel: Channel) -> None:
-        if channel.is_given_up or self.job.replays:
+        if channel.is_given_up or self.job.is_detached:
             return
         if channel.in_flight:
             self.job.failed = True
@@ -170,7 +170,7 @@ class Courier:
 
     def idle_until_all_are(self) -> None:
         """Lets the others' messages complete without this worker, until they all have come here too."""
-        while not self.job.replays and any(body is not None for body in self.post(control.IDLE, b"", True)):
+        while not self.job.is_detached and any(body is not None for body in self.post(control.IDLE, b"", True)):
             pass
 
     def all_reduce(self, label: str, tensor: Tensor, op: str, abstain: bool = False) -> Tensor:

@@ -69,7 +69,7 @@ class ParallelExecutor:
 
     @property
     def rank(self) -> int:
-        return self._courier.rank
+        return self._courier.job.shown_rank
 
     @property
     def world_size(self) -> int:
@@ -81,7 +81,7 @@ class ParallelExecutor:
 
     @property
     def is_master(self) -> bool:
-        return self.rank == 0 and not self._courier.job.replays
+        return self.rank == 0 and not self._courier.job.is_detached
 
     @property
     def mesh_place(self) -> MeshPlace:

@@ -48,7 +48,7 @@ class Mesh:
         self.group = courier.split(self.layout.groups, within_hosts)
         self.peers = courier.split(self.layout.peers)
         self.peers.wide = courier
-        self.group.is_journaled = self.peers.is_journaled = False
+        self.group.is_recorded = self.peers.is_recorded = False
         job.first_rebuilders.append(weakref.WeakMethod(self._reconnect))
 
         key = self.layout, courier.backend, courier.device

@@ -18,7 +18,7 @@ from lightning_distrain.parsing import parse_count
 
 
 class _NotRecorded(Exception):
-    """The journal has no answer."""
+    """The set-up's record has no answer."""
 
 
 def courier_for(job: Job, backend: str, device: torch.device, config: DistributedConfig) -> Courier:
@@ -37,7 +37,7 @@ def evict(courier: Courier, rank: object) -> None:
 class ResilientCourier(Courier):
     """Each call is repeated among the survivors until it succeeds.
 
-    In a replay it is answered from the journal, or else as if all workers had sent what this one does.
+    A detached worker is answered from the record of the job's set-up, or else as if all had sent what it does.
     """
 
     job: ElasticJob
@@ -49,15 +49,15 @@ class ResilientCourier(Courier):
         job = self.job
 
         def run_connected() -> Result:
-            if self._alarm is not job.alarm and not job.replays:
+            if self._alarm is not job.alarm and not job.is_detached:
                 self._alarm = job.alarm
                 Courier._connect(self)
             result = run()
-            if self.backend != "gloo" and self.device.type != "cpu":
+            if self.backend != "gloo" and self.device.type != "cpu" and not job.is_detached:
                 self._control.wait_for_device(self.device, "a collective on the GPU")
             return result
 
-        if job.replays and self._depth:
+        if job.is_detached and self._depth:
             raise _NotRecorded
         self.queue.drain()
         return job.commit(self.ranks, run_connected, lambda: self._control.gather_bytes(b"!", "the commit")())
@@ -91,18 +91,18 @@ class ResilientCourier(Courier):
 
     def _post(self, label: str, body: bytes, idle_allowed: bool) -> list[bytes | None]:
         job = self.job
-        if job.replays:
-            if not self.is_journaled or (recalled := job.journal.recall(label)) is None:
+        if job.is_detached:
+            if not self.is_recorded or (recalled := job.setup_answers.recall(label)) is None:
                 raise _NotRecorded
             return recalled
-        is_own_transaction = self.is_journaled and not job.is_committing
+        is_own_transaction = self.is_recorded and not job.is_committing
         bodies = super().post(label, body, idle_allowed)
         if is_own_transaction and any(bodies):
-            job.journal.record(label, bodies)
+            job.setup_answers.record(label, bodies)
         return bodies
 
     def _call(self, call: Callable[[], Result], echo: Callable[[], Result]) -> Result:
-        if not self.job.replays:
+        if not self.job.is_detached:
             return self.job.persist(call)
         self._depth += 1
         try:

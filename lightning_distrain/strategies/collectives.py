@@ -72,7 +72,7 @@ class Collectives:
             return courier.broadcast_bytes("broadcast", _encode(obj) if courier.rank == find() else b"", find())
 
         if not (message := courier.job.persist(send)):
-            return obj  # A replay has no record of it.
+            return obj  # A detached worker has no record of it.
         decoded = _decode(message)  # On the source too, so that all workers fail alike.
         return obj if courier.rank == find() else _to_own_device(decoded, courier.device)
 

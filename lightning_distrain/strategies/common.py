@@ -85,9 +85,9 @@ class StrategyCore(Observed):
         return self._replica is not None and self._replica.weights.is_stand_in
 
     @property
-    def is_replaying(self) -> bool:
-        """Whether this worker is running the loop, without its work, up to the step that it joins or resumes at."""
-        return self._courier is not None and self._courier.job.replays
+    def is_global_zero(self) -> bool:
+        """False for a worker that is about to join, whatever its rank: the job's worker 0 is another."""
+        return bool(self.global_rank == 0) and not (self._courier is not None and self._courier.job.is_detached)
 
     @property
     def job_step(self) -> float:

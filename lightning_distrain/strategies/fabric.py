@@ -28,6 +28,7 @@ from lightning_distrain.training.data_parallel import ReplicatedModule
 from lightning_distrain.training.forward import run_pipeline
 from lightning_distrain.training.loader import is_indexed
 from lightning_distrain.training.local import weight_copies
+from lightning_distrain.training.recovery.loop import restore_loop
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.split.replica import replica_for
 from lightning_distrain.training.split.update import SplitUpdate
@@ -90,6 +91,14 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         shard = original is not dataloader or (self._is_asked_to_shard and not is_indexed(dataloader))
         self._is_asked_to_shard = False
         return WorkerLoader(original, self._training_replica(), shard, seed, heed_set_epoch=False)
+
+    def restore(self, state: dict[str, Any]) -> bool:
+        """Fill ``state`` in place, and keep it for joiners and checkpoints. Returns whether it was filled.
+
+        A worker that joins gets it from a live one. Otherwise it comes from the checkpoint under
+        ``recovery.resume_folder`` that has the most steps, if there is one. Call it once everything is set up.
+        """
+        return restore_loop(self._training_replica().loop, state)
 
     def module_to_device(self, module: nn.Module) -> None:
         if not self._splits:  # Or only the worker's part goes there, in setup_module.

@@ -29,7 +29,7 @@ class Takeover:
     def _follow(self) -> None:
         job = self._job
         is_cut_off = job.term is not None and not job.view.has_quorum
-        rank_zero_only.rank = job.placement.rank or int(is_cut_off or job.replays)  # type: ignore[attr-defined]
+        rank_zero_only.rank = job.placement.rank or int(is_cut_off or job.is_detached)  # type: ignore[attr-defined]
         was_first, self._is_first = self._is_first, rank_zero_only.rank == 0  # type: ignore[attr-defined]
         for logger in self._loggers if self._is_first and not was_first else ():
             if names.logger_kind(logger) == "CSVLogger":

@@ -79,7 +79,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         self._is_model_ready, self._resumed = False, _NO_CHECKPOINT
         if self._splits:
             adapt_to_split(trainer, courier, self._undo)
-        if courier.job.members is not None or courier.job.replays:
+        if courier.job.members is not None or courier.job.is_detached:
             names.persist_saving(trainer, courier.job)
         if trainer.state.fn == "fit":
             # With automatic optimization it is Lightning that counts the windows.
@@ -98,7 +98,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         assert self.model is not None
         self.accelerator.setup(trainer)
         fitting = trainer.state.fn == "fit"
-        if not self._courier.job.replays:
+        if not self._courier.job.is_detached:
             agreement.check_same_checkpoint(self._courier, self._resumed)
         self._prepare_model()
         metrics.route_metrics(self.model, self._courier, self._undo)

@@ -70,7 +70,7 @@ class Meter:
         return self.recent[-1].since(self.recent[0]).per_step()
 
     def enter(self, phase: Phase) -> None:
-        self._stopwatch.enter(Phase.OUTSIDE if self._courier.job.replays else phase)
+        self._stopwatch.enter(Phase.OUTSIDE if self._courier.job.is_detached else phase)
 
     def pause(self) -> None:
         """Until training goes on."""

@@ -67,14 +67,14 @@ def broadcast_module(courier: Courier, module: nn.Module) -> None:
 
 def make_equal(courier: Courier, tensors: Sequence[Tensor], label: str = "the broadcast of the model") -> None:
     """To worker 0's. Only those that differ travel: a pretrained or seeded model is the same everywhere already."""
-    if courier.world_size == 1 or courier.job.replays:
+    if courier.world_size == 1 or courier.job.is_detached:
         return
     by_position = {str(position): tensor for position, tensor in enumerate(tensors)}
     broadcast_tensors(courier, label, [by_position[each] for each in _differing(courier, label, by_position)], source=0)
 
 
 def broadcast_tensors(courier: Courier, label: str, tensors: Sequence[Tensor], source: int) -> None:
-    if courier.world_size == 1 or courier.job.replays:
+    if courier.world_size == 1 or courier.job.is_detached:
         return
     for chunk in _chunks(tensors):
         flat = torch.cat([wire.as_bytes(tensor).to(courier.device) for tensor in chunk])

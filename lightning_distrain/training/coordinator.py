@@ -71,6 +71,10 @@ class DistributedTrainer(Observed):
         """``model_parallel.loss`` of a pipelined module on this batch, to pass to ``training_step``."""
         return self.model.pipeline_loss(inputs, targets)
 
+    def restore(self, state: dict[str, Any]) -> bool:
+        """As ``DistributedDataParallel.restore``."""
+        return self.model.restore(state)
+
     def barrier_sync(self) -> None:
         """Returns when every worker has called it."""
         self.executor.barrier()

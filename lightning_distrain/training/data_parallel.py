@@ -18,6 +18,7 @@ from lightning_distrain.training import agreement, process, state, worker_state
 from lightning_distrain.training.forward import run_forward, run_pipeline
 from lightning_distrain.training.observed import Observed
 from lightning_distrain.training.optimizer_methods import move_state_to_parameters
+from lightning_distrain.training.recovery.loop import restore_loop
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.split.replica import replica_for
 from lightning_distrain.training.worker_loader import WorkerLoader
@@ -90,11 +91,6 @@ class DistributedDataParallel(ReplicatedModule, Observed):
         return self._live.did_update
 
     @property
-    def is_replaying(self) -> bool:
-        """Whether this worker is running the loop, without its work, up to the step that it joins or resumes at."""
-        return self._live.courier.job.replays
-
-    @property
     def job_step(self) -> float:
         """The first optimizer's updates so far. Asynchronous: their mean over the workers, to drive a scheduler by."""
         return self._live.job_step
@@ -123,6 +119,14 @@ class DistributedDataParallel(ReplicatedModule, Observed):
         """This worker's share of ``dataloader``. Pass False if it holds only this worker's data already."""
         self._loaders.append(WorkerLoader(dataloader, self._live, use_distributed_sampler))
         return self._loaders[-1]
+
+    def restore(self, state: dict[str, Any]) -> bool:
+        """Fill ``state`` in place, and keep it for joiners and checkpoints. Returns whether it was filled.
+
+        A worker that joins gets it from a live one. Otherwise it comes from the checkpoint under
+        ``recovery.resume_folder`` that has the most steps, if there is one. Call it once everything is set up.
+        """
+        return restore_loop(self._live.loop, state)
 
     def set_batch_weight(self, weight: float | Tensor) -> None:
         """What the current micro-batch's loss is a mean over, such as a token count. The default is the batch size."""

@@ -22,8 +22,6 @@ def run_forward(
         with replica.random.forward():
             return forward(*args, **kwargs)
     _before_forward(replica, (args, kwargs))
-    if replica.loop is not None and replica.courier.job.replays:
-        return replica.loop.replay.forward(module, forward, args, kwargs)
     with replica.random.forward():
         output = forward(*args, **kwargs)
     replica.after_forward(output)

@@ -163,8 +163,8 @@ def _agree_on_batch_sizes(shards: ShardSampler, courier: Courier) -> None:
         problem = f"workers that hold one replica together need one batch size, but they have {list(sizes)}"
     else:
         shards.sizes_by_member = dict(zip(courier.job.members or (), sizes, strict=False))
-        # A replay may be answered with the sizes of other workers, and gets the present ones when it joins.
-        if not shards.is_whole and not courier.job.replays:
+        # A detached worker may be answered with the sizes of others, and gets the present ones when it joins.
+        if not shards.is_whole and not courier.job.is_detached:
             shards.sizes = sizes[::sharers]
         return
     raise ConfigurationError(f"A loader cannot be shared out: {problem}.", on_all_workers=True)

@@ -48,7 +48,7 @@ class OptimizerStates:
         replica.observer.meter.pause()
         replica.refresh()
         replica.show_agreed_weights()
-        if replica.courier.job.replays:
+        if replica.courier.job.is_detached:
             return state.replicated_state(update)
         whole = state.whole_state(update, replica.peers)
         if local is not None and local.is_on:

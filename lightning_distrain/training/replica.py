@@ -268,7 +268,7 @@ class Replica:
 
     def backward(self, run: Callable[[], None], gain: float = 1.0, has_loss: bool = True) -> bool:
         """Runs a backward pass. Returns whether gradients were exchanged."""
-        if self.courier.job.replays:
+        if self.courier.job.is_detached:
             run()
             return False
         self.recover()
@@ -286,7 +286,7 @@ class Replica:
         if not self.has_started:
             summary.check_options_apply(self.config, self._registry.lanes, self.loader_batch_sizes)
             self.has_started = True
-            if self.courier.rank == 0 and not self.courier.job.replays:
+            if self.courier.rank == 0 and not self.courier.job.is_detached:
                 log.info(summary.describe(self))
             if self.tuning is not None:
                 self.tuning.start()
@@ -336,8 +336,6 @@ class Replica:
         is_outermost, self._is_stepping = not self._is_stepping, True
         counted = update.updates + update.skipped
         try:
-            if self.loop is not None and self.courier.job.replays:
-                return self.loop.replay.step(update, closure)
             self.recover()
             if self.local is not None:
                 self.refresh()
@@ -386,12 +384,12 @@ class Replica:
         return exchanged
 
     def _average(self, lane: Lane) -> None:
-        if not self.courier.job.replays:
+        if not self.courier.job.is_detached:
             self._begin(weight=None)
             self._finish(demanded=[lane])
 
     def _begin_from_hook(self) -> None:
-        if self.weights.is_in_step and not self.reducer.is_open and not self.courier.job.replays:
+        if self.weights.is_in_step and not self.reducer.is_open and not self.courier.job.is_detached:
             self._begin(self.weights.current)
             after_this_backward(self._finish_from_hook)
 

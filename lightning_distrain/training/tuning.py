@@ -38,7 +38,7 @@ class Tuning:
         """On a slow link, the steps that are needed to choose would otherwise take the longest of all."""
         replica, courier = self._replica, self._replica.courier
         has_begun = any(update.updates or update.skipped for update in replica.updates.values())
-        if has_begun or courier.job.replays or self.choice is not None or not leaves_compression(replica.config):
+        if has_begun or courier.job.is_detached or self.choice is not None or not leaves_compression(replica.config):
             return
         with replica.observer.outside_steps():
             self._at_start = courier.transact(lambda: measure_link(courier, self._model_bytes()))

@@ -9,7 +9,6 @@ import torch
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.training import state
-from lightning_distrain.training.data.batch import copy_containers
 from lightning_distrain.training.data.dealing import Tail
 from lightning_distrain.training.data.lost_shares import LostShares
 from lightning_distrain.training.data.reader import Reader, shared_out
@@ -29,7 +28,6 @@ from lightning_distrain.training.loader_workers import outlast_sigterm
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.tickets import Tickets
 
-_LONGEST_WINDOW = 1000
 _BREAK_PATIENCE_SECONDS = 5.0
 _READS_AHEAD = (
     "This worker has run out of batches before the others, and the loop reads ahead of the batch that it trains on, "
@@ -68,12 +66,13 @@ class WorkerLoader:
         self._running: tuple[int, Epoch] | None = None
         self._is_between_epochs = True
         self._saved: dict[str, Any] | None = None
-        self._key = replica.occasion("loader")
-        replica.readers[replica.occasions["loader"]] = self._reader
+        replica.occasion("loader")
+        self.take_number(replica.occasions["loader"])
         self._tickets: Tickets | None = None
         """Of a pass that was only looked at."""
         self._loop = replica.loop
-        self._number = 0 if replica.loop is None else replica.loop.register(self)
+        if replica.loop is not None:
+            replica.loop.loaders.add(self)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -91,20 +90,19 @@ class WorkerLoader:
     def __iter__(self) -> Iterator[Any]:
         is_training, loop, job = self._is_about_to_train(), self._loop, self._replica.courier.job
         if loop is None or not is_training:
-            yield from [self._any_batch()] if job.replays else self._pass(is_training)
+            yield from [self._any_batch()] if job.is_detached else self._pass(is_training)
             return
-        loop.begin()
-        loop.running[self._number] = self
+        loop.before_pass(self)
+        loop.running[self.number] = self
         try:
-            if job.replays:
-                self._next_number = (self._saved or {"epoch": self._next_number})["epoch"] + 1
-                self._saved, batch = None, self._any_batch()
-                for _ in loop.replay_pass(self._number, length_of(self) or _LONGEST_WINDOW):
-                    yield copy_containers(batch)
-            if not job.replays:
-                yield from loop.noting_end(self._number, self._pass(is_training))
+            yield from self._pass(is_training)
         finally:
-            loop.running.pop(self._number, None)
+            loop.running.pop(self.number, None)
+
+    def take_number(self, number: int) -> None:
+        """Take the number that this loader has on the other workers, which have set up more loaders before it."""
+        self.number, self._key = number, f"{self._replica.name}/loader/{number}"
+        self._replica.readers[number] = self._reader
 
     def has_room(self) -> bool:
         return self._running is None or self._running[1].has_room()
@@ -118,7 +116,9 @@ class WorkerLoader:
 
     def place(self) -> dict[str, Any]:
         """In the form of ``state_dict``, for a worker that joins. It needs no other worker."""
-        assert self._running is not None
+        is_running = self._running is not None and self._loop is not None and self.number in self._loop.running
+        if self._running is None or not is_running:
+            return self._state([None]) | {"epoch": self._next_number, "between_epochs": True}
         return self._state([self._running[1].place()])
 
     def _any_batch(self) -> Any:
@@ -189,7 +189,7 @@ class WorkerLoader:
         workers first meet in the store.
         """
         replica, job = self._replica, self._replica.courier.job
-        if not replica.steps_alone or not job.connected or job.failed or job.replays or sys.is_finalizing():
+        if not replica.steps_alone or not job.connected or job.failed or job.is_detached or sys.is_finalizing():
             return
         period = (replica.in_force.sync_frequency or 1) * replica.observer.meter.recent_step.seconds
         patience = min(_BREAK_PATIENCE_SECONDS + 2 * period, replica.config.timeouts.collective / 2)

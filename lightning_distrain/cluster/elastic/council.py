@@ -42,7 +42,6 @@ class Council:
         self.term: Term | None = None
         self.seen: View | None = None
         """Before this worker is admitted: the latest view of those that it wants to join."""
-        self.progress: Callable[[], int] = lambda: 0
         self.on_knock: Callable[[], None] = lambda: None
         self._size, self._timeout, self._quit = size, timeout, quit_job
         self._peers: dict[str, Peer] = {}
@@ -257,7 +256,7 @@ class Council:
         return _HASTY_SECONDS * len(self._peers) if is_hasty else self._tick
 
     def _publish(self) -> None:
-        record: dict[str, Any] = {"id": self.me.id, "has_left": self._has_left, "steps": self.progress()}
+        record: dict[str, Any] = {"id": self.me.id, "has_left": self._has_left}
         if (term := self.term) is not None:
             is_known = self._published.get("name") == term.view.name
             record |= {"name": term.view.name, "view": self._published["view"] if is_known else term.view.to_json()}

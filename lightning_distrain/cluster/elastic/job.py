@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_distrain.cluster import launcher, network, rendezvous
-from lightning_distrain.cluster.elastic import desk, groups, journal, supervisor
+from lightning_distrain.cluster.elastic import desk, groups, setup_answers, supervisor
 from lightning_distrain.cluster.elastic.council import Council, Term
 from lightning_distrain.cluster.elastic.lasting import LastingGroups
 from lightning_distrain.cluster.elastic.peer import RECORD, store_of
@@ -72,7 +72,7 @@ class ElasticJob(Job):
     @property
     def may_write(self) -> bool:
         """After a pause, this waits to hear whether the others have gone on without this worker."""
-        if self.term is None or self.replays or self._has_left or not (self.view.has_quorum or self.is_stopping):
+        if self.term is None or self.is_detached or self._has_left or not (self.view.has_quorum or self.is_stopping):
             return False
         return self.council.wait_until(self.council.is_informed, self._timeouts.collective)
 
@@ -113,9 +113,8 @@ class ElasticJob(Job):
         if me.id not in self._note.view.ids and not self._may_join:
             raise ConfigurationError("A split replica cannot join a running job. Resume the job from a checkpoint.")
         self._choose_interface(network.interface_of(me.address))
-        self.worker_id, self.journal = me.id, journal.Journal(store)
+        self.worker_id, self.setup_answers = me.id, setup_answers.SetupAnswers(store)
         self.council = Council(me, store, self.founding.world_size, self.recovery.heartbeat_timeout, self._quit)
-        self.council.progress = lambda: self.journal.steps
         self.council.start(self._note.view)
         self._herald = desk.Herald(me, self.founding.port, self._is_supervised)
         self.connected = True
@@ -126,8 +125,8 @@ class ElasticJob(Job):
             return
         self._make_default_group(dist.HashStore(), "gloo", device, timeouts, Placement())
         self.has_state = False
-        self.set_replaying(True)
-        self.fetch_journal()
+        self.set_detached(True)
+        self.fetch_setup_answers()
 
     def persist(self, call: Callable[[], Result]) -> Result:
         if getattr(self._persisting, "is_on", False):
@@ -146,7 +145,7 @@ class ElasticJob(Job):
         """Raises ``Regrouped`` unless all survivors among ``team`` have the result. ``vote`` meets them afterwards: a
         worker that gets past it knows that, and one that does not learns it from the council."""
         with self._lock:
-            if self.is_committing or self.replays:
+            if self.is_committing or self.is_detached:
                 return run()
             if self._has_left or (term := self.term) is None:
                 raise CommunicationError("The job has ended.")
@@ -197,7 +196,7 @@ class ElasticJob(Job):
             raise Interrupted(message)
 
     def evict(self, ranks: Sequence[int]) -> None:
-        if self.term is not None and not self.replays:
+        if self.term is not None and not self.is_detached:
             self.council.raise_alarm(self.term, evict=[self.view.ids[rank] for rank in ranks])
             if self.placement.rank in ranks:
                 self._quit(True, "it was evicted")
@@ -218,17 +217,16 @@ class ElasticJob(Job):
         while not self.council.wait_until(lambda: self.council.term, 1):
             continue
         with self._lock:
-            self.replays = False
+            self.is_detached = False
             self._regroup()
 
-    def fetch_journal(self) -> int:
-        """Returns a number of steps that it covers."""
+    def fetch_setup_answers(self) -> None:
         while True:
             if (peer := self.council.first_peer()) is not None:
-                steps, read = int(peer.record["steps"]), partial(self._read, peer.member, journal.KEY)
+                read = partial(self._read, peer.member, setup_answers.KEY)
                 with suppress(RuntimeError):
-                    self.journal.load(groups.abandonable(read, self._timeouts.collective, peer.is_doubtful))
-                    return steps
+                    self.setup_answers.load(groups.abandonable(read, self._timeouts.collective, peer.is_doubtful))
+                    return
             time.sleep(0.02)
 
     def publish_identity(self, text: str) -> None:
@@ -251,8 +249,8 @@ class ElasticJob(Job):
             launcher.exit_now(supervisor.JOB_GONE_STATUS)
         raise ConfigurationError(message)
 
-    def set_replaying(self, replays: bool) -> None:
-        self.replays = replays
+    def set_detached(self, is_detached: bool) -> None:
+        self.is_detached = is_detached
         self._place()
 
     def leave(self) -> None:
@@ -265,10 +263,8 @@ class ElasticJob(Job):
         if not self.connected:
             return super().end()
         failure = self._say_farewells()
-        if self.replays and not self.failed:
-            if not self._is_founder:
-                self._quit(False, "its script ended before it could join")
-            failure = "The script ended before the step of the checkpoint that it was resuming from."
+        if self.is_detached and not self.failed:
+            self._quit(self.has_state, "its script ended before it took a step with the others")
         self.leave()
         self._close_term()
         groups.await_dropping(1)
@@ -390,11 +386,11 @@ class ElasticJob(Job):
         return Interrupted(rendezvous.first_line(error))
 
     def _place(self) -> None:
-        """While it replays the script, a worker must not take itself for the one that writes."""
+        """A detached worker must not take itself for the one that writes, or for the source of a broadcast."""
         rank, size = self.founding.rank, self.founding.world_size
         if self.term is not None:
             rank, size = self.view.ids.index(self.council.me.id), len(self.view.members)
-        rank = (rank or size - self.group_size) if self.replays else rank
+        rank = (rank or size - self.group_size) if self.is_detached else rank
         self.placement = replace(self.founding, rank=rank, world_size=size)
         self.placement_listeners[:] = [each for each in self.placement_listeners if each() is not None]
         for listener in filter(None, [each() for each in self.placement_listeners]):

@@ -151,7 +151,7 @@ def _adapt_prediction(trainer: Any, courier: Courier, by_batch: bool, undo: Exit
 
     def end(original: Callable[[], Any]) -> Any:
         courier.idle_until_all_are()
-        if loaders_made_for(trainer.predict_loop) != courier.job.members and not courier.job.replays:
+        if loaders_made_for(trainer.predict_loop) != courier.job.members and not courier.job.is_detached:
             raise CommunicationError(
                 "A worker was lost during predict, and its predictions with it. Call predict again.",
                 on_all_workers=True,

@@ -78,7 +78,7 @@ class Fit:
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, module_beside(trainer, "callbacks").ModelCheckpoint):
                 model_checkpoint.adapt(callback, lambda: self._was_written, self._undo)
-        if self._loaded is not None and not replica.courier.job.replays:
+        if self._loaded is not None and not replica.courier.job.is_detached:
             worker_state.restore_random(self._loaded, replica)
         self._loaded = None
 
@@ -96,7 +96,7 @@ class Fit:
 
     def after_checkpoint(self, is_written: bool) -> None:
         """It may have been saved in the middle of a step."""
-        self._was_written = is_written or self.replica.courier.job.replays
+        self._was_written = is_written or self.replica.courier.job.is_detached
         if self._was_training_before_checkpoint:
             self.replica.use_own_weights()
         self._was_training_before_checkpoint = False
@@ -271,7 +271,7 @@ class Fit:
             occasion = f"{self._name}/{trainer.current_epoch}/{trainer.fit_loop.total_batch_idx}/{point}"
             patience = min(_STOP_PATIENCE_SECONDS, self.replica.config.timeouts.collective / 4)
             job = self.replica.courier.job
-            trainer.should_stop = job.replays or job.persist(lambda: job.noticeboard.all_come(occasion, patience))
+            trainer.should_stop = job.is_detached or job.persist(lambda: job.noticeboard.all_come(occasion, patience))
             if not trainer.should_stop:
                 reducer.requests.add(_FINISH)
         self._all_should_stop = trainer.should_stop

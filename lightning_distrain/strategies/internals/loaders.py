@@ -59,11 +59,11 @@ def adapt_setup(
 
     def setup_data(original: Callable[[], None]) -> None:
         """Loaders are made anew for other workers, as the user's may shard by rank."""
-        if not readers or (loaders_made_for(loop) != job.members and not job.replays):
+        if not readers or (loaders_made_for(loop) != job.members and not job.is_detached):
             loop._combined_loader = None
         earlier = loop._combined_loader
         job.persist(partial(set_up, original))
-        if loop._combined_loader is not earlier and not job.replays:
+        if loop._combined_loader is not earlier and not job.is_detached:
             loop._distrain_members = job.members
 
     def set_up(original: Callable[[], None]) -> None:

@@ -33,10 +33,9 @@ class Rejoin:
 
     def before_draw(self, has_room: bool) -> None:
         if self._handed_over is not None:
-            self._replica.occasions.clear()
-            self._replica.occasions.update(self._handed_over["replica"]["occasions"])
+            clone.restore_counts(self._replica, self._handed_over["replica"])
             self._handed_over = None
-            self._job.set_replaying(False)
+            self._job.set_detached(False)
         self._keeper.listen()
         if has_room and ADMIT in self._replica.reducer.agreed and self._is_between_windows():
             self._keeper.admit(self._capture)
@@ -80,9 +79,9 @@ class Rejoin:
         """Until its first batch, a worker that joins runs hooks whose collectives the others passed long ago."""
         trainer, job, connector = self._trainer, self._job, self._trainer._checkpoint_connector
         if not job.has_state:
-            job.fetch_journal()
-        is_past = job.journal.has_unused(START)
-        job.journal.is_paused = True
+            job.fetch_setup_answers()
+        is_past = job.setup_answers.has_unused(START)
+        job.setup_answers.is_paused = True
         if job.has_state:
             patch(self._undo, trainer.fit_loop, "on_run_start", self._describe_job)
             return original()
@@ -92,7 +91,7 @@ class Rejoin:
         trainer.fit_loop.setup_data()
         self._describe_job(lambda: None)
         self._handed_over = saved = self._keeper.enter()
-        job.journal.forget_loaded()
+        job.setup_answers.forget_loaded()
         connector._loaded_checkpoint = saved.pop("checkpoint")
         connector.restore_model()
         connector.restore_datamodule()
@@ -112,6 +111,6 @@ class Rejoin:
         then()
 
     def _end(self) -> None:
-        self._job.journal.is_paused = False
+        self._job.setup_answers.is_paused = False
         if self._bar is not None and self._trainer.is_global_zero:
             self._bar.enable()

@@ -14,6 +14,7 @@ IN_FABRIC = {
     "utilities.distributed": "_all_gather_ddp_if_available _sync_ddp",
     "utilities.distributed:_DatasetSamplerWrapper": "_sampler",
     "utilities.optimizer": "_optimizers_to_device",
+    "wrappers:_FabricDataLoader": "_dataloader",
     "wrappers:_FabricModule": "_forward_module",
     "loggers:CSVLogger": "_experiment _root_dir _version",
     "loggers:TensorBoardLogger": "_experiment _root_dir _version",

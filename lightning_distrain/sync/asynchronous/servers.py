@@ -129,7 +129,7 @@ class Servers:
         job.failed |= self._is_failing
         try:
             job.persist(self._wait_for_all)
-            if self.is_open and not job.failed and not job.replays:
+            if self.is_open and not job.failed and not job.is_detached:
                 with suppress(Interrupted):
                     self._mail.close()
                     self._withdraw()
@@ -137,7 +137,7 @@ class Servers:
             self._abort()
 
     def _wait_for_all(self) -> None:
-        if self.is_open and not self._courier.job.failed and not self._courier.job.replays:
+        if self.is_open and not self._courier.job.failed and not self._courier.job.is_detached:
             with self.resting():
                 self._courier.barrier("the end of asynchronous training")
 

@@ -94,7 +94,7 @@ class StreamSource:
 
     def compare(self, current: Pass) -> None:
         """Decide the split, if that is still open, from the start of this pass. Every worker must call it."""
-        if self.split is not None or self._courier.job.replays:
+        if self.split is not None or self._courier.job.is_detached:
             return
         reading, twin = self._reading(current, None), copy_of(self._loader)
         self._units, self._is_open = Units(self._loader, reading), True

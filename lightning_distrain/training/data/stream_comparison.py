@@ -60,7 +60,9 @@ def decide(loader: Any, start: list[Unit], courier: Courier, by_sample: bool) ->
 
 def check_still_same(courier: Courier, place: str, digest: int) -> None:
     """Raise if another worker has read other samples at this place. It waits for no other worker."""
-    if not courier.job.replays and courier.job.noticeboard.first_note(f"stream/{place}", str(digest)) != str(digest):
+    if not courier.job.is_detached and courier.job.noticeboard.first_note(f"stream/{place}", str(digest)) != str(
+        digest
+    ):
         raise ConfigurationError(
             "A stream began with the same samples on all workers, so each has kept only its turns, but now the streams "
             "differ. If each worker has its own part, pass use_distributed_sampler=False. If the stream shuffles or "

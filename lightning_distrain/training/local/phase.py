@@ -149,7 +149,7 @@ class LocalPhase:
 
     def show(self) -> None:
         """Puts the agreed weights in the model, until training goes on. Every worker must call it."""
-        if self.is_on and not self._job_link.courier.job.replays:
+        if self.is_on and not self._job_link.courier.job.is_detached:
             self._job_link.courier.job.persist(self._show)
 
     def _show(self) -> None:

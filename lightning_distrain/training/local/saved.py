@@ -49,7 +49,7 @@ def restore(replica: "Replica", phase: LocalPhase, update: Update, state: dict[s
     route = phase.routes[lane]
     saved = state.get("local_steps") or {"steps": 0, "velocities": {}, "warm_starts": {}, "workers": []}
     # An optimizer's own state_dict() has neither key, and one worker may load it alone, as a newcomer does.
-    is_loaded_by_all = ("workers" in state or "local_steps" in state) and not replica.courier.job.replays
+    is_loaded_by_all = ("workers" in state or "local_steps" in state) and not replica.courier.job.is_detached
     if phase.servers is None:
         route.settle()
     phase.agreed.forget(_names_of(phase, lane))

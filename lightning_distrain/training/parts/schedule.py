@@ -33,7 +33,9 @@ def train(
 
     with torch.autocast(device.type, enabled=False):
         _run(mesh, trace, forward, len(batches), has_backward=True, is_interleaved=not isinstance(loss, WholeLoss))
-    shared: Tensor = group.share("the pipeline's loss", loss.total)[-1] if not group.job.replays else torch.zeros(())
+    shared: Tensor = (
+        group.share("the pipeline's loss", loss.total)[-1] if not group.job.is_detached else torch.zeros(())
+    )
     return shared.to(device)
 
 

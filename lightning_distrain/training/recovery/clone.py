@@ -33,11 +33,7 @@ def restore(replica: "Replica", saved: dict[str, Any]) -> None:
     replica.refresh()
     if saved["name"] != replica.name or len(saved["counters"]) != len(replica.lanes):
         raise ReplicaError("This worker cannot join: its script is at another model or optimizer than the others.")
-    generators, replica.random.is_independent = saved["random"]
-    if replica.random.is_independent:
-        random_state.restore(generators, replica.courier.device)
-    replica.occasions.clear()
-    replica.occasions.update(saved["occasions"])
+    restore_counts(replica, saved)
     replica.reducer.agreed.update(saved["agreed"])
     frozen = set(saved["frozen"])
     for lane, counters in zip(replica.lanes, saved["counters"], strict=True):
@@ -48,6 +44,15 @@ def restore(replica: "Replica", saved: dict[str, Any]) -> None:
         _restore_phase(replica.local, saved["local"])
     replica.reducer.buffers.take_copy()
     replica.courier.job.has_state = True
+
+
+def restore_counts(replica: "Replica", saved: dict[str, Any]) -> None:
+    """Also just before the first batch, as the script's way there moves the generators and sets up loaders."""
+    generators, replica.random.is_independent = saved["random"]
+    if replica.random.is_independent:
+        random_state.restore(generators, replica.courier.device)
+    replica.occasions.clear()
+    replica.occasions.update(saved["occasions"])
 
 
 def _capture_phase(phase: LocalPhase) -> dict[str, Any]:

@@ -23,7 +23,7 @@ class Identity:
 
     def agree_on(self, facts: dict[str, str]) -> None:
         """Every worker must call it."""
-        reports = [facts] if self._courier.job.replays else self._courier.share("the description of the job", facts)
+        reports = [facts] if self._courier.job.is_detached else self._courier.share("the description of the job", facts)
         self._facts = {name: value for name, value in facts.items() if all(each.get(name) == value for each in reports)}
 
     def text(self, settings: list[str]) -> str:

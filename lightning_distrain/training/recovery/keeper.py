@@ -36,7 +36,7 @@ class Keeper:
     def __init__(self, replica: "Replica", job: ElasticJob) -> None:
         self.job, self._replica, self._courier = job, replica, replica.courier
         self._reducer = replica.reducer
-        self._is_signalled = False
+        self._is_signalled = self._is_published = False
         self.identity = Identity(self._courier)
         self._reducer.on_shared = self._note_shared
         job.rebuilders.append(self._rebuild)
@@ -54,6 +54,7 @@ class Keeper:
         for number, reader in self._replica.readers.items():
             facts |= facts_of_data(reader.loader, number)
         self.identity.agree_on(facts)
+        self._is_published = False
 
     def note_signal(self) -> None:
         self._is_signalled = True
@@ -61,8 +62,9 @@ class Keeper:
 
     def listen(self) -> None:
         """This replica is the one that is training."""
-        if self.job.council.on_knock != self._note_knock:
+        if not self._is_published:
             self.job.publish_identity(self.identity.text(self._replica.settings))
+            self._is_published = True
         self.job.council.on_knock = self._note_knock
 
     def must_stop(self) -> bool:
@@ -104,13 +106,13 @@ class Keeper:
             self.job.persist(lambda: self._hand_over(capture))
 
     def enter(self) -> dict[str, Any]:
-        """Joins the running job. Returns the state of a worker in it, and goes on replaying."""
+        """Joins the running job. Returns the state of a worker in it, and stays detached until its first step."""
         self._replica.refresh()
         if difference := self.identity.difference(self._replica.settings, self.job.fetch_identity()):
             self.job.turn_away(f"This worker cannot join: {difference}.")
         self.job.enter()
         data = self.job.persist(lambda: self._hand_over(None))
-        self.job.set_replaying(True)
+        self.job.set_detached(True)
         try:
             state = files.load(io.BytesIO(data or b""))
         except pickle.UnpicklingError:
@@ -140,13 +142,13 @@ class Keeper:
 
     def _encode(self, capture: Capture) -> bytes:
         """By this worker alone. A failure must cost the newcomer, not this worker."""
-        buffer, self.job.replays = io.BytesIO(), True
+        buffer, self.job.is_detached = io.BytesIO(), True
         try:
             torch.save(capture() | {"replica": clone.capture(self._replica)}, buffer)
         except Exception as error:
             torch.save({"failure": f"{type(error).__name__}: {error}"}, buffer := io.BytesIO())
         finally:
-            self.job.replays = False
+            self.job.is_detached = False
         return buffer.getvalue()
 
     def _rebuild(self) -> None:

@@ -1,24 +1,21 @@
 """Recovery in a hand-written loop, which has no hooks: it happens where the loop next asks for a batch, or without a
-loader of ours, runs the model."""
+loader of ours, runs the model. There the user's own updates of the last step are complete."""
 
 import signal
 import threading
 import weakref
-from collections.abc import Generator, Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_distrain.cluster.launcher import STOPPED_STATUS
-from lightning_distrain.errors import CheckpointError
+from lightning_distrain.errors import CheckpointError, ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.training import files, state, worker_state
 from lightning_distrain.training.compiled_keys import with_keys_of
 from lightning_distrain.training.recovery import clone
 from lightning_distrain.training.recovery.keeper import ADMIT, Keeper
-from lightning_distrain.training.recovery.libraries import schedulers_of
+from lightning_distrain.training.recovery.loop_state import LoopState
 from lightning_distrain.training.recovery.newest import newest_checkpoint
-from lightning_distrain.training.recovery.replay import Replay
 
 if TYPE_CHECKING:
     from lightning_distrain.training.replica import Replica
@@ -27,25 +24,53 @@ if TYPE_CHECKING:
 _KEY = "distrain_loop"
 _PREFIX = "recovery-step="
 _KEPT_FILES = 2
-_NEAR_STEPS = 200
+_LINE_TO_ADD = 'fabric.strategy.restore({"model": model, "optimizer": optimizer, "loader": loader, "epoch": 0})'
+
+
+def restore_loop(loop: "LoopKeeper | None", entries: dict[str, Any]) -> bool:
+    """Without ``min_workers`` there is no ``loop``, and nothing to restore from."""
+    if not isinstance(entries, dict):
+        raise ConfigurationError(f"restore takes a dictionary, got {type(entries).__name__}.", on_all_workers=True)
+    return loop is not None and loop.restore(entries)
 
 
 class LoopKeeper:
     def __init__(self, replica: "Replica", keeper: Keeper) -> None:
-        self.replay = Replay()
+        self.steps = 0
+        """The calls of ``optimizer.step``."""
         self.wants_checkpoint = False
         self.has_just_stepped = True
+        self.loaders: weakref.WeakSet[WorkerLoader] = weakref.WeakSet()
         self.running: dict[int, WorkerLoader] = {}
         """The loaders that are in a pass that may be training."""
-        self._replica, self._keeper, self._job, self._journal = replica, keeper, keeper.job, keeper.job.journal
-        self._loaders: weakref.WeakValueDictionary[int, WorkerLoader] = weakref.WeakValueDictionary()
+        self._replica, self._keeper, self._job = replica, keeper, keeper.job
+        self._state: LoopState | None = None
+        self._restores = 0
         self._has_begun = False
-        self._known_steps = 0
-        self._goal: dict[str, Any] | None = None
+        self._loaded: dict[str, Any] | None = None
+        """What ``restore`` has loaded, until the first batch."""
+        self._early_loaders: weakref.WeakSet[WorkerLoader] = weakref.WeakSet()
+        self._unclaimed: dict[int, dict[str, Any]] = {}
+        """The places of loaders that the script sets up only inside its loop."""
 
-    @property
-    def steps(self) -> int:
-        return self._journal.steps
+    def restore(self, entries: dict[str, Any]) -> bool:
+        replica, job = self._replica, self._job
+        self._state = LoopState(entries, replica.modules, list(replica.updates), self.loaders)
+        self._state.check()
+        self._restores += 1
+        job.setup_answers.is_paused = True
+        self._keeper.describe_job({"calls of restore": self._restores})
+        if not job.has_state:
+            self._load(saved := self._keeper.enter())
+            job.setup_answers.forget_loaded()
+            clone.restore(replica, saved["replica"])
+            self.wants_checkpoint = saved["wants_checkpoint"]
+        elif (folder := job.take_resume_folder()) and (path := newest_checkpoint(replica.courier, folder, _KEY)):
+            if replica.courier.rank == 0:
+                log.info(f"Resuming from {path}")
+            self._load(files.load(path))
+            replica.refresh()
+        return self._loaded is not None
 
     def note_checkpoint(self) -> None:
         """The script knows how to load its own checkpoint, but we do not. So ours follows it."""
@@ -53,64 +78,34 @@ class LoopKeeper:
 
     def note_loaded(self, saved: dict[str, Any]) -> None:
         """A script that resumes by itself starts its loop further on."""
-        self._journal.steps = max(self._journal.steps, saved.get("step_calls", 0))
-
-    def register(self, loader: "WorkerLoader") -> int:
-        self._journal.loaders += 1
-        self._loaders[self._journal.loaders] = loader
-        return self._journal.loaders
+        self.steps = max(self.steps, saved.get("step_calls", 0))
 
     def note_step(self) -> None:
-        self._journal.steps += 1
+        self.steps += 1
         self.has_just_stepped = True
-
-    def noting_end(self, number: int, batches: Generator[Any, None, None]) -> Iterator[Any]:
-        journal, draws = self._journal, 0
-        first_step = last_step = journal.steps
-        try:
-            with closing(batches):
-                for batch in batches:
-                    yield batch
-                    last_step, draws = journal.steps, 0 if journal.steps != last_step else draws + 1
-        finally:
-            if journal.steps > first_step and self._job.connected:
-                journal.record_pass(number, draws if journal.steps == last_step else 0)
 
     @property
     def is_meeting_due(self) -> bool:
         return self._job.ending is not None or self.wants_checkpoint or ADMIT in self._replica.reducer.agreed
 
     def listen(self) -> None:
-        self._keeper.listen()
+        if self._state is not None:
+            self._keeper.listen()
 
-    def begin(self) -> None:
-        """At the first batch, when the script has set everything up."""
-        if self._has_begun:
-            return
-        self._has_begun, job = True, self._job
-        self._keeper.describe_job()
-        if threading.current_thread() is threading.main_thread() and not signal.getsignal(signal.SIGTERM):
-            signal.signal(signal.SIGTERM, self._note_signal)
-        if (folder := job.take_resume_folder()) and (path := newest_checkpoint(self._replica.courier, folder, _KEY)):
-            saved = files.load(path)
-            state.check_format(saved[_KEY])
-            if saved[_KEY]["steps"] > self._journal.steps:
-                if self._replica.courier.rank == 0:
-                    log.info(f"Resuming from {path}")
-                self._goal = saved
-                self._journal.load(saved[_KEY]["journal"])
-                job.set_replaying(True)
-                # Should the loop save them without asking, then not the untrained ones.
-                for module, weights in zip(self._replica.modules, saved["modules"], strict=False):
-                    module.load_state_dict(with_keys_of(module, weights))
+    def before_pass(self, loader: "WorkerLoader") -> None:
+        """Before the first batch of a pass that may be training."""
+        self._begin()
+        if self._unclaimed and loader not in self._early_loaders:
+            loader.take_number(min(self._unclaimed))
+            loader.load_state_dict(self._unclaimed.pop(loader.number))
+        self._go_on_from_loaded()
 
     def before_forward(self) -> None:
-        self.begin()
-        if self.has_just_stepped and not self.running:
-            if self._job.replays:
-                self._catch_up()
-                self._wake_if_due()
-            elif self._replica.servers is None:
+        self._begin()
+        if self._loaded is not None and not self._loaded[_KEY].get("running", self._loaded[_KEY]["loaders"]):
+            self._go_on_from_loaded()
+        elif self.has_just_stepped and not self.running and self._loaded is None:
+            if self._replica.servers is None:
                 self.between_steps()
                 self.admit()
             elif self._job.ending is not None or self.wants_checkpoint:
@@ -119,7 +114,7 @@ class LoopKeeper:
 
     def between_steps(self) -> None:
         """Every worker comes here at the same step."""
-        self._keeper.listen()
+        self.listen()
         if self._keeper.must_stop():
             path = self._save()
             if self._job.ending is not None:
@@ -139,15 +134,10 @@ class LoopKeeper:
         replica, reducer = self._replica, self._replica.reducer
         replica.show_agreed_weights()
         heard = {number: loader.announcements_heard() for number, loader in self.running.items()}
-        own = {
-            "requests": sorted(reducer.requests),
-            "steps": self._journal.steps,
-            "has_batch": has_batch,
-            "heard": heard,
-        }
+        own = {"requests": sorted(reducer.requests), "steps": self.steps, "has_batch": has_batch, "heard": heard}
         reports = replica.courier.share("the meeting of the asynchronous workers", own)
         reducer.agree_on_requests(reports)
-        self._journal.steps, self.has_just_stepped = max(report["steps"] for report in reports), True
+        self.steps, self.has_just_stepped = max(report["steps"] for report in reports), True
         for number, loader in self.running.items():
             loader.note_meeting(max(report["heard"].get(number, 0) for report in reports))
         self.between_steps()
@@ -155,81 +145,91 @@ class LoopKeeper:
             self.admit()
         return goes_on
 
-    def replay_pass(self, number: int, most_draws: int) -> Iterator[None]:
-        """Yields for each batch that the others had. It ends with the pass, or when this worker has caught up."""
-        journal, first_step = self._journal, self._journal.steps
-        last_step, draws = first_step, 0
-        while self._job.replays and draws < most_draws:
-            self._catch_up()
-            end = journal.end_of_pass(number, first_step)
-            if end is not None and (journal.steps, draws) >= end:
-                return
-            if end is None and self._wake_if_due():
-                return
-            yield
-            last_step, draws = journal.steps, 0 if journal.steps != last_step else draws + 1
-
-    def _catch_up(self) -> None:
-        """The others wait only for the last few steps."""
-        job, steps = self._job, self._journal.steps
-        if self._goal is not None or steps < self._known_steps:
+    def _begin(self) -> None:
+        """At the first batch, when the script has set everything up."""
+        if self._has_begun:
             return
-        self._known_steps = job.fetch_journal()
-        if self._known_steps - steps < _NEAR_STEPS:
-            self._goal = self._keeper.enter()
-            self._journal.load(self._goal[_KEY]["journal"])
+        self._has_begun = self._job.setup_answers.is_paused = True
+        # The handler stays, because a signal to the whole process group comes again from the launcher.
+        if threading.current_thread() is threading.main_thread() and not signal.getsignal(signal.SIGTERM):
+            signal.signal(signal.SIGTERM, lambda *_: self._keeper.note_signal())
+        if self._state is not None:
+            return
+        if self._job.recovery.folder is not None:
+            raise ConfigurationError(
+                f"recovery.resume_folder needs the loop's state. Before the loop, add a line such as {_LINE_TO_ADD}",
+                on_all_workers=True,
+            )
+        if not self._job.has_state:
+            self._job.turn_away("This worker cannot join, because the script does not call restore(state).")
+        if self._replica.courier.rank == 0:
+            log.warning(f"Workers that are lost will not be replaced. To allow that, add a line such as {_LINE_TO_ADD}")
 
-    def _wake_if_due(self) -> bool:
-        replica, goal = self._replica, self._goal
-        if goal is None or self._journal.steps < goal[_KEY]["steps"]:
-            return False
-        self._goal, self.replay = None, Replay()
-        self._job.set_replaying(False)
-        self._journal.forget_loaded()
-        self._journal.steps = goal[_KEY]["steps"]
+    def _load(self, saved: dict[str, Any]) -> None:
+        replica, place = self._replica, saved[_KEY]
+        assert self._state is not None
+        state.check_format(place)
         parts: dict[str, list[Any]] = {"modules": replica.modules, "optimizers": list(replica.updates)}
         for kind, owners in parts.items():
-            if len(goal[kind]) != len(owners):
+            if len(saved[kind]) != len(owners):
                 raise CheckpointError(
-                    f"The saved state has {len(goal[kind])} {kind}, but the script has {len(owners)}."
+                    f"The saved state has {len(saved[kind])} {kind}, but the script has {len(owners)}."
                 )
-            for owner, saved in zip(owners, goal[kind], strict=True):
-                owner.zero_grad()
-                owner.load_state_dict(with_keys_of(owner, saved) if kind == "modules" else saved)
-        for name, scheduler in schedulers_of(list(replica.updates)).items():
-            if name in goal["schedulers"]:
-                scheduler.load_state_dict(goal["schedulers"][name])
-        if replica.scaler is not None and goal["scaler"]:
-            replica.scaler.load_state_dict(goal["scaler"])
-        for number, saved in goal[_KEY]["loaders"].items():
-            self._loaders[number].load_state_dict(saved)
-        if "replica" in goal:
-            clone.restore(replica, goal["replica"])
-            self.wants_checkpoint = goal["wants_checkpoint"]
+        if saved.get("entries") is None:
+            epoch = next((each["epoch"] for each in place["loaders"].values()), None)
+            saved["entries"] = self._state.entries_of_format_1(saved.get("schedulers", {}), epoch)
         else:
-            replica.refresh()
-            worker_state.restore_random(goal[state.KEY], replica)
-        return True
+            self._state.check_covered(saved["entries"])
+        for kind, owners in parts.items():
+            for owner, part in zip(owners, saved[kind], strict=True):
+                owner.zero_grad()
+                owner.load_state_dict(with_keys_of(owner, part) if kind == "modules" else part)
+        if replica.scaler is not None and saved["scaler"]:
+            replica.scaler.load_state_dict(saved["scaler"])
+        self._state.load_state_dict(saved["entries"])
+        known, self._early_loaders = {loader.number: loader for loader in self.loaders}, weakref.WeakSet(self.loaders)
+        for number in place["loaders"].keys() & known.keys():
+            known[number].load_state_dict(place["loaders"][number])
+        running = place.get("running", place["loaders"])
+        self._unclaimed = {number: place["loaders"][number] for number in running if number not in known}
+        self.steps, self._loaded = place["steps"], saved
+        saved["groups"] = [[_settings_of(group) for group in each.param_groups] for each in replica.updates]
+        del saved["modules"], saved["optimizers"]
+
+    def _go_on_from_loaded(self) -> None:
+        """The state is from just before a batch, so what the script has done to it on its way here is undone."""
+        replica, saved, self._loaded = self._replica, self._loaded, None
+        if saved is None or self._state is None:
+            return
+        self._state.load_state_dict(saved["entries"])
+        for optimizer, groups in zip(replica.updates, saved["groups"], strict=False):
+            for group, settings in zip(optimizer.param_groups, groups, strict=False):
+                group.update(settings)
+        if "replica" in saved:
+            clone.restore_counts(replica, saved["replica"])
+            self._job.set_detached(False)
+        else:
+            worker_state.restore_random(saved[state.KEY], replica)
 
     def _capture(self) -> dict[str, Any]:
         optimizers = [optimizer.state_dict() for optimizer in self._replica.updates]
-        places = {number: loader.place() for number, loader in self.running.items()}
-        return self._state(optimizers, places) | {"wants_checkpoint": self.wants_checkpoint}
+        places = {loader.number: loader.place() for loader in self.loaders}
+        return self._state_dict(optimizers, places) | {"wants_checkpoint": self.wants_checkpoint}
 
-    def _state(self, optimizers: list[dict[str, Any]], loaders: dict[int, Any]) -> dict[str, Any]:
-        replica, journal = self._replica, self._journal
-        place = {"steps": journal.steps, "journal": journal.text(), "loaders": loaders}
+    def _state_dict(self, optimizers: list[dict[str, Any]], loaders: dict[int, Any]) -> dict[str, Any]:
+        replica = self._replica
+        place = {"steps": self.steps, "loaders": loaders, "running": list(self.running)}
         return {
             _KEY: {"format_version": state.FORMAT_VERSION} | place,
             "modules": [module.state_dict() for module in replica.modules],
             "optimizers": optimizers,
-            "schedulers": {name: each.state_dict() for name, each in schedulers_of(list(replica.updates)).items()},
+            "entries": None if self._state is None else self._state.state_dict(),
             "scaler": None if replica.scaler is None else replica.scaler.state_dict(),
         }
 
     def _save(self) -> Path:
         replica, courier = self._replica, self._replica.courier
-        path = (self._job.recovery.folder or Path.cwd()) / f"{_PREFIX}{self._journal.steps}.ckpt"
+        path = (self._job.recovery.folder or Path.cwd()) / f"{_PREFIX}{self.steps}.ckpt"
 
         def write(checkpoint: dict[str, Any]) -> None:
             files.replace_file(checkpoint, path, courier)
@@ -240,15 +240,16 @@ class LoopKeeper:
 
         def save() -> None:
             optimizers = [replica.states.with_ours(each, each.state_dict()) for each in replica.updates]
-            loaders = {number: loader.state_dict() for number, loader in self.running.items()}
+            loaders = {loader.number: loader.place() for loader in self.loaders if loader.number not in self.running}
+            loaders |= {number: loader.state_dict() for number, loader in self.running.items()}
             workers = {state.KEY: worker_state.save(replica)}
-            checkpoint = replica.states.joined(self._state(optimizers, loaders) | workers)
+            checkpoint = replica.states.joined(self._state_dict(optimizers, loaders) | workers)
             files.write_on_first(path, lambda: write(checkpoint), courier, not courier.rank)
 
         self._job.persist(save)
         self.wants_checkpoint = False
         return path
 
-    def _note_signal(self, *_: object) -> None:
-        """A signal to the whole process group comes twice, because the launcher passes it on too."""
-        self._keeper.note_signal()
+
+def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
