@@ -24,7 +24,12 @@ class Recovery:
     max_restarts: int | None = None
     """How often our own launcher replaces each worker. None: 3 times."""
 
+    replacement_timeout: float = 60.0
+    """Seconds to wait for a replacement when no other worker can read a lost worker's data."""
+
     def __post_init__(self) -> None:
+        patience = parse_positive("recovery.replacement_timeout", self.replacement_timeout, maximum=7 * 86400)
+        object.__setattr__(self, "replacement_timeout", patience)
         seconds = parse_positive("recovery.heartbeat_timeout", self.heartbeat_timeout, maximum=3600)
         if seconds < _SHORTEST_HEARTBEAT_TIMEOUT:
             raise ConfigurationError(

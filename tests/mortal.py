@@ -95,7 +95,7 @@ class Diary:
         running = job.current_job()
         if not running.is_detached:
             with open(self.folder / f"{running.worker_id}.diary", "a") as file:
-                print(json.dumps(entry | {"worker": running.worker_id}), file=file)
+                print(json.dumps(entry | {"worker": running.worker_id, "time": time.monotonic()}), file=file)
 
     def watch(self, optimizer, step):
         def note(*_):
@@ -111,19 +111,19 @@ class Diary:
 
     def steps(self):
         """For each step of a synchronous job: its epoch, its workers' count, their samples, and the applied rate."""
-        drawn, applied = defaultdict(dict), {}
+        drawn, applied = defaultdict(lambda: defaultdict(list)), {}
         for entry in self.entries():
             if "samples" in entry:
-                drawn[entry["step"]][entry["worker"]] = entry
-            elif len(entry["members"]) <= len(applied.get(entry["step"], entry)["members"]):
+                drawn[entry["step"]][entry["worker"]].append(entry)
+            elif entry["time"] > applied.get(entry["step"], {"time": 0})["time"]:
                 applied[entry["step"]] = entry
         assert sorted(applied) == list(range(len(applied)))
         steps = []
         for step, entry in sorted(applied.items()):
-            batches = [drawn[step][member] for member in entry["members"]]
-            batches = batches[:: self.batch_sharers]
+            workers = entry["members"][:: self.batch_sharers]
+            batches = [batch for member in workers for batch in drawn[step][member]]
             samples = [sample for batch in batches for sample in batch["samples"]]
-            steps.append((batches[0]["epoch"], len(batches), samples, entry["rate"]))
+            steps.append((batches[0]["epoch"], len(workers), samples, entry["rate"]))
         return steps
 
     def one_process(self, rate=lambda step, workers: 1.0):

@@ -13,10 +13,7 @@ import pytest
 import torch
 import toy
 from harness import Raised, free_port, messages, outcomes, run_alone, run_workers
-from hypothesis import given
-from hypothesis import strategies as st
 from mortal import RUN, STRATEGIES, Diary, Fate, reports
-from test_compressors import seeded
 from test_survival import assert_each_sample_once, each_front_end, linear, survive
 from toy import assert_identical, assert_match
 
@@ -26,7 +23,6 @@ from lightning_distrain.cluster.elastic import groups
 from lightning_distrain.cluster.elastic.roster import Loss, Member, View
 from lightning_distrain.comm import channel
 from lightning_distrain.training.recovery.newest import newest_checkpoint
-from lightning_distrain.training.sampler import ShardSampler
 
 QUICK = {"min_workers": 1, "recovery": {"heartbeat_timeout": 1.5}}
 
@@ -39,22 +35,6 @@ def test_of_two_sides_that_know_the_same_dead_exactly_one_goes_on(size):
             kinds = [{other: Loss.CUT_OFF, "x": Loss.DEAD} for other in "AB"]
             losses = [{str(rank): kind[fate] for rank, fate in enumerate(fates) if fate in kind} for kind in kinds]
             assert sum(map(view.is_quorum_without, losses)) == 1
-
-
-@seeded
-@given(st.integers(0, 80), st.integers(1, 3), st.lists(st.tuples(*[st.integers(0, 4)] * 3), max_size=5))
-def test_however_the_workers_change_each_item_is_shared_once(length, batch, terms):
-    offset, owed, shared = 0, [], []
-    for more_workers, steps, unshared in [*terms, (1, length, 0)]:
-        shards = [
-            ShardSampler(range(length), rank, more_workers + 1, 0, batch, False) for rank in range(more_workers + 1)
-        ]
-        lost = {0: max(0, steps - unshared)} if unshared else {}
-        for shard in shards:
-            shard.offset, shard.owed = offset, owed
-            shared += list(shard)[: lost.get(shard.rank, steps) * batch]
-        offset, owed = shards[0].rest(offset, owed, steps, lost)
-    assert sorted(shared) == list(range(length))
 
 
 class Busy(Fate):
@@ -91,7 +71,7 @@ def wake_later(front_end, folder, seconds):
 @pytest.mark.parametrize(("front_end", "seconds"), [("trainer", None), ("fabric", 1)], ids=["meanwhile", "afterwards"])
 def test_an_evicted_worker_that_wakes_up_exits(front_end, seconds, tmp_path):
     assert outcomes(2, wake_later, front_end, tmp_path, seconds) == [None, True]
-    assert_match([report["weights"] for report in reports(tmp_path)], Diary(tmp_path).one_process(linear))
+    assert_match([report["weights"] for report in reports(tmp_path)], Diary(tmp_path).one_process(linear(2)))
 
 
 def evict_in_a_plain_loop(callers):
@@ -111,7 +91,7 @@ def evict_in_a_plain_loop(callers):
 def test_handle_failure_evicts(callers):
     evicted, *others = run_workers(3, evict_in_a_plain_loop, callers)
     assert evicted is None
-    assert [(rank, sizes[1:]) for _, rank, sizes in others] == [(0, [2] * 5), (1, [2] * 5)]
+    assert [(rank, sizes[1:]) for _, rank, sizes in others] == [(0, [2] * 6), (1, [2] * 6)]
     assert_identical([weights for weights, _, _ in others])
 
 
@@ -209,7 +189,7 @@ def test_below_min_workers_it_stops_with_a_checkpoint_from_which_the_same_comman
     epochs_left = mortal.EPOCHS - (strategy != "asynchronous")
     assert 0 < Diary(tmp_path).samples_drawn() - before < epochs_left * mortal.SAMPLES
     if strategy == "all_reduce":
-        assert_match(weights, Diary(tmp_path).one_process(linear))
+        assert_match(weights, Diary(tmp_path).one_process(linear(3)))
         assert_each_sample_once(Diary(tmp_path))
 
 
@@ -225,7 +205,7 @@ def test_sigterm_takes_only_that_worker_out_if_enough_are_left(front_end, tmp_pa
     settings = {"min_workers": 2, "lr_scaling": "linear"}
     leaver, *others = outcomes(3, RUN[front_end], settings, tmp_path, Preempted([0]))
     assert (leaver.message, others) == ("143", [None, None])
-    assert_match([report["weights"] for report in reports(tmp_path)], Diary(tmp_path).one_process(linear))
+    assert_match([report["weights"] for report in reports(tmp_path)], Diary(tmp_path).one_process(linear(3)))
     assert_each_sample_once(Diary(tmp_path))
 
 

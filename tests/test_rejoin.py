@@ -41,7 +41,7 @@ def all_weights(folder, count):
 def test_with_replacements_the_job_equals_one_process_on_the_same_batches(front_end, deaths, tmp_path):
     run_alone(supervised, front_end, THREE | {"lr_scaling": "linear"}, tmp_path, Fate(deaths, pace=0.3))
     diary = Diary(tmp_path)
-    assert_match(all_weights(tmp_path, 3), diary.one_process(linear))
+    assert_match(all_weights(tmp_path, 3), diary.one_process(linear(3)))
     assert_each_sample_once(diary)
     assert min(workers for _, workers, _, _ in diary.steps()) < 3
 
@@ -59,7 +59,7 @@ def test_every_strategy_takes_a_replacement_in(front_end, strategy, tmp_path):
 def test_a_frozen_worker_is_ended_and_replaced(front_end, tmp_path):
     settings = {"num_workers": 2, "min_workers": 1, "lr_scaling": "linear", "recovery": {"heartbeat_timeout": 1.5}}
     run_alone(supervised, front_end, settings, tmp_path, Fate({0: ("forward", 4)}, signal.SIGSTOP, pace=0.3))
-    assert_match(all_weights(tmp_path, 2), Diary(tmp_path).one_process(linear))
+    assert_match(all_weights(tmp_path, 2), Diary(tmp_path).one_process(linear(2)))
 
 
 class Doomed(Fate):
@@ -123,7 +123,7 @@ class Varied(toy.Module):
 
     def configure_optimizers(self):
         optimizer = super().configure_optimizers()
-        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=10)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=100)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def on_fit_end(self):

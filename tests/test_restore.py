@@ -26,7 +26,7 @@ def with_own_state(fabric, folder, fate, where="before"):
     model, optimizer = fabric.setup(net, plain := mortal.sgd(net.parameters()))
     average = AveragedModel(toy.network(), multi_avg_fn=get_ema_multi_avg_fn(DECAY))
     make = partial(DataLoader, mortal.data(), mortal.BATCH, shuffle=True)
-    loader = fabric.setup_dataloaders(make()) if where == "before" else None
+    loader = fabric.setup_dataloaders(make()) if where != "inside" else None
     state = {"model": model, "optimizer": optimizer, "average": average, "epoch": 0, "step": 0, "losses": []}
     fabric.strategy.restore(state)
     diary.watch(plain, lambda: state["step"])
@@ -41,6 +41,8 @@ def with_own_state(fabric, folder, fate, where="before"):
             optimizer.zero_grad()
             fabric.backward(toy.loss_of(model, batch))
             optimizer.step()
+            if where == "without restore" and not fabric.strategy.did_update:
+                continue
             average.update_parameters(net)
             state["step"] += 1
         with torch.no_grad():
@@ -118,7 +120,7 @@ def test_a_replacement_makes_the_part_of_the_worker_that_it_replaces(tmp_path):
 
 def without_restore(fabric, folder, fate):
     fabric.strategy.restore = lambda _: False
-    with_own_state(fabric, folder, fate)
+    with_own_state(fabric, folder, fate, "without restore")
 
 
 def test_a_loop_without_restore_outlives_a_worker_and_takes_no_other(tmp_path):

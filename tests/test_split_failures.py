@@ -40,9 +40,10 @@ def survive(front_end, config, folder, fate, hosts=(2, 2, 2), **options):
     return split.saved_weights(folder / "end.ckpt")
 
 
-def assert_equals_one_process(kind, weights, folder):
+def assert_equals_one_process(kind, weights, folder, workers=4):
     diary = Diary(folder, batch_sharers=1 if kind == "sharded" else 2)
-    expected = diary.one_process(lambda step, readers: readers * mortal.schedule(step))
+    founders = workers // diary.batch_sharers
+    expected = diary.one_process(lambda step, _: founders * mortal.schedule(step))
     torch.testing.assert_close(weights, expected, rtol=1e-9, atol=1e-9)
     counts = Counter((epoch, sample) for epoch, _, samples, _ in diary.steps() for sample in samples)
     assert set(counts.values()) == {1}
@@ -68,7 +69,7 @@ def test_the_other_replicas_equal_one_process_on_their_batches(front_end, kind, 
     hosts = (2, 2, 2) if place in ("forward", "two replicas") else (4,)
     config = settings(kind, front_end, lr_scaling="linear")
     weights = survive(front_end, config, tmp_path, Fate(PLACES[place]), hosts, epochs=2)
-    assert assert_equals_one_process(kind, weights, tmp_path) == 2 * mortal.SAMPLES
+    assert assert_equals_one_process(kind, weights, tmp_path, sum(hosts)) == 2 * mortal.SAMPLES
 
 
 @pytest.mark.parametrize("kind", split.KINDS)

@@ -30,7 +30,7 @@ def test_the_exit_status_is_the_jobs_though_worker_0_was_killed_and_replaced(tmp
         assert program.finish() == 0, program.output
     assert "Worker 0 has ended. Going on with 1 of 2 workers." in program.output
     assert "Traceback" not in program.output
-    assert_match(all_weights(tmp_path, 2), Diary(tmp_path).one_process(linear))
+    assert_match(all_weights(tmp_path, 2), Diary(tmp_path).one_process(linear(2)))
 
 
 def test_a_worker_that_raises_after_training_fails_the_job(tmp_path):
@@ -54,7 +54,7 @@ def test_torchrun_restarts_resume_from_the_step_that_the_survivor_reached(tmp_pa
     command = script("trainer", {0: ("forward", 20)}, 0.5, recovery={"resume_folder": "resume"})
     output = run_program(*torchrun(2), "--max-restarts=1", *command, cwd=tmp_path, warm=4)
     assert "Restored all states from the checkpoint at resume/interrupted.ckpt" in output
-    assert_match(all_weights(tmp_path, 2), Diary(tmp_path).one_process(linear))
+    assert_match(all_weights(tmp_path, 2), Diary(tmp_path).one_process(linear(2)))
     assert_each_sample_once(Diary(tmp_path))
 
 

@@ -30,14 +30,21 @@ def survive(front_end, settings, folder, fate, hosts=(3,), survivors=None, **opt
     return weights
 
 
-def linear(step, workers):
-    return workers * mortal.schedule(step)
+def linear(founders):
+    """The rate's multiplier under ``lr_scaling=linear``, which a loss does not change."""
+    return lambda step, _: founders * mortal.schedule(step)
 
 
 def assert_each_sample_once(diary, missing=0):
     counts = Counter((epoch, sample) for epoch, _, samples, _ in diary.steps() for sample in samples)
     assert set(counts.values()) == {1}
     assert len(counts) == mortal.EPOCHS * SAMPLES - missing
+
+
+def assert_plan_is_kept(diary, founders):
+    step = founders * mortal.BATCH
+    sizes = [min(step, SAMPLES - first) for first in range(0, SAMPLES, step)]
+    assert [len(samples) for _, _, samples, _ in diary.steps()] == sizes * mortal.EPOCHS
 
 
 PLACES = {
@@ -62,8 +69,9 @@ def test_survivors_equal_one_process_on_their_batches_and_use_each_sample_once(f
     deaths = PLACES[place]
     weights = survive(front_end, {"lr_scaling": "linear"}, tmp_path, Fate(deaths), survivors=3 - len(deaths))
     diary = Diary(tmp_path)
-    assert_match(weights, diary.one_process(linear))
+    assert_match(weights, diary.one_process(linear(3)))
     assert_each_sample_once(diary)
+    assert_plan_is_kept(diary, 3)
 
 
 @pytest.mark.parametrize(("front_end", "last"), [("trainer", "the end of fit"), ("fabric", "barrier")])
@@ -71,7 +79,7 @@ def test_a_death_in_the_last_collective_does_not_fail_a_job_that_needs_all_worke
     # The hand-written loop saves after each epoch, with a barrier, and ends with one more.
     fate = Fate({0: (last, 1 if front_end == "trainer" else mortal.EPOCHS + 1)})
     weights = survive(front_end, {"min_workers": 3, "lr_scaling": "linear"}, tmp_path, fate, survivors=2)
-    assert_match(weights, Diary(tmp_path).one_process(linear))
+    assert_match(weights, Diary(tmp_path).one_process(linear(3)))
 
 
 @each_front_end

@@ -49,6 +49,11 @@ class DistrainEnvironment(ClusterEnvironment):
         return running.placement if running and running.founding.world_size == placement.world_size else placement
 
     @property
+    def _shown(self) -> tuple[int, int]:
+        running, placement = job.current_job(), self._current
+        return running.shown if running and placement is running.placement else (placement.rank, placement.world_size)
+
+    @property
     def creates_processes_externally(self) -> bool:
         return self._current.started_by is not None
 
@@ -65,11 +70,10 @@ class DistrainEnvironment(ClusterEnvironment):
         return True
 
     def world_size(self) -> int:
-        return self._current.world_size
+        return self._shown[1]
 
     def global_rank(self) -> int:
-        running = job.current_job()
-        return running.shown_rank if running is not None and running.is_detached else self._current.rank
+        return self._shown[0]
 
     def local_rank(self) -> int:
         return self._current.local_rank

@@ -7,7 +7,8 @@ import sys
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -80,10 +81,13 @@ class Job:
         self._replaced_variables: dict[str, str | None] = {}
 
     @property
-    def shown_rank(self) -> int:
-        """The rank that the user's script sees. Until it has joined, a replacement has that of the worker it replaces,
-        so that the script gives it the same part of the data."""
-        return self.placement.rank if self.has_state else self.founding.rank
+    def shown(self) -> tuple[int, int]:
+        """The rank and the number of workers that the user's script sees."""
+        return self.placement.rank, self.placement.world_size
+
+    def showing(self, rank: int, size: int) -> AbstractContextManager[None]:
+        """Inside the block, the user's code sees this rank among so many workers."""
+        return nullcontext()
 
     @property
     def may_write(self) -> bool:
@@ -101,6 +105,30 @@ class Job:
     @property
     def members(self) -> list[str] | None:
         """By rank, as of the last collective of all workers. None if they cannot change."""
+        return None
+
+    @property
+    def slots(self) -> list[int] | None:
+        """The rank that each of the ``members`` was started with."""
+        return None
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Inside the block, this worker answers its collectives by itself. Only with ``min_workers``."""
+        earlier, self.is_detached = self.is_detached, True
+        try:
+            yield
+        finally:
+            self.is_detached = earlier
+
+    def post_note(self, key: str, value: object) -> None:
+        """Leave plain data with the other workers, who keep it if this one is lost. It is no collective."""
+
+    def keep_note(self, key: str, value: object) -> None:
+        """Keep a note that has come in another way."""
+
+    def read_note(self, key: str) -> Any:
+        """Return what any worker has posted last under ``key``, or None."""
         return None
 
     def persist(self, call: Callable[[], Result]) -> Result:

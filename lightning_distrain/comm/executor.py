@@ -69,11 +69,11 @@ class ParallelExecutor:
 
     @property
     def rank(self) -> int:
-        return self._courier.job.shown_rank
+        return self._courier.job.shown[0]
 
     @property
     def world_size(self) -> int:
-        return self._courier.world_size
+        return self._courier.job.shown[1]
 
     @property
     def device(self) -> torch.device:

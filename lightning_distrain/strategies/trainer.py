@@ -129,6 +129,11 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         assert self._fit is not None
         self._fit.start()
 
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """Lightning calls it after the user's hooks of that name."""
+        assert self._fit is not None
+        self._fit.before_step()
+
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._fit is not None
         module, replica = self._trainer.lightning_module, self._fit.replica
@@ -152,17 +157,26 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         assert self._fit is not None
-        replica, module, precision = self._fit.replica, self._trainer.lightning_module, self.precision_plugin
-        if self._fit.step_has_no_loss:
-            replica.backward(lambda: None, has_loss=False)
-            return closure_loss
+        fit, module, precision = self._fit, self._trainer.lightning_module, self.precision_plugin
         # Lightning has divided the loss by the window's length, also in a window that the epoch's end cuts short.
         gain = self._trainer.accumulate_grad_batches if module.automatic_optimization else 1
-        if not module.automatic_optimization:
-            replica.weights.note_loss(closure_loss)
-        closure_loss = precision.pre_backward(closure_loss, module)
-        replica.backward(partial(precision.backward, closure_loss, module, optimizer, *args, **kwargs), gain)
-        return precision.post_backward(closure_loss, module)
+
+        def run(loss: Tensor) -> Tensor:
+            has_loss, fit.step_has_no_loss = not fit.step_has_no_loss, False
+            if not has_loss:
+                fit.replica.backward(lambda: None, has_loss=False)
+                return loss
+            if not module.automatic_optimization:
+                fit.replica.weights.note_loss(loss)
+            loss = precision.pre_backward(loss, module)
+            fit.replica.backward(partial(precision.backward, loss, module, optimizer, *args, **kwargs), gain)
+            return loss
+
+        has_no_loss, closure_loss = fit.step_has_no_loss, run(closure_loss)
+        if fit.extra_batches is not None:
+            fit.extra_batches.after_backward(run)
+        fit.step_has_no_loss = has_no_loss
+        return closure_loss if has_no_loss else precision.post_backward(closure_loss, module)
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:

@@ -51,6 +51,9 @@ class LocalGradients:
         self.held: dict[str, Tensor] = {}
         self.held_weight = 0.0
         self.pending: dict[str, Tensor] = {}
+        self.carried: dict[str, Tensor] = {}
+        """Settled gradients of a step that was deferred. The loop may clear ``.grad`` before that step is taken."""
+        self._skips_stand_ins = False
         self._pending_weights: list[float] = []
         self._last_weight = 0.0
         self._held_is_settled: set[str] = set()
@@ -103,6 +106,7 @@ class LocalGradients:
     def total_weight(self, pass_weight: float | None) -> float:
         """Passes within one micro-batch add up, as their gradients do in one process, so their weights are averaged."""
         weights = self._pending_weights + ([] if pass_weight is None else [pass_weight])
+        weights = list(filter(None, weights)) if self._skips_stand_ins else weights
         return self.held_weight + (fmean(weights) if weights else 0.0)
 
     def offer(self, name: str, fresh: Tensor | None, factor: float, total_weight: float) -> Offer | None:
@@ -121,6 +125,8 @@ class LocalGradients:
     def end_exchanged_pass(self, parameters: Mapping[str, Tensor], means: Mapping[str, Tensor]) -> None:
         for name, parameter in parameters.items():
             settled = self._settled.pop(name, None)
+            if name in self.carried:
+                settled = add(settled, self.carried.pop(name))
             self._show(name, parameter, add(settled, means[name]) if name in means else settled)
             self.pending.pop(name, None)
         self._held_is_settled |= means.keys() & self.held.keys()
@@ -147,12 +153,17 @@ class LocalGradients:
             if touched:
                 self._pending_weights.append(weight)
 
-    def hold(self) -> None:
-        """Ends a micro-batch that is not the last of its window."""
+    def hold(self, is_deferred: bool = False) -> None:
+        """End a micro-batch that is not the last of its window, or one whose step waits for further batches."""
         self.held_weight = self.total_weight(None if self._pending_weights else self._last_weight)
         for name, term in self.pending.items():
             self.held[name] = add(self.held.get(name), term)
             self._shown[name].parameter.grad = self._settled.get(name)
+        if is_deferred:
+            self._skips_stand_ins = True  # They only fill up the further batches to the length of the loop's window.
+            for name, shown in self._shown.items():
+                if (settled := shown.parameter.grad) is not None:
+                    self.carried[name], shown.parameter.grad = add(self.carried.get(name), settled.clone()), None
         self._forget_passes()
 
     def forget(self, names: set[str]) -> None:
@@ -163,7 +174,7 @@ class LocalGradients:
                 record.pop(name, None)
 
     def close_window(self) -> None:
-        self.held, self.held_weight = {}, 0.0
+        self.held, self.held_weight, self.carried, self._skips_stand_ins = {}, 0.0, {}, False
         self._feedback.drop_all()
         self._forget_passes()
 

@@ -36,16 +36,6 @@ class DealtEpoch(Epoch):
     def owes_first_step(self) -> bool:
         return False
 
-    @property
-    def steps(self) -> int | None:
-        return None
-
-    def has_room(self) -> bool:
-        return True
-
-    def follow_members(self) -> None:
-        """Whoever is there takes the next ticket."""
-
     def place(self) -> dict[str, Any]:
         return super().place() | {"tickets": self.tickets.place()}
 
@@ -62,8 +52,7 @@ class DealtEpoch(Epoch):
         if self._steps is not None:
             self._replica.reducer.agree_on_requests([{"requests": self.tickets.take_requests(self.position)}])
         self.position += 1
-        self._announce(batch)
-        return batch.data
+        return self._announce(batch)
 
     def give_back(self) -> Tickets:
         """After a mere look at some batches. They are still this worker's to train on."""
@@ -84,7 +73,7 @@ class DealtEpoch(Epoch):
     def resume(self, states: list[dict[str, Any]]) -> None:
         size, self._is_resumed = self._sampler.items_per_batch, True
         places.restore(self._readers, states[0], states[0], is_same_pass=True)
-        if "members" in states[0]:
+        if states[0].get("is_for_joiner"):
             self.position = self._first_position = states[0]["position"]
             self.tickets.join(states[0]["tickets"])
             return

@@ -8,29 +8,26 @@ import copy
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from typing import Any
 
-from torch.nn import SyncBatchNorm
-from torch.nn.modules.batchnorm import _BatchNorm
-
 from lightning_distrain.comm.stopwatch import Phase
-from lightning_distrain.config import compressor_for, takes_local_steps
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.training import random_state
 from lightning_distrain.training.data import place as places
+from lightning_distrain.training.data import starts
 from lightning_distrain.training.data.batch import Batch, Pass, copy_containers
+from lightning_distrain.training.data.catch_up import CatchUp
 from lightning_distrain.training.data.combination import Combine, combined_batches
 from lightning_distrain.training.data.dealing import Tail
+from lightning_distrain.training.data.ledger import Item
+from lightning_distrain.training.data.other_shares import OtherShares
 from lightning_distrain.training.data.reader import Reader
-from lightning_distrain.training.loader import (
-    batch_size_of_loader,
-    follow_members,
-    has_exact_length,
-    is_stateful,
-    length_of,
-)
+from lightning_distrain.training.data.votes import Votes
+from lightning_distrain.training.loader import batch_size_of_loader, has_exact_length, is_stateful, length_of
 from lightning_distrain.training.replica import Replica
+from lightning_distrain.training.tail import choose_tail
 from lightning_distrain.training.worker_random import advance, derive, seed_from_state
 
 
@@ -54,11 +51,14 @@ class Epoch:
         self._readers, self._number, self._combine, self._is_training = readers, number, combine, is_training
         self._loader, is_single = readers[0].loader, len(readers) == 1
         self._shards, self._stream = (readers[0].shards, readers[0].stream) if is_single else (None, None)
-        if is_single:
-            follow_members(self._loader, self._courier)
-        self._members = self._courier.job.members
-        self._shared: dict[str, int] = {}
-        """For each of them, the position up to which its work has reached the others."""
+        if self._stream is not None:
+            self._stream.count_from(None, 0)
+        self.others = [OtherShares(each, self._pass) for each in readers]
+        self.catch_up: CatchUp | None = None
+        """Only in training, where workers can be lost and have their steps in common."""
+        if is_training and replica.keeper is not None and replica.servers is None:
+            self.catch_up = CatchUp(self._courier, readers, self._can_read, self._open_share)
+        self._votes, self._is_recalling = Votes(replica), False
         self._counted = (
             self._shards is not None and has_exact_length(self._loader) and length_of(self._loader) is not None
         )
@@ -77,7 +77,6 @@ class Epoch:
         self._last: Batch | None = None
         self._tail: Tail | None = None
         self._seed: int | None = None
-        self._occasion: str | None = None
         self._agreed_more: bool | None = None
         self._before_lookahead: dict[str, Any] | None = None
         self._random_at_start: dict[str, Any] | None = None
@@ -93,53 +92,14 @@ class Epoch:
         return self.position == self._first_position and self._steps is not None and self.position < self._steps
 
     @property
-    def steps(self) -> int | None:
-        """Its length, if that follows the number of workers."""
-        return self._steps if self._counted else None
-
-    def has_room(self) -> bool:
-        """Whether a step would be left if all workers were back."""
-        shards = self._shards
-        if shards is None or not self._counted or not self.position:
-            return True
-        left = shards.remaining(self._offset) - (self.position - self._first_position) * shards.items_per_step
-        return left >= self._courier.job.founding.world_size * shards.items_per_batch
-
-    def note_shared(self) -> None:
-        self._shared |= dict.fromkeys(self._courier.job.members or (), self.position)
-
-    def follow_members(self) -> None:
-        """Shares the rest out anew, with what lost workers had drawn. After the last draw it is too late for that."""
-        shards, earlier, members = self._shards, self._members, self._courier.job.members
-        # In evaluation, the workers do not learn of a loss at the same step. They make up for it at the end.
-        if members == earlier or members is None or shards is None or not (self._is_training or self._shared):
-            return
-        if self._counted and self._steps is not None and self.position >= self._steps:
-            return
-        first = self._first_position
-        readers = (earlier or [])[:: self._courier.layout.batch_sharers]
-        lost = {rank: each for rank, each in enumerate(readers) if each not in members}
-        unshared = {rank: max(0, self._shared.get(each, 0) - first) for rank, each in lost.items()}
-        self._offset, self._owed = shards.rest(self._offset, self._owed, self.position - first, unshared)
-        self._members, self._first_position = members, self.position
-        follow_members(self._loader, self._courier)
-        shards.is_same_pass = True
-        if self._counted:
-            self._steps = self.position + shards.steps(self._offset)
-        self._has_fetched, self._before_lookahead, self._resumed = False, None, None
-        self._resumed = self.state() | {"exhausted": False}
+    def is_catching_up(self) -> bool:
+        """Whether the next draw is a lost worker's batch, for the step that is under way."""
+        return self.catch_up is not None and self.catch_up.is_running
 
     def place(self) -> dict[str, Any]:
-        """For a worker that joins just before the next draw."""
-        fresh: dict[str, Any] = {
-            "taken": 0,
-            "exhausted": False,
-            "random_at_start": None,
-            "random_at_next": None,
-            "loader": None,
-        }
-        fresh |= {"streams": places.streams_for_joiner(self._readers), "orders": places.orders_of(self._readers)}
-        return self.state() | fresh | {"steps": self._steps, "members": self._members, "occasion": self._occasion}
+        """Return a place from which any worker can go on just before the next draw. It needs no other worker."""
+        own = {"orders": places.orders_of(self._readers), "catch_up": self.catch_up and self.catch_up.state()}
+        return places.for_any_share(self.state()) | own | {"steps": self._steps, "agreed_more": self._agreed_more}
 
     def has_own_batch(self) -> bool:
         if not self._has_fetched:
@@ -149,34 +109,36 @@ class Epoch:
     def tail(self) -> Tail:
         """How to deal the last step if it is short. The answer stays the same once it has been given."""
         if self._tail is None:
-            self._tail = self._choose_tail() if self._is_training else Tail.EVEN
+            self._tail = choose_tail(self._replica, self, self.reads_ahead) if self._is_training else Tail.EVEN
         return self._tail
 
     def has_more(self, lookahead: bool = False) -> bool:
         """Whether any worker has another batch. ``lookahead``: a checkpoint may come before that batch is drawn."""
-        self.follow_members()
         if self._steps is not None:
             return self.position < self._steps
         if self._agreed_more is None:
             if lookahead and not self._has_fetched:
                 before = self._loaders_place() | {"random_at_next": random_state.capture()}
                 self._before_lookahead = before if self.has_own_batch() else None
-            self._agreed_more = self._vote("", self.position, self.has_own_batch())
+            self._agreed_more = self._vote_on_next_step()
         return self._agreed_more
 
     def draw(self) -> Any:
-        self.follow_members()
         if self not in self._replica.epochs:
             self._replica.epochs.append(self)
             self._replica.observer.loader_workers = getattr(self._loader, "num_workers", 0)
+        if self.catch_up is not None and self.catch_up.is_running:
+            item, batch = self.catch_up.draw()
+            return self._announce(batch or Batch(copy_containers(self.stand_in()), 0), item)
         batch = self._take() if self.has_own_batch() else Batch(copy_containers(self.stand_in()), 0)
+        if self.catch_up is not None:
+            self.catch_up.note_draw(self.position, is_followed=not self.reads_ahead)
         if self.reads_ahead:
             # The loss that comes next is an earlier batch's, and only an epoch's last batch is short.
             batch = Batch(batch.data, batch_size_of_loader(self._loader))
         self.position += 1
         self._agreed_more = self._before_lookahead = None
-        self._announce(batch)
-        return batch.data
+        return self._announce(batch)
 
     def close(self) -> None:
         """The place can still be saved."""
@@ -185,18 +147,22 @@ class Epoch:
             self._replica.epochs.remove(self)
         self._batches, self._next, self._last, self._has_fetched = iter(()), None, None, False
         self._reset_samplers()
+        self._replica.random.batch_share = None
+        if self.catch_up is not None:
+            self.catch_up.close()
 
     def state(self) -> dict[str, Any]:
         """This worker's place. ``loader`` is of use after the epoch's end too."""
-        self.follow_members()
         if self._resumed is not None:
-            return self._resumed
-        items, owed = None, self._owed
+            return self._resumed | self._owing()
+        items, owed, shares = None, self._owed, self._readers[0].shares
         if self._shards is not None:
-            items, owed = self._shards.rest(self._offset, owed, self.position - self._first_position, {})
-        return (self._before_lookahead or self._loaders_place()) | {
+            items, owed = self._shards.rest(self._offset, owed, self.position - self._first_position)
+        own = {
             "position": self.position,
             "batch_sharers": self._courier.layout.batch_sharers,
+            "share": shares.own,
+            "shares": shares.count,
             "items": items,
             "owed": owed,
             "taken": self._taken,
@@ -205,26 +171,32 @@ class Epoch:
             "seed": self._seed,
             "orders": None if self._courier.rank else places.orders_of(self._readers),
         }
+        return (self._before_lookahead or self._loaders_place()) | own | self._owing()
 
     def resume(self, states: list[dict[str, Any]]) -> None:
-        """Goes on from the workers' ``state``. If their number has changed, the rest is shared out anew."""
-        places.restore(self._readers, self._own_of(states), states[0], is_same_pass=True)
-        if "members" in states[0]:
-            self._join(states[0])
-            return
-        same_workers = self._are_alike(states)
-        state = self._own_of(states)
+        """Go on from the workers' ``state``, or from one ``place``. Other numbers of shares divide the rest anew."""
+        first, is_joining = states[0], states[0].get("is_for_joiner", False)
+        for reader, report in zip(self._readers, first["reports"] if is_joining else (), strict=False):
+            reader.adopt(report)
+        own = places.own_of(states, self._readers[0])
+        state = own or first
+        places.restore(self._readers, state, first, is_same_pass=True)
+        goes_on_owing = self._resume_owing(first, is_joining, is_alike=own is not None)
         if self._shards is not None and state["items"] is not None:
             self._offset, self._owed = min(each["items"] for each in states), list(state["owed"])
+            if first.get("catch_up") and not goes_on_owing:
+                self._offset, self._owed = places.owed_samples(first, length_of(self._shards.source) or 2**62)
             self.position = state["position"]
-            if self._counted:
+            if self._counted and not is_joining and not self.is_catching_up:
                 self.position = max(0, self._shards.steps() - self._shards.steps(self._offset))
-            self._first_position = self.position
-            self._resumed = state | {"position": self.position}
-            if not same_workers:
-                self._resumed |= {"exhausted": False, "random_at_next": None}
-        elif same_workers or places.is_shared_stream(state):
+            self._first_position, shares = self.position, self._readers[0].shares
+            self._resumed = state | {"position": self.position, "items": self._offset, "owed": self._owed}
+            if own is None:
+                self._resumed |= {"exhausted": False, "random_at_next": None, "shares": shares.count}
+        elif own is not None or places.is_shared_stream(state):
             self.position, self._taken, self._resumed = state["position"], state["taken"], state
+            if self._stream is not None and state.get("streams"):
+                self._stream.count_from(state["streams"][0], self.position)
             if self._stateful is not None and state["loader"] is not None:
                 self._stateful.load_state_dict(state["loader"])
         elif self._courier.rank == 0:
@@ -232,20 +204,25 @@ class Epoch:
                 f"The checkpoint is from {len(states)} workers that sharded their data themselves, so its place in "
                 f"the epoch means nothing to {self._courier.world_size}. The epoch starts again."
             )
+        self._seed = None if self._resumed is None else self._resumed.get("seed")
+        if is_joining:
+            self._steps, self._agreed_more = first["steps"], first["agreed_more"]
+        if self._resumed is not None and is_joining:
+            is_open = first["seed"] is not None or self.position > 0
+            self._resumed = self._resumed | {"is_for_joiner": False} if is_open else None
 
     def follow(self, states: list[dict[str, Any]]) -> None:
         """Starts after the epoch whose last ``state`` these are: a stream's state may outlast an epoch."""
-        places.restore(self._readers, self._own_of(states), states[0], is_same_pass=False)
-        if self._are_alike(states) and self._stateful is not None:
-            saved = states[self._courier.rank]["loader"]
-            if saved is not None and states[self._courier.rank]["exhausted"]:
-                self._stateful.load_state_dict(saved)
+        own = places.own_of(states, self._readers[0])
+        places.restore(self._readers, own or states[0], states[0], is_same_pass=False)
+        if own is not None and self._stateful is not None and own["loader"] is not None and own["exhausted"]:
+            self._stateful.load_state_dict(own["loader"])
 
     def skip(self, steps: int) -> None:
         """Goes on after ``steps``, which is all that a checkpoint of another strategy says."""
         items = None if self._shards is None else steps * self._shards.items_per_step
         place: dict[str, Any] = {"position": steps, "items": items, "taken": steps, "streams": [], "orders": None}
-        self.resume([self.state() | place] * self._courier.world_size)
+        self.resume([self.state() | place | {"streams_at": [], "votes": None}])
 
     def move_to(self, position: int) -> None:
         """Gives the place that was resumed another index."""
@@ -253,47 +230,74 @@ class Epoch:
             self._steps += position - self.position
         self.position = self._first_position = position
 
-    def _choose_tail(self) -> Tail:
-        replica, config = self._replica, self._replica.config
-        layers = [each for module in replica.modules for each in module.modules()]
-        # SyncBatchNorm takes a single sample, but would count a stand-in's.
-        if self.reads_ahead or any(isinstance(each, SyncBatchNorm) for each in layers):
-            return Tail.EVEN
-        if any(isinstance(each, _BatchNorm) for each in layers):
-            return Tail.PAIRS_ALWAYS
-        # Other code may fail on a single sample too, so pairs are dealt wherever that leaves the result as it is.
-        is_exact = compressor_for(config) is None and not takes_local_steps(config) and not config.auto_tune
-        takes_stand_ins = all(each is self for each in replica.epochs)
-        return Tail.PAIRS if is_exact and takes_stand_ins and replica.random.is_independent else Tail.EVEN
+    def _announce(self, batch: Batch, item: Item | None = None) -> Any:
+        replica = self._replica
+        replica.random.batch_share = None if item is None else item.share
+        replica.weights.note_batch(self, batch.size, batch.data)
+        if not replica.is_evaluating:
+            replica.snapshot.before_batch()
+        if replica.keeper is not None and self.catch_up is not None:
+            replica.keeper.deferral.note_draw(self.catch_up)
+        return batch.data
 
-    def _announce(self, batch: Batch) -> None:
-        self._replica.weights.note_batch(self, batch.size, batch.data)
-        if not self._replica.is_evaluating:
-            self._replica.snapshot.before_batch()
+    def _owing(self) -> dict[str, Any]:
+        """What is held but not yet exchanged is in the checkpoint too, so it is not owed."""
+        if self.catch_up is None:
+            return {"catch_up": None, "reports": [each.report() for each in self._readers if self._replica.keeper]}
+        return {
+            "catch_up": self.catch_up.state() | {"unshared": {}},
+            "reports": [each.report() for each in self._readers],
+            "streams_at": [each.stream and each.stream.state_at(self.position) for each in self._readers],
+            "votes": self._votes.state(),
+            "tail": self._tail and self._tail.name,
+        }
 
-    def _own_of(self, states: list[dict[str, Any]]) -> dict[str, Any]:
-        return states[self._courier.rank if self._are_alike(states) else 0]
+    def _resume_owing(self, first: dict[str, Any], is_joining: bool, is_alike: bool) -> bool:
+        """Take over the batches that are owed, if they mean the same here."""
+        if first.get("votes"):
+            self._votes.load(first["votes"] | ({} if is_joining else {"occasion": None}))
+        if self.catch_up is None or not first.get("catch_up") or not is_alike:
+            return False
+        if [each["sizes"] for each in first["reports"]] != [each.report()["sizes"] for each in self._readers]:
+            return False
+        self.catch_up.load(first["catch_up"], has_same_workers=is_joining)
+        return True
 
-    def _are_alike(self, states: list[dict[str, Any]]) -> bool:
-        """Whether the data was shared out as it is now."""
-        sharers = states[0]["batch_sharers"]
-        return (len(states), sharers) == (self._courier.world_size, self._courier.layout.batch_sharers)
-
-    def _join(self, place: dict[str, Any]) -> None:
-        self.position = self._first_position = place["position"]
-        self._offset, self._owed, self._steps = place["items"] or 0, place["owed"], place["steps"]
-        self._occasion, self._agreed_more = place["occasion"], True
-        self._resumed = {key: part for key, part in place.items() if key != "members"}
+    def _vote_on_next_step(self) -> bool:
+        job, catch_up = self._courier.job, None if self.reads_ahead else self.catch_up
+        while True:
+            has_batch = self.has_own_batch()
+            if catch_up is not None:
+                catch_up.prepare_vote()
+                has_batch = has_batch or catch_up.has_batch(self.position)
+            members, goes_on = job.members, self._votes.ask("", self.position, has_batch)
+            if goes_on or catch_up is None or job.members == members:
+                return goes_on
 
     def _vote(self, subject: str, step: int, has_batch: bool) -> bool:
-        replica = self._replica
-        if not replica.steps_alone:
-            return any(self._courier.share("the vote on the epoch's end", has_batch))
-        if replica.servers is not None:
-            return has_batch
-        self._occasion = self._occasion or replica.occasion("epoch")
-        job, occasion, seconds = self._courier.job, self._occasion + subject, replica.config.timeouts.collective
-        return job.persist(lambda: job.noticeboard.anyone_has(occasion, step, has_batch, seconds))
+        return (self._votes.recall if self._is_recalling else self._votes.ask)(subject, step, has_batch)
+
+    def _pass(self, first_step: int = 0) -> Pass:
+        return Pass(self._seed or 0, self._number, first_step, self._is_training, self.tail)
+
+    def _can_read(self, share: int) -> bool:
+        return all(each.can_read(share) for each in self.others)
+
+    def _open_share(self, item: Item) -> Iterator[Batch]:
+        readers, seeds = zip(*(each.reader(item.share, (item.part, item.parts)) for each in self.others), strict=True)
+        if self._combine is not None:
+            varies = self._replica.random.is_independent
+            batches = combined_batches(list(readers), self._combine, self._pass(), self._votes.recall, varies)
+            return itertools.islice(batches, item.position, None)
+        [reader], current = readers, replace(self._pass(), seed=seeds[0])
+        if reader.shards is not None:
+            steps = item.position - self._first_position
+            reader.shards.offset, reader.shards.owed = reader.shards.rest(self._offset, self._owed, steps)
+            return reader.open(replace(current, first_step=item.position))
+        if reader.stream is not None:
+            reader.stream.load(reader.stream.state_at(item.position))
+            return reader.open(current)
+        return itertools.islice(reader.open(current), item.position, None)
 
     def _take(self) -> Batch:
         assert self._next is not None
@@ -329,7 +333,7 @@ class Epoch:
             is_level = self._replica.servers is None
             updates = [update.updates for update in self._replica.updates.values() if is_level][-1:]
             self._seed = derive(seed_from_state(), self._number, updates)
-        current = Pass(self._seed, self._number, first_step, self._is_training, self.tail)
+        current = self._pass(first_step)
         # Loaders draw unlike numbers of seeds, as a stateful one does after a resume. One draw stands for them all.
         draws_once = random.is_on or self._stateful is not None
         with random_state.preserved() if draws_once else nullcontext():
@@ -358,9 +362,12 @@ class Epoch:
         with random_state.preserved():
             if state["random_at_start"] is not None:
                 random_state.restore(state["random_at_start"])
-            batches = self._open(first_step)
+            if state.get("share", 0) is None and self._combine is None:
+                self._seed = starts.take_over_start(self._readers[0], self._number) or self._seed
+            batches, self._is_recalling = self._open(first_step), bool(state.get("votes"))
             for batch in itertools.islice(batches, skipped):
                 self._last = batch
+        self._is_recalling = False
         return batches
 
     def _loaders_place(self) -> dict[str, Any]:

@@ -44,6 +44,8 @@ class Lane:
         self.local = LocalGradients(sync.feedback)
         self.micro_batches = micro_batches
         self.micro_batch = 0
+        self.is_deferred = False
+        """Whether the step waits for a lost worker's batches."""
         self.is_averaged = False
         """Whether ``.grad`` is what a step may apply."""
         self.steps = 0
@@ -61,7 +63,7 @@ class Lane:
 
     @property
     def is_due(self) -> bool:
-        return self.micro_batch + 1 >= self.micro_batches
+        return self.micro_batch + 1 >= self.micro_batches and not self.is_deferred
 
     @property
     def loss_scale(self) -> float:
@@ -73,7 +75,7 @@ class Lane:
         if self.local.forget_cleared():
             self.is_averaged = False
         # In a window that we count, the loop also clips the micro-batches that it means to add up. That is ignored.
-        if self.micro_batches == 1:
+        if self.micro_batches == 1 and not self.is_deferred:
             self.local.adopt_edits()
 
     def begin(self, backward: Pass, exchanged: bool) -> None:
@@ -177,7 +179,7 @@ class Lane:
 
     def hold(self) -> None:
         self.catch_up()
-        self.local.hold()
+        self.local.hold(self.is_deferred)
         self.is_averaged = False
 
     def close_window(self, applied: bool) -> None:

@@ -1,7 +1,7 @@
 """Makes a copy of a ``DataLoader`` that yields this worker's share, at the configured batch size."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.training.data.order import shared_order_for
+from lightning_distrain.training.data.shares import Shares
 from lightning_distrain.training.loader_workers import OutlastingStart
 from lightning_distrain.training.sampler import ShardSampler
 
@@ -91,19 +92,17 @@ def resized(loader: Any, batch_size: int | None) -> Any:
     return with_sampler(loader, loader.batch_sampler.sampler, batch_size)
 
 
-def follow_members(loader: object, courier: Courier) -> None:
-    """Has its sampler deal among the job's present workers."""
-    if (members := courier.job.members) is None:
-        return
-    rank, size = (each // courier.layout.batch_sharers for each in (members.index(courier.job.worker_id), len(members)))
-    if (shards := shards_of(loader)) is not None and not shards.is_whole:
-        readers = members[:: courier.layout.batch_sharers]
-        shards.rank = rank
-        shards.sizes = tuple(shards.sizes_by_member.get(each, shards.items_per_batch) for each in readers)
-    for own in (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)):
-        if type(own) is DistributedSampler:
-            resized = DistributedSampler(own.dataset, size, rank, own.shuffle, own.seed, own.drop_last)  # type: ignore[var-annotated]
-            vars(own).update(vars(resized), epoch=own.epoch)
+def deal_among(sampler: DistributedSampler[Any], share: int, count: int) -> None:
+    """Make torch's own sampler yield this share of so many, whatever ranks it was made with."""
+    resized = DistributedSampler(sampler.dataset, count, share, sampler.shuffle, sampler.seed, sampler.drop_last)  # type: ignore[var-annotated]
+    vars(sampler).update(vars(resized), epoch=sampler.epoch)
+
+
+def with_shards(loader: DataLoader[Any], shards: ShardSampler) -> DataLoader[Any]:
+    """Return a copy of a loader that has a ``ShardSampler``, with another one."""
+    if loader.batch_sampler is None or batch_size_of_loader(loader) is not None:
+        return with_sampler(loader, shards)
+    return altered(loader, sampler=shards, batch_sampler=shards)
 
 
 def seeded_for_rank(worker_init_fn: Any, rank: int) -> Any:
@@ -118,7 +117,7 @@ def seeded_for_rank(worker_init_fn: Any, rank: int) -> Any:
 def seeded_alike(worker_init_fn: Any, courier: Courier) -> Any:
     """Lightning seeds a loader's processes by the worker's rank. Workers that share a batch need the same seeds."""
     is_shared = courier.layout.batch_sharers > 1
-    return seeded_for_rank(worker_init_fn, courier.place.data_rank) if is_shared else worker_init_fn
+    return seeded_for_rank(worker_init_fn, Shares.of_founders(courier).own or 0) if is_shared else worker_init_fn
 
 
 def distributed_sampler_of(loader: object) -> DistributedSampler[Any] | None:
@@ -126,7 +125,9 @@ def distributed_sampler_of(loader: object) -> DistributedSampler[Any] | None:
     return next((each for each in found if isinstance(each, DistributedSampler)), None)
 
 
-def sharded(loader: Any, courier: Courier, seed: int | None = None, by_batch: bool = False, whole: bool = False) -> Any:
+def sharded(
+    loader: Any, courier: Courier, shares: Shares, seed: int | None = None, by_batch: bool = False, whole: bool = False
+) -> Any:
     """Return a copy of an indexed loader that yields this worker's share. Every worker must call it.
 
     ``whole``: it has the length of one process's, and tickets will say which batches are this worker's.
@@ -141,19 +142,25 @@ def sharded(loader: Any, courier: Courier, seed: int | None = None, by_batch: bo
         )
     batches, batch_size = loader.batch_sampler, None if by_batch else batch_size_of_loader(loader)
     source = loader.sampler if batches is None else batches if batch_size is None else batches.sampler
-    rank, workers = (0, 1) if whole else (courier.place.data_rank, courier.place.data_size)
+    rank, workers = (0, 1) if whole else (shares.own or 0, shares.count)
     shards = ShardSampler(source, rank, workers, seed, batch_size or 1, batch_size is not None and batches.drop_last)
-    shards.is_whole = whole
-    _agree_on_batch_sizes(shards, courier)
+    shards.is_whole, shards.yields_batches = whole, batches is not None and batch_size is None
+    _agree_on_batch_sizes(shards, courier, shares)
     shards.shared_order = shared_order_for(source, seed, courier)
     if batches is None or batch_size is not None:
         return with_sampler(loader, shards)
     return altered(loader, sampler=shards, batch_sampler=shards)
 
 
-def _agree_on_batch_sizes(shards: ShardSampler, courier: Courier) -> None:
-    own = shards.items_per_batch, shards.drop_last
-    sizes, drops = zip(*courier.share("the comparison of batch sizes", own), strict=True)
+def sizes_by_share(sizes: Sequence[int], owned: Sequence[int | None], count: int) -> tuple[int, ...]:
+    """Order the workers' batch sizes by the shares that they own. A share without a worker gets the smallest."""
+    known = dict(zip(owned, sizes, strict=True))
+    return tuple(known.get(share, min(sizes)) for share in range(count))
+
+
+def _agree_on_batch_sizes(shards: ShardSampler, courier: Courier, shares: Shares) -> None:
+    own = shards.items_per_batch, shards.drop_last, shares.own
+    sizes, drops, owned = zip(*courier.share("the comparison of batch sizes", own), strict=True)
     sharers = courier.layout.batch_sharers
     if len(set(drops)) > 1:
         problem = f"drop_last differs between the workers ({list(drops)})"
@@ -162,9 +169,6 @@ def _agree_on_batch_sizes(shards: ShardSampler, courier: Courier) -> None:
     elif any(size != sizes[rank - rank % sharers] for rank, size in enumerate(sizes)):
         problem = f"workers that hold one replica together need one batch size, but they have {list(sizes)}"
     else:
-        shards.sizes_by_member = dict(zip(courier.job.members or (), sizes, strict=False))
-        # A detached worker may be answered with the sizes of others, and gets the present ones when it joins.
-        if not shards.is_whole and not courier.job.is_detached:
-            shards.sizes = sizes[::sharers]
+        shards.sizes = shards.sizes if shards.is_whole else sizes_by_share(sizes, owned, shares.count)
         return
     raise ConfigurationError(f"A loader cannot be shared out: {problem}.", on_all_workers=True)

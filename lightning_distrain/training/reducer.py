@@ -38,6 +38,8 @@ class Reducer:
         self._warned_of_rates = False
         self.on_shared: Callable[[Courier], None] = lambda _: None
         """Told that the work so far has reached all of that courier's workers."""
+        self.is_deferred: Callable[[], bool] = lambda: False
+        """Asked before each attempt at an exchange: whether a lost worker's batches have to come first."""
         self.saw_gradient = False
         self.saw_forward = False
         self.starts_before_header = link.courier.backend != "gloo"
@@ -60,6 +62,11 @@ class Reducer:
     def agree_on_requests(self, headers: list[dict[str, Any]]) -> None:
         self.agreed.update(*(header.get("requests", ()) for header in headers))
         self.requests -= self.agreed
+
+    def agree_on_losses(self) -> None:
+        """After a regrouping, make sure that all workers have had it, so that they may act on it."""
+        if self._courier.wide.is_whole_job and not self._courier.job.is_settled:
+            self._courier.wide.barrier("the agreement on who is lost")
 
     def begin(self, backward: Pass, lanes: list[Lane], exchanged: Callable[[Lane], bool]) -> None:
         self._pass, self._lanes, self.saw_gradient, self._is_interrupted = backward, lanes, False, False
@@ -130,13 +137,21 @@ class Reducer:
 
     def _settle(self, demanded: Collection[Lane]) -> list[Lane]:
         assert self._pass is not None
-        averaged, headers = self._courier.job.persist(
-            lambda: self._courier.wide.commit(lambda: self._exchange(demanded))
-        )
+        if (outcome := self._courier.job.persist(lambda: self._attempt(demanded))) is None:
+            for lane in self._exchanging:
+                lane.exchange = None  # The regrouping has ended its transfers, and the pass becomes a local one.
+            return []
+        averaged, headers = outcome
         self.saw_forward &= self._pass.weight is None
         self.agree_on_requests(headers)
         self.on_shared(self._courier)
         return averaged
+
+    def _attempt(self, demanded: Collection[Lane]) -> tuple[list[Lane], list[dict[str, Any]]] | None:
+        self.agree_on_losses()
+        if self._is_interrupted and self.is_deferred():
+            return None
+        return self._courier.wide.commit(lambda: self._exchange(demanded))
 
     def _exchange(self, demanded: Collection[Lane]) -> tuple[list[Lane], list[dict[str, Any]]]:
         assert self._pass is not None

@@ -207,6 +207,8 @@ class Replica:
                 return update.hold(closure)
             if closure is None:
                 update.ensure_averaged()
+                if not update.lane.is_due:
+                    return update.hold()
                 if self.scaler is not None and not update.gradients():
                     return update.step_through(lambda: None)  # The scaler would raise.
             return update.step_through(step)
@@ -341,14 +343,18 @@ class Replica:
                 self.refresh()
                 self.local.before_step()
             self.observer.note_work()
+            if self.keeper is not None and is_outermost:
+                self.keeper.deferral.before_step(update.lane)
             result = step()
+            if self.keeper is not None and is_outermost:
+                self.keeper.deferral.after_step(update.lane)
             if is_outermost:
                 self._end_step(update.lane if update.updates + update.skipped != counted else None)
             return result
         finally:
             self.did_update, self._is_stepping = update.did_update, not is_outermost
             self.activity += 1
-            if self.loop is not None and is_outermost:
+            if self.loop is not None and is_outermost and not update.lane.is_deferred:
                 self.loop.note_step()
 
     def _end_step(self, updated: Lane | None) -> None:
@@ -360,6 +366,9 @@ class Replica:
         self.start()
         self.observer.note_work(Phase.BACKWARD)
         self._hooks.run_last()
+        if self.keeper is not None:
+            self.reducer.agree_on_losses()
+            self.keeper.deferral.mark_lanes()
         lanes = self._registry.lanes
         any_due = any(lane.is_due for lane in lanes if lane.optimizer is not None) or not self.updates
         blocked = self._registry.lanes_of(self._unsynchronised) if weight is not None else ()

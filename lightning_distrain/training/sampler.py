@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import Sampler
@@ -26,19 +26,21 @@ class ShardSampler(Sampler[Any]):
         self.rank, self.seed = rank, seed
         self.items_per_batch, self.drop_last = items_per_batch, drop_last
         self.sizes = (items_per_batch,) * world_size
-        """Each worker's ``items_per_batch``, by rank."""
-        self.sizes_by_member: dict[str, int] = {}
-        """The same by worker id, in a job whose workers can change."""
+        """Each share's items in a step."""
+        self.part = 0, 1
+        """Yield only this part of so many of each batch."""
         self.shared_order: SharedOrder | None = None
         self.epoch = 0
         self.variant: tuple[int, ...] = ()
         """Gives another order within one epoch, to each of several loaders and to each cycle of a short one."""
         self.offset = 0
-        """So many items were used before a resume, or before the workers changed: the first, but for ``owed``."""
+        """So many items were used before a resume: the first, but for ``owed``."""
         self.owed: list[int] = []
-        """The places of items that lost workers did not get to share. They come first."""
+        """The places of earlier items that have not been trained on. They come first."""
         self.is_same_pass = False
         """The next iteration continues a pass that has begun, here or before a checkpoint."""
+        self.yields_batches = False
+        """Each item is a whole batch of a custom batch sampler."""
         self.is_whole = False
         """It has one process's length, however many workers there are."""
         self.stand_in = False
@@ -76,7 +78,7 @@ class ShardSampler(Sampler[Any]):
 
     def __len__(self) -> int:
         steps, rest = divmod(self.remaining(), self.items_per_step)
-        return steps * self.items_per_batch + len(places(rest, self.sizes, self.rank))
+        return steps * self.sizes[self.rank] + len(places(rest, self.sizes, self.rank))
 
     def __iter__(self) -> Iterator[Any]:
         return itertools.chain.from_iterable(self.batches(lambda: Tail.EVEN))
@@ -102,17 +104,9 @@ class ShardSampler(Sampler[Any]):
             )
             self.is_same_pass = True
 
-    def rest(self, offset: int, owed: list[int], steps: int, unshared: Mapping[int, int]) -> tuple[int, list[int]]:
-        """``offset`` and ``owed`` after so many steps. ``unshared``: from which step on a rank's items are owed."""
-        size = self.items_per_step
-        indices = (
-            step * size + place
-            for rank, first in unshared.items()
-            for step in range(first, steps)
-            for place in places(size, self.sizes, rank)
-        )
-        returned = [owed[index] if index < len(owed) else offset + index for index in indices]
-        return offset + steps * size - len(returned), sorted(returned + owed[steps * size :])
+    def rest(self, offset: int, owed: list[int], steps: int) -> tuple[int, list[int]]:
+        """Return ``offset`` and ``owed`` after so many more steps."""
+        return offset + steps * self.items_per_step, owed[max(0, steps) * self.items_per_step :]
 
     def _pick(self, order: Iterator[Any], tickets: Iterable[int]) -> Iterator[list[Any]]:
         size, passed = self.items_per_batch, 0
@@ -128,5 +122,5 @@ class ShardSampler(Sampler[Any]):
         while step := list(itertools.islice(order, self.items_per_step)):
             is_full = len(step) == self.items_per_step
             own = places(len(step), self.sizes, self.rank, Tail.EVEN if is_full else tail())
-            if own and (is_full or not self.drop_last):
+            if (own := own[self.part[0] :: self.part[1]]) and (is_full or not self.drop_last):
                 yield [step[place] for place in own]

@@ -68,7 +68,10 @@ class Update:
         """Of the next update."""
         warmup = min(1.0, (self.updates + 1) / max(1, self._config.warmup_steps))
         local = 1.0 if self.phase is None else self.phase.rate_scale(self.optimizer)
-        return rate_multiplier(self._config, self._courier.place.data_size) * warmup * local
+        # The global batch stays the same when workers are lost. Asynchronous workers have none.
+        courier, is_asynchronous = self._courier, self._config.sync_strategy == "asynchronous"
+        replicas = (courier.place if is_asynchronous else courier.layout.place(courier.job.founding)).data_size
+        return rate_multiplier(self._config, replicas) * warmup * local
 
     @property
     def _team(self) -> Courier:
@@ -127,7 +130,7 @@ class Update:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self.lane.hold()
-        self.lane.micro_batch += 1
+        self.lane.micro_batch += not self.lane.is_deferred
         self.lane.steps += 1
         self.did_update = False
         return loss
@@ -145,6 +148,8 @@ class Update:
     def _admit(self) -> bool:
         """Whether there is a finite gradient to apply; if so, it is clipped. The team answers alike."""
         self.ensure_averaged()
+        if self.lane.is_deferred:
+            return False
         if self.lane.borrowed and (self.lane.micro_batches > 1 or self.lane.sync.compresses):
             raise ConfigurationError(
                 f"{self.lane.borrowed[0]} is stepped by two optimizers, so its residual or accumulated gradient has no "
@@ -200,6 +205,9 @@ class Update:
         check_drift(self._team, self.lane.parameters, self.updates)
 
     def _skip(self) -> None:
+        if self.lane.is_deferred:
+            self.hold()
+            return
         self.lane.close_window(applied=False)
         self._snapshot.restore(only_if_spoilt=not self.gradients())
         self._snapshot.end_step()

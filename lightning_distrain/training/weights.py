@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -71,6 +72,15 @@ class BatchWeights(StepWatcher):
             self._given, self._awaits_backward, self.on_set = None, True, lambda: None
             self._has_joint_loss = False
             self._normalisation.begin_step()
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Whatever batches come inside, the current one counts as a stand-in afterwards only if it does now."""
+        drawn = dict(self._drawn)
+        try:
+            yield
+        finally:
+            self._drawn.update({epoch: size for epoch, size in drawn.items() if epoch in self._drawn})
 
     def note_epoch_end(self, epoch: object) -> None:
         self._drawn.pop(epoch, None)

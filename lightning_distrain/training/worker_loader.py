@@ -9,16 +9,17 @@ import torch
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.training import state
+from lightning_distrain.training.data import starts
 from lightning_distrain.training.data.dealing import Tail
 from lightning_distrain.training.data.lost_shares import LostShares
 from lightning_distrain.training.data.reader import Reader, shared_out
+from lightning_distrain.training.data.shares import Shares
 from lightning_distrain.training.data.stream_comparison import BY_SHARDS
 from lightning_distrain.training.dealt_epoch import DealtEpoch, new_tickets
 from lightning_distrain.training.epoch import Epoch
 from lightning_distrain.training.loader import (
     altered,
     batch_size_of_loader,
-    follow_members,
     has_exact_length,
     length_of,
     resized,
@@ -47,7 +48,8 @@ class WorkerLoader:
     ) -> None:
         """``heed_set_epoch`` is False under Fabric, which sets its own count of passes, from 0 after a resume too."""
         loader = resized(loader, replica.config.batch_size_per_worker)
-        loader = shared_out(loader, replica.courier, shard, seed=seed)
+        shares, present = Shares.of_founders(replica.courier), Shares.of_present(replica.courier)
+        loader = shared_out(loader, replica.courier, shares, shard, seed=seed)
         if (seeding := getattr(loader, "worker_init_fn", None)) is not (
             alike := seeded_alike(seeding, replica.courier)
         ):
@@ -58,7 +60,9 @@ class WorkerLoader:
         # Fabric copies these attributes to its own wrapper.
         vars(self).update({name: value for name, value in getattr(loader, "__dict__", {}).items() if name[0] != "_"})
         self._loader, self._replica = loader, replica
-        self._reader = Reader(loader, replica.courier, replica.random, shard)
+        self._reader = Reader(
+            loader, replica.courier, replica.random, shard, replica.occasion("loader"), shares, present
+        )
         self._shards = self._reader.shards
         self._next_number = 0
         self._heed_set_epoch = heed_set_epoch
@@ -66,7 +70,6 @@ class WorkerLoader:
         self._running: tuple[int, Epoch] | None = None
         self._is_between_epochs = True
         self._saved: dict[str, Any] | None = None
-        replica.occasion("loader")
         self.take_number(replica.occasions["loader"])
         self._tickets: Tickets | None = None
         """Of a pass that was only looked at."""
@@ -81,8 +84,6 @@ class WorkerLoader:
 
     def __len__(self) -> int:
         """The steps of a training epoch."""
-        if self._is_between_epochs:
-            follow_members(self._loader, self._replica.courier)
         if self._shards is not None:
             return self._shards.steps()
         return len(self._loader) if (length := self._reader.length()) is None else length
@@ -97,15 +98,12 @@ class WorkerLoader:
         try:
             yield from self._pass(is_training)
         finally:
-            loop.running.pop(self.number, None)
+            loop.end_pass(self)
 
     def take_number(self, number: int) -> None:
         """Take the number that this loader has on the other workers, which have set up more loaders before it."""
         self.number, self._key = number, f"{self._replica.name}/loader/{number}"
-        self._replica.readers[number] = self._reader
-
-    def has_room(self) -> bool:
-        return self._running is None or self._running[1].has_room()
+        self._replica.readers[number], self._reader.name = self._reader, self._key
 
     def announcements_heard(self) -> int:
         return epoch.tickets.heard if self._running and isinstance(epoch := self._running[1], DealtEpoch) else 0
@@ -114,15 +112,15 @@ class WorkerLoader:
         if self._running and isinstance(epoch := self._running[1], DealtEpoch):
             epoch.tickets.note_meeting(heard)
 
-    def place(self) -> dict[str, Any]:
-        """In the form of ``state_dict``, for a worker that joins. It needs no other worker."""
+    def place(self, is_for_joiner: bool = False) -> dict[str, Any]:
+        """Return a ``state_dict`` from which any worker can go on. It needs no other worker."""
         is_running = self._running is not None and self._loop is not None and self.number in self._loop.running
         if self._running is None or not is_running:
             return self._state([None]) | {"epoch": self._next_number, "between_epochs": True}
-        return self._state([self._running[1].place()])
+        return self._state([self._running[1].place() | {"is_for_joiner": is_for_joiner}])
 
     def _any_batch(self) -> Any:
-        return Epoch(self._replica, [self._reader], 0).stand_in()
+        return Epoch(self._replica, [self._reader], 0, is_training=False).stand_in()
 
     def _pass(self, is_training: bool) -> Generator[Any, None, None]:
         replica, earlier, saved = self._replica, self._running, self._saved
@@ -135,8 +133,6 @@ class WorkerLoader:
         # A stream that is still to be compared needs all workers anyway.
         if not is_training and (self._is_shared_out or self._reader.is_undecided):
             replica.show_agreed_weights()
-        members = None if is_training or self._shards is None else replica.courier.job.members
-        lost = None if members is None else LostShares(self._loader, replica.courier, members)
         was_between, self._is_between_epochs = self._is_between_epochs, False
         activity, finished, resumed = replica.activity, False, epoch.is_resumed
         at_last_draw, began_ahead, draws = None, False, replica.random.forwards_that_drew
@@ -146,7 +142,7 @@ class WorkerLoader:
                 reads_ahead = replica.activity == at_last_draw
                 began_ahead |= reads_ahead and replica.activity == activity
                 epoch.reads_ahead = began_ahead
-                if (reads_ahead or began_ahead) and not epoch.has_own_batch():
+                if (reads_ahead or began_ahead) and not epoch.is_catching_up and not epoch.has_own_batch():
                     raise ConfigurationError(_READS_AHEAD)
                 at_last_draw = replica.activity
                 replica.is_evaluating = not is_training and replica.activity == activity
@@ -174,13 +170,30 @@ class WorkerLoader:
         replica.observer.meter.pause()
         if isinstance(epoch, DealtEpoch) or replica.activity > activity or resumed:
             replica.show_agreed_weights()
-        may_wait = self._shards_are_uneven(epoch.tail()) or (lost is not None and finished)
-        if replica.activity == activity and may_wait and not isinstance(epoch, DealtEpoch):
-            replica.courier.idle_until_all_are()
-            while lost is not None and finished and lost.are_due:
-                yield from lost.take()
+        if replica.activity == activity and not isinstance(epoch, DealtEpoch):
+            is_checked = finished and not resumed and self._loop is not None and self._is_read_by_all(number)
+            if is_checked or self._shards_are_uneven(epoch.tail()):
                 replica.courier.idle_until_all_are()
-            replica.random.level(replica.random.forwards_that_drew - draws)
+                yield from self._evaluate_lost_shares(epoch) if is_checked else ()
+                replica.random.level(replica.random.forwards_that_drew - draws)
+
+    def _is_read_by_all(self, number: int) -> bool:
+        """Whether the workers have evaluated different parts. A loader that is not split may be one worker's alone."""
+        if not self._reader.is_split_by_user:
+            return True
+        job, patience = self._replica.courier.job, self._replica.config.timeouts.collective / 2
+        return starts.is_split(self._reader) and job.persist(
+            lambda: job.noticeboard.all_come(f"{self._key}/end/{number}", patience)
+        )
+
+    def _evaluate_lost_shares(self, epoch: Epoch) -> Iterator[Any]:
+        assert self._loop is not None
+        lost = LostShares(self._reader, epoch.others[0])
+        while lost.are_due:
+            if shares := lost.unreadable():
+                self._loop.give_up_in_evaluation(shares)
+            yield from lost.take()
+            self._replica.courier.idle_until_all_are()
 
     def _average_after_break(self, number: int) -> None:
         """Under local steps, leave the averaged weights in the model, as the loop's end does.
@@ -235,6 +248,8 @@ class WorkerLoader:
         if sampler is not None:
             sampler.set_epoch(number)
         self._number_seen, self._next_number = number, number + 1
+        if self._replica.servers is not None and self._loop is not None:
+            self._reader.share_among_present()
         if is_training and self._shards is not None and self._replica.servers is not None:
             tickets, self._tickets = self._tickets, None
             epoch: Epoch = DealtEpoch(
@@ -257,10 +272,7 @@ class WorkerLoader:
         if (loop := self._loop) is None or not is_training:
             return self._has_more(epoch, trained)
         if self._replica.servers is None:
-            loop.between_steps()
-            if goes_on := self._has_more(epoch, trained):
-                loop.admit()
-            return goes_on
+            return loop.has_batch(epoch, lambda: self._has_more(epoch, trained), trained)
         loop.listen()
         has_batch = self._has_more(epoch, trained)
         if not (trained or isinstance(epoch, DealtEpoch) or loop.is_meeting_due):

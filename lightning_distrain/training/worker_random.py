@@ -1,6 +1,6 @@
 """Gives each worker its own random numbers for its own samples, and keeps all other draws equal across workers.
 
-A worker's own numbers come from a seed that is derived from the global torch generator and the worker's rank. So they
+A worker's own numbers come from a seed that is derived from the global torch generator and the worker's share. So they
 need no state: whatever restores that generator, such as a resume or activation checkpointing, repeats them.
 """
 
@@ -131,7 +131,9 @@ class WorkerRandom:
         self.is_independent = True
         """False in a run that was resumed from a checkpoint of format 1, whose workers drew the same numbers."""
         self.forwards_that_drew = 0
-        self._courier = courier
+        self.batch_share: int | None = None
+        """The share that the current batch is from, if that is not this worker's own."""
+        self._courier, self._share = courier, courier.layout.place(courier.job.founding).data_rank
         self._generators = PrivateGenerators(courier.device)
         self._thread = threading.get_ident()
         self._is_inside = False
@@ -143,16 +145,22 @@ class WorkerRandom:
         return self.is_independent and has_peers and threading.get_ident() == self._thread
 
     def own_seed(self, seed: int, *parts: object) -> int:
-        return derive(seed, self._courier.job.placement.rank // self._courier.layout.batch_sharers, *parts)
+        return derive(seed, self._share, *parts)
+
+    def for_share(self, share: int) -> "WorkerRandom":
+        """Return the numbers with which that share's own worker loads its batches."""
+        twin = WorkerRandom(self._courier)
+        twin.is_independent, twin._share = self.is_independent, share
+        return twin
 
     def block(self, seed: int, *parts: object) -> AbstractContextManager[None]:
-        """Draw numbers that depend only on the arguments and the rank. The global generators do not move."""
-        return self._block(self.own_seed(seed, *parts)) if self.is_on and not self._is_inside else nullcontext()
+        """Draw numbers that depend only on the arguments and the share. The global generators do not move."""
+        return self._block_if_on(self.own_seed(seed, *parts))
 
     @contextmanager
     def step(self) -> Iterator[None]:
         """For a training step. The global generator moves by one draw, however much the step draws."""
-        with self.block(seed_from_state()):
+        with self._block_if_on(self._batch_seed()):
             yield
         if self.is_on:
             advance()
@@ -163,7 +171,7 @@ class WorkerRandom:
         if not self.is_on or self._is_inside:
             yield
             return
-        with self._block(seed := self.own_seed(seed_from_state())):
+        with self._block(seed := self._batch_seed()):
             yield
             has_drawn = self._generators.has_drawn(seed)
         if has_drawn:
@@ -176,6 +184,12 @@ class WorkerRandom:
         if self.is_on:
             for _ in range(max(self._courier.share("the end of an evaluation", draws)) - draws):
                 advance()
+
+    def _batch_seed(self) -> int:
+        return derive(seed_from_state(), self._share if self.batch_share is None else self.batch_share)
+
+    def _block_if_on(self, seed: int) -> AbstractContextManager[None]:
+        return self._block(seed) if self.is_on and not self._is_inside else nullcontext()
 
     @contextmanager
     def _block(self, seed: int) -> Iterator[None]:

@@ -18,6 +18,7 @@ from lightning_distrain.cluster.elastic.roster import Loss, Member, View
 
 _LONGEST_TICK_SECONDS = 0.5
 _HASTY_SECONDS = 0.004
+_POSTING_SECONDS = 1.0
 
 
 class Term:
@@ -101,6 +102,15 @@ class Council:
         self._expects_news_in = self.term
         for peer in list(self._peers.values()):
             peer.look_now()
+
+    def post(self, key: str, value: str) -> None:
+        """Put an entry in the other workers' stores, and wait a moment for it to arrive."""
+        peers, deadline = list(self._peers.values()), time.monotonic() + _POSTING_SECONDS
+        for peer in peers:
+            peer.outbox.append((key, value))
+            peer.look_now()
+        while any(peer.outbox and not peer.is_doubtful() for peer in peers) and time.monotonic() < deadline:
+            time.sleep(0.0005)
 
     def is_informed(self) -> bool:
         """Whether this process has been running, and has heard from the others since any pause."""

@@ -8,12 +8,12 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,7 @@ from lightning_distrain.cluster.elastic.council import Council, Term
 from lightning_distrain.cluster.elastic.lasting import LastingGroups
 from lightning_distrain.cluster.elastic.peer import RECORD, store_of
 from lightning_distrain.cluster.elastic.roster import Member, View, describe_losses
+from lightning_distrain.cluster.elastic.shown_place import ShownPlace
 from lightning_distrain.cluster.fixed_job import Job, Teams
 from lightning_distrain.cluster.layout import layout_for
 from lightning_distrain.cluster.membership import Placement
@@ -41,6 +42,9 @@ _STRAY = "its replica has lost a worker"
 class ElasticJob(Job):
     """The council may be some views ahead. This worker takes up a new one only at the start of a collective, so ranks
     change at the same point of the program on all workers."""
+
+    _note: desk.Note
+    _herald: desk.Herald
 
     def __init__(self, placement: Placement, config: DistributedConfig) -> None:
         super().__init__(placement)
@@ -63,6 +67,8 @@ class ElasticJob(Job):
         self.is_stopping = self._has_looked = False
         self._fruitless_terms = 0
         self._last_error = ""
+        self._shown = ShownPlace()
+        self.patches[ShownPlace] = self._shown.close
 
     @property
     def view(self) -> View:
@@ -88,6 +94,43 @@ class ElasticJob(Job):
     @property
     def members(self) -> list[str] | None:
         return None if self.settled is None else self.settled.ids
+
+    @property
+    def slots(self) -> list[int] | None:
+        return None if self.settled is None else [member.slot for member in self.settled.members]
+
+    @property
+    def shown(self) -> tuple[int, int]:
+        """Until it has joined, a replacement is shown its founder's place, so that it makes the same data."""
+        placement = self.placement if self.has_state else self.founding
+        return self._shown.current or (placement.rank, placement.world_size)
+
+    def showing(self, rank: int, size: int) -> AbstractContextManager[None]:
+        return nullcontext() if (rank, size) == self.shown else self._shown.showing((rank, size))
+
+    def post_note(self, key: str, value: object) -> None:
+        if not self.is_detached:
+            self.keep_note(key, value)
+            self.council.post(f"note/{key}", json.dumps(value))
+
+    def keep_note(self, key: str, value: object) -> None:
+        self.council.store.set(f"note/{key}", json.dumps(value))
+
+    def read_note(self, key: str) -> Any:
+        store = self.council.store
+        return json.loads(store.get(f"note/{key}")) if store.check([f"note/{key}"]) else None
+
+    @property
+    def replacement_patience(self) -> float:
+        """How long to wait for a lost worker's replacement, where nothing can be done without it."""
+        is_hopeless = self._is_supervised and self.founding.num_hosts == 1 and not self.recovery.restarts
+        return 0.0 if is_hopeless or not self._may_join else self.recovery.replacement_timeout
+
+    def end_training(self, cause: str) -> None:
+        """Note why training cannot go on, so that no worker is replaced any more."""
+        self.ending = self.ending or cause
+        self._note = self._note._replace(is_ending=True)
+        self._herald.announce(self._note)
 
     def take_resume_folder(self) -> Path | None:
         """Only once, at the start of a job."""
@@ -125,6 +168,7 @@ class ElasticJob(Job):
             return
         self._make_default_group(dist.HashStore(), "gloo", device, timeouts, Placement())
         self.has_state = False
+        self._shown.set(self.shown)
         self.set_detached(True)
         self.fetch_setup_answers()
 
@@ -213,6 +257,7 @@ class ElasticJob(Job):
 
     def enter(self) -> None:
         """Waits until the running job admits this worker."""
+        self._shown.set(None)
         self.council.knock()
         while not self.council.wait_until(lambda: self.council.term, 1):
             continue

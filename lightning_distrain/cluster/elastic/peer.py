@@ -8,6 +8,7 @@ import json
 import select
 import socket
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -39,6 +40,8 @@ class Peer:
         """Cleared by the owner, and set by each answer."""
         self.knock: tuple[str, str] | None = None
         """A key and a value to leave in its store."""
+        self.outbox: deque[tuple[str, str]] = deque()
+        """More of them, which are left there once."""
         self._timeout, self._pause, self._on_news = timeout, pause, on_news
         self._is_reachable = self._has_called_again = False
         self._wake, self._alarm = socket.socketpair()
@@ -114,7 +117,12 @@ class Peer:
         while self._watcher is threading.current_thread():
             if self.knock is not None:
                 store.set(*self.knock)
+            for entry in (sent := list(self.outbox)):
+                store.set(*entry)
             earlier, text = text, store.get(RECORD)
+            for entry in sent:
+                with suppress(ValueError):
+                    self.outbox.remove(entry)
             if text != earlier:
                 record = json.loads(text)
                 if record["id"] != self.member.id or record.get("has_left"):

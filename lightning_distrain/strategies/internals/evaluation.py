@@ -11,17 +11,18 @@ from torch import nn
 
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import CommunicationError
-from lightning_distrain.log import log
 from lightning_distrain.strategies.collectives import Collectives
-from lightning_distrain.strategies.internals.loaders import adapt_setup, loaders_made_for, wants_sharding
+from lightning_distrain.strategies.internals.loaders import adapt_setup, wants_sharding
 from lightning_distrain.strategies.internals.logged import LoggedValues
 from lightning_distrain.strategies.internals.names import module_beside, patch
 from lightning_distrain.strategies.internals.validation_stop import ValidationStop
 from lightning_distrain.training import consistency
 from lightning_distrain.training.data.batch import Pass
 from lightning_distrain.training.data.lost_shares import LostShares
+from lightning_distrain.training.data.other_shares import OtherShares
 from lightning_distrain.training.data.reader import Reader, shared_out
-from lightning_distrain.training.loader import altered, is_indexed, shards_of
+from lightning_distrain.training.data.shares import Shares
+from lightning_distrain.training.loader import altered, is_indexed
 from lightning_distrain.training.parts.splitting import parts_of
 from lightning_distrain.training.sampler import ShardSampler
 from lightning_distrain.training.split.replica import share_parts
@@ -58,8 +59,12 @@ class _Evaluation:
         self._store_outputs = loop._store_dataloader_outputs
         self._finished_loaders = 0
         self._had_batches = False
-        _adapt_reading(
-            trainer, loop, courier, partial(shared_out, courier=courier, shard=wants_sharding(trainer)), undo
+        self._lost_shares = _adapt_reading(
+            trainer,
+            loop,
+            courier,
+            lambda loader, shares: shared_out(loader, courier, shares, wants_sharding(trainer)),
+            undo,
         )
         patch(undo, loop, "on_run_start", self._start)
         patch(undo, loop, "_evaluation_step", self._step)
@@ -69,17 +74,10 @@ class _Evaluation:
 
     def _start(self, original: Callable[[], None]) -> None:
         self._finished_loaders, self._had_batches, self._batches_run = 0, False, 0
-        self._members, loop = loaders_made_for(self._loop), self._loop
         fit = self._trainer.strategy._fit
         self._stop: ValidationStop | None = fit.validation_stop if self._trainer.state.fn == "fit" else None
-        self._lost: list[LostShares] = []
-        loaders = loop._combined_loader.flattened
-        if self._members is not None and len(loaders) == self._loader_count() and all(map(shards_of, loaders)):
-            limits = [int(each) if math.isfinite(each) else None for each in loop.max_batches]
-            self._lost = [
-                LostShares(each, self._courier, self._members, limit)
-                for each, limit in zip(loaders, limits, strict=True)
-            ]
+        # Batches that combine several loaders cannot be made for another share.
+        self._lost = [] if self._trainer.sanity_checking else self._lost_shares(lambda _: self._loop._is_sequential)
         original()
 
     def _step(self, original: Callable[..., None], batch: Any, batch_idx: int, dataloader_idx: int, *rest: Any) -> None:
@@ -99,8 +97,6 @@ class _Evaluation:
 
     def _end(self, original: Callable[[], Any]) -> Any:
         self._finish_loaders(self._loader_count())
-        if not self._lost and self._members != self._courier.job.members and self._courier.rank == 0:
-            log.warning("A worker was lost during this evaluation, so its figures leave that worker's samples out.")
         return original()
 
     def _loader_count(self) -> int:
@@ -130,7 +126,12 @@ class _Evaluation:
 
     def _take_over(self, index: int) -> None:
         while self._has_lost_shares(index):
-            for number, batch in enumerate(self._lost[index].take(), int(self._loop.max_batches[index])):
+            if shares := self._lost[index].unreadable():
+                if self._stop is None:
+                    raise _incomplete(shares)
+                self._stop.give_up(shares)
+                return
+            for number, batch in enumerate(self._lost[index].take(), self._batches_run):
                 self._had_batches = True
                 self._run_step(batch, number, index, None)
             self._wait_for_others()
@@ -139,31 +140,57 @@ class _Evaluation:
 def _adapt_prediction(trainer: Any, courier: Courier, by_batch: bool, undo: ExitStack) -> None:
     recorder = module_beside(trainer, "overrides.distributed")._IndexBatchSamplerWrapper
 
-    def prepare(loader: Any) -> Any:
+    def prepare(loader: Any, shares: Shares) -> Any:
         """Lightning has wrapped the batch sampler to record indices for prediction writers. That goes outermost."""
         if not wants_sharding(trainer) or not is_indexed(loader):
             return loader
-        share = partial(shared_out, courier=courier, shard=True, by_batch=by_batch)
+        share = partial(shared_out, courier=courier, shares=shares, shard=True, by_batch=by_batch)
         if not isinstance(loader.batch_sampler, recorder):
             return share(loader)
         loader = share(altered(loader, batch_sampler=loader.batch_sampler._batch_sampler))
         return altered(loader, batch_sampler=recorder(loader.batch_sampler))
 
+    def can_take_over(reader: Reader) -> bool:
+        """A notebook puts the workers' results in order by their places, and writers need each batch's indices."""
+        return not by_batch and (reader.shards is not None or reader.stream is not None)
+
     def end(original: Callable[[], Any]) -> Any:
         courier.idle_until_all_are()
-        if loaders_made_for(trainer.predict_loop) != courier.job.members and not courier.job.is_detached:
-            raise CommunicationError(
-                "A worker was lost during predict, and its predictions with it. Call predict again.",
-                on_all_workers=True,
+        all_lost = lost_shares(can_take_over)
+        while due := [(index, lost) for index, lost in enumerate(all_lost) if lost.are_due]:
+            index, lost = due[0]
+            if shares := lost.unreadable():
+                raise _incomplete(shares)
+            seen = getattr(
+                getattr(loop._combined_loader.flattened[index], "batch_sampler", None), "seen_batch_indices", []
             )
+            batches, first = lost.take(), len(seen)
+            seen.extend(lost.indices)
+            for number, batch in enumerate(batches, first):
+                loop._predict_step(batch, number, index, None)
+            courier.idle_until_all_are()
         return original()
 
-    _adapt_reading(trainer, trainer.predict_loop, courier, prepare, undo)
-    patch(undo, trainer.predict_loop, "on_run_end", end)
+    loop = trainer.predict_loop
+    lost_shares = _adapt_reading(trainer, loop, courier, prepare, undo)
+    patch(undo, loop, "on_run_end", end)
 
 
-def _adapt_reading(trainer: Any, loop: Any, courier: Courier, prepare: Callable[[Any], Any], undo: ExitStack) -> None:
-    """Have the loop read through our readers, and load and run each batch on the worker's own random numbers."""
+def _incomplete(shares: list[int]) -> CommunicationError:
+    return CommunicationError(
+        f"The results of lost worker(s) {shares} are gone, and no other worker can read their data. Run it again.",
+        on_all_workers=True,
+    )
+
+
+def _adapt_reading(
+    trainer: Any, loop: Any, courier: Courier, prepare: Callable[[Any, Shares], Any], undo: ExitStack
+) -> Callable[[Callable[[Reader], bool]], list[LostShares]]:
+    """Have the loop read through our readers, and load and run each batch on the worker's own random numbers.
+
+    Returns what gives each loader's ``LostShares`` in the current pass, given which readers may be taken over.
+    """
+    passes: list[_Pass] = []
     random = WorkerRandom(courier)
     readers = adapt_setup(trainer, loop, courier, random, prepare, undo)
     seed, steps = 0, itertools.count()
@@ -172,14 +199,14 @@ def _adapt_reading(trainer: Any, loop: Any, courier: Courier, prepare: Callable[
         nonlocal seed, steps
         seed, steps, combined = seed_from_state(), itertools.count(), loop._combined_loader
         unfetched = [each.shards for each in readers if each.shards is not None]
-        passes = [
+        passes[:] = [
             _Pass(each, Pass(derive(seed, index), trainer.current_epoch), unfetched)
             for index, each in enumerate(readers)
         ]
         if random.is_on:
             advance()
         # The loop's iterator keeps these, and hooks go on seeing the loaders themselves.
-        loaders, combined.flattened = combined.flattened, passes
+        loaders, combined.flattened = combined.flattened, list(passes)
         try:
             original()
         finally:
@@ -193,6 +220,14 @@ def _adapt_reading(trainer: Any, loop: Any, courier: Courier, prepare: Callable[
     for name in ("validation_step", "test_step", "predict_step"):
         patch(undo, trainer.strategy, name, step)
 
+    def lost_shares(may_read: Callable[[Reader], bool]) -> list[LostShares]:
+        if courier.job.members is None or courier.job.is_detached:
+            return []
+        limits = [int(each) if math.isfinite(each) else None for each in loop.max_batches]
+        return [each.lost_shares(limit, may_read) for each, limit in zip(passes, limits, strict=True)]
+
+    return lost_shares
+
 
 class _Pass:
     """One pass over a loader, in that loader's place."""
@@ -204,6 +239,9 @@ class _Pass:
         self.batch_sampler = getattr(reader.loader, "batch_sampler", None)
         if reader.stream is not None:
             reader.stream.compare(current)  # Now, because the workers reach a later loader at different times.
+
+    def lost_shares(self, limit: int | None, may_read: Callable[[Reader], bool]) -> LostShares:
+        return LostShares(self._reader, OtherShares(self._reader, lambda: self._pass), limit, may_read(self._reader))
 
     def __len__(self) -> int:
         if (length := self._reader.length()) is None:

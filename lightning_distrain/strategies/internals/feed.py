@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch.utils._pytree import tree_unflatten
@@ -13,6 +14,7 @@ from lightning_distrain.strategies.internals.loaders import adapt_setup, wants_s
 from lightning_distrain.strategies.internals.names import patch
 from lightning_distrain.strategies.internals.rejoin import Rejoin
 from lightning_distrain.training.data.reader import shared_out
+from lightning_distrain.training.data.shares import Shares
 from lightning_distrain.training.dealt_epoch import DealtEpoch, new_tickets
 from lightning_distrain.training.epoch import Epoch
 from lightning_distrain.training.loader import batch_size_of_loader, has_exact_length, length_of, resized, shards_of
@@ -29,7 +31,10 @@ class TrainingFeed:
         self._reenters = False
         self._seed: int | None = None
         self._until_epoch_ends = ExitStack()
-        self._readers = adapt_setup(trainer, trainer.fit_loop, replica.courier, replica.random, self._prepare, undo)
+        resize = partial(resized, batch_size=replica.config.batch_size_per_worker)
+        self._readers = adapt_setup(
+            trainer, trainer.fit_loop, replica.courier, replica.random, self._prepare, undo, resize
+        )
         patch(undo, trainer.fit_loop, "setup_data", self._register_readers)
         patch(undo, trainer.fit_loop.epoch_loop, "on_run_start", self._start_epoch)
         # Lightning would give every worker the state of worker 0's loader.
@@ -39,21 +44,31 @@ class TrainingFeed:
         epoch, fetcher = self._epoch, self._trainer.fit_loop._data_fetcher
         assert epoch is not None
         loop = self._trainer.fit_loop
-        self._follow_length(epoch)
         self._replica.observer.note_work()
-        while epoch.position < loop.max_batches and epoch.has_more():
-            if self._rejoin is not None:
-                self._rejoin.before_draw(epoch.has_room())
-                self._follow_length(epoch)
-                self._rejoin.show_bar()
-            self._replica.observer.note_work()
-            batch = epoch.draw()
-            if len(self._readers) == 1:  # It may be in a list or a dictionary all the same.
-                batch = tree_unflatten([batch], loop._combined_loader._spec)
+        while epoch.is_catching_up or (epoch.position < loop.max_batches and epoch.has_more()):
+            batch = self.draw()
             fetcher.done = epoch.position >= loop.max_batches or not epoch.has_more(lookahead=True)
             if fetcher.done and epoch.position < loop.max_batches < math.inf:
                 self._end_early(epoch.position)
+            if self._rejoin is not None:
+                self._rejoin.before_hooks()
             yield batch, epoch.position - 1, 0
+
+    @property
+    def epoch(self) -> Epoch | None:
+        return self._epoch
+
+    def draw(self) -> Any:
+        """Return the next batch, this worker's own or a lost one's. Workers may join here."""
+        assert self._epoch is not None
+        if self._rejoin is not None:
+            self._rejoin.before_draw(self._epoch)
+        self._replica.observer.note_work()
+        batch = self._epoch.draw()
+        # A single loader may be in a list or a dictionary all the same.
+        return (
+            tree_unflatten([batch], self._trainer.fit_loop._combined_loader._spec) if len(self._readers) == 1 else batch
+        )
 
     def end_epoch(self) -> None:
         self._until_epoch_ends.close()
@@ -75,13 +90,14 @@ class TrainingFeed:
             "seeds": [None if each is None else each.seed for each in shards],
         }
 
-    def place(self) -> dict[str, Any]:
-        """For a worker that joins."""
-        assert self._epoch is not None
-        place = self._epoch.place()
-        self._follow_length(self._epoch)
-        lengths = self._trainer.fit_loop.max_batches, self._trainer.val_check_batch
-        return self.state() | {"place": place, "lengths": lengths}
+    def place(self, is_for_joiner: bool) -> dict[str, Any]:
+        """Return a ``state`` from which any worker can go on. It needs no other worker."""
+        if self._loaded is not None or self._epoch is None:
+            return self.state()
+        own: dict[str, Any] = {"place": self._epoch.place() | {"is_for_joiner": is_for_joiner}}
+        if is_for_joiner:
+            own["lengths"] = self._trainer.fit_loop.max_batches, self._trainer.val_check_batch
+        return self.state() | own
 
     def load(self, states: list[dict[str, Any]], reenters: bool) -> None:
         """``reenters``: the next epoch to start is the one that ``states`` are from."""
@@ -94,29 +110,13 @@ class TrainingFeed:
             self._until_epoch_ends.callback(setattr, trainer, "val_check_batch", trainer.val_check_batch)
             trainer.val_check_batch = steps
 
-    def _follow_length(self, epoch: Epoch) -> None:
-        """The rest of an epoch has more steps on fewer workers."""
-        if self._rejoin is None:
-            return
-        epoch.follow_members()
-        trainer, steps = self._trainer, epoch.steps
-        if steps is None:
-            return
-        limit = trainer.limit_train_batches
-        limited = (
-            min(limit, steps) if isinstance(limit, int) else max(int(steps * limit), min(steps, epoch.position + 1))
-        )
-        if limited != trainer.fit_loop.max_batches:
-            trainer.fit_loop.max_batches = limited
-            if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
-                trainer.val_check_batch = max(1, int(limited * trainer.val_check_interval))
-
-    def _prepare(self, loader: Any) -> Any:
-        loader = resized(loader, self._replica.config.batch_size_per_worker)
+    def _prepare(self, loader: Any, shares: Shares) -> Any:
         self._replica.loader_batch_sizes.append(batch_size_of_loader(loader))
         replica = self._replica
         is_whole = replica.servers is not None
-        return shared_out(loader, replica.courier, wants_sharding(self._trainer), seed=self._seed, whole=is_whole)
+        return shared_out(
+            loader, replica.courier, shares, wants_sharding(self._trainer), seed=self._seed, whole=is_whole
+        )
 
     def _register_readers(self, original: Callable[[], None]) -> None:
         original()
@@ -173,12 +173,18 @@ class TrainingFeed:
             epoch.follow(places)
             return
         epoch.resume(places)
-        if "lengths" in states[0]:
-            self._trainer.fit_loop.max_batches, self._trainer.val_check_batch = states[0]["lengths"]
-            return
-        # On another number of workers the same place in the epoch has another index.
         loop = self._trainer.fit_loop
         progress = loop.epoch_loop.batch_progress
-        epoch.move_to(min(epoch.position, loop.max_batches - (not progress.is_last_batch)))
+        if "lengths" in states[0]:
+            loop.max_batches, self._trainer.val_check_batch = states[0]["lengths"]
+            if not epoch.is_catching_up:
+                return
+        elif not epoch.is_catching_up:
+            # On another number of workers the same place in the epoch has another index.
+            epoch.move_to(min(epoch.position, loop.max_batches - (not progress.is_last_batch)))
+        # A step that still owes batches is entered again.
+        is_begun = epoch.is_catching_up and progress.current.ready == epoch.position
         for counter in ("ready", "started", "processed", "completed"):
-            setattr(progress.current, counter, epoch.position)
+            setattr(progress.total, counter, getattr(progress.total, counter) - is_begun)
+            setattr(progress.current, counter, epoch.position - epoch.is_catching_up)
+        progress.is_last_batch &= not epoch.is_catching_up

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from lightning_distrain.cluster.launcher import STOPPED_STATUS
 from lightning_distrain.log import log
 from lightning_distrain.strategies.collectives import Collectives
 from lightning_distrain.strategies.internals import model_checkpoint, monitors
+from lightning_distrain.strategies.internals.extra_batches import ExtraBatches
 from lightning_distrain.strategies.internals.feed import TrainingFeed
 from lightning_distrain.strategies.internals.logged import LoggedValues
 from lightning_distrain.strategies.internals.names import ignoring, module_beside, patch
@@ -43,8 +44,8 @@ class Fit:
 
         loop, signals = trainer.fit_loop.epoch_loop, trainer._signal_connector
         keeper = replica.keeper
-        rejoin = None if keeper is None else Rejoin(trainer, replica, keeper, self._place, undo)
-        self._feed = TrainingFeed(trainer, replica, rejoin, undo)
+        self._rejoin = None if keeper is None else Rejoin(trainer, replica, keeper, self._place, self._stop, undo)
+        self._feed = TrainingFeed(trainer, replica, self._rejoin, undo)
         undo.callback(self._end)
         self._point = LoopPoint(trainer, undo)
         monitors.show_metrics(trainer, replica)
@@ -68,6 +69,9 @@ class Fit:
         patch(undo, trainer.fit_loop, "on_run_end", self._leave_together)
         patch(undo, trainer.fit_loop, "on_advance_start", self._start_epoch)
         patch(undo, trainer.fit_loop, "on_advance_end", self._end_epoch)
+        self.extra_batches = (
+            None if keeper is None else ExtraBatches(trainer, replica, keeper.deferral, self._feed, undo)
+        )
 
     def start(self) -> None:
         trainer, replica = self._trainer, self.replica
@@ -88,6 +92,10 @@ class Fit:
         replica = self.replica
         return replica.servers is not None and replica.weights.is_stand_in and self._last_output is not None
 
+    def before_step(self) -> None:
+        if self._rejoin is not None:
+            self._rejoin.before_step()
+
     def before_checkpoint(self) -> None:
         local = self.replica.local
         self.replica.observer.meter.pause()
@@ -107,7 +115,9 @@ class Fit:
         return torch.zeros((), device=self.replica.courier.device)
 
     def state(self) -> dict[str, Any]:
-        return worker_state.save(self.replica, data=self._feed.state(), loop=self._point.state())
+        epoch = self._feed.epoch
+        point = self._point.between_batches() if epoch is not None and epoch.is_catching_up else self._point.state()
+        return worker_state.save(self.replica, data=self._feed.state(), loop=point)
 
     def load(self, checkpoint: Mapping[str, Any]) -> None:
         optimizers = self._trainer.optimizers
@@ -133,7 +143,7 @@ class Fit:
         return weight_copies.find(self.replica.modules, attributes)
 
     def _place(self) -> dict[str, Any]:
-        own = {"data": self._feed.place(), "loop": self._point.between_batches()}
+        own = {"data": self._feed.place(is_for_joiner=True), "loop": self._point.between_batches()}
         return {state.KEY: {"format_version": state.FORMAT_VERSION, "workers": [own]}}
 
     def _note_sigterm(self) -> None:
@@ -228,7 +238,7 @@ class Fit:
         if STOP in agreed and (keeper is None or keeper.must_stop()):
             self._stop()
 
-    def _stop(self) -> None:
+    def _stop(self) -> NoReturn:
         trainer, keeper = self._trainer, self.replica.keeper
         folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
         path = os.path.join(self.replica.config.recovery.folder or folder, "interrupted.ckpt")

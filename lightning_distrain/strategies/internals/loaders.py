@@ -1,5 +1,6 @@
 """Has a Lightning loop set up its loaders with our sharding, and with lengths on which all workers agree."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -7,8 +8,10 @@ from typing import Any
 
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import Regrouped
-from lightning_distrain.strategies.internals.names import patch
+from lightning_distrain.strategies.internals.names import module_beside, patch
+from lightning_distrain.training.data import starts
 from lightning_distrain.training.data.reader import Reader
+from lightning_distrain.training.data.shares import Shares
 from lightning_distrain.training.loader import seeded_alike
 from lightning_distrain.training.loader_workers import outlast_sigterm
 from lightning_distrain.training.worker_random import WorkerRandom
@@ -39,37 +42,70 @@ class _Measured:
 
 
 def adapt_setup(
-    trainer: Any, loop: Any, courier: Courier, random: WorkerRandom, prepare: Callable[[Any], Any], undo: ExitStack
+    trainer: Any,
+    loop: Any,
+    courier: Courier,
+    random: WorkerRandom,
+    prepare: Callable[[Any, Shares], Any],
+    undo: ExitStack,
+    resize: Callable[[Any], Any] = lambda loader: loader,
 ) -> list[Reader]:
-    """Return a list that holds a reader for each of the loop's loaders, whenever those are set up."""
+    """Return a list that holds a reader for each of the loop's loaders, whenever those are set up.
+
+    Training data stays divided among the founders. Evaluation data is divided anew among the workers that are there,
+    unless the user has split it.
+    """
     readers: list[Reader] = []
+    job, source, is_training = courier.job, loop._data_source, loop is trainer.fit_loop
 
     @undo.callback
     def close() -> None:
         for reader in readers:
             reader.close()
 
-    def measure(_: object, loader: Any) -> _Measured:
-        reader = Reader(prepare(loader), courier, random, wants_sharding(trainer))
+    def remake(index: int) -> Any:
+        """On a copy of the module, because the hook may keep what it makes."""
+        twin = object.__new__(type(source.instance))
+        vars(twin).update(vars(source.instance))
+        made, combined = getattr(twin, source.name)(), module_beside(trainer, "utilities").CombinedLoader
+        return resize((made if isinstance(made, combined) else combined(made)).flattened[index])
+
+    def measure(shares: Shares, numbers: Iterator[int], _: object, loader: Any) -> _Measured:
+        name = f"{trainer.state.fn.value}/{source.name}/{(index := next(numbers))}"
+        reader = Reader(prepare(resize(loader), shares), courier, random, wants_sharding(trainer), name, shares)
+        reader.remake = partial(remake, index) if source.is_module() else None
         lengths = courier.share("the agreement on a loader's length", reader.length())
         reader.longest = None if None in lengths else max(lengths)
+        if is_training and reader.is_split_by_user and reader.longest is not None:
+            reader.longest = starts.longest_with_lost(reader, reader.longest)
         return _Measured(reader)
 
-    job = courier.job
-
     def setup_data(original: Callable[[], None]) -> None:
-        """Loaders are made anew for other workers, as the user's may shard by rank."""
-        if not readers or (loaders_made_for(loop) != job.members and not job.is_detached):
+        has_changed = loaders_made_for(loop) != job.members and not job.is_detached
+        if not readers or (has_changed and not is_training):
             loop._combined_loader = None
         earlier = loop._combined_loader
         job.persist(partial(set_up, original))
         if loop._combined_loader is not earlier and not job.is_detached:
             loop._distrain_members = job.members
 
+    def choose_shares() -> Shares:
+        if is_training or loop._combined_loader is not None or Shares.of_present(courier).made_by is None:
+            return Shares.of_founders(courier) if is_training else Shares.of_present(courier)
+        is_split = any(courier.share("the set-up of the loaders", any(map(starts.is_known_to_differ, readers))))
+        return Shares.of_founders(courier) if is_split else Shares.of_present(courier)
+
+    def as_founder(original: Callable[[], Any]) -> Any:
+        with job.showing(job.founding.rank, job.founding.world_size):
+            return original()
+
     def set_up(original: Callable[[], None]) -> None:
         with ExitStack() as during:
+            shares = choose_shares()
+            if shares.made_by is None:
+                patch(during, source, "dataloader", as_founder)
             patch(during, trainer._data_connector, "_requires_distributed_sampler", lambda *_: False)
-            patch(during, trainer.strategy, "process_dataloader", measure)
+            patch(during, trainer.strategy, "process_dataloader", partial(measure, shares, itertools.count()))
             try:
                 original()
             except Regrouped:

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from lightning_distrain.strategies.internals.names import module_beside, patch
+from lightning_distrain.training.epoch import Epoch
 from lightning_distrain.training.recovery import clone
 from lightning_distrain.training.recovery.keeper import ADMIT, Keeper
 from lightning_distrain.training.recovery.newest import newest_checkpoint
@@ -18,39 +19,55 @@ _CHECKPOINT_ATTRIBUTES = ("_last_global_step_saved", "_last_checkpoint_saved", "
 
 class Rejoin:
     def __init__(
-        self, trainer: Any, replica: Replica, keeper: Keeper, place: Callable[[], dict[str, Any]], undo: ExitStack
+        self,
+        trainer: Any,
+        replica: Replica,
+        keeper: Keeper,
+        place: Callable[[], dict[str, Any]],
+        stop: Callable[[], NoReturn],
+        undo: ExitStack,
     ) -> None:
         """``place()`` is our part of a checkpoint, for a worker that goes on from this one's next batch."""
         self._trainer, self._replica, self._keeper, self._job, self._place = trainer, replica, keeper, keeper.job, place
-        self._undo = undo
+        self._stop, self._undo = stop, undo
+        self._joins_in_mid_step = False
         self._handed_over: dict[str, Any] | None = None
         bar = trainer.progress_bar_callback
         self._bar = bar if getattr(bar, "is_enabled", False) else None
-        self._bar_total: float | None = None
         patch(undo, trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._restore_newest)
         patch(undo, trainer._checkpoint_connector, "restore_training_state", self._restore_or_join)
         undo.callback(self._end)
 
-    def before_draw(self, has_room: bool) -> None:
+    def before_draw(self, epoch: Epoch) -> None:
         if self._handed_over is not None:
             clone.restore_counts(self._replica, self._handed_over["replica"])
-            self._handed_over = None
+            self._trainer.fit_loop._last_train_dl_reload_epoch = self._handed_over["reloaded_in"]
+            self._handed_over, self._joins_in_mid_step = None, epoch.is_catching_up
             self._job.set_detached(False)
         self._keeper.listen()
-        if has_room and ADMIT in self._replica.reducer.agreed and self._is_between_windows():
+        if epoch.catch_up is not None and epoch.catch_up.is_running:
+            epoch.catch_up.rewind_random()
+            if not self._keeper.find_readers(epoch.catch_up, self._capture):
+                self._stop()
+        elif ADMIT in self._replica.reducer.agreed and self._is_between_windows():
             self._keeper.admit(self._capture)
+        self._show_bar()
 
-    def show_bar(self) -> None:
+    def before_hooks(self) -> None:
+        """The others have run this batch's first hooks already, with whatever collectives those have."""
+        if self._joins_in_mid_step:
+            self._job.set_detached(True)
+
+    def before_step(self) -> None:
+        if self._joins_in_mid_step:
+            self._joins_in_mid_step = False
+            self._job.set_detached(False)
+
+    def _show_bar(self) -> None:
         trainer, bar = self._trainer, self._bar
-        if bar is None or not trainer.is_global_zero:
-            return
-        total, self._bar_total = self._bar_total, trainer.num_training_batches
-        if is_new := not bar.is_enabled:
+        if bar is not None and trainer.is_global_zero and not bar.is_enabled:
             bar.enable()
             bar.on_train_start(trainer, trainer.lightning_module)
-        if is_new or (
-            total not in (None, self._bar_total) and trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        ):
             bar.on_train_epoch_start(trainer, trainer.lightning_module)
 
     def _is_between_windows(self) -> bool:
@@ -64,6 +81,7 @@ class Rejoin:
         return {
             "checkpoint": {key: part for key, part in checkpoint.items() if key not in _NOT_HANDED_OVER} | place,
             "should_stop": trainer.should_stop,
+            "reloaded_in": trainer.fit_loop._last_train_dl_reload_epoch,
             "callbacks": [{name: each[name] for name in _CHECKPOINT_ATTRIBUTES if name in each} for each in callbacks],
         }
 

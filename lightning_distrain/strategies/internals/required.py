@@ -26,28 +26,31 @@ IN_TRAINER = {
         "_defer_save_until_validation _last_checkpoint_saved _last_global_step_saved _monitor_candidates "
         "_save_checkpoint _save_last_checkpoint _save_topk_checkpoint"
     ),
-    "core.module:LightningModule": "_current_fx_name _device_mesh",
+    "core.module:LightningModule": "_current_fx_name _device_mesh _on_before_batch_transfer",
     "core.optimizer": "_init_optimizers_and_lr_schedulers",
     "core.optimizer:LightningOptimizer": "_optimizer _to_lightning_optimizer",
     "loggers:CSVLogger": "_save_dir",
     "loops.evaluation_loop:_EvaluationLoop": (
-        "_combined_loader _evaluation_step _is_sequential _results _store_dataloader_outputs "
+        "_combined_loader _data_source _evaluation_step _is_sequential _results _store_dataloader_outputs "
         "inference_mode num_dataloaders on_run_end on_run_start reset run setup_data"
     ),
     "loops.fetchers:_PrefetchDataFetcher": "done prefetch_batches setup",
     "loops.fit_loop": "RestartStage",
     "loops.fit_loop:_FitLoop": (
-        "_combined_loader _data_fetcher _load_combined_loader_states _restart_stage max_batches on_advance_end "
+        "_combined_loader _data_fetcher _data_source _last_train_dl_reload_epoch "
+        "_load_combined_loader_states _restart_stage max_batches on_advance_end "
         "on_advance_start on_iteration_done on_run_end on_run_start on_save_checkpoint reset run setup_data"
     ),
-    "loops.optimization.automatic:_AutomaticOptimization": "optim_progress run",
-    "loops.prediction_loop:_PredictionLoop": "_combined_loader on_run_end reset setup_data",
+    "loops.optimization.automatic:_AutomaticOptimization": "_training_step optim_progress run",
+    "loops.optimization.manual:_ManualOptimization": "optim_step_progress run",
+    "loops.prediction_loop:_PredictionLoop": "_combined_loader _data_source _predict_step on_run_end reset setup_data",
     "loops.training_epoch_loop:_TrainingEpochLoop": (
-        "_batches_that_stepped _broadcast_sigterm_tensor _get_monitor_value _num_ready_batches_reached _results "
+        "_batches_that_stepped _broadcast_sigterm_tensor _build_kwargs "
+        "_get_monitor_value _num_ready_batches_reached _results "
         "_skip_next_val advance batch_progress on_advance_end on_run_start reset update_lr_schedulers"
     ),
     "overrides.distributed": "_IndexBatchSamplerWrapper",
-    "overrides.distributed:_IndexBatchSamplerWrapper": "_batch_sampler",
+    "overrides.distributed:_IndexBatchSamplerWrapper": "_batch_sampler seen_batch_indices",
     "plugins.precision:Precision": "_after_closure clip_grad_by_norm clip_grad_by_value post_backward",
     "strategies:ParallelStrategy": (
         "_configure_launcher _launcher _layer_sync _lightning_optimizers _optimizers process_dataloader"

@@ -46,6 +46,12 @@ class ValidationStop:
             if all(done) or not is_done:
                 return
 
+    def give_up(self, shares: list[int]) -> None:
+        """Cut the validation short and end the job, because these shares cannot be evaluated."""
+        assert self._replica.keeper is not None
+        self._replica.keeper.give_up(shares)
+        self.is_cut_short = self._trainer.sanity_checking = True
+
     @property
     def _is_requested(self) -> bool:
         reducer = self._replica.reducer

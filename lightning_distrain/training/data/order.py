@@ -74,15 +74,28 @@ class SharedOrder:
             if len(part) < length:
                 return
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the current pass's order has come in one message, so that it can be followed again without others."""
+        return self._first_part is not None and len(self._first_part) < _length_of_part(self._sampler)
+
     def state(self) -> dict[str, Any]:
         """Return the current pass's order, and the state of the sampler's own generators for the later passes."""
-        states = [json.dumps(_state_of(each), default=np.ndarray.tolist) for each in _generators_of(self._sampler)]
-        return {"items": self._first_part, "generators": states}
+        return {"items": self._first_part, "generators": generator_states(self._sampler)}
 
     def load(self, state: dict[str, Any]) -> None:
         self._first_part = state["items"]
-        for generator, text in zip(_generators_of(self._sampler), state["generators"], strict=False):
-            _set_state(generator, json.loads(text))
+        load_generator_states(self._sampler, state["generators"])
+
+
+def generator_states(sampler: Any) -> list[str]:
+    """Return the states of the random generators among a sampler's attributes."""
+    return [json.dumps(_state_of(each), default=np.ndarray.tolist) for each in _generators_of(sampler)]
+
+
+def load_generator_states(sampler: Any, states: list[str]) -> None:
+    for generator, text in zip(_generators_of(sampler), states, strict=False):
+        _set_state(generator, json.loads(text))
 
 
 def shared_order_for(sampler: Any, seed: int, courier: Courier) -> SharedOrder | None:
@@ -111,13 +124,14 @@ def _two_orders(sampler: Any, seed: int, length: int) -> list[list[Any]]:
     if type(sampler) in (RandomSampler, SequentialSampler) or isinstance(sampler, Iterator):
         return []
     try:
-        twin = _copy_of(sampler)
+        twin = copy_of_sampler(sampler)
         return [plain(list(itertools.islice(seeded_order(twin, [seed, 0]), length))) for _ in range(2)]
     except Exception:
         return []  # It may not be ready before its first epoch. If it is broken, it raises again there.
 
 
-def _copy_of(sampler: Any, depth: int = 2) -> Any:
+def copy_of_sampler(sampler: Any, depth: int = 2) -> Any:
+    """Return a copy that can be read without changing the sampler, and that shares its data set."""
     twin = copy.copy(sampler)
     for name, value in getattr(twin, "__dict__", {}).items():
         if isinstance(value, torch.Generator):
@@ -125,7 +139,7 @@ def _copy_of(sampler: Any, depth: int = 2) -> Any:
         elif isinstance(value, (*_OWN_GENERATORS, list, dict, set)):
             vars(twin)[name] = copy.deepcopy(value) if isinstance(value, _OWN_GENERATORS) else copy.copy(value)
         elif name in ("sampler", "batch_sampler") and depth:
-            vars(twin)[name] = _copy_of(value, depth - 1)
+            vars(twin)[name] = copy_of_sampler(value, depth - 1)
     return twin
 
 

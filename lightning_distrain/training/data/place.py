@@ -1,7 +1,10 @@
-"""The parts of a place in an epoch that belong to the loaders: a stream's split, and a sampler's recorded order."""
+"""Saved places in an epoch: which one is a share's, and the parts of them that belong to the loaders."""
 
 from typing import Any
 
+from lightning_distrain.training.data import starts
+from lightning_distrain.training.data.dealing import Tail, places
+from lightning_distrain.training.data.ledger import Item
 from lightning_distrain.training.data.reader import Reader
 from lightning_distrain.training.data.stream_comparison import IN_TURN
 
@@ -10,10 +13,34 @@ def streams_of(readers: list[Reader], is_loader_saved: bool) -> list[dict[str, A
     return [None if each.stream is None else each.stream.state(is_loader_saved) for each in readers]
 
 
-def streams_for_joiner(readers: list[Reader]) -> list[dict[str, Any] | None]:
-    """A worker that joins starts its own stream, or goes on where the others are in the one that they share."""
-    states = streams_of(readers, is_loader_saved=False)
-    return [each and each | {"count": each["count"] if each["split"] == IN_TURN else 0} for each in states]
+def own_of(states: list[dict[str, Any]], reader: Reader) -> dict[str, Any] | None:
+    """Return the saved place of the reader's share, or None if the data was shared out in another way then.
+
+    A share that had no worker gets a place from which it is read again up to the step that the others had reached.
+    """
+    first, courier = states[0], reader.courier
+    sharers = courier.layout.batch_sharers
+    if (first.get("shares", len(states) // sharers), first["batch_sharers"]) != (reader.shares.count, sharers):
+        return None
+    own = [each for rank, each in enumerate(states) if each.get("share", rank // sharers) == reader.shares.own]
+    return own[courier.rank % len(own)] if own and reader.shares.own is not None else for_any_share(first)
+
+
+def for_any_share(place: dict[str, Any]) -> dict[str, Any]:
+    own = {"share": None, "taken": place["position"], "exhausted": False, "loader": None, "random_at_next": None}
+    return place | own | {"streams": place.get("streams_at", place.get("streams", []))}
+
+
+def owed_samples(place: dict[str, Any], length: int) -> tuple[int, list[int]]:
+    """Return a sampler's ``offset`` and ``owed`` with the batches that the place still owes, for another division."""
+    ledger, sizes = place["catch_up"], tuple(place["reports"][0]["sizes"])
+    items = [Item(*each) for items in (ledger["owed"], *ledger["unshared"].values()) for each in items]
+    end, owed = place["items"] + len(place["owed"]), set(place["owed"])
+    for item in items:
+        start = end - (place["position"] - item.position) * sum(sizes)
+        own = places(max(0, min(sum(sizes), length - start)), sizes, item.share, Tail[place["tail"] or "EVEN"])
+        owed.update(start + each for each in own[item.part :: item.parts])
+    return (min(end, length) - len(owed), sorted(owed)) if items else (place["items"], place["owed"])
 
 
 def orders_of(readers: list[Reader]) -> list[dict[str, Any] | None]:
@@ -29,6 +56,9 @@ def is_shared_stream(place: dict[str, Any]) -> bool:
 
 def restore(readers: list[Reader], own: dict[str, Any], first: dict[str, Any], is_same_pass: bool) -> None:
     """Give the loaders what they had decided and drawn, from this worker's saved place and from worker 0's."""
+    for reader, report in zip(readers, first.get("reports", ()), strict=False):
+        if first["shares"] == reader.shares.count:
+            starts.keep_notes(reader, report["notes"])
     for reader, stream in zip(readers, own.get("streams", ()), strict=False):
         if reader.stream is not None and stream is not None:
             reader.stream.adopt(stream)

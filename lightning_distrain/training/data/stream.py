@@ -1,10 +1,12 @@
 """Splits a stream that is the same on every worker, and leaves alone one that the user has split."""
 
+import copy
 import itertools
 import math
 import zlib
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -15,9 +17,10 @@ from lightning_distrain.training.data import hugging_face
 from lightning_distrain.training.data import stream_comparison as comparison
 from lightning_distrain.training.data.batch import Batch, Pass
 from lightning_distrain.training.data.dealing import Tail, places
+from lightning_distrain.training.data.shares import Shares
 from lightning_distrain.training.data.stream_comparison import BY_SHARDS, IN_TURN, OWN
 from lightning_distrain.training.data.stream_units import Reading, Unit, Units, copy_of, probe, yields_what_it_collates
-from lightning_distrain.training.loader import altered, batch_size_of_loader, is_stateful, length_of
+from lightning_distrain.training.loader import altered, batch_size_of_loader, is_stateful, length_of, sizes_by_share
 from lightning_distrain.training.worker_random import WorkerRandom, derive, seed_from_state
 
 _STEPS_PER_CHECK = 100
@@ -30,21 +33,32 @@ class StreamSource:
     keeps its turns, and the workers go on comparing what they have read.
     """
 
-    def __init__(self, loader: Any, courier: Courier, random: WorkerRandom, may_split: bool) -> None:
-        is_persistent = isinstance(loader, DataLoader) and loader.persistent_workers and not is_stateful(loader)
-        # Persistent processes would keep our collate_fn if the user went through the loader.
-        self._users_loader, self._loader = loader, altered(loader) if is_persistent else loader
-        self._courier, self._random = courier, random
+    def __init__(self, loader: Any, courier: Courier, random: WorkerRandom, shares: Shares, may_split: bool) -> None:
+        """``shares`` are those to split it into."""
+        self._courier, self.shares = courier, shares
         self._batch_size = batch_size_of_loader(loader)
         has_peers = courier.job.founding.world_size > courier.layout.batch_sharers
         self.split: str | None = None if may_split and has_peers else OWN
         """How the stream is split. None until the workers have compared theirs."""
-        self.sizes_by_member: dict[str, int] = {}
-        self._sizes = (self.batch_size,) * courier.place.data_size
+        self.sizes = (self.batch_size,) * shares.count
+        """Each share's batch size."""
+        self.differs_from_lost: Callable[[], bool] = lambda: False
+        """Says whether workers that were lost before the comparison had other streams."""
         self._by_sample = False
         self._name = ""
         self._seed: int | None = None
+        self._origin = 0, 0
+        """A step of the pass, and the units before it. They are not 0 after a resume on another number of workers."""
         self._has_own_seed: bool | None = None
+        self._begin_reading(loader, random)
+
+    def _begin_reading(self, loader: Any, random: WorkerRandom) -> None:
+        is_persistent = isinstance(loader, DataLoader) and loader.persistent_workers and not is_stateful(loader)
+        # Persistent processes would keep our collate_fn if the user went through the loader.
+        self._users_loader, self._loader = loader, altered(loader) if is_persistent else loader
+        self._random, self._is_twin, self._part = random, False, (0, 1)
+        self.recent: dict[int, Callable[[int, int, int], Batch | None]] | None = None
+        """If it is a dictionary, it gets for each step in turns what makes a part of any share's batch."""
         self._units: Units | None = None
         self._ahead: deque[Unit] = deque()
         """Units that were read for a comparison and are still to be used."""
@@ -72,6 +86,17 @@ class StreamSource:
         """Whether the loader's own state is past what has been used."""
         return bool(self._ahead)
 
+    @property
+    def deals_samples(self) -> bool:
+        return self.split == IN_TURN and self._by_sample
+
+    def for_share(self, share: int, part: tuple[int, int], loader: Any, random: WorkerRandom) -> "StreamSource":
+        """Return a source that reads another share, or a part of each of its batches, through ``loader``."""
+        twin = copy.copy(self)
+        twin._begin_reading(loader, random)
+        twin.shares, twin._is_twin, twin._part = Shares(self.shares.count, share), True, part
+        return twin
+
     def length(self) -> int | None:
         """Return this worker's steps in a pass, if the loader has a length."""
         if (length := length_of(self._loader)) is None or self.split != IN_TURN:
@@ -87,7 +112,7 @@ class StreamSource:
         (first, _), (again, rest) = (probe(copy_of(self._loader), reading) for _ in range(2))
         is_repeatable = bool(first and again) and first[0].checksums == again[0].checksums
         if all(self._courier.share(comparison.LABEL, is_repeatable)):
-            is_alike = comparison.start_alike(again, self._courier)
+            is_alike = self._starts_alike(again)
             self._decide(comparison.read_start(again, rest) if is_alike else None)
         elif not is_repeatable:
             self._borrowed = first + again
@@ -100,7 +125,7 @@ class StreamSource:
         self._units, self._is_open = Units(self._loader, reading), True
         first = list(itertools.islice(self._units, 1))
         self._ahead.extend(first)
-        if not comparison.start_alike(first, self._courier):
+        if not self._starts_alike(first):
             hugging_face.check_seeded(self._loader, self._courier)
             self._decide(None)
             return
@@ -145,7 +170,7 @@ class StreamSource:
     def state(self, is_loader_saved: bool) -> dict[str, Any]:
         """Return the split, and the place in the pass. ``is_loader_saved``: a resume need not read up to that place."""
         random = self._units.random_state() if is_loader_saved and self._units is not None else None
-        return self._loaded or self.decision() | {"count": self._count, "random": random}
+        return self._loaded or self.state_at(0) | {"count": self._count, "random": random}
 
     def decision(self) -> dict[str, Any]:
         return {
@@ -169,6 +194,25 @@ class StreamSource:
         state = state or self.decision() | {"split": OWN, "count": 0, "random": None}
         self._loaded = state if state["split"] else None
 
+    def state_at(self, position: int) -> dict[str, Any]:
+        """Return a ``state`` from which any share goes on at this step, by reading up to it."""
+        count = self._origin[1] + (position - self._origin[0]) * self._units_per_step
+        return self.decision() | {"count": count, "random": None, "origin": [*self._origin, self._units_per_step]}
+
+    def count_from(self, state: dict[str, Any] | None, position: int) -> None:
+        """Take note that ``state`` is at this step. None: a pass starts at the top."""
+        step, count, units = (state or {}).get("origin", (0, 0, None))
+        is_same = state is None or units == self._units_per_step
+        self._origin = (step, count) if is_same or state is None else (position, state["count"])
+
+    @property
+    def _units_per_step(self) -> int:
+        return sum(self._shares()[1]) if self.split == IN_TURN else 1
+
+    @property
+    def starts_at_top(self) -> bool:
+        return not (self._loaded and self._loaded["count"])
+
     def close(self) -> None:
         """End the pass and the loader's processes. Another pass can still be opened."""
         self._units, self._is_open = None, False
@@ -187,18 +231,24 @@ class StreamSource:
         loader, courier = self._loader, self._courier
         can = self._batch_size is not None and yields_what_it_collates(loader) and not is_stateful(loader)
         own = self.batch_size, can, can and not loader.num_workers and not loader.pin_memory, length_of(loader)
-        sizes, able, cheap, lengths = zip(*courier.share(comparison.LABEL, own), strict=True)
-        self._sizes = sizes[:: courier.layout.batch_sharers]
-        self.sizes_by_member = dict(zip(courier.job.members or (), sizes, strict=False))
+        reports = courier.share(comparison.LABEL, (*own, self.shares.own))
+        sizes, able, cheap, lengths, owned = zip(*reports, strict=True)
+        self.sizes = sizes_by_share(sizes, owned, self.shares.count)
         self._by_sample = all(cheap) or (all(able) and len(set(sizes)) > 1)
         return None not in lengths
+
+    def _starts_alike(self, first: list[Unit]) -> bool:
+        is_alike = comparison.start_alike(first, self._courier)
+        return is_alike and not (self._courier.place.data_size == 1 and self.differs_from_lost())
 
     def _decide(self, start: list[Unit] | None) -> None:
         """``start`` is None if the workers' first samples differ."""
         if start is None:
             self.split = OWN
         else:
-            self.split, self._name = comparison.decide(self._loader, start, self._courier, self._by_sample)
+            self.split, self._name = comparison.decide(
+                self._loader, start, self._courier, self._by_sample, self.shares.count
+            )
         if self.split != OWN and self._courier.rank == 0:
             how = "by its shards" if self.split == BY_SHARDS else "in turns"
             log.info(f"A loader's stream is the same on all workers, so they share it out {how}.")
@@ -275,25 +325,35 @@ class StreamSource:
             yield self._batch(taken, units, self._count - 1)
 
     def _in_turn(self, units: Units, current: Pass) -> Iterator[Batch]:
-        checked, digest = self._count, 0
+        checked, digest, (rank, sizes) = self._count, 0, self._shares()
         for step in itertools.count(1):
-            rank, sizes = self._shares()
+            position = self._origin[0] + (self._count - self._origin[1]) // sum(sizes)
             taken = self._take(units, sum(sizes))
             self._count += len(taken)
             digest, is_full = (
                 zlib.crc32(repr([unit.checksums for unit in taken]).encode(), digest),
                 len(taken) == sum(sizes),
             )
-            if step % _STEPS_PER_CHECK == 0 or not is_full:
+            if (step % _STEPS_PER_CHECK == 0 or not is_full) and not self._is_twin:
                 place = f"{self._name}/{current.number}/{self._passes[current.number]}/{checked}/{step}/{sum(sizes)}"
                 comparison.check_still_same(self._courier, place, digest)
                 checked, digest = self._count, 0
-            own = places(len(taken), sizes, rank, Tail.EVEN if is_full else current.tail())
-            self.owes_first_step = step == 1 and bool(taken) and not own and not self._drops_last
-            if own and (is_full or not self._drops_last):
-                yield self._batch([taken[place] for place in own], units, self._count)
+            tail = Tail.EVEN if is_full else current.tail()
+            turn = partial(self._turn, taken if is_full or not self._drops_last else [], units, self._count, tail)
+            if self.recent is not None:
+                self.recent[position] = turn
+            batch = turn(rank, *self._part)
+            self.owes_first_step = step == 1 and bool(taken) and batch is None and not self._drops_last
+            if batch is not None:
+                yield batch
             if not is_full:
                 return
+
+    def _turn(
+        self, taken: list[Unit], units: Units, count: int, tail: Tail, share: int, part: int, parts: int
+    ) -> Batch | None:
+        own = places(len(taken), self._shares()[1], share, tail)[part::parts]
+        return self._batch([taken[place] for place in own], units, count) if own else None
 
     def _batch(self, taken: list[Unit], units: Units, step: int) -> Batch:
         if not units.by_sample:
@@ -302,11 +362,7 @@ class StreamSource:
             return Batch(self._loader.collate_fn([unit.data for unit in taken]), len(taken))
 
     def _shares(self) -> tuple[int, tuple[int, ...]]:
-        """Return this worker's rank among those that read data, and each one's units in a step."""
-        courier, own = self._courier, self.batch_size if self._by_sample else 1
-        if (members := courier.job.members) is not None:
-            sharers, known = courier.layout.batch_sharers, self.sizes_by_member if self._by_sample else {}
-            return members.index(courier.job.worker_id) // sharers, tuple(
-                known.get(each, own) for each in members[::sharers]
-            )
-        return courier.place.data_rank, self._sizes if self._by_sample else (1,) * courier.place.data_size
+        """Return the share that is read, and each share's units in a step."""
+        size = min(self.sizes) if self._by_sample else 1
+        is_sized = self._by_sample and len(self.sizes) == self.shares.count
+        return self.shares.own or 0, self.sizes if is_sized else (size,) * self.shares.count

@@ -36,13 +36,13 @@ def read_start(read: list[Unit], units: Iterator[Unit]) -> list[Unit]:
     return read
 
 
-def decide(loader: Any, start: list[Unit], courier: Courier, by_sample: bool) -> tuple[str, str]:
+def decide(loader: Any, start: list[Unit], courier: Courier, by_sample: bool, shares: int) -> tuple[str, str]:
     """Return how to split a stream that starts alike on all workers, and a name for it. Every worker must call it."""
     batching = getattr(loader, "num_workers", 0) or 1, None if by_sample else batch_size_of_loader(loader)
     samples = [sample for unit in start for sample in unit.checksums]
     # One sample over and over, as in a test of speed, does not show whether the workers have the same stream.
     is_constant = len(samples) > 1 and all(each == samples[0] for each in samples)
-    own = _digest(samples), batching, hugging_face.hash_if_shardable(loader, courier.place.data_size), uuid.uuid4().hex
+    own = _digest(samples), batching, hugging_face.hash_if_shardable(loader, shares), uuid.uuid4().hex
     windows, batchings, hashes, names = zip(*courier.share(LABEL, own), strict=True)
     if len(set(windows)) == 1 and len(set(batchings)) == 1:
         if is_constant:

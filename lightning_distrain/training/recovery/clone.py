@@ -22,6 +22,9 @@ def capture(replica: "Replica") -> dict[str, Any]:
         "occasions": dict(replica.occasions),
         "agreed": sorted(replica.reducer.agreed),
         "counters": [(lane.steps, lane.micro_batch) for lane in replica.lanes],
+        "carried": [lane.local.carried for lane in replica.lanes],
+        "loaders": {number: reader.report() for number, reader in replica.readers.items()},
+        "increments": {} if replica.keeper is None else replica.keeper.deferral.bookkeeping.increments,
         "frozen": [name for lane in replica.lanes for name, each in lane.parameters.items() if not each.requires_grad],
         "local": _capture_phase(replica.local) if replica.local is not None and replica.local.is_on else None,
     }
@@ -36,8 +39,13 @@ def restore(replica: "Replica", saved: dict[str, Any]) -> None:
     restore_counts(replica, saved)
     replica.reducer.agreed.update(saved["agreed"])
     frozen = set(saved["frozen"])
-    for lane, counters in zip(replica.lanes, saved["counters"], strict=True):
+    for number in saved["loaders"].keys() & replica.readers.keys():
+        replica.readers[number].adopt(saved["loaders"][number])
+    if replica.keeper is not None:
+        replica.keeper.deferral.bookkeeping.increments = saved["increments"]
+    for lane, counters, carried in zip(replica.lanes, saved["counters"], saved["carried"], strict=True):
         lane.steps, lane.micro_batch = counters
+        lane.local.carried = {name: each.to(lane.parameters[name].device) for name, each in carried.items()}
         for name, parameter in lane.parameters.items():
             parameter.requires_grad_(name not in frozen)
     if replica.local is not None and saved["local"] is not None:

@@ -9,6 +9,7 @@ from torch import nn
 
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.training.data.fingerprint import outline
+from lightning_distrain.training.data.reader import Reader
 from lightning_distrain.training.loader import is_indexed, length_of, shards_of
 
 _OF_THE_HOST = ("batch_size", "num_workers")
@@ -26,12 +27,12 @@ class Identity:
         reports = [facts] if self._courier.job.is_detached else self._courier.share("the description of the job", facts)
         self._facts = {name: value for name, value in facts.items() if all(each.get(name) == value for each in reports)}
 
-    def text(self, settings: list[str]) -> str:
-        return json.dumps([settings, self._facts])
+    def text(self, settings: list[str], reports: dict[int, dict[str, Any]]) -> str:
+        return json.dumps([settings, self._facts, list(reports.items())])
 
-    def difference(self, settings: list[str], theirs: str) -> str | None:
+    def difference(self, settings: list[str], readers: dict[int, Reader], theirs: str) -> str | None:
         """Compare with a member's ``text``. If nothing differs, take its facts over for later workers."""
-        their_settings, facts = json.loads(theirs)
+        their_settings, facts, reports = json.loads(theirs)
         pairs = list(zip(settings, their_settings, strict=False))
         pairs += [
             (f"{name} {self._facts[name]}", value)
@@ -41,7 +42,8 @@ class Identity:
         if (pair := next((pair for pair in pairs if pair[0] != pair[1]), None)) is not None:
             return f"it has {pair[0]}, and the running job has {pair[1]}"
         self._facts = facts
-        return None
+        problems = (readers[number].too_small_for(report) for number, report in reports if number in readers)
+        return next(filter(None, problems), None)
 
 
 def facts_of_model(module: nn.Module, number: int) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,20 +13,22 @@ from lightning_distrain.cluster.launcher import STOPPED_STATUS
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import CheckpointError, CommunicationError
 from lightning_distrain.training import files
+from lightning_distrain.training.data.catch_up import CatchUp
 from lightning_distrain.training.recovery import clone
+from lightning_distrain.training.recovery.deferral import Deferral
 from lightning_distrain.training.recovery.identity import (
     Identity,
     facts_of_data,
     facts_of_hyperparameters,
     facts_of_model,
 )
-from lightning_distrain.training.recovery.libraries import adapt_schedulers
 
 if TYPE_CHECKING:
     from lightning_distrain.training.replica import Replica
 
 STOP, ADMIT = "stop", "admit"
 Capture = Callable[[], dict[str, Any]]
+_POLL_SECONDS = 0.05
 _HANDOVER = "the handover to a worker that joins"
 
 
@@ -40,11 +43,12 @@ class Keeper:
         self.identity = Identity(self._courier)
         self._reducer.on_shared = self._note_shared
         job.rebuilders.append(self._rebuild)
-        adapt_schedulers(job)
+        self.deferral = Deferral(replica)
         self._request_stop_if_ending()
 
     def close(self) -> None:
         self.job.rebuilders.remove(self._rebuild)
+        self.deferral.bookkeeping.before_batch()
 
     def describe_job(self, hyperparameters: Mapping[str, Any] | None = None) -> None:
         """Note what a worker must have alike to join. Every worker must call it, once all is set up."""
@@ -63,7 +67,7 @@ class Keeper:
     def listen(self) -> None:
         """This replica is the one that is training."""
         if not self._is_published:
-            self.job.publish_identity(self.identity.text(self._replica.settings))
+            self.job.publish_identity(self.identity.text(self._replica.settings, self._reports()))
             self._is_published = True
         self.job.council.on_knock = self._note_knock
 
@@ -91,8 +95,38 @@ class Keeper:
     def failure(self, checkpoint: object) -> CommunicationError:
         return CommunicationError(f"{self.job.ending} The checkpoint is {checkpoint}", on_all_workers=True)
 
+    def find_readers(self, catch_up: CatchUp, capture: Capture | None) -> bool:
+        """Before an extra batch: wait for a replacement if no worker can read a lost share. False if the job must stop.
+
+        Every worker must call it. Without ``capture``, the loop takes no workers in.
+        """
+        job, started = self.job, time.monotonic()
+        patience = job.replacement_patience if capture is not None else 0.0
+        while shares := catch_up.unreadable():
+            has_knock, is_over = ADMIT in self._reducer.requests, time.monotonic() - started >= patience
+            reports = self._courier.share("the wait for a replacement", (has_knock, is_over, self._is_signalled))
+            if any(is_signalled for *_, is_signalled in reports):
+                job.is_stopping = True
+                return False
+            if reports[0][0] and capture is not None and job.ending is None:
+                self._reducer.agreed.add(ADMIT)
+                self.admit(capture)
+            elif job.ending is not None or reports[0][1]:
+                self.give_up(shares, f", and no replacement came within {patience:g} s" * bool(patience))
+                return False
+            else:
+                time.sleep(_POLL_SECONDS)
+        return True
+
+    def give_up(self, shares: list[int], detail: str = "") -> None:
+        """Have the job end because these shares of a loader cannot be read. Every worker must call it."""
+        self.job.is_stopping = True
+        self.job.end_training(
+            f"Training cannot go on: the data of lost worker(s) {shares} cannot be read by another{detail}."
+        )
+
     def admit(self, capture: Capture) -> None:
-        """Every worker must call it at the same point, between two steps."""
+        """Every worker must call it at the same point, just before a batch is drawn."""
         if ADMIT not in self._reducer.agreed:
             return
         self._replica.observer.meter.pause()
@@ -108,7 +142,8 @@ class Keeper:
     def enter(self) -> dict[str, Any]:
         """Joins the running job. Returns the state of a worker in it, and stays detached until its first step."""
         self._replica.refresh()
-        if difference := self.identity.difference(self._replica.settings, self.job.fetch_identity()):
+        theirs = self.job.fetch_identity()
+        if difference := self.identity.difference(self._replica.settings, dict(self._replica.readers), theirs):
             self.job.turn_away(f"This worker cannot join: {difference}.")
         self.job.enter()
         data = self.job.persist(lambda: self._hand_over(None))
@@ -142,28 +177,20 @@ class Keeper:
 
     def _encode(self, capture: Capture) -> bytes:
         """By this worker alone. A failure must cost the newcomer, not this worker."""
-        buffer, self.job.is_detached = io.BytesIO(), True
         try:
-            torch.save(capture() | {"replica": clone.capture(self._replica)}, buffer)
+            with self.job.alone():
+                torch.save(capture() | {"replica": clone.capture(self._replica)}, buffer := io.BytesIO())
         except Exception as error:
             torch.save({"failure": f"{type(error).__name__}: {error}"}, buffer := io.BytesIO())
-        finally:
-            self.job.is_detached = False
         return buffer.getvalue()
 
     def _rebuild(self) -> None:
         self.job.noticeboard.carry_over(lambda value: self._courier.share("the regrouping", value))
-        self._share_loaders()
         self._replica.reconnect()
         self._request_stop_if_ending()
 
-    def _share_loaders(self) -> None:
-        """A worker that joins may have another batch size, and has not compared its streams with the others'."""
-        readers = dict(self._replica.readers)
-        reports = self._courier.share("the regrouping", {key: reader.report() for key, reader in readers.items()})
-        for key, reader in readers.items():
-            by_member = zip(self.job.view.ids, reports, strict=True)
-            reader.follow_reports({member: report[key] for member, report in by_member if key in report})
+    def _reports(self) -> dict[int, dict[str, Any]]:
+        return {key: reader.report() for key, reader in self._replica.readers.items()}
 
     def _request_stop_if_ending(self) -> None:
         if self.job.ending is not None:
@@ -174,4 +201,5 @@ class Keeper:
 
     def _note_shared(self, courier: Courier) -> None:
         for epoch in self._replica.epochs if courier.wide.is_whole_job else ():
-            epoch.note_shared()
+            if epoch.catch_up is not None:
+                epoch.catch_up.ledger.note_shared()

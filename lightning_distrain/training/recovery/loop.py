@@ -4,8 +4,9 @@ loader of ours, runs the model. There the user's own updates of the last step ar
 import signal
 import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from lightning_distrain.cluster.launcher import STOPPED_STATUS
 from lightning_distrain.errors import CheckpointError, ConfigurationError
@@ -13,11 +14,13 @@ from lightning_distrain.log import log
 from lightning_distrain.training import files, state, worker_state
 from lightning_distrain.training.compiled_keys import with_keys_of
 from lightning_distrain.training.recovery import clone
+from lightning_distrain.training.recovery.bookkeeping import group_settings, load_group_settings
 from lightning_distrain.training.recovery.keeper import ADMIT, Keeper
 from lightning_distrain.training.recovery.loop_state import LoopState
 from lightning_distrain.training.recovery.newest import newest_checkpoint
 
 if TYPE_CHECKING:
+    from lightning_distrain.training.epoch import Epoch
     from lightning_distrain.training.replica import Replica
     from lightning_distrain.training.worker_loader import WorkerLoader
 
@@ -57,6 +60,7 @@ class LoopKeeper:
         replica, job = self._replica, self._job
         self._state = LoopState(entries, replica.modules, list(replica.updates), self.loaders)
         self._state.check()
+        self._keeper.deferral.bookkeeping.state = self._state
         self._restores += 1
         job.setup_answers.is_paused = True
         self._keeper.describe_job({"calls of restore": self._restores})
@@ -99,6 +103,35 @@ class LoopKeeper:
             loader.take_number(min(self._unclaimed))
             loader.load_state_dict(self._unclaimed.pop(loader.number))
         self._go_on_from_loaded()
+        self._keeper.deferral.bookkeeping.begin_pass()
+
+    def has_batch(self, epoch: "Epoch", has_more: Callable[[], bool], has_trained: bool) -> bool:
+        """Whether a synchronous pass goes on, with a batch of this worker's or of a lost one. Workers may join here."""
+        keeper, catch_up = self._keeper, epoch.catch_up
+        assert catch_up is not None
+        keeper.deferral.bookkeeping.before_batch()
+        if has_trained and epoch.reads_ahead and (lost := catch_up.lost_shares()):
+            keeper.give_up(lost, ", because the loop reads ahead of the batch that it trains on")
+            self._stop()
+        if has_trained and not keeper.deferral.can_hold:
+            catch_up.flush()
+        if not catch_up.is_running:
+            self.between_steps()
+            if has_more():
+                self.admit()
+                return True
+            if has_trained and not self._replica.steps_alone:
+                catch_up.flush()
+        if catch_up.is_running:
+            self.listen()
+            catch_up.rewind_random()
+            if not keeper.find_readers(catch_up, None if self._state is None else self._capture):
+                self._stop()
+        return catch_up.is_running
+
+    def end_pass(self, loader: "WorkerLoader") -> None:
+        self._keeper.deferral.bookkeeping.before_batch()
+        self.running.pop(loader.number, None)
 
     def before_forward(self) -> None:
         self._begin()
@@ -116,18 +149,12 @@ class LoopKeeper:
         """Every worker comes here at the same step."""
         self.listen()
         if self._keeper.must_stop():
-            path = self._save()
-            if self._job.ending is not None:
-                raise self._keeper.failure(path)
-            if self._replica.courier.rank == 0:
-                log.warning(f"Stopped by SIGTERM. The checkpoint is {path}")
-            raise SystemExit(STOPPED_STATUS)
+            self._stop()
         if self.wants_checkpoint and self.has_just_stepped:
             self._save()
 
     def admit(self) -> None:
-        if ADMIT in self._replica.reducer.agreed and all(loader.has_room() for loader in self.running.values()):
-            self._keeper.admit(self._capture)
+        self._keeper.admit(self._capture)
 
     def meet(self, has_batch: bool) -> bool:
         """Asynchronous workers have no step in common, so they wait for each other. Returns whether any has a batch."""
@@ -144,6 +171,18 @@ class LoopKeeper:
         if goes_on := any(report["has_batch"] for report in reports):
             self.admit()
         return goes_on
+
+    def give_up_in_evaluation(self, shares: list[int]) -> NoReturn:
+        self._keeper.give_up(shares)
+        self._stop()
+
+    def _stop(self) -> NoReturn:
+        path = self._save()
+        if self._job.ending is not None:
+            raise self._keeper.failure(path)
+        if self._replica.courier.rank == 0:
+            log.warning(f"Stopped by SIGTERM. The checkpoint is {path}")
+        raise SystemExit(STOPPED_STATUS)
 
     def _begin(self) -> None:
         """At the first batch, when the script has set everything up."""
@@ -193,7 +232,7 @@ class LoopKeeper:
         running = place.get("running", place["loaders"])
         self._unclaimed = {number: place["loaders"][number] for number in running if number not in known}
         self.steps, self._loaded = place["steps"], saved
-        saved["groups"] = [[_settings_of(group) for group in each.param_groups] for each in replica.updates]
+        saved["groups"] = group_settings(replica.updates)
         del saved["modules"], saved["optimizers"]
 
     def _go_on_from_loaded(self) -> None:
@@ -202,9 +241,7 @@ class LoopKeeper:
         if saved is None or self._state is None:
             return
         self._state.load_state_dict(saved["entries"])
-        for optimizer, groups in zip(replica.updates, saved["groups"], strict=False):
-            for group, settings in zip(optimizer.param_groups, groups, strict=False):
-                group.update(settings)
+        load_group_settings(replica.updates, saved["groups"])
         if "replica" in saved:
             clone.restore_counts(replica, saved["replica"])
             self._job.set_detached(False)
@@ -213,7 +250,7 @@ class LoopKeeper:
 
     def _capture(self) -> dict[str, Any]:
         optimizers = [optimizer.state_dict() for optimizer in self._replica.updates]
-        places = {loader.number: loader.place() for loader in self.loaders}
+        places = {loader.number: loader.place(is_for_joiner=True) for loader in self.loaders}
         return self._state_dict(optimizers, places) | {"wants_checkpoint": self.wants_checkpoint}
 
     def _state_dict(self, optimizers: list[dict[str, Any]], loaders: dict[int, Any]) -> dict[str, Any]:
@@ -249,7 +286,3 @@ class LoopKeeper:
         self._job.persist(save)
         self.wants_checkpoint = False
         return path
-
-
-def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}

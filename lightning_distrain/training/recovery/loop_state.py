@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_flatten, tree_leaves
 
 from lightning_distrain.errors import CheckpointError, ConfigurationError
 from lightning_distrain.log import log
@@ -42,8 +43,13 @@ class LoopState:
                     on_all_workers=True,
                 )
 
-    def state_dict(self) -> dict[str, Any]:
+    def counters(self) -> dict[str, int]:
+        return {key: value for key, value in self._entries.items() if type(value) is int}
+
+    def state_dict(self, objects_only: bool = False) -> dict[str, Any]:
+        """``objects_only`` leaves out plain numbers, texts and lists, in which a loop keeps its statistics."""
         own = {key: value for key, value in self._entries.items() if not self._is_set_up(value)}
+        own = {key: value for key, value in own.items() if not objects_only or _follows_steps(value)}
         return {key: value.state_dict() if _is_stateful(value) else value for key, value in own.items()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -54,8 +60,11 @@ class LoopState:
                 present.load_state_dict(with_keys_of(present, value))
             elif present is not None and _is_stateful(present):
                 present.load_state_dict(copy.deepcopy(value))
-            elif isinstance(present, Tensor) and isinstance(value, Tensor) and present.shape == value.shape:
-                present.data.copy_(value)
+            elif _fits(present, value):
+                for own, saved_leaf in zip(tree_leaves(present), tree_leaves(value), strict=True):
+                    own.data.copy_(saved_leaf)
+            elif isinstance(present, list) and isinstance(value, list):
+                present[:] = copy.deepcopy(value)
             else:
                 self._entries[key] = copy.deepcopy(value)
 
@@ -86,6 +95,21 @@ class LoopState:
         if isinstance(value, Optimizer):
             return any(value.param_groups is each.param_groups for each in self._optimizers)
         return any(getattr(value, "_dataloader", value) is each for each in self._loaders)
+
+
+def _follows_steps(value: object) -> bool:
+    leaves = tree_leaves(value)
+    return _is_stateful(value) or (bool(leaves) and all(isinstance(each, Tensor) for each in leaves))
+
+
+def _fits(present: object, saved: object) -> bool:
+    """Whether both are the same structure of tensors. Those are filled in place, as the loop may refer to them."""
+    (ours, structure), (theirs, other) = tree_flatten(present), tree_flatten(saved)
+    pairs = zip(ours, theirs, strict=False)
+    are_alike = all(
+        isinstance(one, Tensor) and isinstance(two, Tensor) and one.shape == two.shape for one, two in pairs
+    )
+    return bool(ours) and structure == other and are_alike
 
 
 def _is_stateful(value: object) -> bool:

@@ -34,7 +34,7 @@ class SplitUpdate(Update):
         is_due = self.lane.is_due
         with self._during_step:
             result = super().step(original, *args, **kwargs)
-        if is_due:
+        if is_due and not self.lane.is_deferred:
             self._keep_shared_equal()
         return result
 

@@ -1,0 +1,57 @@
+"""Shows the user's data code another rank and number of workers than the job has at present.
+
+A loader that shards by rank must go on reading the same part after the ranks have changed. Shown the rank of a lost
+worker, it reads that worker's part.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch.distributed as dist
+
+from lightning_distrain.patching import replace_on_class
+
+_VARIABLES = ("RANK", "WORLD_SIZE")
+
+
+class ShownPlace:
+    """Changes what ``torch.distributed`` says of the default group, in one thread. Its collectives stay as they are."""
+
+    def __init__(self) -> None:
+        self._local = threading.local()
+        self._patches: ExitStack | None = None
+
+    @property
+    def current(self) -> tuple[int, int] | None:
+        return getattr(self._local, "place", None)
+
+    def set(self, place: tuple[int, int] | None) -> None:
+        """Show this rank and number of workers from now on. None shows the true ones."""
+        self._local.place = place
+        if place is not None and self._patches is None:
+            self._patches = ExitStack()
+            for index, name in enumerate(("rank", "size")):
+                self._patches.callback(replace_on_class(dist.ProcessGroup, name, partial(self._answer, index)))
+
+    @contextmanager
+    def showing(self, place: tuple[int, int]) -> Iterator[None]:
+        earlier, variables = self.current, {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+        self.set(place)
+        os.environ.update({name: str(each) for name, each in zip(_VARIABLES, place, strict=True) if name in variables})
+        try:
+            yield
+        finally:
+            self.set(earlier)
+            os.environ.update(variables)
+
+    def close(self) -> None:
+        self.set(None)
+        if self._patches is not None:
+            self._patches.close()
+
+    def _answer(self, index: int, original: Callable[[dist.ProcessGroup], int], group: dist.ProcessGroup) -> int:
+        place = self.current
+        return original(group) if place is None or group is not dist.group.WORLD else place[index]

@@ -1,0 +1,76 @@
+"""Records who has drawn which batch of an epoch, so that a lost worker's batches are trained on by another.
+
+Every worker keeps its own copy. They stay equal because all workers make the same calls at the same steps.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+
+class Item(NamedTuple):
+    """A share's batch at one step, or one of ``parts`` equal parts of it."""
+
+    share: int
+    position: int
+    part: int = 0
+    parts: int = 1
+
+
+class Ledger:
+    def __init__(self, parts_of: Callable[[int], int] = lambda _: 1) -> None:
+        """``parts_of(share)`` says into how many parts that share's batches are cut to fit any worker."""
+        self.owed: list[Item] = []
+        """What no present worker has drawn, though its step has come."""
+        self._unshared: dict[str, list[Item]] = {}
+        """What each worker has drawn since the last exchange. It would be lost with that worker."""
+        self._parts_of = parts_of
+
+    @property
+    def first_open(self) -> int | None:
+        """The earliest position whose batches may still be needed."""
+        return min((item.position for items in (self.owed, *self._unshared.values()) for item in items), default=None)
+
+    def note_step(self, position: int, owners: Sequence[str | None]) -> None:
+        """Each share's owner draws its batch. That of a share without an owner is owed."""
+        for share, owner in enumerate(owners):
+            if owner is None:
+                self._owe(Item(share, position))
+            else:
+                self._unshared.setdefault(owner, []).append(Item(share, position))
+
+    def note_shared(self) -> None:
+        self._unshared.clear()
+
+    def keep_only(self, workers: Collection[str]) -> None:
+        """All others are lost, with what they had not shared."""
+        for lost in [each for each in self._unshared if each not in workers]:
+            for item in self._unshared.pop(lost):
+                self._owe(item)
+
+    def rounds(self, holder_of: Callable[[Item], str]) -> int:
+        """Return how many calls of ``next_round`` it takes until nothing is owed."""
+        return max(Counter(map(holder_of, self.owed)).values(), default=0)
+
+    def next_round(self, holder_of: Callable[[Item], str]) -> dict[str, Item]:
+        """Give each worker the first owed item that it holds."""
+        dealt: dict[str, Item] = {}
+        for item in self.owed:
+            dealt.setdefault(holder_of(item), item)
+        for worker, item in dealt.items():
+            self.owed.remove(item)
+            self._unshared.setdefault(worker, []).append(item)
+        return dealt
+
+    def state(self) -> dict[str, Any]:
+        unshared = {worker: list(map(list, items)) for worker, items in self._unshared.items()}
+        return {"owed": list(map(list, self.owed)), "unshared": unshared}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.owed = [Item(*each) for each in state["owed"]]
+        self._unshared = {worker: [Item(*each) for each in items] for worker, items in state["unshared"].items()}
+
+    def _owe(self, item: Item) -> None:
+        parts = self._parts_of(item.share) if item.parts == 1 else 1
+        self.owed += [item] if parts == 1 else [item._replace(part=part, parts=parts) for part in range(parts)]
+        self.owed.sort(key=lambda each: each.position)

@@ -1,0 +1,70 @@
+"""Holds an optimizer's step back until the batches of lost workers have been trained on too.
+
+The step then has the same samples as without the loss, so the run keeps its number of steps and its schedule.
+"""
+
+from typing import TYPE_CHECKING
+
+from torch.optim import LBFGS
+
+from lightning_distrain.errors import ReplicaError
+from lightning_distrain.training.data.catch_up import CatchUp
+from lightning_distrain.training.lane import Lane
+from lightning_distrain.training.recovery.bookkeeping import Bookkeeping
+
+if TYPE_CHECKING:
+    from lightning_distrain.training.replica import Replica
+
+
+class Deferral:
+    def __init__(self, replica: "Replica") -> None:
+        self.is_inside_backward = False
+        """Whether the front end runs the extra batches itself before the step, so that no step is held."""
+        self.bookkeeping = Bookkeeping(replica.updates)
+        self._replica = replica
+        self._drawn: list[CatchUp] = []
+        """Of the epochs that the current step has batches from."""
+        self._has_stepped = self._has_held = False
+        replica.reducer.is_deferred = self.mark_lanes
+
+    @property
+    def can_hold(self) -> bool:
+        """If not, each extra batch is a step of its own. LBFGS runs its closure many times on one batch."""
+        optimizers = self._replica.updates
+        return bool(optimizers) and not any(isinstance(each, LBFGS) for each in optimizers)
+
+    def note_draw(self, catch_up: CatchUp) -> None:
+        if self._has_stepped:
+            self._drawn, self._has_stepped = [], False
+        if catch_up not in self._drawn:
+            self._drawn.append(catch_up)
+        self.mark_lanes()
+
+    def mark_lanes(self) -> bool:
+        """Tell the lanes whether their step has to wait, and return that."""
+        drawn = [each for each in self._drawn if not each.is_closed]
+        is_deferred = any(each.owes or each.is_flushing for each in drawn) and self.can_hold
+        for lane in self._replica.lanes:
+            lane.is_deferred = is_deferred
+        return is_deferred
+
+    def before_step(self, lane: Lane) -> None:
+        if self.is_inside_backward:
+            lane.is_deferred = False
+        elif not lane.is_averaged:
+            self.mark_lanes()
+
+    def after_step(self, lane: Lane) -> None:
+        if self.is_inside_backward:
+            return
+        if not self._has_stepped:
+            for catch_up in self._drawn:
+                catch_up.end_window(begins=lane.is_deferred and not catch_up.is_closed)
+        self._has_stepped, self._has_held = True, self._has_held or lane.is_deferred
+        self.bookkeeping.note_step(is_held=lane.is_deferred)
+        if self._has_held and any(rate is not None and rate < 0 for rate in lane.rates()):
+            raise ReplicaError(
+                "The learning rate has become negative. After a worker is lost the loop runs more than once for each "
+                "step, so keep the counter that the rate follows in the state that is given to restore.",
+                on_all_workers=True,
+            )
