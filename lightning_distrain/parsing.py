@@ -7,6 +7,8 @@ import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 
+import fsspec
+
 from lightning_distrain.errors import ConfigurationError
 
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -63,6 +65,17 @@ def parse_folder(name: str, value: object) -> str | None:
     if os.path.isfile(os.path.expanduser(value)):
         raise ConfigurationError(f"{name} must be the path of a folder, but {value} is a file.")
     return os.fspath(value)
+
+
+def parse_folder_or_url(name: str, value: object) -> str | None:
+    """Like ``parse_folder``, but it also takes a URL of fsspec's whose package is installed."""
+    if not isinstance(value, str) or "://" not in value:
+        return parse_folder(name, value)
+    try:
+        fsspec.get_filesystem_class(value.partition("://")[0].rpartition("::")[2])
+    except (ImportError, ValueError) as error:
+        raise ConfigurationError(f"{name} is a URL that cannot be opened: {error}") from None
+    return value.rstrip("/")
 
 
 def as_number(value: object) -> float | None:

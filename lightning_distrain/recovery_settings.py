@@ -1,10 +1,10 @@
 """``Recovery``: the settings that go with ``min_workers``."""
 
+import os
 from dataclasses import dataclass
-from pathlib import Path
 
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.parsing import parse_count, parse_folder, parse_positive
+from lightning_distrain.parsing import parse_count, parse_folder_or_url, parse_positive
 
 MAX_WORKERS_WITH_RECOVERY = 64
 """Each worker watches every other."""
@@ -19,7 +19,7 @@ class Recovery:
     """Seconds after which a worker that is frozen or cut off is evicted."""
 
     resume_folder: str | None = None
-    """The job resumes from the newest valid checkpoint under this folder, and writes one there if it has to stop."""
+    """The job resumes from the furthest checkpoint under this folder or URL, and writes one there if it must stop."""
 
     max_restarts: int | None = None
     """How often our own launcher replaces each worker. None: 3 times."""
@@ -38,12 +38,12 @@ class Recovery:
         object.__setattr__(self, "heartbeat_timeout", seconds)
         if self.max_restarts is not None:
             object.__setattr__(self, "max_restarts", parse_count("recovery.max_restarts", self.max_restarts, minimum=0))
-        object.__setattr__(self, "resume_folder", parse_folder("recovery.resume_folder", self.resume_folder))
+        object.__setattr__(self, "resume_folder", parse_folder_or_url("recovery.resume_folder", self.resume_folder))
 
     @property
     def restarts(self) -> int:
         return 3 if self.max_restarts is None else self.max_restarts
 
     @property
-    def folder(self) -> Path | None:
-        return None if self.resume_folder is None else Path(self.resume_folder).expanduser()
+    def folder(self) -> str | None:
+        return None if self.resume_folder is None else os.path.expanduser(self.resume_folder)

@@ -1,9 +1,10 @@
 """A worker that joins may have another batch size, and goes on where the others are in a stream that they share."""
 
-from collections import Counter
+import os
 from functools import partial
 
 import mortal
+import pytest
 import toy
 from harness import run_alone
 from mortal import Diary, Fate, supervised
@@ -20,25 +21,30 @@ def scheduled(step, _):
 
 
 def size():
-    return 2 * (1 + toy.rank() % 2) if mortal.is_original() else 3
+    return 2 * (1 + toy.rank() % 2) if mortal.is_original() else int(os.environ["SIZE"])
 
 
-def with_own_batch_sizes(front_end, folder):
+def with_own_batch_sizes(front_end, folder, joiners_size):
+    os.environ["SIZE"] = str(joiners_size)
+    os.dup2(os.open(folder / "errors", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     mortal.DataLoader = lambda dataset, _, **options: DataLoader(dataset, size(), **options)
     if front_end == "trainer":  # Its loaders would be made before the workers are.
         loaders, mortal.loaders = mortal.loaders, tuple
         mortal.Module.train_dataloader = lambda _: loaders()[0]
         mortal.Module.val_dataloader = lambda _: loaders()[1]
-    return supervised(front_end, SETTINGS, folder, Fate({1: ("forward", 3)}, pace=0.3))
+    return supervised(front_end, SETTINGS, folder, Fate({1: ("forward", 3)}, pace=0.1))
 
 
 @each_front_end
-def test_a_replacement_with_another_batch_size(front_end, tmp_path):
-    run_alone(with_own_batch_sizes, front_end, tmp_path)
+@pytest.mark.parametrize(("joiners_size", "workers"), [(5, 3), (3, 2)])
+def test_a_replacement_reads_its_shares_batch_size_or_is_refused(front_end, joiners_size, workers, tmp_path):
+    run_alone(with_own_batch_sizes, front_end, tmp_path, joiners_size)
     diary = Diary(tmp_path)
-    toy.assert_match(all_weights(tmp_path, 3), diary.one_process(scheduled))
+    toy.assert_match(all_weights(tmp_path, workers), diary.one_process(scheduled))
     assert_each_sample_once(diary)
-    assert {8, 4, 7} <= {len(samples) for _, _, samples, _ in diary.steps()}
+    assert {len(samples) for _, _, samples, _ in diary.steps()} == {8, mortal.SAMPLES % 8}
+    is_refused = "its batch size is 3, and the worker that it replaces had 4" in (tmp_path / "errors").read_text()
+    assert is_refused == (workers == 2)
 
 
 def with_a_shared_stream(front_end, folder):
@@ -51,6 +57,4 @@ def test_a_replacement_in_a_shared_stream(front_end, tmp_path):
     run_alone(with_a_shared_stream, front_end, tmp_path)
     diary = Diary(tmp_path)
     toy.assert_match(all_weights(tmp_path, 3), diary.one_process(scheduled))
-    counts = Counter((epoch, sample) for epoch, _, samples, _ in diary.steps() for sample in samples)
-    assert set(counts.values()) == {1}
-    assert len(counts) >= mortal.EPOCHS * mortal.SAMPLES - 2 * mortal.BATCH  # It had begun one, and read one ahead.
+    assert_each_sample_once(diary)

@@ -251,18 +251,6 @@ def fit_under_slurm(settings, folder, fate):
     mortal.fit(settings, folder, fate, devices=2)
 
 
-def predict_with_a_death():
-    class Predictor(toy.Module):
-        def predict_step(self, batch):
-            return mortal.die() if toy.rank() == 1 else batch[0]
-
-    toy.trainer({"min_workers": 1}).predict(Predictor(), torch.utils.data.DataLoader(toy.data(), 2))
-
-
-def test_lost_predictions_are_an_error():
-    assert "A worker was lost during predict" in outcomes(2, predict_with_a_death)[0].message
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -272,7 +260,7 @@ def test_lost_predictions_are_an_error():
         ({"min_workers": 1, "backend": "mpi"}, "backend=mpi"),
         ({"recovery": {"max_restarts": 1}}, "it needs min_workers"),
         ({"min_workers": 1, "recovery": {"heartbeat_timeout": 0.1}}, "at least 0.5 s"),
-        ({"min_workers": 1, "recovery": {"resume_folder": "s3://bucket"}}, "must be the path of a folder"),
+        ({"min_workers": 1, "recovery": {"resume_folder": "nowhere://bucket"}}, "a URL that cannot be opened"),
         ({"min_workers": 1, "recovery": {"max_restart": 1}}, "Did you mean 'max_restarts'"),
     ],
     ids=str,
@@ -319,7 +307,7 @@ def test_its_threads_end_with_the_job():
 
 
 def newest_of(folder, given):
-    return newest_checkpoint(ParallelExecutor()._courier, folder, "wanted", [given])
+    return newest_checkpoint(ParallelExecutor()._courier, str(folder), "wanted", [given])
 
 
 def test_a_newer_checkpoint_that_was_named_counts_whatever_its_suffix(tmp_path):

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from lightning_distrain.cluster import command, launcher, network, rendezvous
 from lightning_distrain.cluster.membership import Placement
+from lightning_distrain.cluster.notes import Notes
 from lightning_distrain.cluster.noticeboard import Noticeboard
 from lightning_distrain.config import Timeouts
 from lightning_distrain.errors import CommunicationError, ConfigurationError, DistrainError
@@ -48,6 +49,7 @@ class Job:
         self.has_state = True
         """False for a worker that joins later, until another has handed its training state over."""
         self.noticeboard = Noticeboard(None, placement)
+        self.notes = Notes()
         self.failed = False
         """An exception has ended this worker's part, so the others cannot finish theirs."""
         self.failures = 0
@@ -121,15 +123,15 @@ class Job:
         finally:
             self.is_detached = earlier
 
-    def post_note(self, key: str, value: object) -> None:
-        """Leave plain data with the other workers, who keep it if this one is lost. It is no collective."""
+    def claim(self, path: object) -> bool:
+        """Whether this side of a divided job may write to the folder of ``path``."""
+        return True
 
-    def keep_note(self, key: str, value: object) -> None:
-        """Keep a note that has come in another way."""
+    def concede(self) -> None:
+        """End training, because the other side of a divided job has claimed a folder. Every worker must call it."""
 
-    def read_note(self, key: str) -> Any:
-        """Return what any worker has posted last under ``key``, or None."""
-        return None
+    def note_failure(self, error: BaseException) -> None:
+        """Called, perhaps more than once, with the exception that ends this worker."""
 
     def persist(self, call: Callable[[], Result]) -> Result:
         """Starts ``call`` again whenever the workers regroup in one of its collectives."""

@@ -128,6 +128,7 @@ def report_failure(error: BaseException) -> None:
     job = current_job()
     placement = job.placement if job else Placement()
     if job is not None:
+        job.note_failure(error)
         job.failed = True
         if not isinstance(error, CommunicationError):
             job.noticeboard.post_failure(error)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import NoReturn
@@ -21,6 +22,9 @@ from lightning_distrain.cluster.membership import Placement
 PARENT_VARIABLE = "DISTRAIN_PARENT_PID"
 STOPPED_STATUS = 128 + signal.SIGTERM
 """The exit status of workers that stopped in good order after a SIGTERM."""
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+"""The second is what SLURM is asked to send before it ends and requeues a job."""
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 2.0
@@ -41,6 +45,14 @@ def describe_exit(status: int) -> str:
         if status < 0
         else f"exited with status {status}"
     )
+
+
+def handle_unless_taken(number: int, handler: Callable[[], None]) -> Callable[[], object]:
+    """Call ``handler`` on a signal that would otherwise end this process. Returns what undoes that."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(number):
+        return lambda: None
+    signal.signal(number, lambda *_: handler())
+    return lambda: signal.signal(number, signal.SIG_DFL)
 
 
 def exit_now(status: int) -> NoReturn:

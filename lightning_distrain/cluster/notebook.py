@@ -44,14 +44,16 @@ def run_forked(placement: Placement, config: DistributedConfig, work: Callable[[
                 job.end_job()
             torch.save(result, draft := folder / f"draft{own.rank}")
             draft.replace(folder / f"result{(running.placement if running else own).rank:05}-{own.rank}")
-        except BaseException:
+        except BaseException as error:
+            if (running := job.current_job()) is not None:
+                running.note_failure(error)
             report = f"Worker {own.rank} failed:\n{traceback.format_exc()}"
             # Appended before this worker's sockets close, so the cause comes before its consequences.
             with open(folder / "failures", "a", encoding="utf-8") as failures:
                 failures.write(report + "\0")
-            if config.min_workers is not None:
+            if config.min_workers is not None and not _is_stop(error):
                 print(report, file=sys.stderr)
-            launcher.exit_now(1)
+            launcher.exit_now(1 if config.min_workers is None or not _is_stop(error) else launcher.STOPPED_STATUS)
         job.end_job()
 
     def start_supervised(variables: dict[str, str]) -> _Fork:
@@ -85,7 +87,7 @@ def run_forked(placement: Placement, config: DistributedConfig, work: Callable[[
             failure = supervisor.failure if supervisor.run() else None
         if failure:
             reports = (folder / "failures").read_text("utf-8").split("\0") if (folder / "failures").exists() else []
-            raise CommunicationError(reports[0 if config.min_workers is None else -2] if reports else failure)
+            raise CommunicationError(reports[0] if reports and config.min_workers is None else failure)
         # Written by our own fork into a private folder; the user's result may be any object.
         return [torch.load(path, "cpu", weights_only=False) for path in sorted(folder.glob("result*"))]
 
@@ -98,6 +100,10 @@ class _Fork:
 
     def poll(self) -> int | None:
         return self._process.exitcode
+
+
+def _is_stop(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and error.code == launcher.STOPPED_STATUS
 
 
 def _start_from_new_thread(workers: list[Any]) -> None:

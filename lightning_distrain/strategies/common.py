@@ -250,7 +250,8 @@ class StrategyCore(Observed):
         except SystemExit as stop:
             running.failed |= stop.code not in (None, 0, launcher.STOPPED_STATUS)
             raise
-        except BaseException:
+        except BaseException as error:
+            running.note_failure(error)
             running.failed = True
             raise
 

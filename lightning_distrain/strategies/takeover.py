@@ -22,13 +22,14 @@ class Takeover:
         if self._loggers:
             for logger, folder in zip(self._loggers, courier.share("the loggers' folders", folders)[0], strict=False):
                 names.set_logger_folder(logger, folder)
+        job.claims.folders += [str(logger.log_dir) for logger in self._loggers]
         self._is_first = courier.rank == 0
         job.placement_listeners.append(weakref.WeakMethod(self._follow))
         self._follow()
 
     def _follow(self) -> None:
         job = self._job
-        is_cut_off = job.term is not None and not job.view.has_quorum
+        is_cut_off = job.term is not None and (not job.view.has_quorum or job.claims.is_lost)
         rank_zero_only.rank = job.placement.rank or int(is_cut_off or job.is_detached)  # type: ignore[attr-defined]
         was_first, self._is_first = self._is_first, rank_zero_only.rank == 0  # type: ignore[attr-defined]
         for logger in self._loggers if self._is_first and not was_first else ():

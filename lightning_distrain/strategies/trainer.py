@@ -224,6 +224,8 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             checkpoint[state.KEY] = self._fit.state()
         is_written = self._write(checkpoint, filepath, storage_options, courier)
         if self._fit is not None:
+            if is_written and courier is not None:
+                self._fit.own_checkpoints.keep_copies(filepath, checkpoint)
             self._fit.after_checkpoint(is_written)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
@@ -244,6 +246,11 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         super().load_optimizer_state_dict(checkpoint)
         if self._fit is not None and self._fit.running:
             self._fit.load(checkpoint)
+
+    def on_exception(self, exception: BaseException) -> None:
+        if self._fit is not None and self._fit.running and isinstance(exception, Exception):
+            self._fit.replica.courier.job.note_failure(exception)
+            self._fit.own_checkpoints.rescue()
 
     def teardown(self) -> None:
         self._undo.close()

@@ -36,8 +36,8 @@ class DealtEpoch(Epoch):
     def owes_first_step(self) -> bool:
         return False
 
-    def place(self) -> dict[str, Any]:
-        return super().place() | {"tickets": self.tickets.place()}
+    def place(self, is_for_joiner: bool) -> dict[str, Any]:
+        return super().place(is_for_joiner) | {"tickets": self.tickets.place() if is_for_joiner else {}}
 
     def has_more(self, lookahead: bool = False) -> bool:
         return self.has_own_batch() if self._steps is None else self.position < self._steps

@@ -96,10 +96,13 @@ class Epoch:
         """Whether the next draw is a lost worker's batch, for the step that is under way."""
         return self.catch_up is not None and self.catch_up.is_running
 
-    def place(self) -> dict[str, Any]:
+    def place(self, is_for_joiner: bool) -> dict[str, Any]:
         """Return a place from which any worker can go on just before the next draw. It needs no other worker."""
         own = {"orders": places.orders_of(self._readers), "catch_up": self.catch_up and self.catch_up.state()}
-        return places.for_any_share(self.state()) | own | {"steps": self._steps, "agreed_more": self._agreed_more}
+        if self._replica.steps_alone and not is_for_joiner:  # This worker's weights have had its batches.
+            del own["catch_up"]
+        more = {"steps": self._steps, "agreed_more": self._agreed_more, "is_for_joiner": is_for_joiner}
+        return places.for_any_share(self.state()) | own | more
 
     def has_own_batch(self) -> bool:
         if not self._has_fetched:

@@ -21,19 +21,21 @@ from lightning_distrain.errors import CheckpointError
 
 def write_on_first(path: object, write: Callable[[], None], courier: Courier | None, is_first: bool) -> bool:
     """Every worker learns how it went. Returns False if worker 0 may not write, as when it has been cut off."""
-    error, is_written = None, False
+    error, is_written, is_ours = None, False, True
     if is_first and (courier is None or courier.job.may_write):
         try:
-            write()
-            is_written = True
+            if is_ours := courier is None or courier.job.claim(path):
+                write()
+                is_written = True
         except _NoLongerAllowed:
             pass
         except Exception as caught:
             error = caught
     problem = None if error is None else f"{type(error).__name__}: {error}"
     if courier is not None:
-        problem = courier.share("the writing of a checkpoint", problem or (None if is_written else False))[0]
-        is_written = problem is None
+        problem, is_written, is_ours = courier.share("the writing of a checkpoint", (problem, is_written, is_ours))[0]
+        if not is_ours:
+            courier.job.concede()
     if problem:
         raise CheckpointError(f"Could not write the checkpoint {path}: {problem}", on_all_workers=True) from error
     return is_written

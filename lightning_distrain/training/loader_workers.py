@@ -22,6 +22,7 @@ class OutlastingStart:
         self.own = own
 
     def __call__(self, worker_id: int) -> None:
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=_heed_only_parent, daemon=True).start()
         if self.own is not None:

@@ -69,6 +69,11 @@ def whole_state(update: Update, courier: Courier) -> dict[str, Any]:
     return replicated_state(update) | ({} if workers is None else {"workers": workers})
 
 
+def without_workers(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the replicated part of a ``whole_state``."""
+    return {key: part for key, part in saved.items() if key not in ("workers", "local_steps")}
+
+
 def restore(update: Update, state: Mapping[str, Any], config: DistributedConfig, courier: Courier) -> None:
     lane = update.lane
     compressor = lane.sync.compressor

@@ -1,6 +1,7 @@
 """The loader of a hand-written loop, which does not say whether it is for training or for evaluation."""
 
 import sys
+import time
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -30,6 +31,7 @@ from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.tickets import Tickets
 
 _BREAK_PATIENCE_SECONDS = 5.0
+_STATE = "a loader's state_dict"
 _READS_AHEAD = (
     "This worker has run out of batches before the others, and the loop reads ahead of the batch that it trains on, "
     "so a stand-in batch could not be told from a real one. Use drop_last=True, or train on each batch as it comes."
@@ -94,11 +96,11 @@ class WorkerLoader:
             yield from [self._any_batch()] if job.is_detached else self._pass(is_training)
             return
         loop.before_pass(self)
-        loop.running[self.number] = self
+        loop.running[self.number], activity = self, self._replica.activity
         try:
             yield from self._pass(is_training)
         finally:
-            loop.end_pass(self)
+            loop.end_pass(self, has_trained=self._replica.activity > activity)
 
     def take_number(self, number: int) -> None:
         """Take the number that this loader has on the other workers, which have set up more loaders before it."""
@@ -112,12 +114,17 @@ class WorkerLoader:
         if self._running and isinstance(epoch := self._running[1], DealtEpoch):
             epoch.tickets.note_meeting(heard)
 
-    def place(self, is_for_joiner: bool = False) -> dict[str, Any]:
-        """Return a ``state_dict`` from which any worker can go on. It needs no other worker."""
-        is_running = self._running is not None and self._loop is not None and self.number in self._loop.running
-        if self._running is None or not is_running:
-            return self._state([None]) | {"epoch": self._next_number, "between_epochs": True}
-        return self._state([self._running[1].place() | {"is_for_joiner": is_for_joiner}])
+    def state_between_passes(self) -> dict[str, Any]:
+        """Return a ``state_dict`` from which the next pass begins. It needs no other worker."""
+        return self._state([None]) | {"epoch": self._next_number, "between_epochs": True}
+
+    def state_in_pass(self, alone: bool, is_for_joiner: bool) -> dict[str, Any]:
+        """Return a ``state_dict`` from which the latest pass goes on, even if nothing is left of it."""
+        if self._running is None:
+            return self._saved or self.state_between_passes()
+        number, epoch = self._running
+        places = [epoch.place(is_for_joiner)] if alone else self._replica.courier.share(_STATE, epoch.state())
+        return self._state(places) | {"epoch": number, "between_epochs": False}
 
     def _any_batch(self) -> Any:
         return Epoch(self._replica, [self._reader], 0, is_training=False).stand_in()
@@ -136,6 +143,7 @@ class WorkerLoader:
         was_between, self._is_between_epochs = self._is_between_epochs, False
         activity, finished, resumed = replica.activity, False, epoch.is_resumed
         at_last_draw, began_ahead, draws = None, False, replica.random.forwards_that_drew
+        started = time.monotonic()
         try:
             while self._goes_on(epoch, trained=resumed or replica.activity > activity, is_training=is_training):
                 # Two batches in a row with no training between them: the first of the epoch, or the latest.
@@ -146,6 +154,8 @@ class WorkerLoader:
                     raise ConfigurationError(_READS_AHEAD)
                 at_last_draw = replica.activity
                 replica.is_evaluating = not is_training and replica.activity == activity
+                if replica.is_evaluating and self._loop is not None and replica.servers is None:
+                    self._loop.heed_signal(f"{self._key}/stop/{number}", started)
                 if not replica.is_evaluating:
                     replica.use_own_weights()
                 if replica.activity > activity:
@@ -219,7 +229,7 @@ class WorkerLoader:
         if self._saved is not None:
             return self._saved
         own = None if self._running is None else self._running[1].state()
-        return self._state(self._replica.courier.share("a loader's state_dict", own))
+        return self._state(self._replica.courier.share(_STATE, own))
 
     def _state(self, places: list[Any]) -> dict[str, Any]:
         number = self._next_number if self._running is None else self._running[0]

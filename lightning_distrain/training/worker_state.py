@@ -10,11 +10,19 @@ if TYPE_CHECKING:
 
 def save(replica: "Replica", **own: Any) -> dict[str, Any]:
     """The random generators, and whatever else is in ``own``. Every worker must call it; only worker 0's is whole."""
-    courier = replica.courier
-    own["random"] = replica.random_to_save or random_state.capture(courier.device)
-    workers = courier.collect("the collection of the workers' state for a checkpoint", own)
-    independent = replica.random.is_independent
-    return {"format_version": state.FORMAT_VERSION, "workers": workers or [], "independent_random": independent}
+    saved = save_alone(replica, **own)
+    workers = replica.courier.collect("the collection of the workers' state for a checkpoint", saved["workers"][0])
+    return saved | {"workers": workers or []}
+
+
+def save_alone(replica: "Replica", **own: Any) -> dict[str, Any]:
+    """Like ``save``, with this worker's state standing for all."""
+    own["random"] = replica.random_to_save or random_state.capture(replica.courier.device)
+    return {
+        "format_version": state.FORMAT_VERSION,
+        "workers": [own],
+        "independent_random": replica.random.is_independent,
+    }
 
 
 def restore_random(saved: dict[str, Any], replica: "Replica") -> None:

@@ -36,9 +36,16 @@ class Term:
 
 class Council:
     def __init__(
-        self, me: Member, store: dist.Store, size: int, timeout: float, quit_job: Callable[[bool, str], NoReturn]
+        self,
+        me: Member,
+        store: dist.Store,
+        size: int,
+        timeout: float,
+        quit_job: Callable[[bool, str], NoReturn],
+        may_divide: bool,
     ) -> None:
-        """``quit_job(was_member, cause)`` ends this process."""
+        """``quit_job(was_member, cause)`` ends this process. ``may_divide``: both of two equal halves go on."""
+        self._may_divide = may_divide
         self.me, self.store = me, store
         self.term: Term | None = None
         self.seen: View | None = None
@@ -211,7 +218,10 @@ class Council:
             members = kept + tuple(Member(*each) for each in proposals[kept[0].id]["joining"] if not term.losses)
             results = {each: proposal["results"] for each, proposal in proposals.items()}
             founders = sum(member in kept for member in view.members[: view.founders])
-            self._begin(View(view.generation + 1, members, founders, own["has_quorum"], own["losses"], results))
+            division = view.division_by(term.losses) if self._may_divide else None
+            divisions = () if len(members) == self._size else (*view.divisions, *filter(None, [division]))
+            has_quorum = own["has_quorum"] or division is not None
+            self._begin(View(view.generation + 1, members, founders, has_quorum, own["losses"], results, divisions))
 
     def _heed(self, term: Term, peer: Peer) -> View | None:
         """Takes in what a peer says. Returns the next view, if it has decided on one with this worker."""
@@ -223,7 +233,7 @@ class Council:
             theirs = View.from_json(record["view"])
             if self.me.id in theirs.ids and theirs.generation > view.generation:
                 return theirs
-            if self.me.id not in theirs.ids and theirs.has_quorum:
+            if self.me.id not in theirs.ids and theirs.has_quorum and (view.name, True) not in theirs.divisions:
                 self._quit(True, "the others have gone on without it")
             term.losses[peer.member.id] = Loss.CUT_OFF
         elif proposal and self.me.id in proposal["losses"] and not proposal["has_quorum"]:

@@ -1,30 +1,28 @@
 """A job that outlives its workers. Every collective is a transaction, which all survivors complete or all repeat."""
 
-import json
 import os
-import socket
 import sys
 import threading
 import time
-import uuid
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from datetime import timedelta
 from functools import partial
-from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from lightning_distrain.cluster import launcher, network, rendezvous
-from lightning_distrain.cluster.elastic import desk, groups, setup_answers, supervisor
+from lightning_distrain.cluster.elastic import arrival, desk, failures, groups, setup_answers, supervisor
+from lightning_distrain.cluster.elastic.claims import Claims
 from lightning_distrain.cluster.elastic.council import Council, Term
+from lightning_distrain.cluster.elastic.herald import Herald
 from lightning_distrain.cluster.elastic.lasting import LastingGroups
-from lightning_distrain.cluster.elastic.peer import RECORD, store_of
+from lightning_distrain.cluster.elastic.peer import store_of
 from lightning_distrain.cluster.elastic.roster import Member, View, describe_losses
 from lightning_distrain.cluster.elastic.shown_place import ShownPlace
+from lightning_distrain.cluster.elastic.stored_notes import StoredNotes
 from lightning_distrain.cluster.fixed_job import Job, Teams
 from lightning_distrain.cluster.layout import layout_for
 from lightning_distrain.cluster.membership import Placement
@@ -35,7 +33,6 @@ from lightning_distrain.log import log
 
 Result = TypeVar("Result")
 _MOST_FRUITLESS_TERMS = 4
-_IDENTITY = "identity"
 _STRAY = "its replica has lost a worker"
 
 
@@ -44,7 +41,8 @@ class ElasticJob(Job):
     change at the same point of the program on all workers."""
 
     _note: desk.Note
-    _herald: desk.Herald
+    _herald: Herald
+    notes: StoredNotes
 
     def __init__(self, placement: Placement, config: DistributedConfig) -> None:
         super().__init__(placement)
@@ -67,6 +65,12 @@ class ElasticJob(Job):
         self.is_stopping = self._has_looked = False
         self._fruitless_terms = 0
         self._last_error = ""
+        self.progress = 0.0
+        """The steps taken so far."""
+        self.on_failure: Callable[[], None] = lambda: None
+        """Run once when an exception ends this worker."""
+        self.claims = Claims(filter(None, [config.recovery.folder]), config.recovery.heartbeat_timeout)
+        self._has_noted_failure = False
         self._shown = ShownPlace()
         self.patches[ShownPlace] = self._shown.close
 
@@ -108,18 +112,6 @@ class ElasticJob(Job):
     def showing(self, rank: int, size: int) -> AbstractContextManager[None]:
         return nullcontext() if (rank, size) == self.shown else self._shown.showing((rank, size))
 
-    def post_note(self, key: str, value: object) -> None:
-        if not self.is_detached:
-            self.keep_note(key, value)
-            self.council.post(f"note/{key}", json.dumps(value))
-
-    def keep_note(self, key: str, value: object) -> None:
-        self.council.store.set(f"note/{key}", json.dumps(value))
-
-    def read_note(self, key: str) -> Any:
-        store = self.council.store
-        return json.loads(store.get(f"note/{key}")) if store.check([f"note/{key}"]) else None
-
     @property
     def replacement_patience(self) -> float:
         """How long to wait for a lost worker's replacement, where nothing can be done without it."""
@@ -130,9 +122,23 @@ class ElasticJob(Job):
         """Note why training cannot go on, so that no worker is replaced any more."""
         self.ending = self.ending or cause
         self._note = self._note._replace(is_ending=True)
-        self._herald.announce(self._note)
+        if self.founding.world_size > 1:
+            self._herald.announce(self._note)
 
-    def take_resume_folder(self) -> Path | None:
+    def claim(self, path: object) -> bool:
+        return self.term is None or self.claims.claim(self.view, [os.path.dirname(str(path)) or "."])
+
+    def concede(self) -> None:
+        self.claims.is_lost = True
+        self.end_training("Training cannot go on here: the other side of the network is going on in the same folder.")
+
+    def note_failure(self, error: BaseException) -> None:
+        if isinstance(error, Exception) and not self._has_noted_failure:
+            self._has_noted_failure = True
+            failures.record(error, self.worker_id or os.environ.get(supervisor.SUPERVISED, ""), self.founding.rank)
+            self.on_failure()
+
+    def take_resume_folder(self) -> str | None:
         """Only once, at the start of a job."""
         has_looked, self._has_looked = self._has_looked, True
         return None if has_looked or not self._is_founder else self.recovery.folder
@@ -152,14 +158,18 @@ class ElasticJob(Job):
         launcher.end_forks_with_this_process()
         groups.quieten()
         self._export(groups.tame_watchdog())
-        me, store, self._note = self._arrive()
+        if self._listener is not None:
+            self._desk = desk.open_desk(self._listener, self.founding, timeouts.startup)
+        me, store, self._note = arrival.arrive(self.founding, timeouts.startup)
         if me.id not in self._note.view.ids and not self._may_join:
             raise ConfigurationError("A split replica cannot join a running job. Resume the job from a checkpoint.")
         self._choose_interface(network.interface_of(me.address))
         self.worker_id, self.setup_answers = me.id, setup_answers.SetupAnswers(store)
-        self.council = Council(me, store, self.founding.world_size, self.recovery.heartbeat_timeout, self._quit)
+        heartbeat = self.recovery.heartbeat_timeout
+        self.council = Council(me, store, self.founding.world_size, heartbeat, self._quit, may_divide=self._may_join)
+        self.notes = StoredNotes(self.council, self._timeouts.collective)
         self.council.start(self._note.view)
-        self._herald = desk.Herald(me, self.founding.port, self._is_supervised)
+        self._herald = Herald(me, self.founding.port, self._is_supervised, lambda: self.progress)
         self.connected = True
         self._is_founder = me.id in self._note.view.ids
         if self._is_founder:
@@ -266,26 +276,7 @@ class ElasticJob(Job):
             self._regroup()
 
     def fetch_setup_answers(self) -> None:
-        while True:
-            if (peer := self.council.first_peer()) is not None:
-                read = partial(self._read, peer.member, setup_answers.KEY)
-                with suppress(RuntimeError):
-                    self.setup_answers.load(groups.abandonable(read, self._timeouts.collective, peer.is_doubtful))
-                    return
-            time.sleep(0.02)
-
-    def publish_identity(self, text: str) -> None:
-        self.council.store.set(_IDENTITY, text)
-
-    def fetch_identity(self) -> str:
-        """Wait until a member has begun to train, and return what it has published."""
-        while True:
-            if (peer := self.council.first_peer()) is not None:
-                read = partial(self._read, peer.member, _IDENTITY)
-                with suppress(RuntimeError, OSError):
-                    if text := groups.abandonable(read, self._timeouts.collective, peer.is_doubtful):
-                        return text
-            time.sleep(0.02)
+        self.setup_answers.load(self.notes.fetch_entry(setup_answers.KEY))
 
     def turn_away(self, message: str) -> NoReturn:
         """End this worker, which has not been admitted. Its launcher does not start another, which would fare alike."""
@@ -316,25 +307,6 @@ class ElasticJob(Job):
         self._owns_default_group = False
         cut_off = None if self.term is None or self.view.has_quorum or self.failed else self.ending
         return super().end() or failure or cut_off
-
-    def _arrive(self) -> tuple[Member, dist.Store, desk.Note]:
-        placement = self.founding
-        if self._listener is not None:
-            self._desk = rendezvous.serve(self._listener, self._timeouts.startup)
-        listener = network.listen(replace(placement, port=0))
-        name, replaces = os.environ.pop(supervisor.SUPERVISED, "") or uuid.uuid4().hex, supervisor.is_replacement()
-        me = Member(name, placement.rank, placement.node_rank, listener.getsockname()[0], listener.getsockname()[1])
-        store = rendezvous.serve(listener, self._timeouts.startup)
-        store.set(RECORD, json.dumps({"id": name}))
-        store.set(_IDENTITY, "")
-        if placement.world_size == 1:
-            return me, store, desk.founding_note([me])
-        me, note = desk.arrive(placement, me, self._is_supervised, replaces, self._timeouts.startup)
-        return me, store, note
-
-    def _read(self, member: Member, key: str) -> str:
-        socket.create_connection((member.address, member.port), 1).close()
-        return store_of(member, timedelta(seconds=self.recovery.heartbeat_timeout)).get(key).decode()
 
     def _next_term(self, term: Term) -> Term:
         self.council.raise_alarm(term)
@@ -378,6 +350,8 @@ class ElasticJob(Job):
 
     def _open_term(self, term: Term, before: Term | None, losses: dict[str, int]) -> None:
         view, size = term.view, len(term.view.members)
+        if view.members[0] == self.council.me and size >= self.min_workers:
+            self.claims.claim_known(view)
         self._place()
         cause = describe_losses(before.view, losses) if before is not None else ""
         if self.ending is None and not view.has_quorum:
@@ -400,8 +374,7 @@ class ElasticJob(Job):
         for rebuild in [*filter(None, (each() for each in self.first_rebuilders)), *self.rebuilders]:
             rebuild()
         groups.drop_unused()
-        desks = self._note.desks | {str(member.host): member.address for member in view.members if member.host}
-        self._note = self._note._replace(view=view, is_ending=self.ending is not None, desks=desks)
+        self._note = self._note.following(view, is_ending=self.ending is not None)
         if self.founding.world_size > 1:
             self._herald.announce(self._note)
         if before is not None and self.placement.rank == 0 and self.ending is None and view.ids != before.view.ids:

@@ -17,6 +17,17 @@ class Member(NamedTuple):
     address: str
     port: int
     """Of its own store."""
+    command: str = ""
+    """A checksum of what its host was started with."""
+
+
+class Division(NamedTuple):
+    """The network has cut a view into equal halves, which may both be going on."""
+
+    parent: str
+    """That view's name."""
+    is_second: bool
+    """Whether this is the half without that view's first worker."""
 
 
 class Loss(IntEnum):
@@ -45,6 +56,8 @@ class View:
     """Of the view before, by id."""
     results: dict[str, dict[str, int]] = field(default_factory=dict)
     """For each survivor of the view before: how many collectives of each team it had the result of."""
+    divisions: tuple[Division, ...] = ()
+    """Those since the job last had all of its workers."""
 
     @property
     def ids(self) -> list[str]:
@@ -61,7 +74,8 @@ class View:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "View":
         view = cls(**data)
-        return replace(view, members=tuple(Member(*member) for member in view.members))
+        members, divisions = (Member(*each) for each in view.members), (Division(*each) for each in view.divisions)
+        return replace(view, members=tuple(members), divisions=tuple(divisions))
 
     def strays(self, group_size: int) -> list[str]:
         """Those whose group has lost a member."""
@@ -73,6 +87,17 @@ class View:
         counted = [each for each in self.ids if losses.get(each, Loss.CUT_OFF) == Loss.CUT_OFF]
         kept = [each for each in counted if each not in losses]
         return self.has_quorum and (2 * len(kept), counted[0] in kept) >= (len(counted), True)
+
+    def division_by(self, losses: Mapping[str, int]) -> Division | None:
+        """Return the division if exactly half of those who may be training are cut off."""
+        cut_off = sum(loss == Loss.CUT_OFF for each, loss in losses.items() if each in self.ids)
+        if not self.has_quorum or cut_off != sum(each not in losses for each in self.ids):
+            return None
+        return Division(self.name, is_second=not self.is_quorum_without(losses))
+
+    def division_from(self, other: "View") -> Division | None:
+        """Return the division that has made these two views rivals, if they are."""
+        return next((each for each in self.divisions if (each.parent, not each.is_second) in other.divisions), None)
 
 
 def describe_losses(before: View, losses: Mapping[str, int]) -> str:

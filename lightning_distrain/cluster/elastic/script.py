@@ -31,7 +31,8 @@ def supervise(placement: Placement, recovery: Recovery) -> NoReturn:
     workers = _Workers()
     supervisor = Supervisor(placement, recovery, workers.start, workers.prepare)
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, supervisor.stop)
+        for number in launcher.STOP_SIGNALS:
+            signal.signal(number, supervisor.stop)
     try:
         status = supervisor.run()
     except KeyboardInterrupt:

@@ -2,16 +2,18 @@
 
 import itertools
 import os
-import signal
 import sys
+import tempfile
 import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Protocol
 
-from lightning_distrain.cluster import network, rendezvous
+from lightning_distrain.cluster import network
+from lightning_distrain.cluster.elastic import desk, failures
 from lightning_distrain.cluster.elastic.desk import Note, note_at, read_note
 from lightning_distrain.cluster.launcher import STOPPED_STATUS, describe_exit
 from lightning_distrain.cluster.membership import Placement
@@ -23,6 +25,8 @@ EVICTED_STATUS, JOB_GONE_STATUS = 75, 76
 _REPLACES = "DISTRAIN_RESTART_COUNT"
 _POLL_SECONDS, _POLLS_FOR_A_LOOK = 0.1, 10
 _GRACE_SECONDS = 3.0
+_CHAIN_SECONDS = 30.0
+"""A failure that comes so soon after another, apart from a wait for a replacement, may follow from it."""
 
 
 def is_replacement() -> bool:
@@ -64,18 +68,21 @@ class Supervisor:
             with suppress(*[ConfigurationError] if placement.node_rank else []):
                 listener = network.listen(placement)
                 placement = replace(placement, port=listener.getsockname()[1])
-                self._desk = rendezvous.of_this_attempt(rendezvous.serve(listener, _GRACE_SECONDS))
+                self._desk = desk.open_desk(listener, placement, _GRACE_SECONDS)
         self._placement = placement
         self._workers: list[_Worker] = []
         self._is_stopping = False
         self._last_note: Note | None = None
+        self._folder = tempfile.TemporaryDirectory(prefix="distrain-")
+        self._failures = Path(self._folder.name) / "failures"
+        self._failures.touch()
         self.failure = ""
 
-    def stop(self, *_: object) -> None:
-        """Passes a SIGTERM on."""
+    def stop(self, number: int, _: object = None) -> None:
+        """Pass a signal to stop on to the workers."""
         self._is_stopping = True
         for worker in self._running():
-            os.kill(worker.process.pid, signal.SIGTERM)
+            os.kill(worker.process.pid, number)
 
     def run(self) -> int:
         """The job's exit status. No worker is left, however it ends."""
@@ -95,10 +102,12 @@ class Supervisor:
                 worker.process.kill()
                 worker.process.wait()
             self._desk = None
+            self._folder.cleanup()
 
     def _start(self, placement: Placement, restarts: int) -> _Worker:
         name = uuid.uuid4().hex
-        process = self._start_process(placement.variables() | {SUPERVISED: name, _REPLACES: str(restarts)})
+        own = {SUPERVISED: name, _REPLACES: str(restarts), failures.VARIABLE: str(self._failures)}
+        process = self._start_process(placement.variables() | own | {desk.COMMAND: desk.command_of(self._placement)})
         return _Worker(placement, process, name, restarts)
 
     def _running(self) -> list[_Worker]:
@@ -110,7 +119,21 @@ class Supervisor:
             self._last_note = note
         return self._last_note
 
+    def _follow_verdict(self) -> None:
+        """The job was divided, and the other half is further on. This host's workers start again, and join that."""
+        if self._desk is None or self._is_stopping or (winner := read_note(self._desk, desk.VERDICT)) is None:
+            return
+        print("The other half of the job is further on, so this host's workers join it.", file=sys.stderr, flush=True)
+        for worker in self._workers:
+            worker.process.kill()
+            worker.process.wait()
+        desk.write_note(self._desk, winner)
+        self._desk.delete_key(desk.VERDICT)
+        self._last_note = winner
+        self._workers = [self._start(worker.placement, worker.restarts) for worker in self._workers]
+
     def _look(self) -> None:
+        self._follow_verdict()
         statuses = [worker.process.poll() for worker in self._workers]
         note, now, host = self._note(), time.monotonic(), self._placement.node_rank
         members = [] if note is None else note.view.ids
@@ -144,7 +167,9 @@ class Supervisor:
     def _write_off(self, index: int, status: int, may_replace: bool) -> None:
         worker, limit = self._workers[index], self._recovery.restarts
         report = f"The worker that was started as rank {worker.placement.rank} {describe_exit(status)}"
-        if may_replace and worker.restarts < limit:
+        if any(each.worker == worker.id and each.would_recur for each in failures.read(self._failures)):
+            print(f"{report}, and is not replaced, because its settings cannot work.", file=sys.stderr, flush=True)
+        elif may_replace and worker.restarts < limit:
             print(f"{report}. Starting replacement {worker.restarts + 1} of {limit}.", file=sys.stderr, flush=True)
             self._workers[index] = self._start(worker.placement, worker.restarts + 1)
         elif may_replace and worker.id:
@@ -161,6 +186,10 @@ class Supervisor:
             return 0
         worker, status = (failed or ended)[0]
         self.failure = f"The job has failed. Worker {worker.placement.rank} {describe_exit(status)}."
+        if cause := failures.first_cause(
+            failures.read(self._failures), self._recovery.replacement_timeout + _CHAIN_SECONDS
+        ):
+            self.failure = f"The job has failed. The first cause: {cause}"
         return STOPPED_STATUS if self._is_stopping or status == STOPPED_STATUS else 1
 
 

@@ -94,7 +94,7 @@ class TrainingFeed:
         """Return a ``state`` from which any worker can go on. It needs no other worker."""
         if self._loaded is not None or self._epoch is None:
             return self.state()
-        own: dict[str, Any] = {"place": self._epoch.place() | {"is_for_joiner": is_for_joiner}}
+        own: dict[str, Any] = {"place": self._epoch.place(is_for_joiner)}
         if is_for_joiner:
             own["lengths"] = self._trainer.fit_loop.max_batches, self._trainer.val_check_batch
         return self.state() | own

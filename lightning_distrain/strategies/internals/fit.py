@@ -1,14 +1,16 @@
 """Adapts the Trainer's fit loop: resuming, stopping on a signal, steps without a loss, and what monitors see."""
 
 import os
+import signal
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from lightning_distrain.cluster.launcher import STOPPED_STATUS
+from lightning_distrain.cluster.launcher import STOPPED_STATUS, handle_unless_taken
 from lightning_distrain.log import log
 from lightning_distrain.strategies.collectives import Collectives
 from lightning_distrain.strategies.internals import model_checkpoint, monitors
@@ -16,6 +18,7 @@ from lightning_distrain.strategies.internals.extra_batches import ExtraBatches
 from lightning_distrain.strategies.internals.feed import TrainingFeed
 from lightning_distrain.strategies.internals.logged import LoggedValues
 from lightning_distrain.strategies.internals.names import ignoring, module_beside, patch
+from lightning_distrain.strategies.internals.own_checkpoints import TrainerCheckpoints
 from lightning_distrain.strategies.internals.rejoin import Rejoin
 from lightning_distrain.strategies.internals.resume import LoopPoint
 from lightning_distrain.strategies.internals.validation_stop import ValidationStop
@@ -39,6 +42,7 @@ class Fit:
         self._all_should_stop = False
         self._name = replica.occasion("fit")
         self._last_output: Any = None
+        self._own_folders = {each: getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks}
         self._was_training_before_checkpoint, self._was_written = False, True
         self.validation_stop = ValidationStop(trainer, replica)
 
@@ -48,6 +52,7 @@ class Fit:
         self._feed = TrainingFeed(trainer, replica, self._rejoin, undo)
         undo.callback(self._end)
         self._point = LoopPoint(trainer, undo)
+        self.own_checkpoints = TrainerCheckpoints(trainer, replica, self._feed, self._point)
         monitors.show_metrics(trainer, replica)
         if replica.local is not None and replica.courier.mesh is None:
             replica.local.weight_copies = self._weight_copies
@@ -56,7 +61,7 @@ class Fit:
         # Lightning's handlers and its check before each batch run collectives that the other workers may not be in.
         patch(undo, loop, "_broadcast_sigterm_tensor", lambda _: None)
         patch(undo, signals, "_sigterm_notifier_fn", lambda *_: self._note_sigterm())
-        patch(undo, signals, "_slurm_sigusr_handler_fn", lambda *_: replica.reducer.requests.add(_REQUEUE))
+        patch(undo, signals, "_slurm_sigusr_handler_fn", lambda *_: self._note_requeue())
         patch(undo, loop, "on_advance_end", self._end_batch)
         patch(undo, loop, "reset", self._reset)
         patch(undo, loop, "_get_monitor_value", self._agreed_monitor_value)
@@ -82,6 +87,9 @@ class Fit:
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, module_beside(trainer, "callbacks").ModelCheckpoint):
                 model_checkpoint.adapt(callback, lambda: self._was_written, self._undo)
+                if replica.keeper is not None:
+                    own = self._own_folders.get(callback) or os.path.join(trainer.default_root_dir, "checkpoints")
+                    model_checkpoint.keep_folder_on_host(callback, own, replica.courier, self._undo)
         if self._loaded is not None and not replica.courier.job.is_detached:
             worker_state.restore_random(self._loaded, replica)
         self._loaded = None
@@ -146,12 +154,16 @@ class Fit:
         own = {"data": self._feed.place(is_for_joiner=True), "loop": self._point.between_batches()}
         return {state.KEY: {"format_version": state.FORMAT_VERSION, "workers": [own]}}
 
-    def _note_sigterm(self) -> None:
+    def _note_requeue(self) -> None:
+        self.replica.reducer.requests.add(_REQUEUE)
+        self._note_sigterm(is_for_all=True)
+
+    def _note_sigterm(self, is_for_all: bool = False) -> None:
         if self.replica.keeper is None:
             self.replica.reducer.requests.add(STOP)
         else:
-            self.replica.keeper.note_signal()
-        self.validation_stop.announce()
+            self.replica.keeper.note_signal(is_for_all)
+        self.validation_stop.flag.raise_it()
 
     def _end(self) -> None:
         """A checkpoint may still be saved, after a test or anything else that draws random numbers."""
@@ -169,6 +181,8 @@ class Fit:
         if self._trainer.lightning_module.automatic_optimization:
             self.replica.accumulation = self._trainer.accumulate_grad_batches
         self.replica.start()
+        # After Lightning has installed its own handler, which it does only under SLURM.
+        self._undo.callback(handle_unless_taken(signal.SIGUSR1, partial(self._note_sigterm, is_for_all=True)))
         original()
         self._agree_on_should_stop("start")
 
@@ -211,10 +225,15 @@ class Fit:
         replica, earlier = self.replica, self.replica.random_to_save
         replica.observer.meter.pause()
         replica.show_agreed_weights()
+        if replica.keeper is not None:
+            replica.keeper.checkpoints.note_weights()
         with random_state.preserved(replica.courier.device) as before:
             replica.random_to_save = earlier or before
             try:
-                return original()
+                self._point.is_validating = True
+                results = original()
+                self._point.is_validating = False
+                return results
             finally:
                 # Also if one of the user's hooks has failed on the incomplete results.
                 if self.validation_stop.is_cut_short:
@@ -226,26 +245,25 @@ class Fit:
             original()
 
     def _end_batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
-        trainer, agreed = self._trainer, self.replica.reducer.agreed
+        agreed = self.replica.reducer.agreed
         self.replica.weights.note_step_end()
         self._agree_on_should_stop("batch_end")
         original(fetcher)
         self._agree_on_should_stop("validation_end")
-        if _REQUEUE in agreed:
-            agreed.discard(_REQUEUE)
-            self._requeue(trainer._accelerator_connector.cluster_environment.requeue_signal, None)
         keeper = self.replica.keeper
         if STOP in agreed and (keeper is None or keeper.must_stop()):
             self._stop()
 
     def _stop(self) -> NoReturn:
-        trainer, keeper = self._trainer, self.replica.keeper
-        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
-        path = os.path.join(self.replica.config.recovery.folder or folder, "interrupted.ckpt")
-        trainer.save_checkpoint(path, weights_only=False)
+        trainer, keeper, reducer = self._trainer, self.replica.keeper, self.replica.reducer
+        trainer.save_checkpoint(
+            path := os.path.join(self.own_checkpoints.folder, "interrupted.ckpt"), weights_only=False
+        )
+        if any(self.replica.courier.share("the agreement to stop", _REQUEUE in reducer.requests | reducer.agreed)):
+            self._requeue(trainer._accelerator_connector.cluster_environment.requeue_signal, None)
         self.stopped_together = True
         if keeper is not None and keeper.job.ending is not None:
-            raise keeper.failure(path)
+            raise keeper.failure(path, self.own_checkpoints.folder, self.own_checkpoints.capture)
         if trainer.is_global_zero:
             log.warning(f"Stopped by SIGTERM after step {trainer.global_step}. To resume, use the checkpoint {path}")
         trainer._signal_connector.received_sigterm = True

@@ -1,12 +1,15 @@
 """Keeps a ``ModelCheckpoint``'s record of the best files true, and the same on all workers."""
 
 import copy
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
 
+from lightning_distrain.cluster.elastic.job import ElasticJob
+from lightning_distrain.comm.courier import Courier
 from lightning_distrain.strategies.internals.names import patch
 
 
@@ -37,6 +40,23 @@ def adapt(callback: Any, was_written: Callable[[], bool], undo: ExitStack) -> No
     patch(undo, callback, "_save_checkpoint", save)
     for name in ("_save_topk_checkpoint", "_save_last_checkpoint"):
         patch(undo, callback, name, save_or_forget)
+
+
+def keep_folder_on_host(callback: Any, own: object, courier: Courier, undo: ExitStack) -> None:
+    """Lightning gives all workers worker 0's folder. A later worker 0 whose host lacks it uses its ``own``."""
+
+    def save(original: Callable[..., None], *args: Any) -> None:
+        job = courier.job
+        assert isinstance(job, ElasticJob)
+        if not job.is_detached and job.settled is not None and job.settled.members[0].host:
+            is_here = "://" in str(callback.dirpath) or os.path.isdir(os.path.dirname(callback.dirpath))
+            callback.dirpath = courier.share(
+                "the choice of a checkpoint folder", str(callback.dirpath if is_here else own)
+            )[0]
+        original(*args)
+
+    for name in ("_save_topk_checkpoint", "_save_last_checkpoint"):
+        patch(undo, callback, name, save)
 
 
 def _agreed_candidates(original: Callable[[Any], dict[str, Any]], trainer: Any) -> dict[str, Any]:

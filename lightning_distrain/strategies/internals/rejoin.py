@@ -126,6 +126,8 @@ class Rejoin:
 
     def _describe_job(self, then: Callable[[], None]) -> None:
         self._keeper.describe_job(self._trainer.lightning_module.hparams)
+        folders = (getattr(each, "dirpath", None) for each in self._trainer.checkpoint_callbacks)
+        self._job.claims.folders += [str(each) for each in folders if each]
         then()
 
     def _end(self) -> None:

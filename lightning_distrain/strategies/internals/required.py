@@ -65,6 +65,7 @@ IN_TRAINER = {
         "_loaded_checkpoint _restore_modules_and_callbacks dump_checkpoint restore_callbacks restore_datamodule "
         "restore_model restore_training_state"
     ),
+    "trainer.connectors.data_connector:_DataLoaderSource": "dataloader instance is_module name",
     "trainer.connectors.data_connector:_DataConnector": "_requires_distributed_sampler",
     "trainer.connectors.logger_connector:_LoggerConnector": "_callback_metrics _progress_bar_metrics on_epoch_end",
     "trainer.connectors.logger_connector.result:_ResultCollection": "metrics update_metrics valid_items",

@@ -24,6 +24,8 @@ class LoopPoint:
         self._epoch: int | None = None
         self._phase = _BETWEEN_EPOCHS
         self._loaded: dict[str, Any] | None = None
+        self.is_in_batch = self.is_validating = False
+        """They stay True if an exception ends the fit there."""
         fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         patch(undo, epoch_loop, "advance", self._advance)
         patch(undo, epoch_loop.val_loop, "on_run_end", self._end_validation)
@@ -61,8 +63,13 @@ class LoopPoint:
         return {name: value.detach().cpu() for name, value in self._trainer._logger_connector._callback_metrics.items()}
 
     def _advance(self, original: Callable[[Any], None], fetcher: Any) -> None:
-        self._epoch, self._phase = self._trainer.current_epoch, _BATCH_END
-        original(fetcher)
+        self._epoch, self._phase, self.is_in_batch = self._trainer.current_epoch, _BATCH_END, True
+        try:
+            original(fetcher)
+        except StopIteration:
+            self.is_in_batch = False
+            raise
+        self.is_in_batch = False
 
     def _end_validation(self, original: Callable[[], Any]) -> Any:
         if self._phase == _BATCH_END and not self._trainer.sanity_checking:

@@ -1,37 +1,25 @@
 """Ends a validation early after SIGTERM, so that the checkpoint is written within a step."""
 
-import time
 from typing import Any
 
 from lightning_distrain.training.recovery.keeper import STOP
+from lightning_distrain.training.recovery.stop_flag import StopFlag
 from lightning_distrain.training.replica import Replica
-
-_POLL_SECONDS = 1.0
 
 
 class ValidationStop:
-    """Validation has no exchange for the request to travel in, so it is posted in the store.
-
-    A validation that is cut short ends as a sanity check does. Its hooks run, so callbacks put back the weights that
+    """A validation that is cut short ends as a sanity check does. Its hooks run, so callbacks put back the weights that
     they have swapped, but nothing is logged or chosen by its results. A resume repeats it.
     """
 
     def __init__(self, trainer: Any, replica: Replica) -> None:
         self.is_cut_short = False
         self._trainer, self._replica = trainer, replica
-        self._asked_at = time.monotonic()
-
-    def announce(self) -> None:
-        self._replica.courier.job.noticeboard.raise_flag(f"{self._replica.name}/{STOP}")
+        self.flag = StopFlag(replica.courier.job, replica.name)
 
     def is_wanted(self) -> bool:
         """Whether this worker should meet the others before its next batch."""
-        if self._is_requested:
-            return True
-        if time.monotonic() - self._asked_at < _POLL_SECONDS:
-            return False
-        self._asked_at = time.monotonic()
-        return self._replica.courier.job.noticeboard.has_flag(f"{self._replica.name}/{STOP}")
+        return self._is_requested or self.flag.is_raised()
 
     def meet(self, is_done: bool) -> None:
         """Wait for the others, and decide with them whether to stop. With ``is_done``, wait until they are done too."""

@@ -27,6 +27,7 @@ class Bookkeeping:
         self._at_start: dict[str, int] = {}
         """The counters at the step's first batch."""
         self._at_step: dict[str, int] | None = None
+        self._growing: set[str] = set()
         self._undo: ExitStack | None = None
 
     def note_step(self, is_held: bool) -> None:
@@ -47,26 +48,30 @@ class Bookkeeping:
             self.state.load_state_dict(earlier)
             undo.callback(self.state.load_state_dict, self._at_start)
 
-    def before_batch(self) -> None:
+    def undo_held_step(self) -> None:
         undo, self._undo = self._undo, None
         if undo is not None:
             undo.close()
+
+    def before_batch(self) -> None:
+        if self._undo is not None:
+            self.undo_held_step()
         elif self._at_step is not None:
-            self._at_start = now = self._counters()
+            earlier, self._at_start = self._at_start, (now := self._counters())
+            self._growing = {key for key, value in now.items() if value > earlier.get(key, value)}
             self.increments = {key: now[key] - value for key, value in self._at_step.items() if key in now}
         self._at_step = None
 
     def begin_pass(self) -> None:
         self._at_start, self._at_step = self._counters(), None
 
-    def abandon_step(self) -> None:
-        """After an error: put the counters back if their step was not taken, and complete them if it was."""
-        at_step = self._at_step
-        if self._undo is not None:
-            self.before_batch()
-        if self.state is not None:
-            done = {key: value + self.increments.get(key, 0) for key, value in (at_step or {}).items()}
-            self.state.load_state_dict(self._at_start if at_step is None else done)
+    def counters_at_boundary(self) -> dict[str, int]:
+        """Return the counters that grow with the steps as they were before the current step, or will be after it."""
+        if self._at_step is None:
+            return {key: value for key, value in self._at_start.items() if key in self._growing}
+        return {
+            key: value + self.increments.get(key, 0) for key, value in self._at_step.items() if key in self._growing
+        }
 
     def _counters(self) -> dict[str, int]:
         return {} if self.state is None else self.state.counters()

@@ -55,6 +55,8 @@ class Deferral:
             self.mark_lanes()
 
     def after_step(self, lane: Lane) -> None:
+        assert self._replica.keeper is not None
+        self._replica.keeper.note_progress()
         if self.is_inside_backward:
             return
         if not self._has_stepped:

@@ -1,18 +1,21 @@
 """What tells one job from another, so that a worker of another experiment is refused before it is admitted."""
 
+import itertools
 import json
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
+from lightning_distrain.cluster.elastic.desk import JOB_ID
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.training.data.fingerprint import outline
 from lightning_distrain.training.data.reader import Reader
 from lightning_distrain.training.loader import is_indexed, length_of, shards_of
 
-_OF_THE_HOST = ("batch_size", "num_workers")
+_OF_THE_HOST = ("batch_size", "num_workers", "node_rank", "local_rank", "device", "addr", "hydra.")
 
 
 class Identity:
@@ -53,13 +56,28 @@ def facts_of_model(module: nn.Module, number: int) -> dict[str, str]:
 
 
 def facts_of_hyperparameters(values: Mapping[str, Any]) -> dict[str, str]:
-    """Paths, and settings that suit a machine, may differ on a new host."""
     plain = {name: value for name, value in values.items() if isinstance(value, str | int | float | None)}
     return {
-        f"the hyperparameter {name} =": repr(value)
-        for name, value in plain.items()
-        if not str(name).endswith(_OF_THE_HOST) and not (isinstance(value, str) and os.sep in value)
+        f"the hyperparameter {name} =": repr(value) for name, value in plain.items() if _is_of_the_job(str(name), value)
     }
+
+
+def facts_of_command() -> dict[str, str]:
+    """Return the job's id, the seed, the program's name, and its arguments that have a name and a value."""
+    words = sys.argv[1:]
+    pairs = [each.partition("=")[::2] for each in words if "=" in each]
+    pairs += [pair for pair in itertools.pairwise(words) if pair[0].startswith("--") and not pair[1].startswith("--")]
+    named = {name.lstrip("-+").replace("-", "_"): value for name, value in pairs if "=" not in name}
+    arguments = {f"the argument {name} =": value for name, value in named.items() if _is_of_the_job(name, value)}
+    own = {f"{JOB_ID} =": repr(os.environ.get(JOB_ID)), "the program": os.path.basename(sys.argv[0])}
+    seed = {"the seed": os.environ["PL_GLOBAL_SEED"]} if "PL_GLOBAL_SEED" in os.environ else {}
+    # An id that the user has given says which workers belong together, whatever their commands.
+    return {f"{JOB_ID} =": own[f"{JOB_ID} ="]} if os.environ.get(JOB_ID) else own | seed | arguments
+
+
+def _is_of_the_job(name: str, value: object) -> bool:
+    """Paths, and settings that suit a machine, may differ on a new host."""
+    return not any(word in name.lower() for word in _OF_THE_HOST) and not (isinstance(value, str) and os.sep in value)
 
 
 def facts_of_data(loader: Any, number: int) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import io
 import pickle
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,16 +18,18 @@ from lightning_distrain.training.recovery import clone
 from lightning_distrain.training.recovery.deferral import Deferral
 from lightning_distrain.training.recovery.identity import (
     Identity,
+    facts_of_command,
     facts_of_data,
     facts_of_hyperparameters,
     facts_of_model,
 )
+from lightning_distrain.training.recovery.own_checkpoints import Capture, OwnCheckpoints
 
 if TYPE_CHECKING:
     from lightning_distrain.training.replica import Replica
 
 STOP, ADMIT = "stop", "admit"
-Capture = Callable[[], dict[str, Any]]
+_IDENTITY = "identity"
 _POLL_SECONDS = 0.05
 _HANDOVER = "the handover to a worker that joins"
 
@@ -39,20 +41,20 @@ class Keeper:
     def __init__(self, replica: "Replica", job: ElasticJob) -> None:
         self.job, self._replica, self._courier = job, replica, replica.courier
         self._reducer = replica.reducer
-        self._is_signalled = self._is_published = False
+        self._is_signalled = self._must_all_stop = self._is_published = False
         self.identity = Identity(self._courier)
         self._reducer.on_shared = self._note_shared
         job.rebuilders.append(self._rebuild)
-        self.deferral = Deferral(replica)
+        self.deferral, self.checkpoints = Deferral(replica), OwnCheckpoints(replica, job)
         self._request_stop_if_ending()
 
     def close(self) -> None:
         self.job.rebuilders.remove(self._rebuild)
-        self.deferral.bookkeeping.before_batch()
+        self.deferral.bookkeeping.undo_held_step()
 
     def describe_job(self, hyperparameters: Mapping[str, Any] | None = None) -> None:
         """Note what a worker must have alike to join. Every worker must call it, once all is set up."""
-        facts = facts_of_hyperparameters(hyperparameters or {})
+        facts = facts_of_command() | facts_of_hyperparameters(hyperparameters or {})
         for number, module in enumerate(self._replica.modules):
             facts |= facts_of_model(module, number)
         for number, reader in self._replica.readers.items():
@@ -60,27 +62,33 @@ class Keeper:
         self.identity.agree_on(facts)
         self._is_published = False
 
-    def note_signal(self) -> None:
-        self._is_signalled = True
+    def note_signal(self, is_for_all: bool = False) -> None:
+        self._is_signalled, self._must_all_stop = True, self._must_all_stop or is_for_all
         self._reducer.requests.add(STOP)
 
     def listen(self) -> None:
         """This replica is the one that is training."""
         if not self._is_published:
-            self.job.publish_identity(self.identity.text(self._replica.settings, self._reports()))
+            self.job.notes.keep(_IDENTITY, self.identity.text(self._replica.settings, self._reports()))
             self._is_published = True
         self.job.council.on_knock = self._note_knock
+        self._request_stop_if_ending()
+        self.note_progress()
+
+    def note_progress(self) -> None:
+        self.job.progress = self._replica.job_step
 
     def must_stop(self) -> bool:
         """If enough workers have had no SIGTERM, those that have exit here, and the others go on."""
         job, agreed = self.job, self._reducer.agreed
         if STOP not in agreed:
             return False
-        told = self._courier.share("the agreement to stop", self._is_signalled)
+        own = self._is_signalled, self._must_all_stop
+        told, for_all = zip(*self._courier.share("the agreement to stop", own), strict=True)
         groups = self._courier.layout.groups(len(told))
         signalled = [any(told[rank] for rank in group) for group in groups for _ in group]
         is_signalled = signalled[self._courier.rank]
-        if job.ending is not None or signalled.count(False) < job.min_workers:
+        if job.ending is not None or any(for_all) or signalled.count(False) < job.min_workers:
             job.is_stopping = True
             return True
         agreed.discard(STOP)
@@ -92,7 +100,15 @@ class Keeper:
             self._reducer.requests.add(STOP)
         return False
 
-    def failure(self, checkpoint: object) -> CommunicationError:
+    def failure(self, checkpoint: object, folder: str, capture: Capture) -> CommunicationError:
+        """Return the error that ends a job which has saved ``checkpoint``, unless the other half has that folder."""
+        if self.job.claims.is_lost:
+            own = (
+                None
+                if self._courier.rank
+                else self.checkpoints.write(folder, f"half{self.job.view.name}-step=", capture)
+            )
+            checkpoint = self._courier.share("the writing of a checkpoint", own)[0]
         return CommunicationError(f"{self.job.ending} The checkpoint is {checkpoint}", on_all_workers=True)
 
     def find_readers(self, catch_up: CatchUp, capture: Capture | None) -> bool:
@@ -142,7 +158,7 @@ class Keeper:
     def enter(self) -> dict[str, Any]:
         """Joins the running job. Returns the state of a worker in it, and stays detached until its first step."""
         self._replica.refresh()
-        theirs = self.job.fetch_identity()
+        theirs = self.job.notes.fetch(_IDENTITY)
         if difference := self.identity.difference(self._replica.settings, dict(self._replica.readers), theirs):
             self.job.turn_away(f"This worker cannot join: {difference}.")
         self.job.enter()
@@ -186,6 +202,8 @@ class Keeper:
 
     def _rebuild(self) -> None:
         self.job.noticeboard.carry_over(lambda value: self._courier.share("the regrouping", value))
+        if self.job.view.divisions and self._courier.share("the regrouping", self.job.claims.is_lost)[0]:
+            self.job.concede()
         self._replica.reconnect()
         self._request_stop_if_ending()
 

@@ -2,31 +2,31 @@
 loader of ours, runs the model. There the user's own updates of the last step are complete."""
 
 import signal
-import threading
+import time
 import weakref
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from lightning_distrain.cluster.launcher import STOPPED_STATUS
-from lightning_distrain.errors import CheckpointError, ConfigurationError
+from lightning_distrain.cluster.launcher import STOP_SIGNALS, STOPPED_STATUS, handle_unless_taken
+from lightning_distrain.errors import CheckpointError, CommunicationError, ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.training import files, state, worker_state
 from lightning_distrain.training.compiled_keys import with_keys_of
 from lightning_distrain.training.recovery import clone
 from lightning_distrain.training.recovery.bookkeeping import group_settings, load_group_settings
-from lightning_distrain.training.recovery.keeper import ADMIT, Keeper
+from lightning_distrain.training.recovery.keeper import ADMIT, STOP, Keeper
+from lightning_distrain.training.recovery.loop_checkpoints import KEY, LoopCheckpoints
 from lightning_distrain.training.recovery.loop_state import LoopState
 from lightning_distrain.training.recovery.newest import newest_checkpoint
+from lightning_distrain.training.recovery.stop_flag import POLL_SECONDS, StopFlag
 
 if TYPE_CHECKING:
     from lightning_distrain.training.epoch import Epoch
     from lightning_distrain.training.replica import Replica
     from lightning_distrain.training.worker_loader import WorkerLoader
 
-_KEY = "distrain_loop"
-_PREFIX = "recovery-step="
-_KEPT_FILES = 2
+_MEETING_SECONDS = 5.0
 _LINE_TO_ADD = 'fabric.strategy.restore({"model": model, "optimizer": optimizer, "loader": loader, "epoch": 0})'
 
 
@@ -47,7 +47,7 @@ class LoopKeeper:
         self.running: dict[int, WorkerLoader] = {}
         """The loaders that are in a pass that may be training."""
         self._replica, self._keeper, self._job = replica, keeper, keeper.job
-        self._state: LoopState | None = None
+        self.state: LoopState | None = None
         self._restores = 0
         self._has_begun = False
         self._loaded: dict[str, Any] | None = None
@@ -55,12 +55,15 @@ class LoopKeeper:
         self._early_loaders: weakref.WeakSet[WorkerLoader] = weakref.WeakSet()
         self._unclaimed: dict[int, dict[str, Any]] = {}
         """The places of loaders that the script sets up only inside its loop."""
+        self.checkpoints, self._flag = LoopCheckpoints(replica, self), StopFlag(keeper.job, replica.name)
+        self._met_in: str | None = None
+        keeper.job.on_failure = self.checkpoints.rescue
 
     def restore(self, entries: dict[str, Any]) -> bool:
         replica, job = self._replica, self._job
-        self._state = LoopState(entries, replica.modules, list(replica.updates), self.loaders)
-        self._state.check()
-        self._keeper.deferral.bookkeeping.state = self._state
+        self.state = LoopState(entries, replica.modules, list(replica.updates), self.loaders)
+        self.state.check()
+        self._keeper.deferral.bookkeeping.state = self.state
         self._restores += 1
         job.setup_answers.is_paused = True
         self._keeper.describe_job({"calls of restore": self._restores})
@@ -69,7 +72,7 @@ class LoopKeeper:
             job.setup_answers.forget_loaded()
             clone.restore(replica, saved["replica"])
             self.wants_checkpoint = saved["wants_checkpoint"]
-        elif (folder := job.take_resume_folder()) and (path := newest_checkpoint(replica.courier, folder, _KEY)):
+        elif (folder := job.take_resume_folder()) and (path := newest_checkpoint(replica.courier, folder, KEY)):
             if replica.courier.rank == 0:
                 log.info(f"Resuming from {path}")
             self._load(files.load(path))
@@ -87,13 +90,15 @@ class LoopKeeper:
     def note_step(self) -> None:
         self.steps += 1
         self.has_just_stepped = True
+        self.checkpoints.note_pass_end(None)
+        self._keeper.checkpoints.note_weights()
 
     @property
     def is_meeting_due(self) -> bool:
         return self._job.ending is not None or self.wants_checkpoint or ADMIT in self._replica.reducer.agreed
 
     def listen(self) -> None:
-        if self._state is not None:
+        if self.state is not None:
             self._keeper.listen()
 
     def before_pass(self, loader: "WorkerLoader") -> None:
@@ -125,17 +130,20 @@ class LoopKeeper:
         if catch_up.is_running:
             self.listen()
             catch_up.rewind_random()
-            if not keeper.find_readers(catch_up, None if self._state is None else self._capture):
+            if not keeper.find_readers(catch_up, None if self.state is None else self.checkpoints.for_joiner):
                 self._stop()
         return catch_up.is_running
 
-    def end_pass(self, loader: "WorkerLoader") -> None:
-        self._keeper.deferral.bookkeeping.before_batch()
+    def end_pass(self, loader: "WorkerLoader", has_trained: bool) -> None:
+        self._keeper.deferral.bookkeeping.undo_held_step()
+        if has_trained:
+            self.checkpoints.note_pass_end(loader)
+            self._keeper.checkpoints.note_weights()
         self.running.pop(loader.number, None)
 
     def before_forward(self) -> None:
         self._begin()
-        if self._loaded is not None and not self._loaded[_KEY].get("running", self._loaded[_KEY]["loaders"]):
+        if self._loaded is not None and not self._loaded[KEY].get("running", self._loaded[KEY]["loaders"]):
             self._go_on_from_loaded()
         elif self.has_just_stepped and not self.running and self._loaded is None:
             if self._replica.servers is None:
@@ -154,7 +162,7 @@ class LoopKeeper:
             self._save()
 
     def admit(self) -> None:
-        self._keeper.admit(self._capture)
+        self._keeper.admit(self.checkpoints.for_joiner)
 
     def meet(self, has_batch: bool) -> bool:
         """Asynchronous workers have no step in common, so they wait for each other. Returns whether any has a batch."""
@@ -174,12 +182,42 @@ class LoopKeeper:
 
     def give_up_in_evaluation(self, shares: list[int]) -> NoReturn:
         self._keeper.give_up(shares)
-        self._stop()
+        if self._replica.job_step and self._can_save():
+            self._stop()
+        raise CommunicationError(self._job.ending or "", on_all_workers=True)
+
+    def heed_signal(self, occasion: str, started: float) -> None:
+        """Before a batch of an evaluation: stop there if a worker has had a signal and all are in this evaluation."""
+        job, reducer = self._job, self._replica.reducer
+        if self.state is None or occasion == self._met_in or time.monotonic() - started < POLL_SECONDS:
+            return
+        if not self._has_begun or not (STOP in reducer.requests | reducer.agreed or self._flag.is_raised()):
+            return
+        self._met_in = occasion
+        if (
+            job.persist(lambda: job.noticeboard.all_come(occasion, _MEETING_SECONDS + POLL_SECONDS))
+            and self._can_save()
+        ):
+            reducer.agree_on_requests([{"requests": [STOP]}])
+            if self._keeper.must_stop():
+                self._stop()
+
+    def _can_save(self) -> bool:
+        return all(self._replica.courier.share("the agreement to stop", self._keeper.checkpoints.has_trained_weights))
+
+    def _note_signal(self, number: int) -> None:
+        self._keeper.note_signal(is_for_all=number != signal.SIGTERM)
+        self._flag.raise_it()
+
+    def _save(self) -> str:
+        path = self.checkpoints.save()
+        self.wants_checkpoint = False
+        return path
 
     def _stop(self) -> NoReturn:
         path = self._save()
         if self._job.ending is not None:
-            raise self._keeper.failure(path)
+            raise self._keeper.failure(path, self.checkpoints.folder, self.checkpoints.capture)
         if self._replica.courier.rank == 0:
             log.warning(f"Stopped by SIGTERM. The checkpoint is {path}")
         raise SystemExit(STOPPED_STATUS)
@@ -190,9 +228,9 @@ class LoopKeeper:
             return
         self._has_begun = self._job.setup_answers.is_paused = True
         # The handler stays, because a signal to the whole process group comes again from the launcher.
-        if threading.current_thread() is threading.main_thread() and not signal.getsignal(signal.SIGTERM):
-            signal.signal(signal.SIGTERM, lambda *_: self._keeper.note_signal())
-        if self._state is not None:
+        for number in STOP_SIGNALS:
+            handle_unless_taken(number, partial(self._note_signal, number))
+        if self.state is not None:
             return
         if self._job.recovery.folder is not None:
             raise ConfigurationError(
@@ -205,8 +243,8 @@ class LoopKeeper:
             log.warning(f"Workers that are lost will not be replaced. To allow that, add a line such as {_LINE_TO_ADD}")
 
     def _load(self, saved: dict[str, Any]) -> None:
-        replica, place = self._replica, saved[_KEY]
-        assert self._state is not None
+        replica, place = self._replica, saved[KEY]
+        assert self.state is not None
         state.check_format(place)
         parts: dict[str, list[Any]] = {"modules": replica.modules, "optimizers": list(replica.updates)}
         for kind, owners in parts.items():
@@ -216,16 +254,16 @@ class LoopKeeper:
                 )
         if saved.get("entries") is None:
             epoch = next((each["epoch"] for each in place["loaders"].values()), None)
-            saved["entries"] = self._state.entries_of_format_1(saved.get("schedulers", {}), epoch)
+            saved["entries"] = self.state.entries_of_format_1(saved.get("schedulers", {}), epoch)
         else:
-            self._state.check_covered(saved["entries"])
+            self.state.check_covered(saved["entries"])
         for kind, owners in parts.items():
             for owner, part in zip(owners, saved[kind], strict=True):
                 owner.zero_grad()
                 owner.load_state_dict(with_keys_of(owner, part) if kind == "modules" else part)
         if replica.scaler is not None and saved["scaler"]:
             replica.scaler.load_state_dict(saved["scaler"])
-        self._state.load_state_dict(saved["entries"])
+        self.state.load_state_dict(saved["entries"])
         known, self._early_loaders = {loader.number: loader for loader in self.loaders}, weakref.WeakSet(self.loaders)
         for number in place["loaders"].keys() & known.keys():
             known[number].load_state_dict(place["loaders"][number])
@@ -238,51 +276,12 @@ class LoopKeeper:
     def _go_on_from_loaded(self) -> None:
         """The state is from just before a batch, so what the script has done to it on its way here is undone."""
         replica, saved, self._loaded = self._replica, self._loaded, None
-        if saved is None or self._state is None:
+        if saved is None or self.state is None:
             return
-        self._state.load_state_dict(saved["entries"])
+        self.state.load_state_dict(saved["entries"])
         load_group_settings(replica.updates, saved["groups"])
         if "replica" in saved:
             clone.restore_counts(replica, saved["replica"])
             self._job.set_detached(False)
         else:
             worker_state.restore_random(saved[state.KEY], replica)
-
-    def _capture(self) -> dict[str, Any]:
-        optimizers = [optimizer.state_dict() for optimizer in self._replica.updates]
-        places = {loader.number: loader.place(is_for_joiner=True) for loader in self.loaders}
-        return self._state_dict(optimizers, places) | {"wants_checkpoint": self.wants_checkpoint}
-
-    def _state_dict(self, optimizers: list[dict[str, Any]], loaders: dict[int, Any]) -> dict[str, Any]:
-        replica = self._replica
-        place = {"steps": self.steps, "loaders": loaders, "running": list(self.running)}
-        return {
-            _KEY: {"format_version": state.FORMAT_VERSION} | place,
-            "modules": [module.state_dict() for module in replica.modules],
-            "optimizers": optimizers,
-            "entries": None if self._state is None else self._state.state_dict(),
-            "scaler": None if replica.scaler is None else replica.scaler.state_dict(),
-        }
-
-    def _save(self) -> Path:
-        replica, courier = self._replica, self._replica.courier
-        path = (self._job.recovery.folder or Path.cwd()) / f"{_PREFIX}{self.steps}.ckpt"
-
-        def write(checkpoint: dict[str, Any]) -> None:
-            files.replace_file(checkpoint, path, courier)
-            steps = {each: each.stem.removeprefix(_PREFIX) for each in path.parent.glob(f"{_PREFIX}*.ckpt")}
-            ours = sorted((each for each in steps if steps[each].isdecimal()), key=lambda each: int(steps[each]))
-            for older in ours[:-_KEPT_FILES] if self._job.recovery.folder and self._job.view.has_quorum else ():
-                older.unlink(missing_ok=True)
-
-        def save() -> None:
-            optimizers = [replica.states.with_ours(each, each.state_dict()) for each in replica.updates]
-            loaders = {loader.number: loader.place() for loader in self.loaders if loader.number not in self.running}
-            loaders |= {number: loader.state_dict() for number, loader in self.running.items()}
-            workers = {state.KEY: worker_state.save(replica)}
-            checkpoint = replica.states.joined(self._state_dict(optimizers, loaders) | workers)
-            files.write_on_first(path, lambda: write(checkpoint), courier, not courier.rank)
-
-        self._job.persist(save)
-        self.wants_checkpoint = False
-        return path

@@ -1,6 +1,7 @@
 """Finds the whole checkpoint that is furthest on, among those of all hosts."""
 
 import pickle
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterable
@@ -10,74 +11,86 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_distrain.comm.courier import Courier
-from lightning_distrain.errors import CheckpointError, ConfigurationError
+from lightning_distrain.errors import CheckpointError
 from lightning_distrain.log import log
 from lightning_distrain.training import files
+from lightning_distrain.training.recovery.folder import Folder
 
+WRITTEN_ALONE = "distrain_written_alone"
 _LABEL = "the search for a checkpoint"
 
 
 class _Found(NamedTuple):
-    progress: tuple[int, int]
-    """Its step, and its epoch."""
-    modified: int
+    progress: tuple[int, int, bool]
     checksum: int
     path: Path
 
 
 def newest_checkpoint(
-    courier: Courier, folder: Path, key: str, also: Iterable[Path] = (), weights_only: bool | None = True
+    courier: Courier, url: str, key: str, also: Iterable[Path] = (), weights_only: bool | None = True
 ) -> Path | None:
     """Return this host's copy of the checkpoint with ``key`` that has the most steps. Every worker must ask.
 
-    A host that lacks that checkpoint gets it from one that has it, and keeps it in its own ``folder``.
+    A host that lacks that checkpoint gets it from one that has it, and keeps it in its own folder.
     """
-    if folder.exists() and not folder.is_dir():
-        raise ConfigurationError(f"recovery.resume_folder={folder} is not a folder.", on_all_workers=True)
-    saved = (path for path in folder.rglob("*") if path.suffix.lower() == ".ckpt")
-    own = _furthest([path for path in (*saved, *also) if path.is_file()], key, weights_only, courier)
+    folder, scratch = Folder(url), tempfile.TemporaryDirectory(prefix="distrain-")
+    courier.job.farewells.append(scratch.cleanup)
+    places = [(folder, name) for name in folder.checkpoints()]
+    places += [(Folder(str(path.parent)), path.name) for path in also if path.is_file()]
+    own = _furthest(places, key, weights_only, courier, Path(scratch.name))
     offers = courier.share(_LABEL, own and (own.progress, own.checksum))
     if not any(offers):
         return None
-    source = max(range(len(offers)), key=lambda rank: offers[rank][0] if offers[rank] else (-1, -1))
+    source = max(range(len(offers)), key=lambda rank: offers[rank][0] if offers[rank] else (-1,))
     sources = {rank: source for rank, offer in enumerate(offers) if offer != offers[source]}
     content = own.path.read_bytes() if own is not None and sources and courier.rank == source else b""
     if sources and (received := courier.deliver("the handover of a checkpoint", content, sources)) is not None:
-        return _keep(received, folder / f"received-step={offers[source][0][0]}.ckpt")
+        return _keep(received, (folder.local or Path(scratch.name)) / f"received-step={offers[source][0][0]}.ckpt")
     return None if own is None else own.path
 
 
-def _furthest(paths: list[Path], key: str, weights_only: bool | None, courier: Courier) -> _Found | None:
-    def skip(path: Path, problem: str) -> None:
+def progress_of(checkpoint: dict[str, Any], key: str) -> tuple[int, int, bool]:
+    """Return its step, its epoch, and whether all workers have contributed to it."""
+    own = checkpoint[key] if isinstance(checkpoint[key], dict) else {}
+    return (
+        checkpoint.get("global_step", own.get("steps", 0)),
+        checkpoint.get("epoch", 0),
+        WRITTEN_ALONE not in checkpoint,
+    )
+
+
+def _furthest(
+    places: list[tuple[Folder, str]], key: str, weights_only: bool | None, courier: Courier, scratch: Path
+) -> _Found | None:
+    def skip(folder: Folder, name: str, problem: str) -> None:
         if courier.job.placement.local_rank == 0:
-            log.warning(f"Not resuming from {path}: {problem}.")
+            log.warning(f"Not resuming from {folder.url_of(name)}: {problem}.")
 
     found = []
-    for path in paths:
+    for folder, name in places:
         try:
-            checkpoint = files.load(path, weights_only, mmap=True)
-            if key in checkpoint:
-                found.append(_Found(_progress(checkpoint, key), path.stat().st_mtime_ns, _checksum(path), path))
+            if key in (checkpoint := folder.peek(name, weights_only)):
+                # A file's time only breaks ties, because copying a folder changes it.
+                modified = 0 if folder.local is None else (folder.local / name).stat().st_mtime_ns
+                found.append((progress_of(checkpoint, key), modified, name, folder))
             else:
-                skip(path, "it does not hold this kind of job's training state")
-        except (CheckpointError, OSError, zipfile.BadZipFile):
-            skip(path, "it is torn or unreadable")
+                skip(folder, name, "it does not hold this kind of job's training state")
+        except CheckpointError:
+            skip(folder, name, "it is torn or unreadable")
+        except OSError:
+            if folder.local is None:
+                raise  # The storage may only be out of reach, and an older checkpoint would lose progress.
+            skip(folder, name, "it is torn or unreadable")
         except pickle.UnpicklingError:
             # If it is whole, it holds the user's own classes, and going back to an older one would lose progress.
-            if _is_whole(path):
+            if _is_whole(folder.fetch(name, scratch)):
                 raise
-            skip(path, "it is damaged")
-    for each in sorted(found, reverse=True):
-        if _is_whole(each.path):
-            return each
-        skip(each.path, "it is damaged")
+            skip(folder, name, "it is damaged")
+    for progress, _, name, folder in sorted(found, key=lambda each: each[:3], reverse=True):
+        if _is_whole(path := folder.fetch(name, scratch)):
+            return _Found(progress, _checksum(path), path)
+        skip(folder, name, "it is damaged")
     return None
-
-
-def _progress(checkpoint: dict[str, Any], key: str) -> tuple[int, int]:
-    """A file's time only breaks ties, because copying a folder changes it."""
-    own = checkpoint[key] if isinstance(checkpoint[key], dict) else {}
-    return checkpoint.get("global_step", own.get("steps", 0)), checkpoint.get("epoch", 0)
 
 
 def _checksum(path: Path) -> int:

@@ -1,0 +1,100 @@
+"""Takes the state of a hand-written loop, for a checkpoint or for a worker that joins."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from lightning_distrain.training import files, state, worker_state
+from lightning_distrain.training.recovery.bookkeeping import copied, group_settings
+from lightning_distrain.training.recovery.folder import Folder
+
+if TYPE_CHECKING:
+    from lightning_distrain.training.recovery.loop import LoopKeeper
+    from lightning_distrain.training.replica import Replica
+    from lightning_distrain.training.worker_loader import WorkerLoader
+
+KEY = "distrain_loop"
+_PREFIX = "recovery-step="
+
+
+class _EndOfPass(NamedTuple):
+    loader: "WorkerLoader"
+    entries: dict[str, Any] | None
+    groups: list[list[dict[str, Any]]]
+
+
+class LoopCheckpoints:
+    """Between two training passes, the state is that at the end of the earlier one. A resume then repeats what the
+    script does after a pass, such as its evaluation and the step of a scheduler."""
+
+    def __init__(self, replica: "Replica", loop: "LoopKeeper") -> None:
+        assert replica.keeper is not None
+        self._replica, self._loop, self._keeper = replica, loop, replica.keeper
+        self._ended: _EndOfPass | None = None
+
+    @property
+    def folder(self) -> str:
+        return self._keeper.job.recovery.folder or str(Path.cwd())
+
+    def note_pass_end(self, loader: "WorkerLoader | None") -> None:
+        """None: training goes on, so the last pass's end is no longer needed."""
+        entries = None if loader is None else self._entries()
+        groups = group_settings(self._replica.updates)
+        self._ended = None if loader is None else _EndOfPass(loader, entries and copied(entries), groups)
+
+    def for_joiner(self) -> dict[str, Any]:
+        return self._state_dict(alone=True, is_for_joiner=True) | {"wants_checkpoint": self._loop.wants_checkpoint}
+
+    def capture(self) -> dict[str, Any]:
+        """Return a checkpoint that needs no other worker."""
+        return self._state_dict(alone=True) | {state.KEY: worker_state.save_alone(self._replica)}
+
+    def save(self) -> str:
+        """Every worker must call it."""
+        replica, job = self._replica, self._keeper.job
+        folder, name = Folder(self.folder), f"{_PREFIX}{self._loop.steps}.ckpt"
+
+        def write(checkpoint: dict[str, Any]) -> None:
+            folder.write(name, checkpoint, replica.courier)
+            if job.recovery.folder is not None and job.view.has_quorum:
+                folder.keep_latest(_PREFIX)
+
+        def save() -> None:
+            checkpoint = replica.states.joined(self._state_dict(alone=False) | {state.KEY: worker_state.save(replica)})
+            path = folder.url_of(name)
+            if files.write_on_first(path, lambda: write(checkpoint), replica.courier, not replica.courier.rank):
+                self._keeper.checkpoints.keep_copies(path, {KEY: {"steps": self._loop.steps}}, KEY, self.capture)
+
+        job.persist(save)
+        return folder.url_of(name)
+
+    def rescue(self) -> None:
+        """Only with ``restore``, which alone can resume from it."""
+        is_evaluating = self._replica.is_evaluating or not any(each.training for each in self._replica.modules)
+        if self._loop.state is not None and (self._keeper.checkpoints.has_trained_weights or not is_evaluating):
+            self._keeper.checkpoints.rescue(self.folder, self.capture)
+
+    def _entries(self) -> dict[str, Any] | None:
+        if self._loop.state is None:
+            return None
+        counters = self._keeper.deferral.bookkeeping.counters_at_boundary() if self._loop.running else {}
+        return self._loop.state.state_dict() | counters
+
+    def _state_dict(self, alone: bool, is_for_joiner: bool = False) -> dict[str, Any]:
+        replica, loop = self._replica, self._loop
+        ended = None if loop.running else self._ended
+        running = loop.running if ended is None else {ended.loader.number: ended.loader}
+        optimizers = [each.state_dict() for each in replica.updates]
+        if not alone:
+            optimizers = list(map(replica.states.with_ours, replica.updates, optimizers))
+        for saved, groups in zip(optimizers, () if ended is None else ended.groups, strict=False):
+            saved["param_groups"] = [each | own for each, own in zip(saved["param_groups"], groups, strict=False)]
+        loaders = {each.number: each.state_between_passes() for each in loop.loaders}
+        loaders |= {number: each.state_in_pass(alone, is_for_joiner) for number, each in running.items()}
+        place = {"steps": loop.steps, "loaders": loaders, "running": list(running)}
+        return {
+            KEY: {"format_version": state.FORMAT_VERSION} | place,
+            "modules": [module.state_dict() for module in replica.modules],
+            "optimizers": optimizers,
+            "entries": self._entries() if ended is None else ended.entries,
+            "scaler": None if replica.scaler is None else replica.scaler.state_dict(),
+        }
