@@ -22,6 +22,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from benchmarks import ledger_job
 from lightning_distrain import DistrainFabricStrategy, DistrainStrategy
 from lightning_distrain.app.reference import ReferenceModule
 from lightning_distrain.app.text import ByteTransformer, TextData
@@ -131,6 +132,9 @@ def with_fabric(fabric: L.Fabric, task: dict[str, Any], module: ReferenceModule,
 
 def train(task: dict[str, Any]) -> None:
     L.seed_everything(task.get("seed", 0), verbose=False)
+    if task["job"] == "ledger":
+        ledger_job.train(task, Witness(Path(task["folder"])))
+        return
     module, data = {
         "small": lambda: (Small(), SmallData()),
         "text": lambda: (ByteTransformer(), TextData()),

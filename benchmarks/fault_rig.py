@@ -1,5 +1,6 @@
 """Starts the fault benchmark's jobs on test hosts, and reads what their workers note."""
 
+import copy
 import itertools
 import json
 import os
@@ -30,6 +31,8 @@ class Run:
         self.launchers: list[int] = []
         self.statuses: list[Callable[[float], int | None]] = []
         """For each host, what waits so many seconds for its exit status."""
+        self.latest: dict[int, int] = {}
+        """For each host, the index of its latest start in ``launchers`` and ``statuses``."""
         self._notes: dict[int, list[dict[str, Any]]] = {}
         self._read: dict[int, int] = {}
 
@@ -68,7 +71,7 @@ class Run:
             time.sleep(0.05)
 
     def signal_all(self, number: int) -> None:
-        for launcher in self.launchers:
+        for launcher in (self.launchers[index] for index in self.latest.values()):
             with suppress(ProcessLookupError):
                 os.killpg(launcher, number)
 
@@ -107,8 +110,12 @@ class Rig:
                     status(10)
 
     def start_host(self, run: Run, host: int, task: dict[str, Any], forked: bool = True) -> None:
-        start = self._fork if forked else self._start
-        start(run, host, task | {"folder": str(run.folder)}, self.hosts.variables(host) | run.variables)
+        """In a ``resume_folder``, ``{folder}`` stands for the run's folder and ``{host}`` for the host's number."""
+        start, own = self._fork if forked else self._start, copy.deepcopy(task) | {"folder": str(run.folder)}
+        if "resume_folder" in (recovery := own.get("settings", {}).get("recovery", {})):
+            recovery["resume_folder"] = recovery["resume_folder"].format(folder=run.folder, host=host)
+        run.latest[host] = len(run.launchers)
+        start(run, host, own, self.hosts.variables(host) | run.variables)
 
     def _python(self, host: int) -> list[str]:
         return [*self.hosts.prefix(host, str(ROOT)), sys.executable, "-m"]

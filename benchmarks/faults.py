@@ -16,6 +16,7 @@ from typing import Any
 
 from benchmarks.command import parse_with_shared_options, positive, report_parts
 from benchmarks.fault_rig import Rig, Run, rig
+from benchmarks.ledger import ledger
 from benchmarks.report import interval_of_median, table
 from lightning_distrain.recovery_settings import Recovery
 
@@ -222,7 +223,7 @@ def overload(on: Rig, arguments: argparse.Namespace) -> str:
     )
 
 
-PARTS = {"kills": kills, "latency": latency, "churn": churn, "cost": cost, "overload": overload}
+PARTS = {"ledger": ledger, "kills": kills, "latency": latency, "churn": churn, "cost": cost, "overload": overload}
 
 
 def measure(part: str, arguments: argparse.Namespace) -> str:
@@ -233,8 +234,10 @@ def measure(part: str, arguments: argparse.Namespace) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.faults", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--faults", type=positive, default=1000, help="for ledger")
+    parser.add_argument("--run-length", type=positive, default=42, help="the faults in each of its runs")
     parser.add_argument("--kills", type=positive, default=200)
-    parser.add_argument("--seed", type=int, default=0, help="of the kills")
+    parser.add_argument("--seed", type=int, default=0, help="of the faults and the kills")
     parser.add_argument("--seeds", type=positive, default=1, help="for churn")
     parser.add_argument("--rounds", type=positive, default=40, help="for cost")
     parser.add_argument("--minutes", type=positive, default=15, help="of overload")

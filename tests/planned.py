@@ -60,7 +60,7 @@ def own_part(rank, size):
 LOADERS = {
     "indexed": lambda *_: DataLoader(data(), BATCH),
     "loader workers": lambda *_: DataLoader(data(), BATCH, num_workers=1),
-    "stateful": lambda *_: StatefulDataLoader(data(), BATCH),
+    "stateful": lambda *_: StatefulDataLoader(data(), batch_size=BATCH),
     "unequal batches": lambda rank, _: DataLoader(data(), (1, 4, 1)[rank]),
     "distributed sampler": lambda *_: DataLoader(data(), BATCH, sampler=DistributedSampler(data(), shuffle=False)),
     "shared stream": lambda *_: DataLoader(Stream(by_rank=False), BATCH),

@@ -1,10 +1,13 @@
 """A job that loses workers ends with the model of one process on the same global batches, under the same schedule."""
 
+import signal
+from functools import partial
+
 import planned
 import pytest
 import torch
 import toy
-from harness import Raised, outcomes, run_alone, run_workers
+from harness import Raised, messages, outcomes, run_alone, run_workers
 from hypothesis import given
 from hypothesis import strategies as st
 from mortal import Fate
@@ -112,6 +115,17 @@ def test_without_a_reader_for_a_share_the_job_stops_and_resumes_exactly(front_en
     toy.assert_match(survive(front_end, kind, tmp_path, {}, settings), planned.one_process())
 
 
+@pytest.mark.parametrize("front_end", RUN)
+def test_a_resume_on_other_numbers_of_workers_keeps_the_global_batch(front_end, tmp_path):
+    settings = {"min_workers": 1, "recovery": {"resume_folder": tmp_path / "resume"}}
+    for workers in (WORKERS, 2, 4):
+        fate = Fate({0: ("forward", 5)}, signal.SIGUSR1)
+        assert messages(workers, RUN[front_end], settings, "indexed", tmp_path, fate) == ["143"] * workers
+    run_workers(1, RUN[front_end], settings, "indexed", tmp_path, Fate())
+    toy.assert_match(planned.ends(tmp_path), planned.one_process())
+    assert planned.largest_batch(tmp_path, 0) == planned.BATCH
+
+
 def with_dropout(front_end, deaths):
     fate, net = Fate(deaths), toy.network(dropout=0.3)
 
@@ -120,7 +134,7 @@ def with_dropout(front_end, deaths):
         return toy.loss_of(model, batch)
 
     torch.manual_seed(0)
-    loader = DataLoader(toy.data(), 2, shuffle=True)
+    loader = partial(DataLoader, toy.data(), 2, shuffle=True)
     return toy.train(front_end, {"min_workers": 1}, loader, net=lambda: net, loss=loss), torch.rand(1)
 
 

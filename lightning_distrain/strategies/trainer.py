@@ -247,11 +247,6 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         if self._fit is not None and self._fit.running:
             self._fit.load(checkpoint)
 
-    def on_exception(self, exception: BaseException) -> None:
-        if self._fit is not None and self._fit.running and isinstance(exception, Exception):
-            self._fit.replica.courier.job.note_failure(exception)
-            self._fit.own_checkpoints.rescue()
-
     def teardown(self) -> None:
         self._undo.close()
         if not self._splits:

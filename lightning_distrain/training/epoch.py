@@ -58,6 +58,7 @@ class Epoch:
         """Only in training, where workers can be lost and have their steps in common."""
         if is_training and replica.keeper is not None and replica.servers is None:
             self.catch_up = CatchUp(self._courier, readers, self._can_read, self._open_share)
+            replica.keeper.plan.note_training(readers)
         self._votes, self._is_recalling = Votes(replica), False
         self._counted = (
             self._shards is not None and has_exact_length(self._loader) and length_of(self._loader) is not None
@@ -102,6 +103,7 @@ class Epoch:
         if self._replica.steps_alone and not is_for_joiner:  # This worker's weights have had its batches.
             del own["catch_up"]
         more = {"steps": self._steps, "agreed_more": self._agreed_more, "is_for_joiner": is_for_joiner}
+        more["is_fetched"] = is_for_joiner and self._has_fetched
         return places.for_any_share(self.state()) | own | more
 
     def has_own_batch(self) -> bool:
@@ -316,7 +318,9 @@ class Epoch:
                 # Only afterwards: a loader without worker processes may first read its sampler for its first batch.
                 stack.callback(self._reset_samplers)
             if resumed is not None:
+                stack.callback(setattr, self, "_is_recalling", False)
                 self._batches = self._reopen(resumed)
+                self._is_recalling = resumed.get("is_fetched", False)  # The others have voted on this batch too.
                 if resumed["random_at_next"] is not None:
                     stack.enter_context(random_state.preserved())
                     random_state.restore(resumed["random_at_next"])
@@ -370,7 +374,6 @@ class Epoch:
             batches, self._is_recalling = self._open(first_step), bool(state.get("votes"))
             for batch in itertools.islice(batches, skipped):
                 self._last = batch
-        self._is_recalling = False
         return batches
 
     def _loaders_place(self) -> dict[str, Any]:

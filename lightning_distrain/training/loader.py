@@ -126,11 +126,18 @@ def distributed_sampler_of(loader: object) -> DistributedSampler[Any] | None:
 
 
 def sharded(
-    loader: Any, courier: Courier, shares: Shares, seed: int | None = None, by_batch: bool = False, whole: bool = False
+    loader: Any,
+    courier: Courier,
+    shares: Shares,
+    seed: int | None = None,
+    by_batch: bool = False,
+    whole: bool = False,
+    global_batch: int | None = None,
 ) -> Any:
     """Return a copy of an indexed loader that yields this worker's share. Every worker must call it.
 
     ``whole``: it has the length of one process's, and tickets will say which batches are this worker's.
+    ``global_batch``: a step has so many items. No batch grows for that, so there may be more shares than workers.
     """
     proposals = courier.share("the set-up of a loader", (seed or torch.initial_seed(), length_of(loader.dataset)))
     seed, lengths = proposals[0][0], [length for _, length in proposals]
@@ -146,9 +153,13 @@ def sharded(
     shards = ShardSampler(source, rank, workers, seed, batch_size or 1, batch_size is not None and batches.drop_last)
     shards.is_whole, shards.yields_batches = whole, batches is not None and batch_size is None
     _agree_on_batch_sizes(shards, courier, shares)
+    if global_batch is not None and not whole:
+        count = max(workers, -(-global_batch // min(shards.sizes)))
+        shards.sizes = tuple(len(range(share, global_batch, count)) for share in range(count))
+        shards.items_per_batch = shards.sizes[rank]
     shards.shared_order = shared_order_for(source, seed, courier)
     if batches is None or batch_size is not None:
-        return with_sampler(loader, shards)
+        return with_sampler(loader, shards, shards.items_per_batch)
     return altered(loader, sampler=shards, batch_sampler=shards)
 
 

@@ -137,6 +137,9 @@ class Replica:
             return self.servers.job_step
         return next((update.updates for update in self.updates.values()), 0)
 
+    def planned_batch(self, loader: object) -> int | None:
+        return None if self.keeper is None else self.keeper.plan.global_batch(loader)
+
     def occasion(self, kind: str) -> str:
         """A new key in the job's store, the same on all workers that have asked for this kind as often."""
         self.occasions[kind] += 1
@@ -186,6 +189,7 @@ class Replica:
             local.add_lane(update.lane)
             local.follow_counters()
             update.phase = local
+        update.plan = None if self.keeper is None or self.servers is not None else self.keeper.plan
         update.tuned = None if self.tuning is None else self.tuning.choice
         self.updates[optimizer] = update
         update.check_optimizer()

@@ -15,6 +15,7 @@ from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.training.agreement import check_same_clipping
 from lightning_distrain.training.consistency import DRIFT_CHECK_INTERVAL, broadcast_tensors, check_drift
+from lightning_distrain.training.data.plan import Plan
 from lightning_distrain.training.lane import Lane
 from lightning_distrain.training.local.phase import LocalPhase
 from lightning_distrain.training.norms import sums_are_finite
@@ -54,6 +55,8 @@ class Update:
         self._own_rates: list[tuple[dict[str, Any], Any]] = []
         self._reached, self._snapshot = False, snapshot
         self.phase: LocalPhase | None = None
+        self.plan: Plan | None = None
+        """Where the global batch stays the same when the workers change."""
 
     @property
     def updates(self) -> int:
@@ -68,9 +71,7 @@ class Update:
         """Of the next update."""
         warmup = min(1.0, (self.updates + 1) / max(1, self._config.warmup_steps))
         local = 1.0 if self.phase is None else self.phase.rate_scale(self.optimizer)
-        # The global batch stays the same when workers are lost. Asynchronous workers have none.
-        courier, is_asynchronous = self._courier, self._config.sync_strategy == "asynchronous"
-        replicas = (courier.place if is_asynchronous else courier.layout.place(courier.job.founding)).data_size
+        replicas = self._courier.place.data_size if self.plan is None else self.plan.workers
         return rate_multiplier(self._config, replicas) * warmup * local
 
     @property

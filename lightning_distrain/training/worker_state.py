@@ -22,6 +22,7 @@ def save_alone(replica: "Replica", **own: Any) -> dict[str, Any]:
         "format_version": state.FORMAT_VERSION,
         "workers": [own],
         "independent_random": replica.random.is_independent,
+        "plan": None if replica.keeper is None else replica.keeper.plan.state(),
     }
 
 

@@ -70,7 +70,7 @@ class ElasticJob(Job):
         self.on_failure: Callable[[], None] = lambda: None
         """Run once when an exception ends this worker."""
         self.claims = Claims(filter(None, [config.recovery.folder]), config.recovery.heartbeat_timeout)
-        self._has_noted_failure = False
+        self._noted_failure: BaseException | None = None
         self._shown = ShownPlace()
         self.patches[ShownPlace] = self._shown.close
 
@@ -133,8 +133,8 @@ class ElasticJob(Job):
         self.end_training("Training cannot go on here: the other side of the network is going on in the same folder.")
 
     def note_failure(self, error: BaseException) -> None:
-        if isinstance(error, Exception) and not self._has_noted_failure:
-            self._has_noted_failure = True
+        if isinstance(error, Exception) and error is not self._noted_failure:
+            self._noted_failure = error
             failures.record(error, self.worker_id or os.environ.get(supervisor.SUPERVISED, ""), self.founding.rank)
             self.on_failure()
 

@@ -169,7 +169,7 @@ class Supervisor:
         report = f"The worker that was started as rank {worker.placement.rank} {describe_exit(status)}"
         if any(each.worker == worker.id and each.would_recur for each in failures.read(self._failures)):
             print(f"{report}, and is not replaced, because its settings cannot work.", file=sys.stderr, flush=True)
-        elif may_replace and worker.restarts < limit:
+        elif may_replace and worker.id and worker.restarts < limit:
             print(f"{report}. Starting replacement {worker.restarts + 1} of {limit}.", file=sys.stderr, flush=True)
             self._workers[index] = self._start(worker.placement, worker.restarts + 1)
         elif may_replace and worker.id:

@@ -115,7 +115,13 @@ class TrainingFeed:
         replica = self._replica
         is_whole = replica.servers is not None
         return shared_out(
-            loader, replica.courier, shares, wants_sharding(self._trainer), seed=self._seed, whole=is_whole
+            loader,
+            replica.courier,
+            shares,
+            wants_sharding(self._trainer),
+            seed=self._seed,
+            whole=is_whole,
+            global_batch=replica.planned_batch(loader),
         )
 
     def _register_readers(self, original: Callable[[], None]) -> None:

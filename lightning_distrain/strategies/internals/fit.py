@@ -53,6 +53,9 @@ class Fit:
         undo.callback(self._end)
         self._point = LoopPoint(trainer, undo)
         self.own_checkpoints = TrainerCheckpoints(trainer, replica, self._feed, self._point)
+        if keeper is not None:
+            keeper.job.on_failure = self.own_checkpoints.rescue
+            undo.callback(setattr, keeper.job, "on_failure", lambda: None)
         monitors.show_metrics(trainer, replica)
         if replica.local is not None and replica.courier.mesh is None:
             replica.local.weight_copies = self._weight_copies

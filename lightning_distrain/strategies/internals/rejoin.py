@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from lightning_distrain.strategies.internals.names import module_beside, patch
+from lightning_distrain.training import state
 from lightning_distrain.training.epoch import Epoch
 from lightning_distrain.training.recovery import clone
 from lightning_distrain.training.recovery.keeper import ADMIT, Keeper
@@ -92,6 +93,8 @@ class Rejoin:
             given = [Path(path)] if path and "://" not in str(path) else []
             path = newest_checkpoint(self._replica.courier, folder, "optimizer_states", given, *args[:1]) or path
         original(path, *args)
+        loaded = self._trainer._checkpoint_connector._loaded_checkpoint if self._job.has_state else {}
+        self._keeper.plan.agree_on(loaded.get(state.KEY, {}).get("plan"))
 
     def _restore_or_join(self, original: Callable[[], None]) -> None:
         """Until its first batch, a worker that joins runs hooks whose collectives the others passed long ago."""

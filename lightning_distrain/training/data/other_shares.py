@@ -1,6 +1,7 @@
 """Makes readers for shares of a loader that belong to other workers."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -69,20 +70,31 @@ class OtherShares:
             return reader.shards.shared_order is None or reader.shards.shared_order.is_whole
         if not reader.is_split_by_user and (reader.stream is None or reader.stream.split == BY_SHARDS):
             return True
-        # A stream that all workers read is right if it repeats this worker's own start.
-        witness = share if reader.is_split_by_user else reader.shares.own
-        note, own_size = starts.start_of(reader, witness), batch_size_of_loader(reader.loader)
-        if note is None and maker == self._remade and starts.is_known_to_differ(reader) and not reader.shares.made_by:
-            return self._has_outline(share)
-        if note is None or witness is None or (note["batch_size"] or 0) > (own_size or note["batch_size"] or 0):
+        if not reader.is_split_by_user:  # All workers read this stream, so a copy must repeat this worker's start.
+            return self._begins_as_noted(maker, reader.shares.own, reader.shares.own) is True
+        if starts.start_of(reader, share) is not None:
+            return self._begins_as_noted(maker, share, share) is True
+        # The share's worker was lost before it began.
+        if reader.shares.made_by is not None or None in starts.founders_outlines(reader):
             return False
+        if starts.is_known_to_differ(reader):
+            return maker == self._remade and self._has_outline(share)
+        own = reader.shares.own
+        return self._begins_as_noted(maker, own, own) is True and self._begins_as_noted(maker, share, own) is False
+
+    def _begins_as_noted(self, maker: _Maker, share: int | None, noted_for: int | None) -> bool | None:
+        """Whether ``maker`` gives ``share`` the first batch of share ``noted_for``. None if that cannot be tried."""
+        reader = self._reader
+        note, own_size = starts.start_of(reader, noted_for), batch_size_of_loader(reader.loader)
+        if note is None or share is None or (note["batch_size"] or 0) > (own_size or math.inf):
+            return None
         epoch = starts.order_of(reader.loader)["epochs"][-1]
         try:
-            twin = self._as_at(note, reader.for_share(witness, maker(witness)))
+            twin = self._as_at(note, reader.for_share(share, maker(share), random_of=noted_for))
             earlier = Pass(note["seed"], note["number"], 0, note["is_training"], self._current().tail)
             return bool(starts.checksum_of(next(twin.open(earlier), None)) == note["checksum"])
         except Exception:
-            return False  # Its files may be on the lost host.
+            return None  # Its files may be on the lost host.
         finally:
             if is_indexed(reader.loader):  # The copy shares the data set.
                 starts.load_order(reader.loader, {"epochs": [None, None, epoch], "generators": []})

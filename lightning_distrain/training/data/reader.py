@@ -4,6 +4,7 @@ import copy
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -74,6 +75,8 @@ class Reader:
         """Runs the user's code that has made the loader once more."""
         self.at_start = loader
         """The loader as it was when the pass began."""
+        if self.shards is not None and not self.shards.is_whole:
+            shares = replace(shares, count=len(self.shards.sizes))
         self._shares, self._users_shares, self._random = shares, users_shares or shares, random
         self._indexed: IndexedSource | None = None
         self._is_twin = False
@@ -133,12 +136,14 @@ class Reader:
         with self.showing():
             return self._read(self._open(current), current, order)
 
-    def for_share(self, share: int, loader: Any, part: tuple[int, int] = (0, 1)) -> "Reader":
+    def for_share(
+        self, share: int, loader: Any, part: tuple[int, int] = (0, 1), random_of: int | None = None
+    ) -> "Reader":
         """Return a reader of another share, for which ``loader`` has been made. It needs no other worker."""
         twin = copy.copy(self)
         twin.loader, twin.shards, twin._indexed, twin._is_twin = loader, shards_of(loader), None, True
         twin._shares = twin._users_shares = Shares(self.shares.count, share)
-        twin._random = self._random.for_share(share)
+        twin._random = self._random.for_share(share if random_of is None else random_of)
         if self.stream is not None:
             twin.stream = self.stream.for_share(share, part, loader, twin._random)
         if twin.shards is not None:

@@ -14,6 +14,7 @@ from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import CheckpointError, CommunicationError
 from lightning_distrain.training import files
 from lightning_distrain.training.data.catch_up import CatchUp
+from lightning_distrain.training.data.plan import Plan
 from lightning_distrain.training.recovery import clone
 from lightning_distrain.training.recovery.deferral import Deferral
 from lightning_distrain.training.recovery.identity import (
@@ -42,7 +43,7 @@ class Keeper:
         self.job, self._replica, self._courier = job, replica, replica.courier
         self._reducer = replica.reducer
         self._is_signalled = self._must_all_stop = self._is_published = False
-        self.identity = Identity(self._courier)
+        self.identity, self.plan = Identity(self._courier), Plan(self._courier)
         self._reducer.on_shared = self._note_shared
         job.rebuilders.append(self._rebuild)
         self.deferral, self.checkpoints = Deferral(replica), OwnCheckpoints(replica, job)

@@ -58,6 +58,10 @@ class LoopKeeper:
         self.checkpoints, self._flag = LoopCheckpoints(replica, self), StopFlag(keeper.job, replica.name)
         self._met_in: str | None = None
         keeper.job.on_failure = self.checkpoints.rescue
+        # Before any loader is set up, because a loader's length follows from the plan.
+        folder = keeper.job.take_resume_folder()
+        self._newest = newest_checkpoint(replica.courier, folder, KEY) if folder else None
+        keeper.plan.agree_on(self._newest and files.load(self._newest, mmap=True)[state.KEY].get("plan"))
 
     def restore(self, entries: dict[str, Any]) -> bool:
         replica, job = self._replica, self._job
@@ -72,7 +76,8 @@ class LoopKeeper:
             job.setup_answers.forget_loaded()
             clone.restore(replica, saved["replica"])
             self.wants_checkpoint = saved["wants_checkpoint"]
-        elif (folder := job.take_resume_folder()) and (path := newest_checkpoint(replica.courier, folder, KEY)):
+        elif (path := self._newest) is not None:
+            self._newest = None
             if replica.courier.rank == 0:
                 log.info(f"Resuming from {path}")
             self._load(files.load(path))

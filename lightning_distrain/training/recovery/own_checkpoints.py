@@ -56,10 +56,9 @@ class OwnCheckpoints:
         """After an exception, save what has been learnt, in case that the same exception ends every worker in turn."""
         job = self._job
         is_first = job.connected and not job.is_detached and job.placement.rank == 0
-        if is_first and self._replica.job_step and not job.is_stopping and self._replica.courier.mesh is None:
-            job.leave()  # So that the others need not wait.
-            if path := self.write(url, "failure-step=", capture):
-                log.warning(f"The state before this worker's error is in the checkpoint {path}")
+        is_due = is_first and self._replica.job_step and not job.is_stopping and self._replica.courier.mesh is None
+        if is_due and (path := self.write(url, "failure-step=", capture)):
+            log.warning(f"The state before this worker's error is in the checkpoint {path}")
 
     def write(self, url: str, prefix: str, capture: Capture) -> str | None:
         """Return where the checkpoint is. An error is only logged, because something else matters more."""
