@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import time
 
 import pytest
+import torch
 from harness import ROOT, Program, run_program, skip_if_torch_is_too_old
 from mortal import Diary
 from test_launch import SCRIPTS, needs_hosts, torchrun
@@ -14,7 +16,7 @@ from test_rejoin import all_weights
 from test_survival import assert_each_sample_once, linear
 from toy import assert_match
 
-from benchmarks import fault_rig
+from benchmarks import fault_rig, ledger_job
 
 
 def script(front_end, deaths=None, pace=0, epochs=3, **settings):
@@ -98,12 +100,56 @@ def test_hosts_are_lost_started_again_and_cut_off(rig):
         assert_agree(run, 2)
     rig.hosts.set_link(1, up=True)
 
+    # The halves have one checkpoint folder, so only one of them goes on.
     with rig.run(small_job(4, heartbeat_timeout=2), hosts=2) as run:
         run.wait_for(lambda: len(run.steps()) == 4)
         rig.hosts.set_link(1, up=False)
-        assert run.statuses[1](60) == 1
-        assert run.finish(60) == [0, 1]
+        run.wait_for(lambda: 1 in [status(0) for status in run.statuses])
+        assert "is going on in the same folder" in run.output()
+        assert sorted(run.finish(60)) == [0, 1]
         assert_agree(run, 2)
+
+
+def ledger_task(front_end):
+    recovery = {"heartbeat_timeout": 1.5, "resume_folder": "{folder}/host{host}"}
+    settings = {"num_workers": ledger_job.WORKERS, "min_workers": 1, "recovery": recovery}
+    return {"job": "ledger", "data": "indexed", "front_end": front_end, "settings": settings}
+
+
+def assert_undisturbed(run, workers):
+    ends = [torch.load(path) for path in run.folder.glob("*.end")]
+    assert len(ends) == workers, run.output()
+    assert_match([each["weights"] for each in ends], dict(ledger_job.undisturbed(ends[0]["epochs"])), 1e-9)
+
+
+@needs_hosts
+def test_the_second_of_two_hosts_goes_on_when_the_first_loses_power(rig):
+    with rig.run(ledger_task("trainer"), hosts=2) as run:
+        run.wait_for(lambda: len(run.steps()) == 4)
+        rig.hosts.set_link(0, up=False)
+        os.killpg(run.launchers[0], signal.SIGKILL)
+        run.wait_for(lambda: has_stepped_with(run, 2))
+        assert run.finish(60) == [-signal.SIGKILL, 0], run.output()
+        assert_undisturbed(run, 2)
+
+
+@needs_hosts
+@pytest.mark.parametrize("behind", [0, 1])
+def test_without_shared_storage_both_halves_go_on_and_the_one_behind_joins_the_other(rig, behind):
+    with rig.run(ledger_task("fabric"), hosts=2) as run:
+        run.wait_for(lambda: len(run.steps()) == 4)
+        founders = {pid: steps[0]["host"] for pid, steps in run.steps().items()}
+        rig.hosts.set_link(1, up=False)
+        run.wait_for(lambda: all(run.steps()[pid][-1]["workers"] == 2 for pid in founders))
+        ahead = next(pid for pid, host in founders.items() if host != behind)
+        os.killpg(run.launchers[behind], signal.SIGSTOP)
+        run.wait_for(lambda count=len(run.steps()[ahead]): len(run.steps()[ahead]) > count + 200)  # noqa: B008
+        os.killpg(run.launchers[behind], signal.SIGCONT)
+        rig.hosts.set_link(1, up=True)
+        run.wait_for(lambda now=time.monotonic(): has_stepped_with(run, 4, now))  # noqa: B008
+        assert {founders[pid] for pid in run.alive() if pid in founders} == {1 - behind}
+        assert run.finish(60) == [0, 0], run.output()
+        assert_undisturbed(run, 4)
 
 
 @needs_hosts
@@ -128,6 +174,13 @@ def test_under_hybrid_a_host_is_cut_off_or_lost_and_cannot_come_back(rig):
         assert run.statuses[2](60) == 1
         assert "cannot join a running job" in run.output()
         assert run.finish(60)[0] == 0
+
+
+@needs_hosts
+def test_a_small_run_of_the_ledger_benchmark_uses_each_sample_once(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.faults", "--parts=ledger", "--faults=18", "--run-length=3"]
+    output = run_program(*command, cwd=tmp_path, variables={"PYTHONPATH": ROOT}, seconds=220)
+    assert len(re.findall(r"\| 1 \| 3 \| 0 \| \d+ \| 0 \| 0 \| 0 \| 1 \|", output)) == 6, output
 
 
 @needs_hosts

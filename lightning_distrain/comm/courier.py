@@ -73,8 +73,11 @@ class Courier:
         """Of the values that ``wide`` has shared, those of this courier's workers."""
         return values if self.wide is self else [values[rank] for rank in self.ranks]
 
-    def commit(self, run: Callable[[], Result]) -> Result:
-        """Makes the communication in ``run`` a transaction, which all survivors of a loss complete or all give up."""
+    def commit(self, run: Callable[[], Result], is_step: bool = False) -> Result:
+        """Makes the communication in ``run`` a transaction, which all survivors of a loss complete or all give up.
+
+        ``is_step``: it is a step's exchange, which is worth sparing a round trip.
+        """
         return run()
 
     def transact(self, run: Callable[[], Result]) -> Result:

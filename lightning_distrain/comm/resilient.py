@@ -45,7 +45,7 @@ class ResilientCourier(Courier):
     _alarm: object = None
     """Of the groups that it is connected by."""
 
-    def commit(self, run: Callable[[], Result]) -> Result:
+    def commit(self, run: Callable[[], Result], is_step: bool = False) -> Result:
         job = self.job
 
         def run_connected() -> Result:
@@ -60,6 +60,8 @@ class ResilientCourier(Courier):
         if job.is_detached and self._depth:
             raise _NotRecorded
         self.queue.drain()
+        if is_step and self.world_size == 2 and self.is_whole_job and job.is_settled:
+            return job.commit(self.ranks, run_connected, None)
         return job.commit(self.ranks, run_connected, lambda: self._control.gather_bytes(b"!", "the commit")())
 
     def post(self, label: str, body: bytes, idle_allowed: bool = False) -> list[bytes | None]:

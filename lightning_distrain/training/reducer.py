@@ -151,7 +151,7 @@ class Reducer:
         self.agree_on_losses()
         if self._is_interrupted and self.is_deferred():
             return None
-        return self._courier.wide.commit(lambda: self._exchange(demanded))
+        return self._courier.wide.commit(lambda: self._exchange(demanded), is_step=True)
 
     def _exchange(self, demanded: Collection[Lane]) -> tuple[list[Lane], list[dict[str, Any]]]:
         assert self._pass is not None

@@ -20,7 +20,7 @@ from lightning_distrain.cluster.elastic.council import Council, Term
 from lightning_distrain.cluster.elastic.herald import Herald
 from lightning_distrain.cluster.elastic.lasting import LastingGroups
 from lightning_distrain.cluster.elastic.peer import store_of
-from lightning_distrain.cluster.elastic.roster import Member, View, describe_losses
+from lightning_distrain.cluster.elastic.roster import Member, View, describe_losses, why_ending
 from lightning_distrain.cluster.elastic.shown_place import ShownPlace
 from lightning_distrain.cluster.elastic.stored_notes import StoredNotes
 from lightning_distrain.cluster.fixed_job import Job, Teams
@@ -195,9 +195,12 @@ class ElasticJob(Job):
         finally:
             self._persisting.is_on = False
 
-    def commit(self, team: Sequence[int], run: Callable[[], Result], vote: Callable[[], object]) -> Result:
+    def commit(self, team: Sequence[int], run: Callable[[], Result], vote: Callable[[], object] | None) -> Result:
         """Raises ``Regrouped`` unless all survivors among ``team`` have the result. ``vote`` meets them afterwards: a
-        worker that gets past it knows that, and one that does not learns it from the council."""
+        worker that gets past it knows that, and one that does not learns it from the council.
+
+        Two workers can do without a vote: if both survive and only one has the result, the other leaves the job.
+        """
         with self._lock:
             if self.is_committing or self.is_detached:
                 return run()
@@ -212,11 +215,14 @@ class ElasticJob(Job):
                 if len(team) > 1:
                     if (number := self.council.note_result(term, key)) is None:
                         raise Interrupted("")
-                    vote()
+                    if vote is not None:
+                        vote()
             except Interrupted as error:
                 self._last_error = str(error) or self._last_error
                 results = self._next_term(term).view.results
                 counts = [results[each].get(key, 0) for rank in team if (each := term.view.ids[rank]) in results]
+                if vote is None and max(counts) > term.results.get(key, 0):
+                    self._quit(True, "it has missed a step that the other worker has taken")
                 if number is None or min(counts) < number:
                     failures = self.failures
                     self._regroup()
@@ -354,13 +360,7 @@ class ElasticJob(Job):
             self.claims.claim_known(view)
         self._place()
         cause = describe_losses(before.view, losses) if before is not None else ""
-        if self.ending is None and not view.has_quorum:
-            self.ending = f"Training cannot go on here: {cause}, and the other side of the network may be going on."
-        elif self.ending is None and size < self.min_workers:
-            self.ending = (
-                f"Training cannot go on: {cause or 'workers were lost'}, "
-                f"which leaves {size} of the min_workers={self.min_workers}."
-            )
+        self.ending = self.ending or why_ending(view, cause, self.min_workers)
         term.on_alarm.append(partial(groups.cut_off, self._groups, self.shared_memories))
         store = dist.PrefixStore(view.name, self._making(partial(store_of, view.members[0])))
         self._making(partial(self._make_default_group, store, self._backend, self._device, self._timeouts))

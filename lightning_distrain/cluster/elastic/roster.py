@@ -100,6 +100,15 @@ class View:
         return next((each for each in self.divisions if (each.parent, not each.is_second) in other.divisions), None)
 
 
+def why_ending(view: View, losses: str, min_workers: int) -> str | None:
+    """Say why the workers of this view cannot go on training, if that is so."""
+    if not view.has_quorum:
+        return f"Training cannot go on here: {losses}, and the other side of the network may be going on."
+    if (size := len(view.members)) < min_workers:
+        return f"Training cannot go on: {losses or 'workers were lost'}, which leaves {size} of the min_workers={min_workers}."
+    return None
+
+
 def describe_losses(before: View, losses: Mapping[str, int]) -> str:
     return ", ".join(
         f"worker {rank} {_WORDS[Loss(losses[each])]}" for rank, each in enumerate(before.ids) if each in losses

@@ -59,6 +59,11 @@ class CatchUp:
         if not is_followed:
             self.ledger.load({"owed": [], "unshared": {}})
 
+    def note_shared(self) -> None:
+        """What the present workers have trained on has reached all of them."""
+        self.ledger.keep_only(readers_of(self._courier))
+        self.ledger.note_shared()
+
     def end_window(self, begins: bool) -> None:
         """The optimizer has been called. With ``begins``, as many extra batches follow as the loop drew for that."""
         if begins:

@@ -61,7 +61,7 @@ class LoopKeeper:
         # Before any loader is set up, because a loader's length follows from the plan.
         folder = keeper.job.take_resume_folder()
         self._newest = newest_checkpoint(replica.courier, folder, KEY) if folder else None
-        keeper.plan.agree_on(self._newest and files.load(self._newest, mmap=True)[state.KEY].get("plan"))
+        keeper.plan.agree_on(files.load(self._newest, mmap=True)[state.KEY].get("plan") if self._newest else None)
 
     def restore(self, entries: dict[str, Any]) -> bool:
         replica, job = self._replica, self._job
