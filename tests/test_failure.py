@@ -110,14 +110,15 @@ def requeue():
     trainer = toy.trainer(max_epochs=1)
     if trainer.is_global_zero:
         Path("scontrol").chmod(0o755)
-    trainer.fit(Signalled(), DataLoader(toy.data(), 2))
-    return Path("requeued").read_text(), torch.load("hpc_ckpt_1.ckpt")["global_step"]
+    with pytest.raises(SystemExit) as stop:
+        trainer.fit(Signalled(), DataLoader(toy.data(), 2))
+    return Path("requeued").read_text(), torch.load("hpc_ckpt_1.ckpt")["global_step"], stop.value.code
 
 
 def test_slurms_requeue_signal_is_acted_on_at_a_step_boundary():
     shared = {"SLURM_NTASKS": 2, "SLURM_NTASKS_PER_NODE": 2, "SLURM_JOB_ID": 7, "MASTER_PORT": free_port()}
     variables = [shared | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in range(2)]
-    assert run_workers(2, requeue, variables=variables) == [("requeue 7\n", 3)] * 2
+    assert run_workers(2, requeue, variables=variables) == [("requeue 7\n", 3, 143)] * 2
 
 
 class Failing(toy.Module):

@@ -38,7 +38,7 @@ def test_the_exit_status_is_the_jobs_though_worker_0_was_killed_and_replaced(tmp
 def test_a_worker_that_raises_after_training_fails_the_job(tmp_path):
     (tmp_path / "fail afterwards").touch()
     command = script("fabric", num_workers=2, recovery={"max_restarts": 0})
-    assert "Worker 1 exited with status 1" in run_program(
+    assert "The first cause: worker 1 failed with ZeroDivisionError" in run_program(
         sys.executable, *command, cwd=tmp_path, succeeds=False, warm=0
     )
 

@@ -105,7 +105,8 @@ def why_ending(view: View, losses: str, min_workers: int) -> str | None:
     if not view.has_quorum:
         return f"Training cannot go on here: {losses}, and the other side of the network may be going on."
     if (size := len(view.members)) < min_workers:
-        return f"Training cannot go on: {losses or 'workers were lost'}, which leaves {size} of the min_workers={min_workers}."
+        losses = losses or "workers were lost"
+        return f"Training cannot go on: {losses}, which leaves {size} of the min_workers={min_workers}."
     return None
 
 
