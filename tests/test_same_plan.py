@@ -115,13 +115,21 @@ def test_without_a_reader_for_a_share_the_job_stops_and_resumes_exactly(front_en
     toy.assert_match(survive(front_end, kind, tmp_path, {}, settings), planned.one_process())
 
 
-@pytest.mark.parametrize("front_end", RUN)
-def test_a_resume_on_other_numbers_of_workers_keeps_the_global_batch(front_end, tmp_path):
+@pytest.mark.parametrize(
+    ("front_end", "kind", "counts"),
+    [
+        *((front_end, "indexed", (2, 4)) for front_end in RUN),
+        *((front_end, kind, (2,)) for front_end in RUN for kind in ("shared stream", "distributed sampler")),
+        ("trainer", "several", (2,)),
+    ],
+    ids=str,
+)
+def test_a_resume_on_other_numbers_of_workers_keeps_the_global_batch(front_end, kind, counts, tmp_path):
     settings = {"min_workers": 1, "recovery": {"resume_folder": tmp_path / "resume"}}
-    for workers in (WORKERS, 2, 4):
+    for workers in (WORKERS, *counts):
         fate = Fate({0: ("forward", 5)}, signal.SIGUSR1)
-        assert messages(workers, RUN[front_end], settings, "indexed", tmp_path, fate) == ["143"] * workers
-    run_workers(1, RUN[front_end], settings, "indexed", tmp_path, Fate())
+        assert messages(workers, RUN[front_end], settings, kind, tmp_path, fate) == ["143"] * workers
+    run_workers(1, RUN[front_end], settings, kind, tmp_path, Fate())
     toy.assert_match(planned.ends(tmp_path), planned.one_process())
     assert planned.largest_batch(tmp_path, 0) == planned.BATCH
 

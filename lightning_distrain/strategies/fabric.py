@@ -22,7 +22,7 @@ from lightning_distrain.patching import replace_method
 from lightning_distrain.strategies import checkpoints
 from lightning_distrain.strategies.common import Keywords, Launcher, StrategyCore
 from lightning_distrain.strategies.internals import names
-from lightning_distrain.training import agreement, metrics, process, worker_state
+from lightning_distrain.training import agreement, metrics, process
 from lightning_distrain.training.compiled_keys import with_keys_of
 from lightning_distrain.training.data_parallel import ReplicatedModule
 from lightning_distrain.training.forward import run_pipeline
@@ -185,7 +185,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
             for key, optimizer in optimizers.items():
                 checkpoint[key] = replica.states.with_ours(optimizer, checkpoint.get(key, {}))
             if optimizers:
-                checkpoint[KEY] = worker_state.save(replica)
+                checkpoint[KEY] = replica.saved_state.own_entry()
         self._write(checkpoint, path, storage_options, courier)
 
     def load_checkpoint(
@@ -205,7 +205,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
             remainder = super().load_checkpoint(path, state, strict, weights_only)
         saved = remainder.pop(KEY, None) if state else None
         if saved is not None and optimizers and self._replica is not None:
-            worker_state.restore_random(saved, self._replica)
+            self._replica.saved_state.restore_random(saved)
         return remainder
 
     def _read(self, read: Callable[[], dict[str, Any]], is_resume: bool) -> dict[str, Any]:

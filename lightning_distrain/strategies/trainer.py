@@ -221,11 +221,11 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         courier = self._usable_courier()
         if self._fit is not None and courier is not None and "optimizer_states" in checkpoint:
-            checkpoint[state.KEY] = self._fit.state()
+            checkpoint[state.KEY] = self._fit.replica.saved_state.own_entry()
         is_written = self._write(checkpoint, filepath, storage_options, courier)
         if self._fit is not None:
             if is_written and courier is not None:
-                self._fit.own_checkpoints.keep_copies(filepath, checkpoint)
+                self._fit.state.keep_copies(filepath, checkpoint)
             self._fit.after_checkpoint(is_written)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CheckpointError, ConfigurationError
 from lightning_distrain.patching import replace_method
 from lightning_distrain.sync.asynchronous.gate import Staleness
-from lightning_distrain.training import agreement, process, state, worker_state
+from lightning_distrain.training import agreement, process, state
 from lightning_distrain.training.forward import run_forward, run_pipeline
 from lightning_distrain.training.observed import Observed
 from lightning_distrain.training.optimizer_methods import move_state_to_parameters
@@ -165,7 +165,7 @@ class DistributedDataParallel(ReplicatedModule, Observed):
         replica = self._live
 
         def collect() -> dict[str, Any]:
-            saved = worker_state.save(replica)
+            saved = replica.saved_state.own_entry()
             saved["optimizers"] = [replica.states.with_ours(each, each.state_dict()) for each in replica.updates]
             return replica.states.joined(saved | {"loaders": [loader.state_dict() for loader in self._loaders]})
 
@@ -188,7 +188,7 @@ class DistributedDataParallel(ReplicatedModule, Observed):
             for owner, part in zip(owners, saved[kind], strict=True):
                 owner.load_state_dict(part)
         replica.refresh()
-        worker_state.restore_random(saved, replica)
+        replica.saved_state.restore_random(saved)
 
 
 def _route_through(scaler: torch.amp.GradScaler, replica: Replica) -> None:

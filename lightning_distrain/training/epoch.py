@@ -58,7 +58,6 @@ class Epoch:
         """Only in training, where workers can be lost and have their steps in common."""
         if is_training and replica.keeper is not None and replica.servers is None:
             self.catch_up = CatchUp(self._courier, readers, self._can_read, self._open_share)
-            replica.keeper.plan.note_training(readers)
         self._votes, self._is_recalling = Votes(replica), False
         self._counted = (
             self._shards is not None and has_exact_length(self._loader) and length_of(self._loader) is not None
@@ -132,6 +131,8 @@ class Epoch:
         if self not in self._replica.epochs:
             self._replica.epochs.append(self)
             self._replica.observer.loader_workers = getattr(self._loader, "num_workers", 0)
+            if self.catch_up is not None:
+                self._replica.plan.note_training(self._readers)
         if self.catch_up is not None and self.catch_up.is_running:
             item, batch = self.catch_up.draw()
             return self._announce(batch or Batch(copy_containers(self.stand_in()), 0), item)
@@ -183,7 +184,7 @@ class Epoch:
         first, is_joining = states[0], states[0].get("is_for_joiner", False)
         for reader, report in zip(self._readers, first["reports"] if is_joining else (), strict=False):
             reader.adopt(report)
-        own = places.own_of(states, self._readers[0])
+        own = places.own_of(states, self._readers)
         state = own or first
         places.restore(self._readers, state, first, is_same_pass=True)
         goes_on_owing = self._resume_owing(first, is_joining, is_alike=own is not None)
@@ -218,7 +219,7 @@ class Epoch:
 
     def follow(self, states: list[dict[str, Any]]) -> None:
         """Starts after the epoch whose last ``state`` these are: a stream's state may outlast an epoch."""
-        own = places.own_of(states, self._readers[0])
+        own = places.own_of(states, self._readers)
         places.restore(self._readers, own or states[0], states[0], is_same_pass=False)
         if own is not None and self._stateful is not None and own["loader"] is not None and own["exhausted"]:
             self._stateful.load_state_dict(own["loader"])

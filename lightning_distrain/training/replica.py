@@ -25,6 +25,7 @@ from lightning_distrain.sync.asynchronous.servers import Servers
 from lightning_distrain.sync.topology import connect
 from lightning_distrain.training import agreement, consistency, optimizer_methods, summary
 from lightning_distrain.training.buffers import Buffers
+from lightning_distrain.training.data.plan import Plan
 from lightning_distrain.training.data.reader import Reader
 from lightning_distrain.training.hooks import BackwardHooks, after_this_backward, inside_backward
 from lightning_distrain.training.lane import Lane, Pass
@@ -36,6 +37,7 @@ from lightning_distrain.training.recovery.loop import LoopKeeper
 from lightning_distrain.training.reducer import Reducer
 from lightning_distrain.training.registry import ParameterRegistry
 from lightning_distrain.training.skipping import BufferSnapshot
+from lightning_distrain.training.state_registry import StateRegistry
 from lightning_distrain.training.tuning import Tuning
 from lightning_distrain.training.update import Update
 from lightning_distrain.training.weights import BatchWeights
@@ -74,8 +76,8 @@ class Replica:
         self.activity = 0
         """Grows with every backward pass and every optimizer step."""
         self.loader_batch_sizes: list[int | None] = []
-        self.random_to_save: dict[str, Any] | None = None
-        """The generators' state that training will go on from, while that is not their present one."""
+        self.plan = Plan(courier)
+        self.saved_state = StateRegistry(courier, self.random)
         self.accumulation = config.gradient_accumulation_steps or 1
         """For the summary."""
         self._micro_batches = micro_batches or self.accumulation
@@ -137,9 +139,6 @@ class Replica:
             return self.servers.job_step
         return next((update.updates for update in self.updates.values()), 0)
 
-    def planned_batch(self, loader: object) -> int | None:
-        return None if self.keeper is None else self.keeper.plan.global_batch(loader)
-
     def occasion(self, kind: str) -> str:
         """A new key in the job's store, the same on all workers that have asked for this kind as often."""
         self.occasions[kind] += 1
@@ -189,7 +188,7 @@ class Replica:
             local.add_lane(update.lane)
             local.follow_counters()
             update.phase = local
-        update.plan = None if self.keeper is None or self.servers is not None else self.keeper.plan
+        update.plan = None if self.keeper is None or self.servers is not None else self.plan
         update.tuned = None if self.tuning is None else self.tuning.choice
         self.updates[optimizer] = update
         update.check_optimizer()

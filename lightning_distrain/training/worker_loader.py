@@ -50,9 +50,9 @@ class WorkerLoader:
     ) -> None:
         """``heed_set_epoch`` is False under Fabric, which sets its own count of passes, from 0 after a resume too."""
         loader = resized(loader, replica.config.batch_size_per_worker)
-        shares, present = Shares.of_founders(replica.courier), Shares.of_present(replica.courier)
+        shares, present = replica.plan.shares_for(loader), Shares.of_present(replica.courier)
         loader = shared_out(
-            loader, replica.courier, shares, shard, seed=seed, global_batch=replica.planned_batch(loader)
+            loader, replica.courier, shares, shard, seed=seed, global_batch=replica.plan.global_batch(loader)
         )
         if (seeding := getattr(loader, "worker_init_fn", None)) is not (
             alike := seeded_alike(seeding, replica.courier)

@@ -33,7 +33,7 @@ class TrainingFeed:
         self._until_epoch_ends = ExitStack()
         resize = partial(resized, batch_size=replica.config.batch_size_per_worker)
         self._readers = adapt_setup(
-            trainer, trainer.fit_loop, replica.courier, replica.random, self._prepare, undo, resize
+            trainer, trainer.fit_loop, replica.courier, replica.random, self._prepare, undo, resize, replica.plan
         )
         patch(undo, trainer.fit_loop, "setup_data", self._register_readers)
         patch(undo, trainer.fit_loop.epoch_loop, "on_run_start", self._start_epoch)
@@ -121,7 +121,7 @@ class TrainingFeed:
             wants_sharding(self._trainer),
             seed=self._seed,
             whole=is_whole,
-            global_batch=replica.planned_batch(loader),
+            global_batch=replica.plan.global_batch(loader),
         )
 
     def _register_readers(self, original: Callable[[], None]) -> None:

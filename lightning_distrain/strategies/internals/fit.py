@@ -18,11 +18,11 @@ from lightning_distrain.strategies.internals.extra_batches import ExtraBatches
 from lightning_distrain.strategies.internals.feed import TrainingFeed
 from lightning_distrain.strategies.internals.logged import LoggedValues
 from lightning_distrain.strategies.internals.names import ignoring, module_beside, patch
-from lightning_distrain.strategies.internals.own_checkpoints import TrainerCheckpoints
 from lightning_distrain.strategies.internals.rejoin import Rejoin
 from lightning_distrain.strategies.internals.resume import LoopPoint
+from lightning_distrain.strategies.internals.trainer_state import TrainerState
 from lightning_distrain.strategies.internals.validation_stop import ValidationStop
-from lightning_distrain.training import random_state, state, worker_state
+from lightning_distrain.training import random_state, state
 from lightning_distrain.training.local import weight_copies
 from lightning_distrain.training.recovery.keeper import STOP
 from lightning_distrain.training.replica import Replica
@@ -48,13 +48,13 @@ class Fit:
 
         loop, signals = trainer.fit_loop.epoch_loop, trainer._signal_connector
         keeper = replica.keeper
-        self._rejoin = None if keeper is None else Rejoin(trainer, replica, keeper, self._place, self._stop, undo)
+        self._rejoin = None if keeper is None else Rejoin(trainer, replica, keeper, self._stop, undo)
         self._feed = TrainingFeed(trainer, replica, self._rejoin, undo)
         undo.callback(self._end)
         self._point = LoopPoint(trainer, undo)
-        self.own_checkpoints = TrainerCheckpoints(trainer, replica, self._feed, self._point)
+        self.state = TrainerState(trainer, replica, self._feed, self._point)
         if keeper is not None:
-            keeper.job.on_failure = self.own_checkpoints.rescue
+            keeper.job.on_failure = self.state.rescue
             undo.callback(setattr, keeper.job, "on_failure", lambda: None)
         monitors.show_metrics(trainer, replica)
         if replica.local is not None and replica.courier.mesh is None:
@@ -94,7 +94,7 @@ class Fit:
                     own = self._own_folders.get(callback) or os.path.join(trainer.default_root_dir, "checkpoints")
                     model_checkpoint.keep_folder_on_host(callback, own, replica.courier, self._undo)
         if self._loaded is not None and not replica.courier.job.is_detached:
-            worker_state.restore_random(self._loaded, replica)
+            replica.saved_state.restore_random(self._loaded)
         self._loaded = None
 
     @property
@@ -125,11 +125,6 @@ class Fit:
         self.step_has_no_loss = True
         return torch.zeros((), device=self.replica.courier.device)
 
-    def state(self) -> dict[str, Any]:
-        epoch = self._feed.epoch
-        point = self._point.between_batches() if epoch is not None and epoch.is_catching_up else self._point.state()
-        return worker_state.save(self.replica, data=self._feed.state(), loop=point)
-
     def load(self, checkpoint: Mapping[str, Any]) -> None:
         optimizers = self._trainer.optimizers
         for optimizer, saved in zip(optimizers, checkpoint["optimizer_states"], strict=False):
@@ -153,10 +148,6 @@ class Fit:
         }
         return weight_copies.find(self.replica.modules, attributes)
 
-    def _place(self) -> dict[str, Any]:
-        own = {"data": self._feed.place(is_for_joiner=True), "loop": self._point.between_batches()}
-        return {state.KEY: {"format_version": state.FORMAT_VERSION, "workers": [own]}}
-
     def _note_requeue(self) -> None:
         self.replica.reducer.requests.add(_REQUEUE)
         self._note_sigterm(is_for_all=True)
@@ -172,7 +163,7 @@ class Fit:
         """A checkpoint may still be saved, after a test or anything else that draws random numbers."""
         self.running = False
         self._feed.end_epoch()
-        self.replica.random_to_save = random_state.capture(self.replica.courier.device)
+        self.replica.saved_state.random_to_save = random_state.capture(self.replica.courier.device)
 
     def _without_drawing(self, original: Callable[[], Any]) -> Any:
         """A stateful loader that is asked for its state may start an iterator, which draws a seed."""
@@ -225,13 +216,13 @@ class Fit:
 
     def _validate(self, original: Callable[[], Any]) -> Any:
         """Validation draws random numbers, and a resume may repeat or skip it. So training does not see its draws."""
-        replica, earlier = self.replica, self.replica.random_to_save
+        replica, earlier = self.replica, self.replica.saved_state.random_to_save
         replica.observer.meter.pause()
         replica.show_agreed_weights()
         if replica.keeper is not None:
             replica.keeper.checkpoints.note_weights()
         with random_state.preserved(replica.courier.device) as before:
-            replica.random_to_save = earlier or before
+            replica.saved_state.random_to_save = earlier or before
             try:
                 self._point.is_validating = True
                 results = original()
@@ -241,7 +232,7 @@ class Fit:
                 # Also if one of the user's hooks has failed on the incomplete results.
                 if self.validation_stop.is_cut_short:
                     self._stop()
-                replica.random_to_save = earlier
+                replica.saved_state.random_to_save = earlier
 
     def _reset(self, original: Callable[[], None]) -> None:
         with ignoring("You're resuming from a checkpoint that ended before the epoch"):
@@ -259,14 +250,12 @@ class Fit:
 
     def _stop(self) -> NoReturn:
         trainer, keeper, reducer = self._trainer, self.replica.keeper, self.replica.reducer
-        trainer.save_checkpoint(
-            path := os.path.join(self.own_checkpoints.folder, "interrupted.ckpt"), weights_only=False
-        )
+        trainer.save_checkpoint(path := os.path.join(self.state.folder, "interrupted.ckpt"), weights_only=False)
         if any(self.replica.courier.share("the agreement to stop", _REQUEUE in reducer.requests | reducer.agreed)):
             self._requeue(trainer._accelerator_connector.cluster_environment.requeue_signal, None)
         self.stopped_together = True
         if keeper is not None and keeper.job.ending is not None:
-            raise keeper.failure(path, self.own_checkpoints.folder, self.own_checkpoints.capture)
+            raise keeper.failure(path, self.state.folder)
         if trainer.is_global_zero:
             log.warning(f"Stopped by SIGTERM after step {trainer.global_step}. To resume, use the checkpoint {path}")
         trainer._signal_connector.received_sigterm = True

@@ -10,6 +10,7 @@ from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import Regrouped
 from lightning_distrain.strategies.internals.names import module_beside, patch
 from lightning_distrain.training.data import starts
+from lightning_distrain.training.data.plan import Plan
 from lightning_distrain.training.data.reader import Reader
 from lightning_distrain.training.data.shares import Shares
 from lightning_distrain.training.loader import seeded_alike
@@ -49,6 +50,7 @@ def adapt_setup(
     prepare: Callable[[Any, Shares], Any],
     undo: ExitStack,
     resize: Callable[[Any], Any] = lambda loader: loader,
+    plan: Plan | None = None,
 ) -> list[Reader]:
     """Return a list that holds a reader for each of the loop's loaders, whenever those are set up.
 
@@ -72,7 +74,9 @@ def adapt_setup(
 
     def measure(shares: Shares, numbers: Iterator[int], _: object, loader: Any) -> _Measured:
         name = f"{trainer.state.fn.value}/{source.name}/{(index := next(numbers))}"
-        reader = Reader(prepare(resize(loader), shares), courier, random, wants_sharding(trainer), name, shares)
+        loader = resize(loader)
+        ours = shares if plan is None else plan.shares_for(loader)
+        reader = Reader(prepare(loader, ours), courier, random, wants_sharding(trainer), name, ours, shares)
         reader.remake = partial(remake, index) if source.is_module() else None
         lengths = courier.share("the agreement on a loader's length", reader.length())
         reader.longest = None if None in lengths else max(lengths)

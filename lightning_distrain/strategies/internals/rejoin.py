@@ -13,23 +13,17 @@ from lightning_distrain.training.recovery.keeper import ADMIT, Keeper
 from lightning_distrain.training.recovery.newest import newest_checkpoint
 from lightning_distrain.training.replica import START, Replica
 
-_NOT_HANDED_OVER = ("hyper_parameters", "datamodule_hyper_parameters", "hparams_type")
+FOR_JOINER = "distrain_trainer"
 # Outside their state_dict, but they decide when a worker calls a collective.
-_CHECKPOINT_ATTRIBUTES = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
+CHECKPOINT_ATTRIBUTES = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
 
 
 class Rejoin:
     def __init__(
-        self,
-        trainer: Any,
-        replica: Replica,
-        keeper: Keeper,
-        place: Callable[[], dict[str, Any]],
-        stop: Callable[[], NoReturn],
-        undo: ExitStack,
+        self, trainer: Any, replica: Replica, keeper: Keeper, stop: Callable[[], NoReturn], undo: ExitStack
     ) -> None:
-        """``place()`` is our part of a checkpoint, for a worker that goes on from this one's next batch."""
-        self._trainer, self._replica, self._keeper, self._job, self._place = trainer, replica, keeper, keeper.job, place
+        """``stop()`` ends the fit with a checkpoint."""
+        self._trainer, self._replica, self._keeper, self._job = trainer, replica, keeper, keeper.job
         self._stop, self._undo = stop, undo
         self._joins_in_mid_step = False
         self._handed_over: dict[str, Any] | None = None
@@ -48,10 +42,10 @@ class Rejoin:
         self._keeper.listen()
         if epoch.catch_up is not None and epoch.catch_up.is_running:
             epoch.catch_up.rewind_random()
-            if not self._keeper.find_readers(epoch.catch_up, self._capture):
+            if not self._keeper.find_readers(epoch.catch_up):
                 self._stop()
         elif ADMIT in self._replica.reducer.agreed and self._is_between_windows():
-            self._keeper.admit(self._capture)
+            self._keeper.admit()
         self._show_bar()
 
     def before_hooks(self) -> None:
@@ -75,17 +69,6 @@ class Rejoin:
         ready = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
         return bool(ready % self._trainer.accumulate_grad_batches == 0)
 
-    def _capture(self) -> dict[str, Any]:
-        trainer, place = self._trainer, self._place()
-        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-        callbacks = [vars(callback) for callback in trainer.checkpoint_callbacks]
-        return {
-            "checkpoint": {key: part for key, part in checkpoint.items() if key not in _NOT_HANDED_OVER} | place,
-            "should_stop": trainer.should_stop,
-            "reloaded_in": trainer.fit_loop._last_train_dl_reload_epoch,
-            "callbacks": [{name: each[name] for name in _CHECKPOINT_ATTRIBUTES if name in each} for each in callbacks],
-        }
-
     def _restore_newest(self, original: Callable[..., None], path: Any = None, *args: Any) -> None:
         if not self._job.has_state:
             path = None
@@ -94,7 +77,7 @@ class Rejoin:
             path = newest_checkpoint(self._replica.courier, folder, "optimizer_states", given, *args[:1]) or path
         original(path, *args)
         loaded = self._trainer._checkpoint_connector._loaded_checkpoint if self._job.has_state else {}
-        self._keeper.plan.agree_on(loaded.get(state.KEY, {}).get("plan"))
+        self._replica.plan.agree_on(loaded.get(state.KEY, {}).get("plan"))
 
     def _restore_or_join(self, original: Callable[[], None]) -> None:
         """Until its first batch, a worker that joins runs hooks whose collectives the others passed long ago."""
@@ -111,9 +94,10 @@ class Rejoin:
             return patch(self._undo, trainer.fit_loop, "run", lambda _: None)
         trainer.fit_loop.setup_data()
         self._describe_job(lambda: None)
-        self._handed_over = saved = self._keeper.enter()
+        checkpoint = self._keeper.enter()
+        self._handed_over = saved = checkpoint.pop(FOR_JOINER) | {"replica": checkpoint.pop("replica")}
         job.setup_answers.forget_loaded()
-        connector._loaded_checkpoint = saved.pop("checkpoint")
+        connector._loaded_checkpoint = checkpoint
         connector.restore_model()
         connector.restore_datamodule()
         connector.restore_callbacks()
@@ -124,7 +108,7 @@ class Rejoin:
         clone.restore(self._replica, saved["replica"])
         trainer.should_stop = saved["should_stop"]
         for callback, attributes in zip(trainer.checkpoint_callbacks, saved["callbacks"], strict=True):
-            vars(callback).update({name: attributes[name] for name in _CHECKPOINT_ATTRIBUTES if name in attributes})
+            vars(callback).update({name: attributes[name] for name in CHECKPOINT_ATTRIBUTES if name in attributes})
         return None
 
     def _describe_job(self, then: Callable[[], None]) -> None:

@@ -13,15 +13,17 @@ def streams_of(readers: list[Reader], is_loader_saved: bool) -> list[dict[str, A
     return [None if each.stream is None else each.stream.state(is_loader_saved) for each in readers]
 
 
-def own_of(states: list[dict[str, Any]], reader: Reader) -> dict[str, Any] | None:
-    """Return the saved place of the reader's share, or None if the data was shared out in another way then.
+def own_of(states: list[dict[str, Any]], readers: list[Reader]) -> dict[str, Any] | None:
+    """Return the saved place of the readers' share, or None if the data was shared out in another way then.
 
     A share that had no worker gets a place from which it is read again up to the step that the others had reached.
     """
-    first, courier = states[0], reader.courier
+    first, reader, courier = states[0], readers[0], readers[0].courier
     sharers = courier.layout.batch_sharers
     if (first.get("shares", len(states) // sharers), first["batch_sharers"]) != (reader.shares.count, sharers):
-        return None
+        before = [sum(report["sizes"] or ()) for report in first.get("reports", ())]
+        has_same_steps = before == [None if each.shards is None else each.shards.items_per_step for each in readers]
+        return for_any_share(first) if len(readers) > 1 and has_same_steps else None
     own = [each for rank, each in enumerate(states) if each.get("share", rank // sharers) == reader.shares.own]
     return own[courier.rank % len(own)] if own and reader.shares.own is not None else for_any_share(first)
 

@@ -1,37 +1,55 @@
 """The global batch that a run began with, which it keeps when it resumes on another number of workers."""
 
+from dataclasses import replace
 from typing import Any
 
 from lightning_distrain.comm.courier import Courier
 from lightning_distrain.training.data.reader import Reader
 from lightning_distrain.training.data.shares import Shares
-from lightning_distrain.training.loader import length_of
+from lightning_distrain.training.loader import batch_size_of_loader, distributed_sampler_of, is_indexed, length_of
 
 
 class Plan:
-    """It covers indexed loaders that we share out. Each is known by the length of its data set."""
+    """Any loader that we split keeps it on fewer workers, as shares without an owner. An indexed one also does on more."""
 
     def __init__(self, courier: Courier) -> None:
-        self._courier, self._founders = courier, Shares.of_founders(courier).count
-        self.workers = self._founders
-        """The number of workers that the run's learning rate is scaled for."""
+        self._courier, self._founders = courier, Shares.of_founders(courier)
+        self.workers = self._founders.count
+        """The number of workers that the run began with."""
         self._batches: dict[int | None, int] = {}
+        """The items in a step of each indexed loader, by the length of its data set."""
+        self._other_sizes: set[int | None] = set()
+        """The batch sizes of the other loaders that we split."""
 
     def note_training(self, readers: list[Reader]) -> None:
-        if len(readers) == 1 and readers[0].shards is not None:
-            self._batches[length_of(readers[0].loader.dataset)] = readers[0].shards.items_per_step
+        for reader in readers:
+            if reader.shards is not None:
+                self._batches[length_of(reader.loader.dataset)] = reader.shards.items_per_step
+            elif not reader.is_split_by_user:
+                self._other_sizes.add(batch_size_of_loader(reader.loader))
 
     def global_batch(self, loader: Any) -> int | None:
-        """Return the items that a step must have, or None if the workers' batch sizes decide that."""
-        return (
-            None if self.workers == self._founders else self._batches.get(length_of(getattr(loader, "dataset", None)))
-        )
+        """Return the items that a step of an indexed loader must have, or None if the batch sizes decide that."""
+        size = self._batches.get(length_of(getattr(loader, "dataset", None)))
+        return None if self.workers == self._founders.count else size
+
+    def shares_for(self, loader: Any) -> Shares:
+        """Return the shares to split it into. If its batch size has changed, the user has made a new plan."""
+        is_other = not is_indexed(loader) or distributed_sampler_of(loader) is not None
+        is_kept = is_other and batch_size_of_loader(loader) in self._other_sizes
+        return replace(self._founders, count=max(self.workers, self._founders.count)) if is_kept else self._founders
 
     def state(self) -> dict[str, Any]:
-        return {"workers": self.workers, "batches": list(self._batches.items())}
+        return {"workers": self.workers, "batches": list(self._batches.items()), "sizes": list(self._other_sizes)}
 
     def agree_on(self, saved: dict[str, Any] | None) -> None:
         """Follow the ``state`` in worker 0's checkpoint, if there is one. Every worker must call it."""
-        saved = self._courier.share("the plan of the run", saved)[0]
-        if saved and saved["batches"] and all(size >= self._founders for _, size in saved["batches"]):
-            self.workers, self._batches = saved["workers"], dict(saved["batches"])
+        saved, count = self._courier.share("the plan of the run", saved)[0], self._founders.count
+        if not saved or not (saved["batches"] or saved["sizes"]):
+            return
+        if saved["workers"] > count or (not saved["sizes"] and all(size >= count for _, size in saved["batches"])):
+            self.workers, self._batches, self._other_sizes = (
+                saved["workers"],
+                dict(saved["batches"]),
+                set(saved["sizes"]),
+            )

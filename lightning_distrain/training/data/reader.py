@@ -40,7 +40,8 @@ def shared_out(loader: Any, courier: Courier, shares: Shares, shard: bool, **opt
         job, sharers = courier.job, courier.layout.batch_sharers
         if getattr(sampler, "num_replicas", None) in (courier.place.data_size, job.founding.world_size // sharers):
             check_same_data(loader, courier)
-            if type(sampler) is DistributedSampler and Shares.of_present(courier).made_by is not None:
+            has_changed = Shares.of_present(courier).made_by is not None or sampler.num_replicas != shares.count
+            if type(sampler) is DistributedSampler and has_changed:
                 deal_among(sampler, shares.own or 0, shares.count)
         return loader
     if not shard:

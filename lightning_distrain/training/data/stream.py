@@ -37,7 +37,7 @@ class StreamSource:
         """``shares`` are those to split it into."""
         self._courier, self.shares = courier, shares
         self._batch_size = batch_size_of_loader(loader)
-        has_peers = courier.job.founding.world_size > courier.layout.batch_sharers
+        has_peers = max(shares.count, Shares.of_founders(courier).count) > 1
         self.split: str | None = None if may_split and has_peers else OWN
         """How the stream is split. None until the workers have compared theirs."""
         self.sizes = (self.batch_size,) * shares.count

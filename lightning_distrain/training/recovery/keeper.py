@@ -14,7 +14,6 @@ from lightning_distrain.comm.courier import Courier
 from lightning_distrain.errors import CheckpointError, CommunicationError
 from lightning_distrain.training import files
 from lightning_distrain.training.data.catch_up import CatchUp
-from lightning_distrain.training.data.plan import Plan
 from lightning_distrain.training.recovery import clone
 from lightning_distrain.training.recovery.deferral import Deferral
 from lightning_distrain.training.recovery.identity import (
@@ -24,7 +23,8 @@ from lightning_distrain.training.recovery.identity import (
     facts_of_hyperparameters,
     facts_of_model,
 )
-from lightning_distrain.training.recovery.own_checkpoints import Capture, OwnCheckpoints
+from lightning_distrain.training.recovery.own_checkpoints import OwnCheckpoints
+from lightning_distrain.training.state_registry import Scope
 
 if TYPE_CHECKING:
     from lightning_distrain.training.replica import Replica
@@ -43,9 +43,10 @@ class Keeper:
         self.job, self._replica, self._courier = job, replica, replica.courier
         self._reducer = replica.reducer
         self._is_signalled = self._must_all_stop = self._is_published = False
-        self.identity, self.plan = Identity(self._courier), Plan(self._courier)
+        self.identity = Identity(self._courier)
         self._reducer.on_shared = self._note_shared
         job.rebuilders.append(self._rebuild)
+        replica.saved_state.register("plan", lambda _: replica.plan.state())
         self.deferral, self.checkpoints = Deferral(replica), OwnCheckpoints(replica, job)
         self._request_stop_if_ending()
 
@@ -101,33 +102,29 @@ class Keeper:
             self._reducer.requests.add(STOP)
         return False
 
-    def failure(self, checkpoint: object, folder: str, capture: Capture) -> CommunicationError:
+    def failure(self, checkpoint: object, folder: str) -> CommunicationError:
         """Return the error that ends a job which has saved ``checkpoint``, unless the other half has that folder."""
         if self.job.claims.is_lost:
-            own = (
-                None
-                if self._courier.rank
-                else self.checkpoints.write(folder, f"half{self.job.view.name}-step=", capture)
-            )
+            own = None if self._courier.rank else self.checkpoints.write(folder, f"half{self.job.view.name}-step=")
             checkpoint = self._courier.share("the writing of a checkpoint", own)[0]
         return CommunicationError(f"{self.job.ending} The checkpoint is {checkpoint}", on_all_workers=True)
 
-    def find_readers(self, catch_up: CatchUp, capture: Capture | None) -> bool:
+    def find_readers(self, catch_up: CatchUp) -> bool:
         """Before an extra batch: wait for a replacement if no worker can read a lost share. False if the job must stop.
 
-        Every worker must call it. Without ``capture``, the loop takes no workers in.
+        Every worker must call it.
         """
         job, started = self.job, time.monotonic()
-        patience = job.replacement_patience if capture is not None else 0.0
+        patience = 0.0 if self._replica.saved_state.front_end is None else job.replacement_patience
         while shares := catch_up.unreadable():
             has_knock, is_over = ADMIT in self._reducer.requests, time.monotonic() - started >= patience
             reports = self._courier.share("the wait for a replacement", (has_knock, is_over, self._is_signalled))
             if any(is_signalled for *_, is_signalled in reports):
                 job.is_stopping = True
                 return False
-            if reports[0][0] and capture is not None and job.ending is None:
+            if reports[0][0] and job.ending is None:
                 self._reducer.agreed.add(ADMIT)
-                self.admit(capture)
+                self.admit()
             elif job.ending is not None or reports[0][1]:
                 self.give_up(shares, f", and no replacement came within {patience:g} s" * bool(patience))
                 return False
@@ -142,7 +139,7 @@ class Keeper:
             f"Training cannot go on: the data of lost worker(s) {shares} cannot be read by another{detail}."
         )
 
-    def admit(self, capture: Capture) -> None:
+    def admit(self) -> None:
         """Every worker must call it at the same point, just before a batch is drawn."""
         if ADMIT not in self._reducer.agreed:
             return
@@ -154,7 +151,7 @@ class Keeper:
         self._reducer.agreed.discard(ADMIT)
         if self._courier.share("the admission of workers", bool(knocks))[0] and self.job.ending is None:
             self.job.admit(knocks)
-            self.job.persist(lambda: self._hand_over(capture))
+            self.job.persist(lambda: self._hand_over(has_state=True))
 
     def enter(self) -> dict[str, Any]:
         """Joins the running job. Returns the state of a worker in it, and stays detached until its first step."""
@@ -163,7 +160,7 @@ class Keeper:
         if difference := self.identity.difference(self._replica.settings, dict(self._replica.readers), theirs):
             self.job.turn_away(f"This worker cannot join: {difference}.")
         self.job.enter()
-        data = self.job.persist(lambda: self._hand_over(None))
+        data = self.job.persist(lambda: self._hand_over(has_state=False))
         self.job.set_detached(True)
         try:
             state = files.load(io.BytesIO(data or b""))
@@ -177,10 +174,10 @@ class Keeper:
             raise CheckpointError(f"This worker cannot join: the training state cannot be saved: {state['failure']}")
         return state
 
-    def _hand_over(self, capture: Capture | None) -> bytes | None:
+    def _hand_over(self, has_state: bool) -> bytes | None:
         """A worker on the same host is the nearest, and under hierarchical local steps has the same weights."""
         job, courier = self.job, self._courier
-        holders = [rank for rank, has_state in enumerate(courier.share(_HANDOVER, capture is not None)) if has_state]
+        holders = [rank for rank, has in enumerate(courier.share(_HANDOVER, has_state)) if has]
         if not holders:
             raise CommunicationError("All workers that had the training state are lost.", on_all_workers=True)
         hosts = [member.host for member in job.view.members]
@@ -189,14 +186,15 @@ class Keeper:
             for rank, host in enumerate(hosts)
             if rank not in holders
         }
-        data = self._encode(capture) if capture is not None and courier.rank in sources.values() else b""
+        data = self._encode() if courier.rank in sources.values() else b""
         return courier.deliver(_HANDOVER, data, sources)
 
-    def _encode(self, capture: Capture) -> bytes:
+    def _encode(self) -> bytes:
         """By this worker alone. A failure must cost the newcomer, not this worker."""
         try:
             with self.job.alone():
-                torch.save(capture() | {"replica": clone.capture(self._replica)}, buffer := io.BytesIO())
+                state = self._replica.saved_state.state_dict(Scope.JOINER)
+                torch.save(state | {"replica": clone.capture(self._replica)}, buffer := io.BytesIO())
         except Exception as error:
             torch.save({"failure": f"{type(error).__name__}: {error}"}, buffer := io.BytesIO())
         return buffer.getvalue()

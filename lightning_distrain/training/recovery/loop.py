@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from lightning_distrain.cluster.launcher import STOP_SIGNALS, STOPPED_STATUS, handle_unless_taken
 from lightning_distrain.errors import CheckpointError, CommunicationError, ConfigurationError
 from lightning_distrain.log import log
-from lightning_distrain.training import files, state, worker_state
+from lightning_distrain.training import files, state
 from lightning_distrain.training.compiled_keys import with_keys_of
 from lightning_distrain.training.recovery import clone
 from lightning_distrain.training.recovery.bookkeeping import group_settings, load_group_settings
@@ -61,12 +61,13 @@ class LoopKeeper:
         # Before any loader is set up, because a loader's length follows from the plan.
         folder = keeper.job.take_resume_folder()
         self._newest = newest_checkpoint(replica.courier, folder, KEY) if folder else None
-        keeper.plan.agree_on(files.load(self._newest, mmap=True)[state.KEY].get("plan") if self._newest else None)
+        replica.plan.agree_on(files.load(self._newest, mmap=True)[state.KEY].get("plan") if self._newest else None)
 
     def restore(self, entries: dict[str, Any]) -> bool:
         replica, job = self._replica, self._job
         self.state = LoopState(entries, replica.modules, list(replica.updates), self.loaders)
         self.state.check()
+        replica.saved_state.front_end = self.checkpoints.state_dict
         self._keeper.deferral.bookkeeping.state = self.state
         self._restores += 1
         job.setup_answers.is_paused = True
@@ -75,7 +76,7 @@ class LoopKeeper:
             self._load(saved := self._keeper.enter())
             job.setup_answers.forget_loaded()
             clone.restore(replica, saved["replica"])
-            self.wants_checkpoint = saved["wants_checkpoint"]
+            self.wants_checkpoint = saved[KEY]["wants_checkpoint"]
         elif (path := self._newest) is not None:
             self._newest = None
             if replica.courier.rank == 0:
@@ -135,7 +136,7 @@ class LoopKeeper:
         if catch_up.is_running:
             self.listen()
             catch_up.rewind_random()
-            if not keeper.find_readers(catch_up, None if self.state is None else self.checkpoints.for_joiner):
+            if not keeper.find_readers(catch_up):
                 self._stop()
         return catch_up.is_running
 
@@ -167,7 +168,7 @@ class LoopKeeper:
             self._save()
 
     def admit(self) -> None:
-        self._keeper.admit(self.checkpoints.for_joiner)
+        self._keeper.admit()
 
     def meet(self, has_batch: bool) -> bool:
         """Asynchronous workers have no step in common, so they wait for each other. Returns whether any has a batch."""
@@ -222,7 +223,7 @@ class LoopKeeper:
     def _stop(self) -> NoReturn:
         path = self._save()
         if self._job.ending is not None:
-            raise self._keeper.failure(path, self.checkpoints.folder, self.checkpoints.capture)
+            raise self._keeper.failure(path, self.checkpoints.folder)
         if self._replica.courier.rank == 0:
             log.warning(f"Stopped by SIGTERM. The checkpoint is {path}")
         raise SystemExit(STOPPED_STATUS)
@@ -289,4 +290,4 @@ class LoopKeeper:
             clone.restore_counts(replica, saved["replica"])
             self._job.set_detached(False)
         else:
-            worker_state.restore_random(saved[state.KEY], replica)
+            replica.saved_state.restore_random(saved[state.KEY])

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lightning_distrain.training import files, state, worker_state
+from lightning_distrain.training import files, state
 from lightning_distrain.training.recovery.bookkeeping import copied, group_settings
 from lightning_distrain.training.recovery.folder import Folder
+from lightning_distrain.training.state_registry import Scope
 
 if TYPE_CHECKING:
     from lightning_distrain.training.recovery.loop import LoopKeeper
@@ -41,13 +42,6 @@ class LoopCheckpoints:
         groups = group_settings(self._replica.updates)
         self._ended = None if loader is None else _EndOfPass(loader, entries and copied(entries), groups)
 
-    def for_joiner(self) -> dict[str, Any]:
-        return self._state_dict(alone=True, is_for_joiner=True) | {"wants_checkpoint": self._loop.wants_checkpoint}
-
-    def capture(self) -> dict[str, Any]:
-        """Return a checkpoint that needs no other worker."""
-        return self._state_dict(alone=True) | {state.KEY: worker_state.save_alone(self._replica)}
-
     def save(self) -> str:
         """Every worker must call it."""
         replica, job = self._replica, self._keeper.job
@@ -59,10 +53,12 @@ class LoopCheckpoints:
                 folder.keep_latest(_PREFIX)
 
         def save() -> None:
-            checkpoint = replica.states.joined(self._state_dict(alone=False) | {state.KEY: worker_state.save(replica)})
+            checkpoint = replica.states.joined(
+                self.state_dict(Scope.CHECKPOINT) | {state.KEY: replica.saved_state.own_entry()}
+            )
             path = folder.url_of(name)
             if files.write_on_first(path, lambda: write(checkpoint), replica.courier, not replica.courier.rank):
-                self._keeper.checkpoints.keep_copies(path, {KEY: {"steps": self._loop.steps}}, KEY, self.capture)
+                self._keeper.checkpoints.keep_copies(path, (self._loop.steps, 0), KEY)
 
         job.persist(save)
         return folder.url_of(name)
@@ -71,7 +67,7 @@ class LoopCheckpoints:
         """Only with ``restore``, which alone can resume from it."""
         is_evaluating = self._replica.is_evaluating or not any(each.training for each in self._replica.modules)
         if self._loop.state is not None and (self._keeper.checkpoints.has_trained_weights or not is_evaluating):
-            self._keeper.checkpoints.rescue(self.folder, self.capture)
+            self._keeper.checkpoints.rescue(self.folder)
 
     def _entries(self) -> dict[str, Any] | None:
         if self._loop.state is None:
@@ -79,8 +75,13 @@ class LoopCheckpoints:
         counters = self._keeper.deferral.bookkeeping.counters_at_boundary() if self._loop.running else {}
         return self._loop.state.state_dict() | counters
 
-    def _state_dict(self, alone: bool, is_for_joiner: bool = False) -> dict[str, Any]:
-        replica, loop = self._replica, self._loop
+    def state_dict(self, scope: Scope) -> dict[str, Any]:
+        replica, loop, alone, is_for_joiner = (
+            self._replica,
+            self._loop,
+            scope is not Scope.CHECKPOINT,
+            scope is Scope.JOINER,
+        )
         ended = None if loop.running else self._ended
         running = loop.running if ended is None else {ended.loader.number: ended.loader}
         optimizers = [each.state_dict() for each in replica.updates]
@@ -91,6 +92,7 @@ class LoopCheckpoints:
         loaders = {each.number: each.state_between_passes() for each in loop.loaders}
         loaders |= {number: each.state_in_pass(alone, is_for_joiner) for number, each in running.items()}
         place = {"steps": loop.steps, "loaders": loaders, "running": list(running)}
+        place |= {"wants_checkpoint": loop.wants_checkpoint} if is_for_joiner else {}
         return {
             KEY: {"format_version": state.FORMAT_VERSION} | place,
             "modules": [module.state_dict() for module in replica.modules],

@@ -22,6 +22,7 @@ _LABEL = "the search for a checkpoint"
 
 class _Found(NamedTuple):
     progress: tuple[int, int, bool]
+    """Its step, its epoch, and whether all workers have contributed to it."""
     checksum: int
     path: Path
 
@@ -49,14 +50,10 @@ def newest_checkpoint(
     return None if own is None else own.path
 
 
-def progress_of(checkpoint: dict[str, Any], key: str) -> tuple[int, int, bool]:
-    """Return its step, its epoch, and whether all workers have contributed to it."""
+def progress_of(checkpoint: dict[str, Any], key: str) -> tuple[int, int]:
+    """Return its step and its epoch."""
     own = checkpoint[key] if isinstance(checkpoint[key], dict) else {}
-    return (
-        checkpoint.get("global_step", own.get("steps", 0)),
-        checkpoint.get("epoch", 0),
-        WRITTEN_ALONE not in checkpoint,
-    )
+    return checkpoint.get("global_step", own.get("steps", 0)), checkpoint.get("epoch", 0)
 
 
 def _furthest(
@@ -72,7 +69,8 @@ def _furthest(
             if key in (checkpoint := folder.peek(name, weights_only)):
                 # A file's time only breaks ties, because copying a folder changes it.
                 modified = 0 if folder.local is None else (folder.local / name).stat().st_mtime_ns
-                found.append((progress_of(checkpoint, key), modified, name, folder))
+                progress = (*progress_of(checkpoint, key), WRITTEN_ALONE not in checkpoint)
+                found.append((progress, modified, name, folder))
             else:
                 skip(folder, name, "it does not hold this kind of job's training state")
         except CheckpointError:

@@ -4,7 +4,6 @@ They lack only what the other workers have not shared: their compression residua
 Batches whose gradients were not exchanged yet are trained on again after a resume.
 """
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,13 +11,14 @@ from torch import Tensor
 
 from lightning_distrain.cluster.elastic.job import ElasticJob
 from lightning_distrain.log import log
+from lightning_distrain.training import state
 from lightning_distrain.training.recovery.folder import Folder
 from lightning_distrain.training.recovery.newest import WRITTEN_ALONE, progress_of
+from lightning_distrain.training.state_registry import Scope
 
 if TYPE_CHECKING:
     from lightning_distrain.training.replica import Replica
 
-Capture = Callable[[], dict[str, Any]]
 _PROBED_VALUES = 8
 
 
@@ -37,35 +37,36 @@ class OwnCheckpoints:
         if self._replica.courier.mesh is None:
             self._probe = self._probed()
 
-    def keep_copies(self, path: object, written: dict[str, Any], key: str, capture: Capture) -> None:
-        """After worker 0 has ``written`` a checkpoint, give each host's ``resume_folder`` one of that step too.
+    def keep_copies(self, path: object, progress: object, key: str, own: dict[str, Any] | None = None) -> None:
+        """After worker 0 has written a checkpoint, give each host's ``resume_folder`` one of that ``progress`` too.
 
-        Every worker must call it. Nothing of the state is sent.
+        Every worker must call it. ``own`` is the front end's state, if it has been taken already. None of it is sent.
         """
-        courier, job, progress = self._replica.courier, self._job, progress_of(written, key)[:2]
+        courier, job = self._replica.courier, self._job
         if job.recovery.folder is None or courier.mesh is not None or job.is_detached:
             return
         folder, name = Folder(job.recovery.folder), None
         if courier.rank == 0:
-            name = folder.name_of(path) or self._copy(folder, progress, capture)
+            name = folder.name_of(path) or self._copy(folder, progress, own)
         name = courier.share("the copies of a checkpoint", name)[0]
         if job.speaks_for_host and courier.rank and not _has(folder, name, key, progress):
-            self._copy(folder, progress, capture)
+            self._copy(folder, progress, own)
 
-    def rescue(self, url: str, capture: Capture) -> None:
+    def rescue(self, url: str) -> None:
         """After an exception, save what has been learnt, in case that the same exception ends every worker in turn."""
         job = self._job
         is_first = job.connected and not job.is_detached and job.placement.rank == 0
         is_due = is_first and self._replica.job_step and not job.is_stopping and self._replica.courier.mesh is None
-        if is_due and (path := self.write(url, "failure-step=", capture)):
+        if is_due and (path := self.write(url, "failure-step=")):
             log.warning(f"The state before this worker's error is in the checkpoint {path}")
 
-    def write(self, url: str, prefix: str, capture: Capture) -> str | None:
+    def write(self, url: str, prefix: str, own: dict[str, Any] | None = None) -> str | None:
         """Return where the checkpoint is. An error is only logged, because something else matters more."""
-        folder, name = Folder(url), f"{prefix}{int(self._job.progress)}.ckpt"
+        folder, name, registry = Folder(url), f"{prefix}{int(self._job.progress)}.ckpt", self._replica.saved_state
         try:
             with self._job.alone():
-                folder.write(name, capture() | {WRITTEN_ALONE: True}, None)
+                ours = registry.state_dict(Scope.ALONE) if own is None else {state.KEY: registry.own_entry(Scope.ALONE)}
+                folder.write(name, (own or {}) | ours | {WRITTEN_ALONE: True}, None)
             if self._job.recovery.folder is not None:
                 folder.keep_latest(prefix)
         except Exception as error:
@@ -73,9 +74,9 @@ class OwnCheckpoints:
             return None
         return folder.url_of(name)
 
-    def _copy(self, folder: Folder, progress: object, capture: Capture) -> str | None:
+    def _copy(self, folder: Folder, progress: object, own: dict[str, Any] | None) -> str | None:
         prefix = f"host{self._job.founding.node_rank}-step="
-        if progress != self._copied and self.write(folder.url, prefix, capture):
+        if progress != self._copied and self.write(folder.url, prefix, own):
             self._copied = progress
         return f"{prefix}{int(self._job.progress)}.ckpt" if progress == self._copied else None
 
@@ -87,6 +88,6 @@ class OwnCheckpoints:
 def _has(folder: Folder, name: str | None, key: str, progress: object) -> bool:
     """Whether this host sees worker 0's file, so that the folder is a shared one."""
     try:
-        return name is not None and progress_of(folder.peek(name), key)[:2] == progress
+        return name is not None and progress_of(folder.peek(name), key) == progress
     except Exception:
         return False
