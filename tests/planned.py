@@ -53,6 +53,16 @@ class StatefulStream(IterableDataset):
         self.position = state["position"]
 
 
+class Unrepeatable(IterableDataset):
+    """It holds a generator, so it cannot be copied."""
+
+    def __init__(self):
+        self.passes = (iter(data()) for _ in range(99))
+
+    def __iter__(self):
+        return next(self.passes)
+
+
 def own_part(rank, size):
     return Subset(data(), range(rank, SAMPLES, size))
 
@@ -64,6 +74,7 @@ LOADERS = {
     "unequal batches": lambda rank, _: DataLoader(data(), (1, 4, 1)[rank]),
     "distributed sampler": lambda *_: DataLoader(data(), BATCH, sampler=DistributedSampler(data(), shuffle=False)),
     "shared stream": lambda *_: DataLoader(Stream(by_rank=False), BATCH),
+    "stream without a copy": lambda *_: DataLoader(Unrepeatable(), BATCH),
     "stream by rank": lambda *_: DataLoader(Stream(by_rank=True), BATCH),
     "stateful stream": lambda *_: StatefulDataLoader(StatefulStream(), BATCH),
     "split by rank": lambda rank, size: DataLoader(own_part(rank, size), BATCH),

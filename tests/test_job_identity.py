@@ -76,6 +76,7 @@ def with_a_replacement_of(command, own_id, folder):
     [
         ("", (["train.py", "--mix=0.9"], ""), "the argument mix = 0.9, and the running job has 0.5"),
         ("", (["train.py", "--mix=0.5", "out=/there/run"], ""), None),
+        ("", (["train.py", "--mix=0.5", "--noisy"], ""), "the arguments mix noisy, and the running job has mix"),
         ("a", (["train.py", "--mix", "0.5"], "b"), "DISTRAIN_JOB_ID = 'b', and the running job has 'a'"),
         ("a", (["other.py", "--mix=0.9"], "a"), None),
     ],

@@ -132,7 +132,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         """Lightning calls it after the user's hooks of that name."""
         assert self._fit is not None
-        self._fit.before_step()
+        self._fit.before_step(batch)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._fit is not None

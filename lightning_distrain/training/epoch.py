@@ -24,6 +24,7 @@ from lightning_distrain.training.data.dealing import Tail
 from lightning_distrain.training.data.ledger import Item
 from lightning_distrain.training.data.other_shares import OtherShares
 from lightning_distrain.training.data.reader import Reader
+from lightning_distrain.training.data.stream_comparison import IN_TURN
 from lightning_distrain.training.data.votes import Votes
 from lightning_distrain.training.loader import batch_size_of_loader, has_exact_length, is_stateful, length_of
 from lightning_distrain.training.replica import Replica
@@ -98,9 +99,14 @@ class Epoch:
 
     def place(self, is_for_joiner: bool) -> dict[str, Any]:
         """Return a place from which any worker can go on just before the next draw. It needs no other worker."""
-        own = {"orders": places.orders_of(self._readers), "catch_up": self.catch_up and self.catch_up.state()}
+        own: dict[str, Any] = {
+            "orders": places.orders_of(self._readers),
+            "catch_up": self.catch_up and self.catch_up.state(),
+        }
         if self._replica.steps_alone and not is_for_joiner:  # This worker's weights have had its batches.
             del own["catch_up"]
+        elif not is_for_joiner and own["catch_up"] and own["catch_up"]["unapplied"]:  # So its step is taken again.
+            own["catch_up"]["unshared"].setdefault("exchanged", [])
         more = {"steps": self._steps, "agreed_more": self._agreed_more, "is_for_joiner": is_for_joiner}
         more["is_fetched"] = is_for_joiner and self._has_fetched
         return places.for_any_share(self.state()) | own | more
@@ -287,7 +293,8 @@ class Epoch:
         return Pass(self._seed or 0, self._number, first_step, self._is_training, self.tail)
 
     def _can_read(self, share: int) -> bool:
-        return all(each.can_read(share) for each in self.others)
+        is_at_hand = self._stream is not None and self._stream.split == IN_TURN
+        return is_at_hand or all(each.can_read(share) for each in self.others)
 
     def _open_share(self, item: Item) -> Iterator[Batch]:
         readers, seeds = zip(*(each.reader(item.share, (item.part, item.parts)) for each in self.others), strict=True)

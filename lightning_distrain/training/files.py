@@ -68,7 +68,7 @@ def replace_file(checkpoint: dict[str, Any], path: Path, courier: Courier | None
             torch.save(checkpoint, file)
             file.flush()
             os.fsync(file.fileno())
-        if courier is not None and not courier.job.may_write:
+        if courier is not None and not (courier.job.may_write and courier.job.claim(path)):
             raise _NoLongerAllowed
         draft.replace(path)
     finally:

@@ -79,14 +79,14 @@ def describe(replica: "Replica") -> str:
     factors = f"{readers} {unit}{'s' * (readers > 1)}" + f" x {accumulation} micro-batches" * (accumulation > 1)
     if batch_sizes and (size := batch_sizes[0]):
         lines["global batch"] = f"{size * readers * accumulation} = {size} samples x {factors}"
-        if len(set(sizes_by_worker)) > 1:
+        if sizes_by_worker and not getattr(shards, "is_whole", False) and sizes_by_worker != (size,) * readers:
             terms = " + ".join(map(str, sizes_by_worker[:8])) + " + ..." * (len(sizes_by_worker) > 8)
             lines["global batch"] = f"{sum(sizes_by_worker) * accumulation} = ({terms}) samples"
             lines["global batch"] += f" x {accumulation} micro-batches" * (accumulation > 1)
     else:
         lines["global batch"] = f"one batch x {factors}"
 
-    multiplier = rate_multiplier(config, readers)
+    multiplier = rate_multiplier(config, replica.plan.workers)
     rates = [rate for update in updates for rate in update.lane.rates() if rate is not None]
     if distinct := list(dict.fromkeys(rates)):
         text = ", ".join(f"{rate * multiplier:.3g}" for rate in distinct[:4]) + ", ..." * (len(distinct) > 4)

@@ -30,7 +30,7 @@ from lightning_distrain.training.loader_workers import outlast_sigterm
 from lightning_distrain.training.replica import Replica
 from lightning_distrain.training.tickets import Tickets
 
-_BREAK_PATIENCE_SECONDS = 5.0
+_BREAK_PATIENCE_SECONDS, _LATECOMERS_SECONDS = 5.0, 2.0
 _STATE = "a loader's state_dict"
 _READS_AHEAD = (
     "This worker has run out of batches before the others, and the loop reads ahead of the batch that it trains on, "
@@ -97,7 +97,8 @@ class WorkerLoader:
         if loop is None or not is_training:
             yield from [self._any_batch()] if job.is_detached else self._pass(is_training)
             return
-        loop.before_pass(self)
+        if not loop.before_pass(self):
+            return
         loop.running[self.number], activity = self, self._replica.activity
         try:
             yield from self._pass(is_training)
@@ -193,10 +194,13 @@ class WorkerLoader:
         """Whether the workers have evaluated different parts. A loader that is not split may be one worker's alone."""
         if not self._reader.is_split_by_user:
             return True
-        job, patience = self._replica.courier.job, self._replica.config.timeouts.collective / 2
-        return starts.is_split(self._reader) and job.persist(
-            lambda: job.noticeboard.all_come(f"{self._key}/end/{number}", patience)
-        )
+        if not starts.is_split(self._reader):
+            return False
+        job, owners = self._replica.courier.job, self._reader.shares.owners(self._replica.courier)
+        notes = [starts.start_of(self._reader, share) or {} for share, owner in enumerate(owners) if owner]
+        have_begun = all(note.get("number") == number for note in notes)
+        patience = self._replica.config.timeouts.collective / 2 if have_begun else _LATECOMERS_SECONDS
+        return job.persist(lambda: job.noticeboard.all_come(f"{self._key}/end/{number}", patience))
 
     def _evaluate_lost_shares(self, epoch: Epoch) -> Iterator[Any]:
         assert self._loop is not None
@@ -284,7 +288,7 @@ class WorkerLoader:
         if (loop := self._loop) is None or not is_training:
             return self._has_more(epoch, trained)
         if self._replica.servers is None:
-            return loop.has_batch(epoch, lambda: self._has_more(epoch, trained), trained)
+            return loop.has_batch(self.number, epoch, lambda: self._has_more(epoch, trained), trained)
         loop.listen()
         has_batch = self._has_more(epoch, trained)
         if not (trained or isinstance(epoch, DealtEpoch) or loop.is_meeting_due):

@@ -70,6 +70,8 @@ class Herald:
         theirs = None if note.reached_at == self._me.address else desk.read_note(visit.store)
         if theirs is None or not _may_be_training(theirs, apart_from=note):
             desk.write_note(visit.store, note)
+        elif note.is_ending:
+            return
         elif (division := note.view.division_from(theirs.view)) is None:
             # A note of the second half would end workers that may be about to find themselves in the first.
             if not any(each.is_second for each in note.view.divisions):

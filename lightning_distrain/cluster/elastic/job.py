@@ -126,7 +126,8 @@ class ElasticJob(Job):
             self._herald.announce(self._note)
 
     def claim(self, path: object) -> bool:
-        return self.term is None or self.claims.claim(self.view, [os.path.dirname(str(path)) or "."])
+        latest = self.council.term if self.connected else None  # This worker may not have taken it up yet.
+        return latest is None or self.claims.claim(latest.view, [os.path.dirname(str(path)) or "."])
 
     def concede(self) -> None:
         self.claims.is_lost = True

@@ -10,9 +10,10 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from lightning_distrain.strategies.internals.feed import TrainingFeed
-from lightning_distrain.strategies.internals.names import patch
+from lightning_distrain.strategies.internals.names import module_beside, patch
 from lightning_distrain.training.data.catch_up import CatchUp
 from lightning_distrain.training.recovery.deferral import Deferral
 from lightning_distrain.training.replica import Replica
@@ -24,9 +25,16 @@ class ExtraBatches:
         self._loop = loop = trainer.fit_loop.epoch_loop
         self._takes_iterator = False
         deferral.is_inside_backward = trainer.lightning_module.automatic_optimization
+        self._hooks_edit_batches = False
+        self._before_hooks: list[tuple[int, int]] = []
+        patch(undo, trainer._logger_connector, "on_batch_start", self._note_batch)
         automatic, manual = loop.automatic_optimization, loop.manual_optimization
         patch(undo, automatic, "run", partial(self._run_whole_steps, automatic.optim_progress))
         patch(undo, manual, "run", partial(self._run_whole_steps, manual.optim_step_progress))
+
+    def after_first_hooks(self, batch: Any) -> None:
+        """If ``on_train_batch_start`` is seen to edit a batch, it is run for the extra ones too."""
+        self._hooks_edit_batches |= _versions(batch) != self._before_hooks
 
     def after_backward(self, backward: Callable[[Tensor], object]) -> None:
         """With automatic optimization, add the extra batches' gradients before the optimizer goes on."""
@@ -46,6 +54,10 @@ class ExtraBatches:
     @property
     def _catch_up(self) -> CatchUp | None:
         return None if self._feed.epoch is None else self._feed.epoch.catch_up
+
+    def _note_batch(self, original: Callable[..., None], batch: Any, *rest: Any) -> None:
+        self._before_hooks = _versions(batch) if self._trainer.training else []
+        original(batch, *rest)
 
     def _run_whole_steps(self, progress: Any, original: Callable[..., Any], *args: Any) -> Any:
         """Where the user's code calls the optimizer, all of the step runs again, and counts once."""
@@ -74,9 +86,20 @@ class ExtraBatches:
         batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
         batch = trainer.strategy.batch_to_device(batch, dataloader_idx=0)
         trainer._logger_connector.on_batch_start(batch)
+        if self._hooks_edit_batches:
+            hooks = module_beside(trainer, "trainer.call")
+            with self._replica.courier.job.alone():
+                hooks._call_callback_hooks(trainer, "on_train_batch_start", batch, index)
+                hooks._call_lightning_module_hook(trainer, "on_train_batch_start", batch, index)
         arguments: OrderedDict[str, Any] = self._loop._build_kwargs(OrderedDict(), batch, index)
         return arguments
 
     def _batches(self, catch_up: CatchUp, index: int) -> Iterator[tuple[Any, int, int]]:
         while catch_up.is_running:
             yield self._feed.draw(), index, 0
+
+
+def _versions(batch: Any) -> list[tuple[int, int]]:
+    """Return what changes when one of the batch's tensors is replaced or written to."""
+    tensors = (each for each in tree_leaves(batch) if isinstance(each, Tensor) and not each.is_inference())
+    return [(id(each), each._version) for each in tensors]

@@ -103,8 +103,9 @@ class Fit:
         replica = self.replica
         return replica.servers is not None and replica.weights.is_stand_in and self._last_output is not None
 
-    def before_step(self) -> None:
-        if self._rejoin is not None:
+    def before_step(self, batch: Any) -> None:
+        if self._rejoin is not None and self.extra_batches is not None:
+            self.extra_batches.after_first_hooks(batch)
             self._rejoin.before_step()
 
     def before_checkpoint(self) -> None:

@@ -77,7 +77,7 @@ class Rejoin:
             path = newest_checkpoint(self._replica.courier, folder, "optimizer_states", given, *args[:1]) or path
         original(path, *args)
         loaded = self._trainer._checkpoint_connector._loaded_checkpoint if self._job.has_state else {}
-        self._replica.plan.agree_on(loaded.get(state.KEY, {}).get("plan"))
+        self._replica.plan.agree_on(loaded.get(state.KEY, {}).get("plan"), self._trainer.accumulate_grad_batches)
 
     def _restore_or_join(self, original: Callable[[], None]) -> None:
         """Until its first batch, a worker that joins runs hooks whose collectives the others passed long ago."""

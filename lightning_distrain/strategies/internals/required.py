@@ -55,6 +55,7 @@ IN_TRAINER = {
     "strategies:ParallelStrategy": (
         "_configure_launcher _launcher _layer_sync _lightning_optimizers _optimizers process_dataloader"
     ),
+    "trainer.call": "_call_callback_hooks _call_lightning_module_hook",
     "utilities:CombinedLoader": "_spec",
     "trainer:Trainer": (
         "_accelerator_connector _checkpoint_connector _data_connector _logger_connector _results _run_sanity_check "
@@ -67,7 +68,9 @@ IN_TRAINER = {
     ),
     "trainer.connectors.data_connector:_DataLoaderSource": "dataloader instance is_module name",
     "trainer.connectors.data_connector:_DataConnector": "_requires_distributed_sampler",
-    "trainer.connectors.logger_connector:_LoggerConnector": "_callback_metrics _progress_bar_metrics on_epoch_end",
+    "trainer.connectors.logger_connector:_LoggerConnector": (
+        "_callback_metrics _progress_bar_metrics on_batch_start on_epoch_end"
+    ),
     "trainer.connectors.logger_connector.result:_ResultCollection": "metrics update_metrics valid_items",
     "trainer.connectors.logger_connector.result:_ResultMetric": "_computed is_tensor meta",
     "trainer.connectors.signal_connector:_SignalConnector": (

@@ -57,17 +57,21 @@ class CatchUp:
         for earlier in [each for each in recent if first is not None and each < first]:
             del recent[earlier]
         if not is_followed:
-            self.ledger.load({"owed": [], "unshared": {}})
+            self.ledger.load(Ledger().state())
 
-    def note_shared(self) -> None:
+    def note_shared(self, is_applied: bool) -> None:
         """What the present workers have trained on has reached all of them."""
         self.ledger.keep_only(readers_of(self._courier))
         self.ledger.note_shared()
+        if is_applied:
+            self.ledger.note_applied()
 
     def end_window(self, begins: bool) -> None:
         """The optimizer has been called. With ``begins``, as many extra batches follow as the loop drew for that."""
         if begins:
             self.is_running, self.padding = self.owes, self.draws
+        else:
+            self.ledger.note_applied()
         self.draws = 0
 
     def flush(self) -> None:
@@ -79,11 +83,6 @@ class CatchUp:
         """An extra batch starts from the random state that this worker's own did, so it ends with the same too."""
         if self.is_running and self._random_at_draw is not None:
             random_state.restore(self._random_at_draw, self._courier.device)
-
-    @property
-    def has_open_step(self) -> bool:
-        """Whether batches have been drawn that are in no exchanged gradient yet."""
-        return self.ledger.first_open is not None
 
     def lost_shares(self) -> list[int]:
         return [share for share, owner in enumerate(self._owners()) if owner is None]
@@ -123,8 +122,9 @@ class CatchUp:
         """With other workers, what the earlier ones had not shared is owed, and its step is taken again."""
         self.ledger.load(state)
         self.is_running, self.padding, self.draws = state["is_running"], state["padding"], state["draws"]
+        if not has_same_workers:
+            self.ledger.owe_all()
         if not has_same_workers and state["unshared"]:
-            self.ledger.keep_only(())
             self.is_running, self.padding, self.draws = True, self.draws, 0
 
     def close(self) -> None:

@@ -24,6 +24,8 @@ class Ledger:
         """What no present worker has drawn, though its step has come."""
         self._unshared: dict[str, list[Item]] = {}
         """What each worker has drawn since the last exchange. It would be lost with that worker."""
+        self._unapplied: list[Item] = []
+        """What has been exchanged since the optimizer was last called. No checkpoint has its gradient."""
         self._parts_of = parts_of
 
     @property
@@ -40,7 +42,16 @@ class Ledger:
                 self._unshared.setdefault(owner, []).append(Item(share, position))
 
     def note_shared(self) -> None:
+        self._unapplied += [item for items in self._unshared.values() for item in items]
         self._unshared.clear()
+
+    def note_applied(self) -> None:
+        self._unapplied.clear()
+
+    def owe_all(self) -> None:
+        """For a resume: whatever no optimizer has had is to be trained on again."""
+        self._unshared[""], self._unapplied = self._unapplied, []
+        self.keep_only(())
 
     def keep_only(self, workers: Collection[str]) -> None:
         """All others are lost, with what they had not shared."""
@@ -64,10 +75,10 @@ class Ledger:
 
     def state(self) -> dict[str, Any]:
         unshared = {worker: list(map(list, items)) for worker, items in self._unshared.items()}
-        return {"owed": list(map(list, self.owed)), "unshared": unshared}
+        return {"owed": list(map(list, self.owed)), "unshared": unshared, "unapplied": list(map(list, self._unapplied))}
 
     def load(self, state: dict[str, Any]) -> None:
-        self.owed = [Item(*each) for each in state["owed"]]
+        self.owed, self._unapplied = ([Item(*each) for each in state[key]] for key in ("owed", "unapplied"))
         self._unshared = {worker: [Item(*each) for each in items] for worker, items in state["unshared"].items()}
 
     def _owe(self, item: Item) -> None:

@@ -20,6 +20,7 @@ def own_of(states: list[dict[str, Any]], readers: list[Reader]) -> dict[str, Any
     """
     first, reader, courier = states[0], readers[0], readers[0].courier
     sharers = courier.layout.batch_sharers
+    _adopt_streams(readers, first)  # A stream's shares depend on how it is split.
     if (first.get("shares", len(states) // sharers), first["batch_sharers"]) != (reader.shares.count, sharers):
         before = [sum(report["sizes"] or ()) for report in first.get("reports", ())]
         has_same_steps = before == [None if each.shards is None else each.shards.items_per_step for each in readers]
@@ -36,7 +37,9 @@ def for_any_share(place: dict[str, Any]) -> dict[str, Any]:
 def owed_samples(place: dict[str, Any], length: int) -> tuple[int, list[int]]:
     """Return a sampler's ``offset`` and ``owed`` with the batches that the place still owes, for another division."""
     ledger, sizes = place["catch_up"], tuple(place["reports"][0]["sizes"])
-    items = [Item(*each) for items in (ledger["owed"], *ledger["unshared"].values()) for each in items]
+    items = [
+        Item(*each) for items in (ledger["owed"], ledger["unapplied"], *ledger["unshared"].values()) for each in items
+    ]
     end, owed = place["items"] + len(place["owed"]), set(place["owed"])
     for item in items:
         start = end - (place["position"] - item.position) * sum(sizes)
@@ -61,10 +64,14 @@ def restore(readers: list[Reader], own: dict[str, Any], first: dict[str, Any], i
     for reader, report in zip(readers, first.get("reports", ()), strict=False):
         if first["shares"] == reader.shares.count:
             starts.keep_notes(reader, report["notes"])
-    for reader, stream in zip(readers, own.get("streams", ()), strict=False):
-        if reader.stream is not None and stream is not None:
-            reader.stream.adopt(stream)
+    _adopt_streams(readers, own)
     for reader, order in zip(readers, first.get("orders") or (), strict=False):
         if reader.shards is not None and reader.shards.shared_order is not None and order is not None:
             reader.shards.shared_order.load(order)
             reader.shards.is_same_pass = is_same_pass
+
+
+def _adopt_streams(readers: list[Reader], place: dict[str, Any]) -> None:
+    for reader, stream in zip(readers, place.get("streams", ()), strict=False):
+        if reader.stream is not None and stream is not None:
+            reader.stream.adopt(stream)

@@ -10,7 +10,7 @@ from lightning_distrain.training.loader import batch_size_of_loader, distributed
 
 
 class Plan:
-    """Any loader that we split keeps it on fewer workers, as shares without an owner. An indexed one also does on more."""
+    """Any loader that we split keeps it on fewer workers, and an indexed one on more workers too."""
 
     def __init__(self, courier: Courier) -> None:
         self._courier, self._founders = courier, Shares.of_founders(courier)
@@ -20,6 +20,7 @@ class Plan:
         """The items in a step of each indexed loader, by the length of its data set."""
         self._other_sizes: set[int | None] = set()
         """The batch sizes of the other loaders that we split."""
+        self._accumulation = 1
 
     def note_training(self, readers: list[Reader]) -> None:
         for reader in readers:
@@ -40,16 +41,18 @@ class Plan:
         return replace(self._founders, count=max(self.workers, self._founders.count)) if is_kept else self._founders
 
     def state(self) -> dict[str, Any]:
-        return {"workers": self.workers, "batches": list(self._batches.items()), "sizes": list(self._other_sizes)}
+        batches, sizes = list(self._batches.items()), list(self._other_sizes)
+        return {"workers": self.workers, "batches": batches, "sizes": sizes, "accumulation": self._accumulation}
 
-    def agree_on(self, saved: dict[str, Any] | None) -> None:
-        """Follow the ``state`` in worker 0's checkpoint, if there is one. Every worker must call it."""
+    def agree_on(self, saved: dict[str, Any] | None, accumulation: int) -> None:
+        """Follow the ``state`` in worker 0's checkpoint, unless the user has changed the accumulation since.
+
+        Every worker must call it.
+        """
         saved, count = self._courier.share("the plan of the run", saved)[0], self._founders.count
-        if not saved or not (saved["batches"] or saved["sizes"]):
+        self._accumulation = accumulation
+        if not saved or not (saved["batches"] or saved["sizes"]) or saved["accumulation"] != accumulation:
             return
         if saved["workers"] > count or (not saved["sizes"] and all(size >= count for _, size in saved["batches"])):
-            self.workers, self._batches, self._other_sizes = (
-                saved["workers"],
-                dict(saved["batches"]),
-                set(saved["sizes"]),
-            )
+            self.workers, self._batches = saved["workers"], dict(saved["batches"])
+            self._other_sizes = set(saved["sizes"])

@@ -21,31 +21,34 @@ from lightning_distrain.training.recovery.loop_state import LoopState
 class Bookkeeping:
     def __init__(self, optimizers: Collection[Optimizer]) -> None:
         self.state: LoopState | None = None
-        self.increments: dict[str, int] = {}
-        """How much each counter grew between the last step and the next batch."""
+        self.habits: dict[str, Any] = {"per_step": {}, "after_step": {}, "schedulers": [], "counts_batches": False}
+        """What the loop has been seen to do: how much each counter grows in all of a step and after the optimizer's
+        call, which schedulers follow that call, and whether it ends after a number of batches that it counts itself."""
         self._optimizers = optimizers
-        self._at_start: dict[str, int] = {}
-        """The counters at the step's first batch."""
-        self._at_step: dict[str, int] | None = None
-        self._growing: set[str] = set()
+        self._at_start: dict[str, Any] = {}
+        """The numbers at the step's first batch."""
+        self._at_step: dict[str, Any] | None = None
+        self._schedulers_at_step: dict[str, int] = {}
+        self._held_calls = 0
         self._undo: ExitStack | None = None
 
     def note_step(self, is_held: bool) -> None:
         if not is_held:
-            self._at_step = self._counters()
+            self._at_step, self._schedulers_at_step = self._numbers(), self._schedulers()
             return
         if self._undo is not None:
             return
+        self._held_calls += 1
         self._undo = undo = ExitStack()
         for kind in set(_with_subclasses(LRScheduler)):
             if "step" in vars(kind):
                 undo.callback(replace_on_class(kind, "step", self._step_unless_held))
         undo.callback(load_group_settings, list(self._optimizers), group_settings(self._optimizers))
         if self.state is not None:
-            undo.callback(self.state.load_state_dict, copied(self.state.state_dict(objects_only=True)))
+            undo.callback(self.state.load_state_dict, copied(self.state.objects()))
             # So that the rest of the loop's body counts up to where it was, and does not take this for the last step.
-            earlier = {key: value - self.increments.get(key, 0) for key, value in self._at_start.items()}
-            self.state.load_state_dict(earlier)
+            after = self.habits["after_step"]
+            self.state.load_state_dict({key: value - after.get(key, 0) for key, value in self._at_start.items()})
             undo.callback(self.state.load_state_dict, self._at_start)
 
     def undo_held_step(self) -> None:
@@ -57,29 +60,55 @@ class Bookkeeping:
         if self._undo is not None:
             self.undo_held_step()
         elif self._at_step is not None:
-            earlier, self._at_start = self._at_start, (now := self._counters())
-            self._growing = {key for key, value in now.items() if value > earlier.get(key, value)}
-            self.increments = {key: now[key] - value for key, value in self._at_step.items() if key in now}
+            now = self._numbers()
+            self._note_habits(_growth(self._at_start, now), _growth(self._at_step, now))
+            self._at_start, self._held_calls = now, 0
         self._at_step = None
 
     def begin_pass(self) -> None:
-        self._at_start, self._at_step = self._counters(), None
+        self._at_start, self._at_step = self._numbers(), None
 
     def counters_at_boundary(self) -> dict[str, int]:
         """Return the counters that grow with the steps as they were before the current step, or will be after it."""
+        growing, after = [key for key, each in self.habits["per_step"].items() if each > 0], self.habits["after_step"]
         if self._at_step is None:
-            return {key: value for key, value in self._at_start.items() if key in self._growing}
-        return {
-            key: value + self.increments.get(key, 0) for key, value in self._at_step.items() if key in self._growing
-        }
+            return {key: self._at_start[key] for key in growing if key in self._at_start}
+        return {key: self._at_step[key] + after.get(key, 0) for key in growing if key in self._at_step}
 
-    def _counters(self) -> dict[str, int]:
-        return {} if self.state is None else self.state.counters()
+    def complete_step(self) -> dict[str, Any]:
+        """After an error, step the schedulers that the loop would have stepped next. Returns their states."""
+        schedulers = {} if self.state is None or self._at_step is None else self.state.schedulers()
+        due = [key for key in self.habits["schedulers"] if key in schedulers]
+        behind = [key for key in due if schedulers[key].last_epoch == self._schedulers_at_step.get(key)]
+        for key in behind:
+            schedulers[key].step()
+        return {key: schedulers[key].state_dict() for key in behind}
+
+    def _note_habits(self, in_step: dict[str, int], after_step: dict[str, int]) -> None:
+        moved = _growth(self._schedulers_at_step, self._schedulers())
+        self.habits |= {"after_step": after_step, "schedulers": [key for key, count in moved.items() if count]}
+        if not self._held_calls:
+            self.habits["per_step"] = in_step
+            return
+        # A counter that cannot be put back, as in `for step in range(...)`. With no epoch beside it, it ends the loop.
+        usual = self.habits["per_step"]
+        counted = [0 < count == usual.get(key, 0) * (self._held_calls + 1) for key, count in in_step.items()]
+        self.habits["counts_batches"] |= bool(counted) and all(counted)
+
+    def _numbers(self) -> dict[str, Any]:
+        return {} if self.state is None else self.state.numbers()
+
+    def _schedulers(self) -> dict[str, int]:
+        return {} if self.state is None else {key: each.last_epoch for key, each in self.state.schedulers().items()}
 
     def _step_unless_held(self, original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
         is_held = any(groups is each.param_groups for each in self._optimizers)
         return None if is_held else original(scheduler, *args, **kwargs)
+
+
+def _growth(before: dict[str, Any], after: dict[str, Any]) -> dict[str, int]:
+    return {key: value - before[key] for key, value in after.items() if type(value) is type(before.get(key)) is int}
 
 
 def group_settings(optimizers: Collection[Optimizer]) -> list[list[dict[str, Any]]]:

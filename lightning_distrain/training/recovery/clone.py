@@ -24,7 +24,7 @@ def capture(replica: "Replica") -> dict[str, Any]:
         "counters": [(lane.steps, lane.micro_batch) for lane in replica.lanes],
         "carried": [lane.local.carried for lane in replica.lanes],
         "loaders": {number: reader.report() for number, reader in replica.readers.items()},
-        "increments": {} if replica.keeper is None else replica.keeper.deferral.bookkeeping.increments,
+        "habits": {} if replica.keeper is None else replica.keeper.deferral.bookkeeping.habits,
         "frozen": [name for lane in replica.lanes for name, each in lane.parameters.items() if not each.requires_grad],
         "local": _capture_phase(replica.local) if replica.local is not None and replica.local.is_on else None,
     }
@@ -42,7 +42,7 @@ def restore(replica: "Replica", saved: dict[str, Any]) -> None:
     for number in saved["loaders"].keys() & replica.readers.keys():
         replica.readers[number].adopt(saved["loaders"][number])
     if replica.keeper is not None:
-        replica.keeper.deferral.bookkeeping.increments = saved["increments"]
+        replica.keeper.deferral.bookkeeping.habits = saved["habits"]
     for lane, counters, carried in zip(replica.lanes, saved["counters"], saved["carried"], strict=True):
         lane.steps, lane.micro_batch = counters
         lane.local.carried = {name: each.to(lane.parameters[name].device) for name, each in carried.items()}

@@ -8,12 +8,22 @@ from typing import TYPE_CHECKING
 from torch.optim import LBFGS
 
 from lightning_distrain.errors import ReplicaError
+from lightning_distrain.log import log
 from lightning_distrain.training.data.catch_up import CatchUp
 from lightning_distrain.training.lane import Lane
 from lightning_distrain.training.recovery.bookkeeping import Bookkeeping
 
 if TYPE_CHECKING:
     from lightning_distrain.training.replica import Replica
+
+_MORE_BATCHES = (
+    "The loader now also yields a lost worker's batches, and optimizer.step() waits for them. "
+    "Counters that are not in the state for restore count batches, not steps."
+)
+_COUNTS_BATCHES = (
+    "This loop counts its batches itself, so each of a lost worker's batches is now a step of its own. The schedule "
+    'holds, but the run sees fewer samples. To keep them, loop with `while state["step"] < steps`.'
+)
 
 
 class Deferral:
@@ -25,12 +35,16 @@ class Deferral:
         self._drawn: list[CatchUp] = []
         """Of the epochs that the current step has batches from."""
         self._has_stepped = self._has_held = False
+        self._warnings: set[str] = set()
         replica.reducer.is_deferred = self.mark_lanes
 
     @property
     def can_hold(self) -> bool:
         """If not, each extra batch is a step of its own. LBFGS runs its closure many times on one batch."""
         optimizers = self._replica.updates
+        if self.bookkeeping.habits["counts_batches"]:
+            self._warn_once(_COUNTS_BATCHES)
+            return False
         return bool(optimizers) and not any(isinstance(each, LBFGS) for each in optimizers)
 
     def note_draw(self, catch_up: CatchUp) -> None:
@@ -63,6 +77,8 @@ class Deferral:
             for catch_up in self._drawn:
                 catch_up.end_window(begins=lane.is_deferred and not catch_up.is_closed)
         self._has_stepped, self._has_held = True, self._has_held or lane.is_deferred
+        if lane.is_deferred and self._replica.loop is not None:
+            self._warn_once(_MORE_BATCHES)
         self.bookkeeping.note_step(is_held=lane.is_deferred)
         if self._has_held and any(rate is not None and rate < 0 for rate in lane.rates()):
             raise ReplicaError(
@@ -70,3 +86,8 @@ class Deferral:
                 "step, so keep the counter that the rate follows in the state that is given to restore.",
                 on_all_workers=True,
             )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings and self._replica.courier.rank == 0:
+            log.warning(message)
+        self._warnings.add(message)

@@ -4,7 +4,8 @@ import itertools
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -15,6 +16,7 @@ from lightning_distrain.training.data.fingerprint import outline
 from lightning_distrain.training.data.reader import Reader
 from lightning_distrain.training.loader import is_indexed, length_of, shards_of
 
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".py")
 _OF_THE_HOST = ("batch_size", "num_workers", "node_rank", "local_rank", "device", "addr", "hydra.")
 
 
@@ -55,24 +57,43 @@ def facts_of_model(module: nn.Module, number: int) -> dict[str, str]:
     return facts | {f"model {number} with {name} of shape": shape for name, shape in shapes.items()}
 
 
-def facts_of_hyperparameters(values: Mapping[str, Any]) -> dict[str, str]:
-    plain = {name: value for name, value in values.items() if isinstance(value, str | int | float | None)}
-    return {
-        f"the hyperparameter {name} =": repr(value) for name, value in plain.items() if _is_of_the_job(str(name), value)
-    }
+def facts_of_hyperparameters(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    facts: dict[str, str] = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            facts |= facts_of_hyperparameters(value, f"{prefix}{name}.")
+        elif _is_plain(value) and _is_of_the_job(str(name), value):
+            facts[f"the hyperparameter {prefix}{name} ="] = repr(value)
+    return facts
 
 
 def facts_of_command() -> dict[str, str]:
-    """Return the job's id, the seed, the program's name, and its arguments that have a name and a value."""
-    words = sys.argv[1:]
-    pairs = [each.partition("=")[::2] for each in words if "=" in each]
-    pairs += [pair for pair in itertools.pairwise(words) if pair[0].startswith("--") and not pair[1].startswith("--")]
-    named = {name.lstrip("-+").replace("-", "_"): value for name, value in pairs if "=" not in name}
-    arguments = {f"the argument {name} =": value for name, value in named.items() if _is_of_the_job(name, value)}
-    own = {f"{JOB_ID} =": repr(os.environ.get(JOB_ID)), "the program": os.path.basename(sys.argv[0])}
-    seed = {"the seed": os.environ["PL_GLOBAL_SEED"]} if "PL_GLOBAL_SEED" in os.environ else {}
-    # An id that the user has given says which workers belong together, whatever their commands.
-    return {f"{JOB_ID} =": own[f"{JOB_ID} ="]} if os.environ.get(JOB_ID) else own | seed | arguments
+    """Return the job's id if the user has given one, and otherwise the seed, the program's name and its arguments."""
+    facts = {f"{JOB_ID} =": repr(os.environ.get(JOB_ID))}
+    if os.environ.get(JOB_ID):
+        return facts
+    arguments = {name: value for name, value in _arguments() if _is_of_the_job(name, value)}
+    facts |= {f"the argument {name} =": value for name, value in arguments.items()}
+    facts |= {"the arguments": " ".join(sorted(arguments)) or "none", "the program": os.path.basename(sys.argv[0])}
+    return facts | ({"the seed": os.environ["PL_GLOBAL_SEED"]} if "PL_GLOBAL_SEED" in os.environ else {})
+
+
+def _arguments() -> Iterator[tuple[str, str]]:
+    """Yield each argument's name and value. One without a name is named by its place. A config file has no folder."""
+    words, places = deque(sys.argv[1:]), itertools.count(1)
+    while words:
+        name, has_value, value = words.popleft().partition("=")
+        if not has_value and not name.startswith("-"):
+            name, value = f"#{next(places)}", name
+        elif not has_value and words and not words[0].startswith("--") and "=" not in words[0]:
+            value = words.popleft()
+        is_config = value.lower().endswith(_CONFIG_SUFFIXES)
+        yield name.lstrip("-+").replace("-", "_"), os.path.basename(value) if is_config else value
+
+
+def _is_plain(value: object) -> bool:
+    parts = value if isinstance(value, list | tuple) else [value]
+    return isinstance(value, str) or all(isinstance(each, int | float | None) for each in parts)
 
 
 def _is_of_the_job(name: str, value: object) -> bool:

@@ -219,4 +219,4 @@ class Keeper:
     def _note_shared(self, courier: Courier) -> None:
         for epoch in self._replica.epochs if courier.wide.is_whole_job else ():
             if epoch.catch_up is not None:
-                epoch.catch_up.note_shared()
+                epoch.catch_up.note_shared(is_applied=self._replica.steps_alone or not self._replica.updates)

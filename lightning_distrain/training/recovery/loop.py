@@ -46,6 +46,8 @@ class LoopKeeper:
         self.loaders: weakref.WeakSet[WorkerLoader] = weakref.WeakSet()
         self.running: dict[int, WorkerLoader] = {}
         """The loaders that are in a pass that may be training."""
+        self.trained: set[int] = set()
+        """The numbers of those that a step has been taken in."""
         self._replica, self._keeper, self._job = replica, keeper, keeper.job
         self.state: LoopState | None = None
         self._restores = 0
@@ -61,7 +63,9 @@ class LoopKeeper:
         # Before any loader is set up, because a loader's length follows from the plan.
         folder = keeper.job.take_resume_folder()
         self._newest = newest_checkpoint(replica.courier, folder, KEY) if folder else None
-        replica.plan.agree_on(files.load(self._newest, mmap=True)[state.KEY].get("plan") if self._newest else None)
+        replica.plan.agree_on(
+            files.load(self._newest, mmap=True)[state.KEY].get("plan") if self._newest else None, replica.accumulation
+        )
 
     def restore(self, entries: dict[str, Any]) -> bool:
         replica, job = self._replica, self._job
@@ -96,6 +100,7 @@ class LoopKeeper:
     def note_step(self) -> None:
         self.steps += 1
         self.has_just_stepped = True
+        self.trained.update(self.running)
         self.checkpoints.note_pass_end(None)
         self._keeper.checkpoints.note_weights()
 
@@ -107,29 +112,44 @@ class LoopKeeper:
         if self.state is not None:
             self._keeper.listen()
 
-    def before_pass(self, loader: "WorkerLoader") -> None:
-        """Before the first batch of a pass that may be training."""
+    def before_pass(self, loader: "WorkerLoader") -> bool:
+        """Before a pass that may be training. Returns False if it was over when the loaded state was taken."""
         self._begin()
         if self._unclaimed and loader not in self._early_loaders:
             loader.take_number(min(self._unclaimed))
             loader.load_state_dict(self._unclaimed.pop(loader.number))
+        running = [] if self._loaded is None else self._loaded[KEY].get("running", [])
+        if running and loader.number not in running and loader.number in self.trained:
+            return False
         self._go_on_from_loaded()
-        self._keeper.deferral.bookkeeping.begin_pass()
+        if not self.running:
+            self._keeper.deferral.bookkeeping.begin_pass()
+        return True
 
-    def has_batch(self, epoch: "Epoch", has_more: Callable[[], bool], has_trained: bool) -> bool:
+    def is_training(self, number: int) -> bool:
+        """A pass may also be an evaluation that has left gradients on. Until any step is taken, there is no telling."""
+        return number in self.trained or not self.trained
+
+    def has_batch(self, number: int, epoch: "Epoch", has_more: Callable[[], bool], has_trained: bool) -> bool:
         """Whether a synchronous pass goes on, with a batch of this worker's or of a lost one. Workers may join here."""
         keeper, catch_up = self._keeper, epoch.catch_up
         assert catch_up is not None
+        if not has_trained and not self.is_training(number):
+            return has_more()
         keeper.deferral.bookkeeping.before_batch()
+        # Inside the loop's own accumulation window, `.grad` holds what no saved state has.
+        is_boundary = (self.has_just_stepped or not self._replica.updates) and self.is_training(number)
         if has_trained and epoch.reads_ahead and (lost := catch_up.lost_shares()):
             keeper.give_up(lost, ", because the loop reads ahead of the batch that it trains on")
             self._stop()
         if has_trained and not keeper.deferral.can_hold:
             catch_up.flush()
         if not catch_up.is_running:
-            self.between_steps()
+            if is_boundary:
+                self.between_steps()
             if has_more():
-                self.admit()
+                if is_boundary:
+                    self.admit()
                 return True
             if has_trained and not self._replica.steps_alone:
                 catch_up.flush()
@@ -141,8 +161,8 @@ class LoopKeeper:
         return catch_up.is_running
 
     def end_pass(self, loader: "WorkerLoader", has_trained: bool) -> None:
-        self._keeper.deferral.bookkeeping.undo_held_step()
         if has_trained:
+            self._keeper.deferral.bookkeeping.undo_held_step()
             self.checkpoints.note_pass_end(loader)
             self._keeper.checkpoints.note_weights()
         self.running.pop(loader.number, None)
@@ -214,6 +234,8 @@ class LoopKeeper:
     def _note_signal(self, number: int) -> None:
         self._keeper.note_signal(is_for_all=number != signal.SIGTERM)
         self._flag.raise_it()
+        if self.state is not None and not self.running and not self._job.is_committing:
+            self.checkpoints.save_after_pass()  # The script may never draw another batch.
 
     def _save(self) -> str:
         path = self.checkpoints.save()
@@ -275,7 +297,7 @@ class LoopKeeper:
             known[number].load_state_dict(place["loaders"][number])
         running = place.get("running", place["loaders"])
         self._unclaimed = {number: place["loaders"][number] for number in running if number not in known}
-        self.steps, self._loaded = place["steps"], saved
+        self.steps, self._loaded, self.trained = place["steps"], saved, set(place.get("trained", ()))
         saved["groups"] = group_settings(replica.updates)
         del saved["modules"], saved["optimizers"]
 

@@ -67,7 +67,19 @@ class LoopCheckpoints:
         """Only with ``restore``, which alone can resume from it."""
         is_evaluating = self._replica.is_evaluating or not any(each.training for each in self._replica.modules)
         if self._loop.state is not None and (self._keeper.checkpoints.has_trained_weights or not is_evaluating):
+            stepped = self._keeper.deferral.bookkeeping.complete_step()
+            if stepped and (ended := self._ended) is not None:  # The exception has ended the pass.
+                entries = (ended.entries or {}) | stepped
+                self._ended = _EndOfPass(ended.loader, entries, group_settings(self._replica.updates))
             self._keeper.checkpoints.rescue(self.folder)
+
+    def save_after_pass(self) -> None:
+        """By worker 0 alone, if a training pass has ended and its weights are still in the model."""
+        own, job = self._keeper.checkpoints, self._keeper.job
+        if self._replica.courier.mesh is not None or job.is_detached:
+            return
+        if self._ended is not None and not job.placement.rank and not job.is_stopping and own.has_trained_weights:
+            own.write(self.folder, _PREFIX)
 
     def _entries(self) -> dict[str, Any] | None:
         if self._loop.state is None:
@@ -82,8 +94,9 @@ class LoopCheckpoints:
             scope is not Scope.CHECKPOINT,
             scope is Scope.JOINER,
         )
-        ended = None if loop.running else self._ended
-        running = loop.running if ended is None else {ended.loader.number: ended.loader}
+        training = {number: each for number, each in loop.running.items() if loop.is_training(number)}
+        ended = None if training else self._ended
+        running = training if ended is None else {ended.loader.number: ended.loader}
         optimizers = [each.state_dict() for each in replica.updates]
         if not alone:
             optimizers = list(map(replica.states.with_ours, replica.updates, optimizers))
@@ -91,7 +104,7 @@ class LoopCheckpoints:
             saved["param_groups"] = [each | own for each, own in zip(saved["param_groups"], groups, strict=False)]
         loaders = {each.number: each.state_between_passes() for each in loop.loaders}
         loaders |= {number: each.state_in_pass(alone, is_for_joiner) for number, each in running.items()}
-        place = {"steps": loop.steps, "loaders": loaders, "running": list(running)}
+        place = {"steps": loop.steps, "loaders": loaders, "running": list(running), "trained": sorted(loop.trained)}
         place |= {"wants_checkpoint": loop.wants_checkpoint} if is_for_joiner else {}
         return {
             KEY: {"format_version": state.FORMAT_VERSION} | place,

@@ -2,17 +2,21 @@
 
 import copy
 import io
+import pickle
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 from lightning_distrain.errors import CheckpointError, ConfigurationError
 from lightning_distrain.log import log
+from lightning_distrain.training import files
 from lightning_distrain.training.compiled_keys import with_keys_of
+from lightning_distrain.training.registry import parameters_of
 
 
 class LoopState:
@@ -31,26 +35,42 @@ class LoopState:
         for key, value in self.state_dict().items():
             if isinstance(self._entries[key], nn.Module):
                 continue
+            buffer = io.BytesIO()
             try:
-                torch.save(value, buffer := io.BytesIO())
+                torch.save({key: value}, buffer)
+                files.load(io.BytesIO(buffer.getvalue()))
+                continue
+            except pickle.UnpicklingError:
                 unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(buffer.getvalue()))
             except Exception as error:
                 unsafe = [str(error)]
-            if unsafe := [name for name in unsafe if not name.startswith("numpy.")]:
+            if unsafe := unsafe or [type(value).__name__]:
                 raise ConfigurationError(
                     f"restore cannot keep state[{key!r}], which holds {', '.join(unsafe)}. Use plain data, tensors, or "
                     "an object with state_dict and load_state_dict.",
                     on_all_workers=True,
                 )
 
-    def counters(self) -> dict[str, int]:
-        return {key: value for key, value in self._entries.items() if type(value) is int}
+    def numbers(self) -> dict[str, int | float]:
+        return {key: value for key, value in self._entries.items() if type(value) in (int, float)}
 
-    def state_dict(self, objects_only: bool = False) -> dict[str, Any]:
-        """``objects_only`` leaves out plain numbers, texts and lists, in which a loop keeps its statistics."""
-        own = {key: value for key, value in self._entries.items() if not self._is_set_up(value)}
-        own = {key: value for key, value in own.items() if not objects_only or _follows_steps(value)}
-        return {key: value.state_dict() if _is_stateful(value) else value for key, value in own.items()}
+    def schedulers(self) -> dict[str, LRScheduler]:
+        found = {key: each for key, each in self._entries.items() if isinstance(each, LRScheduler)}
+        return {key: each for key, each in found.items() if hasattr(each, "last_epoch")}
+
+    def objects(self) -> dict[str, Any]:
+        """Return the state of the entries that are tensors or objects, except for those that an optimizer trains."""
+        trained = {id(each) for optimizer in self._optimizers for each in parameters_of(optimizer)}
+
+        def is_own(value: Any) -> bool:
+            if isinstance(value, nn.Module):
+                return trained.isdisjoint(map(id, value.parameters())) or not self._is_set_up(value)
+            return _follows_steps(value) and not self._is_set_up(value)
+
+        return _states_of({key: value for key, value in self._entries.items() if is_own(value)})
+
+    def state_dict(self) -> dict[str, Any]:
+        return _states_of({key: value for key, value in self._entries.items() if not self._is_set_up(value)})
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """``saved`` stays as it is, so that it can be loaded again."""
@@ -91,10 +111,15 @@ class LoopState:
         """Fabric hands out wrappers of its own."""
         if isinstance(value, nn.Module):
             known = {id(each) for module in self._modules for each in (*module.parameters(), *module.buffers())}
-            return all(id(each) in known for each in (*value.parameters(), *value.buffers()))
+            tensors = (*value.parameters(), *value.buffers())
+            return bool(tensors) and all(id(each) in known for each in tensors)
         if isinstance(value, Optimizer):
             return any(value.param_groups is each.param_groups for each in self._optimizers)
         return any(getattr(value, "_dataloader", value) is each for each in self._loaders)
+
+
+def _states_of(entries: dict[str, Any]) -> dict[str, Any]:
+    return {key: value.state_dict() if _is_stateful(value) else value for key, value in entries.items()}
 
 
 def _follows_steps(value: object) -> bool:

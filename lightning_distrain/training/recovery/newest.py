@@ -5,6 +5,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from lightning_distrain.training import files
 from lightning_distrain.training.recovery.folder import Folder
 
 WRITTEN_ALONE = "distrain_written_alone"
+_RECEIVED = "received-step="
 _LABEL = "the search for a checkpoint"
 
 
@@ -46,7 +48,10 @@ def newest_checkpoint(
     sources = {rank: source for rank, offer in enumerate(offers) if offer != offers[source]}
     content = own.path.read_bytes() if own is not None and sources and courier.rank == source else b""
     if sources and (received := courier.deliver("the handover of a checkpoint", content, sources)) is not None:
-        return _keep(received, (folder.local or Path(scratch.name)) / f"received-step={offers[source][0][0]}.ckpt")
+        path = _keep(received, (folder.local or Path(scratch.name)) / f"{_RECEIVED}{offers[source][0][0]}.ckpt")
+        with suppress(FileNotFoundError):  # Another worker of this host was first.
+            Folder(str(path.parent)).keep_latest(_RECEIVED)
+        return path
     return None if own is None else own.path
 
 
@@ -110,6 +115,12 @@ def _keep(content: bytes, path: Path) -> Path:
     draft = files.new_draft(path)
     try:
         draft.write_bytes(content)
+        files.load(draft, mmap=True)  # Whatever the user allows for files of their own.
         return draft.replace(path)
+    except pickle.UnpicklingError:
+        raise CheckpointError(
+            "Another host has a later checkpoint, which holds objects that are not unpickled from the network. "
+            f"Copy it into {path.parent}, or allow their classes with torch.serialization.add_safe_globals."
+        ) from None
     finally:
         draft.unlink(missing_ok=True)
