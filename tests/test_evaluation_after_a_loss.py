@@ -77,6 +77,31 @@ def test_an_evaluation_that_cannot_be_completed_stops_the_job_with_a_checkpoint(
         assert "lost worker(s) [1] cannot be read by another. The checkpoint is" in error.message
 
 
+class Gathering(toy.Module):
+    def __init__(self, fate):
+        super().__init__()
+        self.fate, self.seen = fate, [[], []]
+
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        self.fate.reach("validation")
+        self.seen[dataloader_idx] += batch.tolist()
+        self.log("count", float(len(batch)), reduce_fx="sum", sync_dist=True)
+
+
+def validated_twice(deaths, limit):
+    trainer, loaders = toy.trainer({"min_workers": 1}, limit_val_batches=limit), [DataLoader(range(24), 2)] * 2
+    modules = [Gathering(Fate(deaths)), Gathering(Fate())]
+    counts = [list(each.values()) for module in modules for each in trainer.validate(module, loaders, verbose=False)]
+    return [each for module in modules for each in module.seen], counts
+
+
+@pytest.mark.parametrize(("limit", "samples"), [(1.0, 24), (3, 18)])
+def test_a_loss_in_a_later_loader_or_under_a_limit_leaves_no_sample_out(limit, samples):
+    first, _, last = outcomes(WORKERS, validated_twice, {1: ("validation", 5)}, limit)
+    assert [sorted(one + other) for one, other in zip(first[0], last[0], strict=True)] == [list(range(samples))] * 4
+    assert first[1] == last[1] == [[samples]] * 4
+
+
 class Indices(BasePredictionWriter):
     def write_on_epoch_end(self, trainer, module, predictions, batch_indices):
         self.indices = [each for batch in batch_indices[0] for each in batch]

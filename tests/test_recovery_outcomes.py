@@ -105,6 +105,28 @@ def test_sigterm_in_validation_gives_a_checkpoint_that_resumes_exactly(settings,
     assert_match(resumed, run_workers(2, fit_with_a_signal, settings, tmp_path / "whole")[0], 0)
 
 
+class LateSignal(SlowValidation):
+    """Worker 0 has finished its share by then."""
+
+    def validation_step(self, batch):
+        self.validated += 1
+        time.sleep(0.2 * rank() * (self.signalled is not None))
+        if (rank(), self.validated) == (self.signalled, 3):
+            mortal.die(signal.SIGTERM)
+        self.log("loss", 1.0, on_step=False, on_epoch=True)
+
+
+def fit_with_a_late_signal(folder, signalled):
+    module, settings = LateSignal(signalled), {"min_workers": 2, "recovery": {"resume_folder": folder}}
+    toy.trainer(settings, max_epochs=2).fit(module, DataLoader(data(), 2), DataLoader(data(), 2))
+    return toy.weights(module), module.validated
+
+
+def test_a_worker_that_had_finished_its_share_repeats_the_validation_too(tmp_path):
+    assert [each.message for each in outcomes(2, fit_with_a_late_signal, tmp_path, 1)] == ["143"] * 2
+    assert_match(run_workers(2, fit_with_a_late_signal, tmp_path, None), (toy.one_process(toy.combined(data(), 4)), 12))
+
+
 class SignalledTwice(Fate):
     def reach(self, place, is_collective=False):
         self._count += place == "forward"

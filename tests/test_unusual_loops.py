@@ -101,13 +101,15 @@ class RaisingInForward(Fate):
 def with_an_average_that_is_set_up(fabric, net, state, step):
     average = fabric.setup_module(copy.deepcopy(net).requires_grad_(False))
     loader = fabric.setup_dataloaders(DataLoader(toy.data(), 2))
-    fabric.strategy.restore(state := state | {"average": average, "decay": 1.0})
+    fabric.strategy.restore(state := state | {"average": average, "decay": 1.0, "nested": {"steps": 0}, "history": []})
     for batch in loader:
         step(batch)
         state["decay"] *= 0.9
+        state["nested"]["steps"] += 1
+        state["history"].append(state["decay"])
         for own, trained in zip(average.parameters(), net.parameters(), strict=True):
             own.data.lerp_(trained.data, state["decay"])
-    return list(average.parameters())[-1].data, state["decay"]
+    return list(average.parameters())[-1].data, state["decay"], state["nested"], state["history"]
 
 
 def test_floats_and_untrained_modules_move_once_in_a_step():

@@ -103,7 +103,7 @@ class WorkerLoader:
         try:
             yield from self._pass(is_training)
         finally:
-            loop.end_pass(self, has_trained=self._replica.activity > activity)
+            loop.end_pass(self, has_trained=self._replica.activity > activity and not sys.is_finalizing())
 
     def take_number(self, number: int) -> None:
         """Take the number that this loader has on the other workers, which have set up more loaders before it."""

@@ -105,15 +105,25 @@ class _Evaluation:
     def _finish_loaders(self, count: int) -> None:
         for index in range(self._finished_loaders, count):
             self._wait_for_others()
-            while True:
-                self._take_over(index)
-                self._loop._results.dataloader_idx = index if self._loader_count() > 1 else None
-                self._logged.settle(self._had_batches)
-                if not self._has_lost_shares(index):
-                    break
-                self._logged.unsettle()
-            self._store_outputs()
+            self._complete(index, self._had_batches)
             self._finished_loaders, self._had_batches = index + 1, False
+        # A worker that is lost in a later loader takes its metrics and outputs of the earlier ones with it.
+        while count == self._loader_count() and (due := list(filter(self._has_lost_shares, range(count)))):
+            self._complete(due[0], had_batches=True)
+            self._loop._logged_outputs[due[0]] = self._loop._logged_outputs.pop()
+            self._loop._results.dataloader_idx = count - 1 if count > 1 else None
+
+    def _complete(self, index: int, had_batches: bool) -> None:
+        while True:
+            is_redone = self._has_lost_shares(index)
+            self._take_over(index)
+            self._loop._results.dataloader_idx = index if self._loader_count() > 1 else None
+            if is_redone:
+                self._logged.unsettle()
+            self._logged.settle(had_batches or self._had_batches)
+            if not self._has_lost_shares(index):
+                break
+        self._store_outputs()
 
     def _wait_for_others(self) -> None:
         if self._stop is None:

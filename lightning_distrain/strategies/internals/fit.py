@@ -258,7 +258,7 @@ class Fit:
         if keeper is not None and keeper.job.ending is not None:
             raise keeper.failure(path, self.state.folder)
         if trainer.is_global_zero:
-            log.warning(f"Stopped by SIGTERM after step {trainer.global_step}. To resume, use the checkpoint {path}")
+            log.warning(f"Stopped by a signal after step {trainer.global_step}. To resume, use the checkpoint {path}")
         trainer._signal_connector.received_sigterm = True
         raise module_beside(trainer, "utilities.exceptions").SIGTERMException(STOPPED_STATUS)
 

@@ -94,8 +94,11 @@ def adapt_setup(
             loop._distrain_members = job.members
 
     def choose_shares() -> Shares:
-        if is_training or loop._combined_loader is not None or Shares.of_present(courier).made_by is None:
-            return Shares.of_founders(courier) if is_training else Shares.of_present(courier)
+        limit = getattr(trainer, f"limit_{source.name.removesuffix('_dataloader')}_batches")
+        if is_training or isinstance(limit, int) or limit < 1:  # A limit counts each share's batches.
+            return Shares.of_founders(courier)
+        if loop._combined_loader is not None or Shares.of_present(courier).made_by is None:
+            return Shares.of_present(courier)
         is_split = any(courier.share("the set-up of the loaders", any(map(starts.is_known_to_differ, readers))))
         return Shares.of_founders(courier) if is_split else Shares.of_present(courier)
 

@@ -31,7 +31,8 @@ IN_TRAINER = {
     "core.optimizer:LightningOptimizer": "_optimizer _to_lightning_optimizer",
     "loggers:CSVLogger": "_save_dir",
     "loops.evaluation_loop:_EvaluationLoop": (
-        "_combined_loader _data_source _evaluation_step _is_sequential _results _store_dataloader_outputs "
+        "_combined_loader _data_source _evaluation_step _is_sequential _logged_outputs "
+        "_results _store_dataloader_outputs "
         "inference_mode num_dataloaders on_run_end on_run_start reset run setup_data"
     ),
     "loops.fetchers:_PrefetchDataFetcher": "done prefetch_batches setup",

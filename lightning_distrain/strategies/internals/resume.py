@@ -36,7 +36,9 @@ class LoopPoint:
         patch(undo, epoch_loop, "on_run_start", self._start_epoch)
 
     def state(self) -> dict[str, Any]:
-        return self._loaded or {"epoch": self._epoch, "phase": self._phase, "metrics": self._metrics()}
+        # A validation that is cut short ends as a sanity check, also on a worker that had finished its own share.
+        phase = _BATCH_END if self._phase == _VALIDATED and self._trainer.sanity_checking else self._phase
+        return self._loaded or {"epoch": self._epoch, "phase": phase, "metrics": self._metrics()}
 
     def between_batches(self) -> dict[str, Any]:
         return {"epoch": self._trainer.current_epoch, "phase": _BETWEEN_BATCHES, "metrics": self._metrics()}

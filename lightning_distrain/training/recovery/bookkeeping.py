@@ -46,6 +46,8 @@ class Bookkeeping:
         undo.callback(load_group_settings, list(self._optimizers), group_settings(self._optimizers))
         if self.state is not None:
             undo.callback(self.state.load_state_dict, copied(self.state.objects()))
+            for history in self.state.histories():
+                undo.callback(history.__delitem__, slice(len(history), None))
             # So that the rest of the loop's body counts up to where it was, and does not take this for the last step.
             after = self.habits["after_step"]
             self.state.load_state_dict({key: value - after.get(key, 0) for key, value in self._at_start.items()})

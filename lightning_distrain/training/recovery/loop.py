@@ -247,7 +247,7 @@ class LoopKeeper:
         if self._job.ending is not None:
             raise self._keeper.failure(path, self.checkpoints.folder)
         if self._replica.courier.rank == 0:
-            log.warning(f"Stopped by SIGTERM. The checkpoint is {path}")
+            log.warning(f"Stopped by a signal. The checkpoint is {path}")
         raise SystemExit(STOPPED_STATUS)
 
     def _begin(self) -> None:

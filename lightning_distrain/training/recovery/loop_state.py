@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils._pytree import tree_flatten, tree_leaves
 
 from lightning_distrain.errors import CheckpointError, ConfigurationError
 from lightning_distrain.log import log
@@ -58,14 +58,18 @@ class LoopState:
         found = {key: each for key, each in self._entries.items() if isinstance(each, LRScheduler)}
         return {key: each for key, each in found.items() if hasattr(each, "last_epoch")}
 
+    def histories(self) -> list[list[Any]]:
+        return list(filter(_is_history, self._entries.values()))
+
     def objects(self) -> dict[str, Any]:
-        """Return the state of the entries that are tensors or objects, except for those that an optimizer trains."""
+        """Return the state of the entries that are tensors, dicts or objects, unless an optimizer trains them."""
         trained = {id(each) for optimizer in self._optimizers for each in parameters_of(optimizer)}
 
         def is_own(value: Any) -> bool:
             if isinstance(value, nn.Module):
                 return trained.isdisjoint(map(id, value.parameters())) or not self._is_set_up(value)
-            return _follows_steps(value) and not self._is_set_up(value)
+            is_object = _is_stateful(value) or isinstance(value, Tensor | dict | list)
+            return is_object and not _is_history(value) and not self._is_set_up(value)
 
         return _states_of({key: value for key, value in self._entries.items() if is_own(value)})
 
@@ -75,18 +79,7 @@ class LoopState:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """``saved`` stays as it is, so that it can be loaded again."""
         for key, value in saved.items():
-            present = self._entries.get(key)
-            if isinstance(present, nn.Module):
-                present.load_state_dict(with_keys_of(present, value))
-            elif present is not None and _is_stateful(present):
-                present.load_state_dict(copy.deepcopy(value))
-            elif _fits(present, value):
-                for own, saved_leaf in zip(tree_leaves(present), tree_leaves(value), strict=True):
-                    own.data.copy_(saved_leaf)
-            elif isinstance(present, list) and isinstance(value, list):
-                present[:] = copy.deepcopy(value)
-            else:
-                self._entries[key] = copy.deepcopy(value)
+            self._entries[key] = _filled(self._entries.get(key), value)
 
     def check_covered(self, saved: dict[str, Any]) -> None:
         stateful = (key for key, value in self._entries.items() if _is_stateful(value) and not self._is_set_up(value))
@@ -122,19 +115,28 @@ def _states_of(entries: dict[str, Any]) -> dict[str, Any]:
     return {key: value.state_dict() if _is_stateful(value) else value for key, value in entries.items()}
 
 
-def _follows_steps(value: object) -> bool:
-    leaves = tree_leaves(value)
-    return _is_stateful(value) or (bool(leaves) and all(isinstance(each, Tensor) for each in leaves))
+def _filled(present: Any, saved: Any) -> Any:
+    """Return ``present`` with the saved content. It is changed in place if it can be, as the loop may refer to it."""
+    if isinstance(present, nn.Module):
+        present.load_state_dict(with_keys_of(present, saved))
+    elif _is_stateful(present):
+        present.load_state_dict(copy.deepcopy(saved))
+    elif isinstance(present, Tensor) and isinstance(saved, Tensor) and present.shape == saved.shape:
+        present.data.copy_(saved)
+    elif isinstance(present, list) and isinstance(saved, list):
+        present[:] = map(_filled, itertools.chain(list(present), itertools.repeat(None)), saved)
+    elif isinstance(present, dict) and isinstance(saved, dict):
+        filled = {key: _filled(present.get(key), value) for key, value in saved.items()}
+        present.clear()
+        present.update(filled)
+    else:
+        return copy.deepcopy(saved)
+    return present
 
 
-def _fits(present: object, saved: object) -> bool:
-    """Whether both are the same structure of tensors. Those are filled in place, as the loop may refer to them."""
-    (ours, structure), (theirs, other) = tree_flatten(present), tree_flatten(saved)
-    pairs = zip(ours, theirs, strict=False)
-    are_alike = all(
-        isinstance(one, Tensor) and isinstance(two, Tensor) and one.shape == two.shape for one, two in pairs
-    )
-    return bool(ours) and structure == other and are_alike
+def _is_history(value: object) -> bool:
+    """A list of numbers or the like only grows, so its length says what to put back."""
+    return isinstance(value, list) and not (value and isinstance(value[0], Tensor) and value[0].dim())
 
 
 def _is_stateful(value: object) -> bool:
