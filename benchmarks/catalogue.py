@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning_distrain.presets import PRESETS
+from lightning_distrain.config.presets import PRESETS
 
 
 def _compressor(name: str, **settings: object) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from benchmarks.command import parse_with_shared_options, positive, report_parts
 from benchmarks.fault_rig import Rig, Run, rig
 from benchmarks.ledger import ledger
 from benchmarks.report import interval_of_median, table
-from lightning_distrain.recovery_settings import Recovery
+from lightning_distrain.config.recovery import Recovery
 
 STRATEGIES: dict[str, dict[str, Any]] = {
     "all_reduce": {},

@@ -17,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from benchmarks.methods import Job, Meter, loss_of, rate_at
 from lightning_distrain import DistributedDataParallel
 from lightning_distrain.app.text import ByteTransformer
-from lightning_distrain.training.parts.sharded import default_blocks
+from lightning_distrain.model_parallel.sharded import default_blocks
 
 LARGE = {"layers": 14, "width": 768, "heads": 12, "context": 64}
 _LARGE_BATCH = 4

@@ -20,7 +20,8 @@ from benchmarks.hosts import INTERFACE, bytes_sent
 from benchmarks.methods import Job, Loop, Meter, loss_of, on_first
 from lightning_distrain import DistributedDataParallel, DistributedTrainer, ProfilingReport
 from lightning_distrain.comm import stopwatch
-from lightning_distrain.training import lane, observer
+from lightning_distrain.engine import observer
+from lightning_distrain.gradients import group
 
 _SCHEDULE_STEPS = 600
 _TURN_STEPS = 8
@@ -31,7 +32,7 @@ _INSTRUMENTS = [
     *((stopwatch._Timing, name) for name in ("__enter__", "__exit__")),
     *((stopwatch.Stopwatch, name) for name in ("enter", "timing", "poll", "note_flight")),
     (observer.Observer, "note_step"),
-    (lane, "total_norm"),
+    (group, "total_norm"),
 ]
 
 

@@ -24,10 +24,10 @@ import psutil
 import pytest
 import torch
 
-from lightning_distrain.cluster import job, launcher
 from lightning_distrain.comm import segment
 from lightning_distrain.config import compressor_for, takes_local_steps
-from lightning_distrain.training import replica
+from lightning_distrain.engine import engine
+from lightning_distrain.launch import current_job, siblings
 
 ROOT = Path(__file__).resolve().parent.parent
 DEADLINE = 120
@@ -84,7 +84,7 @@ def _visible_gpus():
 
 def _exchange_by(strategy):
     """Uncompressed, every synchronous strategy must behave as all_reduce does. The last worker is a host by itself."""
-    connect = replica.connect
+    connect = engine.connect
 
     def connect_otherwise(config, courier):
         is_plain = compressor_for(config) is None and not takes_local_steps(config) and not config.shared_memory
@@ -94,7 +94,7 @@ def _exchange_by(strategy):
                 courier.hosts = lambda: tuple(filter(None, [courier.ranks[:-1], courier.ranks[-1:]]))
         return connect(config, courier)
 
-    replica.connect = connect_otherwise
+    engine.connect = connect_otherwise
 
 
 def _work(function, args, kwargs, variables, transport, strategy, folder, index):
@@ -109,10 +109,10 @@ def _work(function, args, kwargs, variables, transport, strategy, folder, index)
         result = function(*args, **kwargs)
     except BaseException as error:
         result = Raised(type(error).__name__, str(error), traceback.format_exc())
-        if (running := job.current_job()) and not isinstance(error, job.CommunicationError):
+        if (running := current_job.current_job()) and not isinstance(error, current_job.CommunicationError):
             running.noticeboard.post_failure(error)
     torch.save(result, Path(folder) / f"result{index}")
-    launcher.exit_now(0)
+    siblings.exit_now(0)
 
 
 def skip_if_torch_is_too_old(output):

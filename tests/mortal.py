@@ -15,9 +15,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanMetric
 
-from lightning_distrain.cluster import command, job
-from lightning_distrain.comm.channel import Channel
-from lightning_distrain.training.parts.cuts import local_of
+from lightning_distrain.comm.transport import Channel
+from lightning_distrain.launch import command, current_job
+from lightning_distrain.model_parallel.shard_spec import local_of
 
 SAMPLES, BATCH, EPOCHS = 62, 2, 3
 STRATEGIES = {
@@ -78,7 +78,7 @@ class Fate:
             self._count += 1
             if self._count == count:
                 die(self._how)
-        running = job.current_job()
+        running = current_job.current_job()
         if (
             place == "forward"
             and not running.is_detached
@@ -92,14 +92,14 @@ class Diary:
         self.folder, self.batch_sharers = Path(folder), batch_sharers
 
     def write(self, **entry):
-        running = job.current_job()
+        running = current_job.current_job()
         if not running.is_detached:
             with open(self.folder / f"{running.worker_id}.diary", "a") as file:
                 print(json.dumps(entry | {"worker": running.worker_id, "time": time.monotonic()}), file=file)
 
     def watch(self, optimizer, step):
         def note(*_):
-            self.write(step=step(), members=job.current_job().view.ids, rate=optimizer.param_groups[0]["lr"])
+            self.write(step=step(), members=current_job.current_job().view.ids, rate=optimizer.param_groups[0]["lr"])
 
         optimizer.register_step_post_hook(note)
 

@@ -17,8 +17,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_distrain import DistributedDataParallel, export_checkpoint
+from lightning_distrain.gradients.saved_state import FORMAT_VERSION
 from lightning_distrain.telemetry import tuner
-from lightning_distrain.training.state import FORMAT_VERSION
 
 FOLDER = Path(__file__).resolve().parent / "stored"
 SAVED_AT, STEPS = 7, 16

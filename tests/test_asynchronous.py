@@ -21,9 +21,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from toy import assert_identical, assert_match, rank
 
 from lightning_distrain import DistributedDataParallel
-from lightning_distrain.cluster import job
-from lightning_distrain.sync.asynchronous.gate import Gate
-from lightning_distrain.sync.outer import DelayedMomentum, OuterRule
+from lightning_distrain.launch import current_job
+from lightning_distrain.local_sgd.asynchronous.staleness import Gate
+from lightning_distrain.local_sgd.outer import DelayedMomentum, OuterRule
 
 SAMPLES = 41
 
@@ -374,7 +374,7 @@ def leave_early():
     _, model, optimizer = set_up(asynchronous(max_staleness=1))
     for step in range((6, 1)[rank()]):
         take_step(model, optimizer, partial(model, draw(step)))
-    job.end_job()
+    current_job.end_job()
     return [thread.name for thread in threading.enumerate() if thread.name == "distrain-server"]
 
 

@@ -22,12 +22,12 @@ from torch.utils.data import DataLoader
 from lightning_distrain import DistributedConfig, DistributedTrainer
 from lightning_distrain.compression import build_compressor
 from lightning_distrain.compression.registry import DEFAULT
+from lightning_distrain.engine import tuning
+from lightning_distrain.local_sgd.streaming_diloco import Periods
 from lightning_distrain.telemetry import costs, probe, tuner
 from lightning_distrain.telemetry.codecs import LADDER, Codecs
 from lightning_distrain.telemetry.costs import Cluster, Codec, Setting, Workload
 from lightning_distrain.telemetry.situation import Situation
-from lightning_distrain.training import tuning
-from lightning_distrain.training.local.periods import Periods
 
 FAST, SLOW, SLOWER, CRAWLING = 1e9, 5e4, 1e4, 1e3
 """Bytes in a second, for the toy network's 13 kB and a step of 1 s."""

@@ -15,9 +15,10 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 from lightning_distrain import DistributedDataParallel
-from lightning_distrain.comm import channel, wire
-from lightning_distrain.sync import packed, plan
-from lightning_distrain.sync.pieces import deal
+from lightning_distrain.averaging import packed, plan
+from lightning_distrain.averaging.pieces import deal
+from lightning_distrain.comm import transport as channel
+from lightning_distrain.comm import wire
 
 CHOICES = [
     {"name": "quantize", "fine_elements": 3000},

@@ -11,7 +11,7 @@ import lightning_distrain
 from lightning_distrain import DistrainFabricStrategy, DistrainStrategy, DistributedConfig
 from lightning_distrain.compression import COMPRESSORS
 from lightning_distrain.config import compressor_for, resolve_config
-from lightning_distrain.presets import PRESETS
+from lightning_distrain.config.presets import PRESETS
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 FIELDS = [field.name for field in dataclasses.fields(DistributedConfig)]

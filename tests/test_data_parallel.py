@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from toy import FRONT_ENDS, assert_identical, assert_match, combined, data, one_process, rank, train
 
 from lightning_distrain import DistributedDataParallel
-from lightning_distrain.training import consistency
+from lightning_distrain.averaging import consistency
 
 COMPRESSION = [{}, {"compression_threshold": 1e-300}]  # The second takes the encoded path and loses nothing.
 both_paths = pytest.mark.parametrize("settings", COMPRESSION, ids=["dense", "encoded"])

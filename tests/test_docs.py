@@ -20,7 +20,7 @@ from test_promises import PINNED
 from torch.utils.data import DataLoader
 
 import lightning_distrain
-from lightning_distrain.presets import PRESETS
+from lightning_distrain.config.presets import PRESETS
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 BLOCKS = [block for text in PAGES.values() for block in re.findall(r"```(\w*)\n(.*?)```", text, re.DOTALL)]

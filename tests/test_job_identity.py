@@ -14,12 +14,13 @@ from harness import free_port, messages, on_hosts, outcomes, run_alone
 from mortal import Fate
 
 from lightning_distrain import ParallelExecutor
-from lightning_distrain.cluster import job, network
-from lightning_distrain.cluster.elastic import desk
-from lightning_distrain.cluster.elastic.herald import Herald
-from lightning_distrain.cluster.elastic.roster import Member
-from lightning_distrain.cluster.membership import Placement
-from lightning_distrain.training.reducer import Reducer
+from lightning_distrain.gradients.reducer import Reducer
+from lightning_distrain.launch import current_job
+from lightning_distrain.membership import network
+from lightning_distrain.membership.elastic import rendezvous_server
+from lightning_distrain.membership.elastic.publisher import Herald
+from lightning_distrain.membership.elastic.view import Member
+from lightning_distrain.membership.placement import Placement
 
 
 def with_only_the_master_port_open():
@@ -44,14 +45,16 @@ def note_left_on_a_desk(own_arguments):
     """A job has lost its second host, on which a launcher now runs with these arguments and the same port."""
     placement = Placement(port=free_port(), node_rank=1, address="127.0.0.1")
     sys.argv = ["train.py", "--experiment=first"]
-    founders = [Member(str(host), host, host, "127.0.0.1", 0, desk.command_of(placement)) for host in range(2)]
+    founders = [
+        Member(str(host), host, host, "127.0.0.1", 0, rendezvous_server.command_of(placement)) for host in range(2)
+    ]
     sys.argv = ["train.py", *own_arguments]
-    store = desk.open_desk(network.listen(placement), placement, 5)
-    note, herald = desk.Note.of_founders(founders), Herald(founders[0], placement.port, False, float)
+    store = rendezvous_server.open_desk(network.listen(placement), placement, 5)
+    note, herald = rendezvous_server.Note.of_founders(founders), Herald(founders[0], placement.port, False, float)
     herald.announce(note.following(replace(note.view, members=(founders[0],)), is_ending=False))
     time.sleep(1)
     herald.stop()
-    return desk.read_note(store) is not None
+    return rendezvous_server.read_note(store) is not None
 
 
 @pytest.mark.parametrize(("arguments", "is_invited"), [(["--experiment=first"], True), (["--experiment=other"], False)])
@@ -96,7 +99,7 @@ def with_a_broken_connection():
         result = exchange(reducer, demanded)
         if toy.rank() == 1 and next(count) == 2:
             time.sleep(0.5)
-            raise job.current_job().lost("the connection was reset", job.current_job().alarm)
+            raise current_job.current_job().lost("the connection was reset", current_job.current_job().alarm)
         return result
 
     Reducer._exchange = fail_late

@@ -15,8 +15,8 @@ from harness import ROOT, Program, free_port, outcomes, run_program, run_workers
 from torch.utils.data import DataLoader
 
 from benchmarks import hosts
-from lightning_distrain.cluster import command as commands
-from lightning_distrain.training.loader_workers import outlast_sigterm
+from lightning_distrain.data.loader_workers import outlast_sigterm
+from lightning_distrain.launch import command as commands
 
 SCRIPTS = Path(__file__).parent / "scripts"
 needs_hosts = pytest.mark.skipif(hosts.unavailable() is not None, reason=str(hosts.unavailable()))

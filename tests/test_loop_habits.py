@@ -236,7 +236,7 @@ def test_a_held_step_without_backward_keeps_its_worker_in_the_epoch():
 
 def in_nccls_order(function, *args, **kwargs):
     """Every bucket leaves before the header, as it does on GPUs."""
-    from lightning_distrain.training.reducer import Reducer
+    from lightning_distrain.gradients.reducer import Reducer
 
     Reducer.starts_before_header = property(lambda _: True, lambda *_: None)
     return function(*args, **kwargs)

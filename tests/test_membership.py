@@ -6,8 +6,8 @@ import torch
 from lightning.fabric.plugins.environments import ClusterEnvironment
 
 from lightning_distrain import DistrainEnvironment, DistrainFabricStrategy, DistrainStrategy, DistributedConfig
-from lightning_distrain.cluster import devices
-from lightning_distrain.cluster.membership import Placement, Request, place
+from lightning_distrain.launch import devices
+from lightning_distrain.membership.placement import Placement, Request, place
 
 
 def variables(text):

@@ -18,11 +18,11 @@ from test_survival import assert_each_sample_once, each_front_end, linear, survi
 from toy import assert_identical, assert_match
 
 from lightning_distrain import DistributedConfig, DistributedDataParallel, ParallelExecutor
-from lightning_distrain.cluster import job
-from lightning_distrain.cluster.elastic import groups
-from lightning_distrain.cluster.elastic.roster import Loss, Member, View
-from lightning_distrain.comm import channel
-from lightning_distrain.training.recovery.newest import newest_checkpoint
+from lightning_distrain.checkpoint.newest import newest_checkpoint
+from lightning_distrain.comm import transport
+from lightning_distrain.launch import current_job
+from lightning_distrain.membership.elastic import process_groups
+from lightning_distrain.membership.elastic.view import Loss, Member, View
 
 QUICK = {"min_workers": 1, "recovery": {"heartbeat_timeout": 1.5}}
 
@@ -119,7 +119,7 @@ def test_each_collective_is_complete_with_the_lost_worker_or_without(count):
 
 
 def die_in_mid_transfer(settings, call):
-    channel._PROBE_SECONDS = 0.5
+    transport._PROBE_SECONDS = 0.5
     executor, large = ParallelExecutor(settings), torch.ones(10_000_000)
     executor.barrier()
     if toy.rank() == 1:
@@ -153,10 +153,10 @@ def open_files_after_each_regrouping():
     executor, counts = ParallelExecutor({"min_workers": 1}), []
     for _ in range(8):
         executor.barrier()
-        job.current_job().admit([])
+        current_job.current_job().admit([])
         executor.barrier()
         gc.collect()
-        groups.await_dropping(5)
+        process_groups.await_dropping(5)
         counts.append(len(os.listdir("/proc/self/fd")))
     return counts
 
@@ -297,7 +297,7 @@ def test_an_option_that_cannot_take_effect_in_this_job_is_refused(how, message):
 
 def threads_after_the_end():
     toy.train("trainer", {"min_workers": 1})
-    job.end_job()
+    current_job.end_job()
     return [thread.name for thread in threading.enumerate() if thread.name.startswith("distrain")]
 
 

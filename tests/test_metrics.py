@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader
 
 from lightning_distrain import DistrainStrategy, DistributedDataParallel, DistributedTrainer, TrainingMetrics
 from lightning_distrain.comm import stopwatch
-from lightning_distrain.comm.channel import Channel
 from lightning_distrain.comm.stopwatch import Phase
+from lightning_distrain.comm.transport import Channel
 
 each_front_end = pytest.mark.parametrize("front_end", [*toy.FRONT_ENDS, "coordinator"])
 PARTS = ("data", "compute", "encoding", "transfer", "waiting")

@@ -17,9 +17,9 @@ from planned import RUN, WORKERS
 from test_survival import assert_each_sample_once, each_front_end
 from torch.utils.data import DataLoader, Subset
 
-from lightning_distrain.cluster.elastic.claims import Claims
-from lightning_distrain.cluster.elastic.roster import Division, View
 from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.membership.elastic.claims import Claims
+from lightning_distrain.membership.elastic.view import Division, View
 
 
 class Corrupt(Subset):

@@ -10,7 +10,7 @@ import toy
 from harness import ROOT
 
 from lightning_distrain import DistrainFabricStrategy
-from lightning_distrain.strategies.internals.required import IN_FABRIC, IN_TRAINER, check_lightning, has
+from lightning_distrain.frontends.lightning.patches.required import IN_FABRIC, IN_TRAINER, check_lightning, has
 
 ELSEWHERE = {
     "datasets:IterableDataset": "_distributed _ex_iterable",

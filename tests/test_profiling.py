@@ -23,12 +23,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_distrain import DistributedConfig, DistributedTrainer, ProfilingReport
-from lightning_distrain.comm.channel import Channel
 from lightning_distrain.comm.instruments import CARD_BYTES
 from lightning_distrain.comm.stopwatch import Span
+from lightning_distrain.comm.transport import Channel
 from lightning_distrain.config import resolve_config
 from lightning_distrain.telemetry import meter, resources
-from lightning_distrain.telemetry.card import Card, Totals, pack_timeline, unpack_timeline
+from lightning_distrain.telemetry.worker_stats import Card, Totals, pack_timeline, unpack_timeline
 
 NAME = "<img src=x onerror=a()>&amp;é"
 MEGABYTE = 500 * 500 * 4

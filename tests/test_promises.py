@@ -2,24 +2,25 @@
 
 import inspect
 import re
+import sys
 from dataclasses import MISSING, fields, is_dataclass
 
 import pytest
 import stored_jobs
 import torch
-from harness import ROOT
+from harness import ROOT, run_program
 from omegaconf import OmegaConf
 
 import lightning_distrain
 from lightning_distrain.app import settings, text, vision
-from lightning_distrain.cluster.layout import MeshPlace
 from lightning_distrain.comm.handle import Handle
 from lightning_distrain.comm.instruments import Traffic
 from lightning_distrain.compression import COMPRESSORS
-from lightning_distrain.presets import PRESETS
-from lightning_distrain.sync.asynchronous.gate import Staleness
+from lightning_distrain.config.presets import PRESETS
+from lightning_distrain.gradients.saved_state import FORMAT_VERSION
+from lightning_distrain.local_sgd.asynchronous.staleness import Staleness
+from lightning_distrain.membership.layout import MeshPlace
 from lightning_distrain.telemetry import findings, forecast, metrics
-from lightning_distrain.training.state import FORMAT_VERSION
 
 PINNED = ROOT / "tests" / "public_surface.txt"
 RETURNED = [Handle, MeshPlace, Staleness, Traffic, forecast.Projection, metrics.WorkerMetrics]
@@ -89,3 +90,33 @@ def test_a_stored_checkpoint_resumes_to_the_end_of_the_uninterrupted_run(folder,
     end = stored_jobs.run(folder.name, stored_jobs.STEPS, tmp_path / "end.ckpt", resume_from=folder / "saved.ckpt")
     expected = torch.load(folder / "uninterrupted.pt", weights_only=True)
     torch.testing.assert_close(stored_jobs.weights_in(end), expected, rtol=1e-7, atol=1e-7)
+
+
+LOAD_OBJECTS = """
+import sys
+import torch
+
+saved = torch.load(sys.argv[1], weights_only=False)
+from lightning_distrain import DistributedConfig
+
+assert saved["config"] == DistributedConfig(
+    backend="cpu",
+    sync_strategy="asynchronous",
+    sync_frequency=2,
+    gradient_compression=True,
+    compression_schedule={"start": 3},
+    local_steps={"outer_lr": 0.5},
+    telemetry={"log_every": 7},
+    timeouts={"collective": 60},
+)
+saved["model"].load_state_dict(saved["model"].state_dict())
+assert saved["model"](torch.tensor([1.0, 2.0])) == 3
+assert (saved["metrics"].steps, saved["place"].replicas, saved["staleness"].max) == (12, 1, 0)
+assert saved["report"].steps > 0
+"""
+
+
+def test_objects_that_users_have_pickled_under_the_first_release_load(tmp_path):
+    """The pickle itself imports the package, by the names that its modules had then."""
+    (tmp_path / "load.py").write_text(LOAD_OBJECTS)
+    run_program(sys.executable, "load.py", stored_jobs.FOLDER / "objects.pt", cwd=tmp_path, warm=0)

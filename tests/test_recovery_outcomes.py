@@ -17,7 +17,7 @@ from test_survival import assert_each_sample_once, each_front_end
 from torch.utils.data import DataLoader, TensorDataset
 from toy import assert_match, data, rank
 
-from lightning_distrain.cluster.elastic.job import ElasticJob
+from lightning_distrain.membership.elastic.job import ElasticJob
 
 
 class Scored(toy.Module):

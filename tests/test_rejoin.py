@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 from toy import assert_identical, assert_match
 
-from lightning_distrain.cluster import job
+from lightning_distrain.launch import current_job
 
 THREE = {"num_workers": 3, "min_workers": 1}
 
@@ -231,7 +231,7 @@ def two_fits(folder):
     else:
         fate = Fate(pace=0.3)
     mortal.fit({"min_workers": 1}, second, fate)
-    return job.current_job().placement.world_size
+    return current_job.current_job().placement.world_size
 
 
 def restarting(folder):

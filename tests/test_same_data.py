@@ -14,7 +14,7 @@ from test_streams import flat, until
 from torch.utils.data import DataLoader, DistributedSampler, Sampler, Subset, SubsetRandomSampler, random_split
 from toy import assert_match, data, rank, seen_in
 
-from lightning_distrain.cluster import seeds
+from lightning_distrain.rng import seeds
 
 each_front_end = pytest.mark.parametrize("front_end", toy.STRATEGY_FRONT_ENDS)
 SPLITS = {

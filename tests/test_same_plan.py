@@ -15,7 +15,7 @@ from planned import RUN, WORKERS
 from test_compressors import seeded
 from torch.utils.data import DataLoader
 
-from lightning_distrain.training.data.ledger import Ledger
+from lightning_distrain.data.ledger import Ledger
 
 SETTINGS = {"min_workers": 1, "recovery": {"replacement_timeout": 0.2}}
 KINDS = [

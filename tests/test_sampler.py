@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, RandomSampler, WeightedRandomSampler
 
-from lightning_distrain.training.sampler import ShardSampler
+from lightning_distrain.data.sampler import ShardSampler
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 

@@ -7,7 +7,7 @@ from harness import messages, on_hosts, run_workers
 from torch import nn
 
 from lightning_distrain import DistributedDataParallel, ParallelExecutor
-from lightning_distrain.cluster import rendezvous
+from lightning_distrain.membership import rendezvous
 
 
 def set_up_with_one_difference():

@@ -12,7 +12,7 @@ from harness import Raised, on_hosts, outcomes, run_workers
 from mortal import RUN, SAMPLES, STRATEGIES, Diary, Fate, reports
 from toy import assert_identical, assert_match
 
-from lightning_distrain.cluster.elastic import peer
+from lightning_distrain.membership.elastic import heartbeat
 
 each_front_end = pytest.mark.parametrize("front_end", RUN)
 
@@ -103,8 +103,8 @@ def test_every_strategy_survives_a_death_in_a_random_collective(front_end, strat
 
 
 def with_slow_name_lookups(*arguments):
-    connect = peer.store_of
-    peer.store_of = lambda *args: time.sleep(2.5) or connect(*args)
+    connect = heartbeat.store_of
+    heartbeat.store_of = lambda *args: time.sleep(2.5) or connect(*args)
     mortal.Module.on_train_start = lambda _: time.sleep(3)
     mortal.fit(*arguments, epochs=1)
 

@@ -16,11 +16,10 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
+from lightning_distrain.strategies import internals
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 from toy import data, weights
-
-from lightning_distrain.strategies import internals
 
 SCENARIOS = {}
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from toy import assert_identical, rank
 
 from lightning_distrain import DistributedDataParallel
-from lightning_distrain.cluster import job
+from lightning_distrain.launch import current_job
 
 
 class SlowStream(torch.utils.data.IterableDataset):
@@ -44,7 +44,7 @@ def give_up_at_the_first_step():
             if rank() == 1:
                 sys.exit("the loss is not finite")
     finally:
-        job.end_job()
+        current_job.end_job()
 
 
 def test_a_worker_that_exits_with_an_error_does_not_wait_for_the_others():

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset
 from toy import assert_match, combined, data, one_process, rank, train_with
 
-from lightning_distrain.training.data.dealing import Tail, places
+from lightning_distrain.data.dealing import Tail, places
 
 each_front_end = pytest.mark.parametrize("front_end", toy.STRATEGY_FRONT_ENDS)
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 from toy import assert_identical, assert_match, combined, data, one_process, train, train_with
 
-from lightning_distrain.cluster import job
+from lightning_distrain.launch import current_job
 
 each_front_end = pytest.mark.parametrize("front_end", toy.STRATEGY_FRONT_ENDS)
 
@@ -62,7 +62,7 @@ def test_skipping_without_end_is_an_error(front_end):
 
 def train_spoilt_to_the_end(*args):
     train_spoilt(*args)
-    job.end_job()
+    current_job.end_job()
 
 
 @each_front_end

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 
-from lightning_distrain.strategies.trainer import DistrainStrategy
+from lightning_distrain.frontends.lightning.trainer import DistrainStrategy
 
 MAX_LOADER_WORKERS = 256
 

@@ -18,9 +18,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from lightning_distrain.cluster.membership import Request, place
 from lightning_distrain.config import DistributedConfig, resolve_config
 from lightning_distrain.errors import ConfigurationError, DistrainError
+from lightning_distrain.membership.placement import Request, place
 from lightning_distrain.parsing import check_keys, is_none, parse_count, parse_flag, suggest
 
 Built = TypeVar("Built")

@@ -18,13 +18,13 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from omegaconf import DictConfig
 
 from lightning_distrain.app import settings
-from lightning_distrain.cluster import job
-from lightning_distrain.cluster.command import quote_for_hydra
-from lightning_distrain.cluster.membership import is_first_process
 from lightning_distrain.errors import ConfigurationError, DistrainError
+from lightning_distrain.frontends.lightning.trainer import DistrainStrategy
+from lightning_distrain.launch import current_job
+from lightning_distrain.launch.command import quote_for_hydra
+from lightning_distrain.membership.placement import is_first_process
+from lightning_distrain.model_parallel.folder import INDEX
 from lightning_distrain.parsing import is_none, parse_count
-from lightning_distrain.strategies.trainer import DistrainStrategy
-from lightning_distrain.training.parts.folder import INDEX
 
 CONFIG_MODULE = "lightning_distrain.conf"
 
@@ -33,10 +33,10 @@ CONFIG_MODULE = "lightning_distrain.conf"
 def _hydra_main(cfg: DictConfig) -> None:
     try:
         train(cfg)
-        job.end_job_if_started_here()
+        current_job.end_job_if_started_here()
     except Exception as error:
-        job.report_failure(error)
-        job.end_job()
+        current_job.report_failure(error)
+        current_job.end_job()
         sys.exit(1)
 
 
@@ -49,7 +49,7 @@ def main() -> None:
             settings.check_config_file(sys.argv[1:])
             settings.check_overrides(sys.argv[1:], CONFIG_MODULE)
         except DistrainError as error:
-            job.report_failure(error)
+            current_job.report_failure(error)
             sys.exit(1)
         if not is_first_process():
             # One output folder for the job: worker 0's. Hydra would make another in every process.

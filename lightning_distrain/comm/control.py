@@ -9,9 +9,9 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from lightning_distrain.cluster.noticeboard import describe_places
-from lightning_distrain.comm.channel import Channel
 from lightning_distrain.comm.instruments import CARD_BYTES
+from lightning_distrain.comm.transport import Channel
+from lightning_distrain.membership.job_store import describe_places
 
 INLINE_BYTES = 372
 _LABEL_BYTES = 128

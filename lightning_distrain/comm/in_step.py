@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_distrain.comm.courier import Courier
+from lightning_distrain.comm.communicator import Courier
 from lightning_distrain.patching import replace_on_class
 
 _MOST_COUNTS = 8

@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_distrain.cluster.elastic.groups import has_lost_a_connection
 from lightning_distrain.comm import control
-from lightning_distrain.comm.channel import Channel
-from lightning_distrain.comm.courier import Courier
+from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.transport import Channel
 from lightning_distrain.errors import ConfigurationError, DistrainError
+from lightning_distrain.membership.elastic.process_groups import has_lost_a_connection
 
 DIMENSIONS = {"sharded": "data_parallel", "tensor": "tensor_parallel", "pipeline": "pipeline_parallel"}
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 from statistics import harmonic_mean
 from typing import Any, NamedTuple
 
+from lightning_distrain.config.presets import PRESETS
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.presets import PRESETS
-from lightning_distrain.telemetry.card import Totals
 from lightning_distrain.telemetry.costs import gentlest
 from lightning_distrain.telemetry.findings import Bottleneck, Recommendation
 from lightning_distrain.telemetry.forecast import Forecast
 from lightning_distrain.telemetry.overrides import as_overrides, changed, settings_for
 from lightning_distrain.telemetry.situation import Situation
+from lightning_distrain.telemetry.worker_stats import Totals
 
 _WORTHWHILE_GAIN = 1.05
 _MOST_LOADER_WORKERS = 32

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_distrain.averaging.plan import is_compressed
 from lightning_distrain.compression import Compressor, build_compressor, working_dtype
 from lightning_distrain.compression.built_in import Packed
 from lightning_distrain.compression.powersgd import PowerSGDCompressor
-from lightning_distrain.sync.plan import is_compressed
 from lightning_distrain.telemetry.costs import Codec
 
 LADDER: list[dict[str, Any]] = [{"name": "bf16"}, *({"name": "quantize", "bits": bits} for bits in (8, 4, 2, 1))]

@@ -4,7 +4,6 @@ import math
 from statistics import fmean, median
 
 from lightning_distrain.telemetry.advice import recommend
-from lightning_distrain.telemetry.card import Card, Totals
 from lightning_distrain.telemetry.costs import Cluster
 from lightning_distrain.telemetry.findings import Bottleneck, Kind, StepTimes, TrendPoint, WorkerProfile
 from lightning_distrain.telemetry.forecast import Forecast
@@ -12,6 +11,7 @@ from lightning_distrain.telemetry.profile import Profile, Stretch
 from lightning_distrain.telemetry.report import ProfilingReport
 from lightning_distrain.telemetry.situation import Situation
 from lightning_distrain.telemetry.trace import Timeline
+from lightning_distrain.telemetry.worker_stats import Card, Totals
 
 _LISTED_SHARE = 0.05
 _CAUSE_SHARE = 0.2

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from lightning_distrain.comm.courier import Courier
+from lightning_distrain.comm.communicator import Courier
 from lightning_distrain.comm.stopwatch import Phase
-from lightning_distrain.telemetry.card import Card, Totals, pack_timeline
 from lightning_distrain.telemetry.resources import Stalls, memory_in_use
+from lightning_distrain.telemetry.worker_stats import Card, Totals, pack_timeline
 
 SAMPLING_STEPS = 25
 """Memory and norms are read once in so many steps."""

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from lightning_distrain.telemetry.card import Card
 from lightning_distrain.telemetry.meter import Meter
+from lightning_distrain.telemetry.worker_stats import Card
 
 _MOST_LOGGED_WORKERS = 16
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_distrain.compression.registry import DEFAULT
 from lightning_distrain.config import COMPRESSION_FIELDS, DistributedConfig, compressor_for, leaves_compression
-from lightning_distrain.local_settings import LocalSteps
+from lightning_distrain.config.local_steps import LocalSteps
 from lightning_distrain.telemetry.costs import Codec, Setting
 
 FREQUENCY_FIELDS = ("sync_frequency", "local_steps")

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from lightning_distrain.comm.courier import Courier
+from lightning_distrain.comm.communicator import Courier
 from lightning_distrain.telemetry.codecs import seconds_of
 from lightning_distrain.telemetry.costs import Cluster
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 from lightning_distrain.comm.stopwatch import Span
-from lightning_distrain.telemetry.card import Card, Totals, unpack_timeline
 from lightning_distrain.telemetry.meter import Meter, Round
+from lightning_distrain.telemetry.worker_stats import Card, Totals, unpack_timeline
 
 WARM_UP_STEPS = 2
 _MOST_TREND_POINTS = 128

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from lightning_distrain.compression import Compressor
 from lightning_distrain.compression.registry import DEFAULT
 from lightning_distrain.config import DistributedConfig, compressor_for
-from lightning_distrain.telemetry.card import Totals
 from lightning_distrain.telemetry.codecs import Codecs
 from lightning_distrain.telemetry.costs import Setting, Workload, ladder
 from lightning_distrain.telemetry.overrides import setting_of
+from lightning_distrain.telemetry.worker_stats import Totals
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,1 @@
+"""Averages named tensors over the workers, in buckets."""

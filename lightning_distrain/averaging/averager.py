@@ -1,0 +1,284 @@
+"""The weighted mean of named tensors over all workers, sent bucket by bucket as the tensors become ready."""
+
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lightning_distrain.averaging.buckets import Bucket, Inputs, Offer
+from lightning_distrain.averaging.link import Link
+from lightning_distrain.averaging.plan import make_bucket, plan_buckets
+from lightning_distrain.averaging.sparse import average_sparse
+from lightning_distrain.comm.stopwatch import Phase
+from lightning_distrain.compression import CompressionSchedule, Compressor, ErrorFeedback
+from lightning_distrain.compression.built_in import Packed
+from lightning_distrain.compression.schedule import stage_at
+
+Report = dict[str, Any]
+"""One worker's part of the header for one exchange."""
+
+
+class AllReduce:
+    """What lasts between the exchanges of one set of tensors: buckets, residuals and what was learnt about them."""
+
+    def __init__(
+        self, link: Link, compressor: Compressor | None = None, schedule: CompressionSchedule | None = None
+    ) -> None:
+        self.link, self.courier = link, link.courier
+        self.updates = 0
+        """How many of the results have been applied."""
+        self.feedback = ErrorFeedback()
+        self.compressor = compressor
+        self.compresses = compressor is not None
+        self.order: dict[str, int] = {}
+        """The order in which worker 0's tensors were first ready."""
+        self.unit = 0.0
+        """The last total weight. Like ``order`` it decides how sums are rounded, so checkpoints store both."""
+        self.repeated: set[str] = set()
+        """Names that this worker has offered twice in one exchange. Their buckets wait until the end."""
+        self._schedule = schedule or CompressionSchedule()
+        self._stages = self._schedule.stages(compressor)
+        self._in_force: Compressor | None = None
+        self._sparse: set[str] = set()
+        self._plans: dict[tuple[str, ...], list[Bucket]] = {}
+
+    def restore(self, order: Iterable[str], unit: float, compressor: Compressor | None) -> None:
+        self.unit = unit
+        self.order = {name: index for index, name in enumerate(order)}
+        self.compressor, self._stages = compressor, self._schedule.stages(compressor)
+        self._plans.clear()
+
+    def use(self, compressor: Compressor | None) -> None:
+        """Residuals stay, and go with the next exchanges."""
+        self.restore(self.order, self.unit, compressor)
+        self.compresses = compressor is not None
+
+    def relink(self, link: Link, compresses: bool) -> None:
+        """Residuals that are left over go with the next exchange."""
+        if link is not self.link:
+            for residual in self.feedback.residuals.values():
+                residual.mul_(self.link.residual_share)
+            self.reconnect(link)
+        self.compresses = compresses and self.compressor is not None
+
+    def reconnect(self, link: Link) -> None:
+        """Forgets what its workers may not have in common."""
+        self.link, self.courier, self.unit = link, link.courier, 0.0
+        for learnt in (self.order, self._plans, self._sparse):
+            learnt.clear()
+
+    def forget(self, names: set[str]) -> None:
+        """Drop what is known of these tensors. Others of any shape may then come under the same names."""
+        self.feedback.forget(names)
+        self._sparse -= names
+        self._plans.clear()
+
+    def compressor_in_force(self) -> Compressor | None:
+        return stage_at(self._stages, self.updates) if self.compresses else None
+
+    def known_plan(self, likes: Mapping[str, Tensor]) -> list[Bucket] | None:
+        due = self.compressor_in_force()
+        if due is not self._in_force:
+            self._in_force = due
+            self.feedback.may_send_nothing = not isinstance(due, Packed)
+            self._plans.clear()
+        return self._plans.get(tuple(likes))
+
+    def make_plan(self, likes: Mapping[str, Tensor], arrivals: Iterable[str], sparse: set[str]) -> list[Bucket]:
+        for name in (*arrivals, *reversed(list(likes))):
+            self.order.setdefault(name, len(self.order))
+        self._sparse |= sparse
+        dense = sorted((name for name in likes if name not in self._sparse), key=self.order.__getitem__)
+        groups = plan_buckets({name: likes[name] for name in dense}, self._in_force)
+        self._plans = {names: plan for names, plan in self._plans.items() if likes.keys().isdisjoint(names)}
+        self._plans[tuple(likes)] = [self.bucket({name: likes[name] for name in names}) for names in groups]
+        return self._plans[tuple(likes)]
+
+    def note_sparse(self, names: set[str]) -> None:
+        if not names <= self._sparse:
+            self._sparse |= names
+            self._plans.clear()
+
+    def bucket(self, likes: Mapping[str, Tensor]) -> Bucket:
+        return make_bucket(likes, self.link, self.feedback, self._in_force)
+
+
+class Exchange:
+    """One averaging. The calls come in this order: ``note_arrival``, ``offer`` and ``start_ready`` as tensors arrive;
+    ``report``; then, with every worker's report, ``start_rest``, ``wait`` and ``read``.
+
+    Buckets start in the plan's order on every worker. One whose tensors have all arrived starts early; the others wait
+    for the reports, and are left out if no worker has anything for them. Nothing is changed before ``read``.
+    """
+
+    def __init__(self, sync: AllReduce, likes: Mapping[str, Tensor], weight: float) -> None:
+        self._sync, self._likes = sync, likes
+        self._inputs = Inputs(weight, sync.unit, sync.updates)
+        self._plan = sync.known_plan(likes)
+        self._started: list[Bucket] = []
+        self._early = 0
+        self._arrivals: dict[str, None] = {}
+        self._sent: set[str] = set()
+        self._late: set[str] = set()
+        self._dense: set[str] = set()
+        self._sparse: set[str] = set()
+        self._weights: list[float] = []
+        self._sparse_means: dict[str, Tensor] = {}
+
+    @property
+    def arrivals(self) -> list[str]:
+        return list(self._arrivals)
+
+    @property
+    def offers(self) -> list[Offer]:
+        """Between ``start_rest`` and ``read``: this worker's own values."""
+        return [*self._inputs.offers.values(), *filter(None, self._sparse_offers.values())]
+
+    def has_offer(self, name: str) -> bool:
+        return name in self._inputs.offers
+
+    def offer(self, name: str, offer: Offer) -> None:
+        """A second offer for a name replaces the first."""
+        if name in self._sent:
+            self._late.add(name)
+        self._inputs.offers[name] = offer
+
+    def note_arrival(self, name: str) -> None:
+        """Its bucket need not wait for it any more, whether or not there is an offer."""
+        if name in self._arrivals:
+            self._sync.repeated.add(name)
+        self._arrivals[name] = None
+
+    def start_ready(self) -> int:
+        """Starts the buckets whose turn has come. Returns the fewest arrivals that the next one lacks, or 0."""
+        if self._plan is None:
+            return 1
+        self._sync.link.stopwatch.poll()
+        self._sync.link.poll()
+        while self._early < len(self._plan):
+            bucket = self._plan[self._early]
+            lacking = len(self._sent) + len(bucket.likes) - len(self._arrivals)
+            if lacking > 0 or not all(map(self._is_final, bucket.likes)):
+                return max(1, lacking)
+            self._start(bucket)
+            self._early += 1
+        return 0
+
+    def start_all(self) -> None:
+        """Without waiting for the reports. A GPU collective that another worker has started can block that worker's
+        backward pass, which must end before it reports."""
+        offers = self._inputs.offers
+        for bucket in (self._plan or [])[self._early :]:
+            sparse = {
+                name: offers.pop(name) for name in bucket.likes if name in offers and offers[name].tensor.is_sparse
+            }
+            self._start(bucket)
+            self._early += 1
+            offers.update(sparse)
+            self._late.update(sparse)
+
+    def report(self) -> Report:
+        offers = self._inputs.offers
+        report = {
+            "names": zlib.crc32("\0".join(self._likes).encode()),
+            "weight": self._inputs.weight,
+            "missing": self._bits(name for name in self._likes if name not in offers),
+            "sparse": self._bits(name for name, offer in offers.items() if offer.tensor.is_sparse),
+            "late": self._bits(self._late),
+            "started": self._early,
+        }
+        if self._plan is None:
+            report["arrivals"] = list(self._arrivals) if self._sync.courier.rank == 0 else []
+        return {key: value for key, value in report.items() if value}
+
+    def missing(self, report: Report) -> set[str]:
+        return self._names(report.get("missing"))
+
+    def start_rest(self, reports: list[Report]) -> None:
+        self._weights = [report.get("weight", 0.0) for report in reports]
+        for report in reports:
+            sparse = self._names(report.get("sparse"))
+            self._dense |= self._likes.keys() - self.missing(report) - sparse
+            self._sparse |= sparse
+            self._late |= self._names(report.get("late"))
+        self._sparse -= self._dense
+        if self._dense or self._sparse:
+            self._sync.unit = sum(self._weights)
+            self._inputs.unit = self._inputs.unit or self._sync.unit
+            if self._plan is None:
+                self._plan = self._sync.make_plan(self._likes, reports[0].get("arrivals", ()), self._sparse)
+            self._sync.note_sparse(self._sparse)
+
+        offers = self._inputs.offers
+        self._sparse_offers = {name: offers.pop(name, None) for name in self._likes if name in self._sparse}
+        offers.update({name: Offer(o.tensor.to_dense(), o.factor) for name, o in offers.items() if o.tensor.is_sparse})
+        started_anywhere = max(report.get("started", 0) for report in reports)
+        for index, bucket in enumerate((self._plan or [])[self._early :], start=self._early):
+            if index < started_anywhere or not self._dense.isdisjoint(bucket.likes):
+                self._start(bucket)
+
+    def discard(self) -> None:
+        """Instead of all that follows the reports, if no worker's pass has reached these tensors."""
+        for bucket in self._started:
+            bucket.wait()
+            bucket.release_residuals()
+
+    def abandon(self) -> None:
+        """Instead of all that is left, if the pass has raised."""
+        for bucket in self._started:
+            bucket.abandon()
+
+    def wait(self, multiplier: float) -> None:
+        """Completes all transfers. The results will be ``multiplier`` times the mean."""
+        self._multiplier = multiplier
+        # These start only now: an early bucket of a later exchange may already be on the channel of another worker.
+        for name in self._likes if not self._dense <= self._sent else ():
+            if name in self._dense and name not in self._sent:
+                self._start(self._sync.bucket({name: self._likes[name]}))
+        self._sync.link.flush()
+        for bucket in self._started:
+            bucket.wait()
+            if not self._late.isdisjoint(bucket.likes):
+                bucket.release_residuals()
+                bucket.start(self._inputs)
+                bucket.wait()
+        for bucket in self._started if self._dense else ():
+            bucket.spread(self._weights)
+        courier = self._sync.courier
+        for name, offer in self._sparse_offers.items():
+            like = self._likes[name]
+            self._sparse_means[name] = average_sparse(courier, name, like, offer, self._weights, multiplier)
+
+    def read(self, spare: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """The means of the names that any worker offered; ``spare(name)`` is memory for one. Stages residuals."""
+        means = dict(self._sparse_means)
+        for bucket in self._started:
+            for name in bucket.likes:
+                if name not in self._dense:
+                    continue
+                means[name] = bucket.read(name, spare, self._weights, self._multiplier)
+                if name in bucket.residuals:
+                    self._sync.feedback.stage(name, bucket.residuals.pop(name))
+            bucket.release_residuals()
+        return means
+
+    def _is_final(self, name: str) -> bool:
+        offer = self._inputs.offers.get(name)
+        is_sparse = offer is not None and offer.tensor.is_sparse
+        return name in self._arrivals and not is_sparse and name not in self._sync.repeated
+
+    def _start(self, bucket: Bucket) -> None:
+        with self._sync.link.stopwatch.timing(Phase.ENCODING):
+            self._sync.link.before_start()
+            self._started.append(bucket)
+            bucket.start(self._inputs)
+        self._sent.update(bucket.likes)
+
+    def _bits(self, names: Iterable[str]) -> str:
+        chosen = set(names)
+        return f"{sum(1 << index for index, name in enumerate(self._likes) if name in chosen):x}" if chosen else ""
+
+    def _names(self, bits: str | None) -> set[str]:
+        mask = int(bits or "0", 16)
+        return {name for index, name in enumerate(self._likes) if mask >> index & 1} if mask else set()

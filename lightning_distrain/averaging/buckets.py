@@ -1,0 +1,156 @@
+"""What all buckets share, and those for tensors that are not compressed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_distrain.averaging.link import InFlight, Link
+from lightning_distrain.compression import ErrorFeedback, working_dtype
+from lightning_distrain.compression.workspace import Recycler, scratch
+
+LABEL = "the gradient exchange"
+_LARGE_TENSOR = 1 << 16
+
+
+class Offer(NamedTuple):
+    """This worker's value for one name is ``tensor * factor``, in true units."""
+
+    tensor: Tensor
+    factor: float
+
+
+@dataclass
+class Inputs:
+    """What this worker brings to one exchange. Buckets read it and leave the tensors as they are."""
+
+    weight: float
+    unit: float = 1.0
+    """The previous exchange's total weight. This one's is not known when the first bucket leaves."""
+    update: int = 0
+    """Grows by one with each exchange whose result is applied."""
+    offers: dict[str, Offer] = field(default_factory=dict)
+
+
+class Bucket(ABC):
+    def __init__(self, likes: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback) -> None:
+        self.likes = dict(likes)
+        self.residuals: dict[str, Tensor | None] = {}
+        """What this worker would have left over, if the exchange is used."""
+        self._link, self._channel, self._feedback = link, link.first, feedback
+        self._transfer: InFlight | None = None
+
+    @abstractmethod
+    def start(self, inputs: Inputs) -> None: ...
+
+    def wait(self) -> None:
+        transfer, self._transfer = self._transfer, None
+        if transfer is not None:
+            transfer.wait()
+
+    def spread(self, weights: list[float]) -> None:  # noqa: B027
+        """After ``wait``: the transfers that need all workers' weights."""
+
+    def abandon(self) -> None:
+        if self._transfer is not None:
+            self._link.abandoned.append(self._transfer)
+
+    def release_residuals(self) -> None:
+        """After ``wait``, of those that will not be used."""
+        while self.residuals:
+            self._feedback.recycle(*self.residuals.popitem())
+
+    @abstractmethod
+    def read(self, name: str, spare: Callable[[str], Tensor], weights: list[float], multiplier: float) -> Tensor:
+        """``multiplier`` times the weighted mean, once. ``spare(name)`` is memory for it, in the right layout."""
+
+
+class DenseBucket(Bucket):
+    """The parts of its buffer are handed out as the results, which saves copying them back. It is used again only if
+    they have all been let go."""
+
+    def __init__(self, likes: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback) -> None:
+        super().__init__(likes, link, feedback)
+        self._memory = Recycler(most_blocks=1)
+        self._slots: dict[str, Tensor] = {}
+
+    def start(self, inputs: Inputs) -> None:
+        self._unit, self.residuals, self._slots = inputs.unit, {}, {}
+        likes, share = list(self.likes.values()), inputs.weight / inputs.unit
+        offers = [inputs.offers.get(name) for name in self.likes]
+        buffer = self._new_buffer(length := sum(map(Tensor.numel, likes)))
+        slots = torch._utils._unflatten_dense_tensors(buffer, likes)
+        self._slots = dict(zip(self.likes, slots, strict=True))
+        factors = {offer and offer.tensor.dtype == buffer.dtype and offer.factor for offer in offers}
+        if length < _LARGE_TENSOR * len(likes) and len(factors) == 1 and (factor := factors.pop()):
+            # With small tensors, a call for each costs more than a second pass over memory.
+            torch._foreach_copy_(slots, [offer.tensor for offer in offers if offer])
+            buffer[:length].mul_(factor * share)
+        else:
+            for slot, offer in zip(slots, offers, strict=True):
+                if offer is None:
+                    slot.zero_()
+                else:
+                    torch.mul(offer.tensor, offer.factor * share, out=slot)
+        for name, slot in self._slots.items() if share else ():
+            # From compressed steps before.
+            if (residual := self._feedback.current(name)) is not None:
+                slot.add_(residual, alpha=share)
+                self.residuals[name] = None
+        self._transfer = self._sum(buffer, inputs)
+
+    def read(self, name: str, spare: Callable[[str], Tensor], weights: list[float], multiplier: float) -> Tensor:
+        slot, factor = self._slots.pop(name), multiplier * self._unit / sum(weights)
+        if not self.likes[name].is_contiguous():
+            return torch.mul(slot, factor, out=spare(name))
+        return slot if factor == 1 else slot.mul_(factor)
+
+    def _new_buffer(self, length: int) -> Tensor:
+        like = next(iter(self.likes.values()))
+        return self._memory.take(length, like.dtype, like.device)
+
+    def _sum(self, buffer: Tensor, inputs: Inputs) -> InFlight:
+        return self._channel.all_reduce(buffer, LABEL)
+
+
+class UnsentBucket(Bucket):
+    """A worker that is alone has the mean already."""
+
+    def start(self, inputs: Inputs) -> None:
+        self._offers, self.residuals = inputs.offers, {}
+
+    def read(self, name: str, spare: Callable[[str], Tensor], weights: list[float], multiplier: float) -> Tensor:
+        (tensor, factor), out = self._offers.pop(name), spare(name)
+        if factor * multiplier != 1 or out.data_ptr() != tensor.data_ptr():
+            torch.mul(tensor, factor * multiplier, out=out)
+        if (residual := self._feedback.current(name)) is not None:
+            out.add_(residual, alpha=multiplier)
+            self.residuals[name] = None
+        return out
+
+
+class CompressedBucket(Bucket):
+    """Each worker encodes its own mean. Weights are applied to the payloads, so residuals stay in true units."""
+
+    def read(self, name: str, spare: Callable[[str], Tensor], weights: list[float], multiplier: float) -> Tensor:
+        out = spare(name)
+        if out.is_contiguous() and out.dtype == working_dtype(out.dtype):
+            self._decode(name, out, weights, multiplier)
+            return out
+        total = scratch("mean", out.numel(), out, working_dtype(out.dtype)).view(out.shape)
+        self._decode(name, total, weights, multiplier)
+        return out.copy_(total)
+
+    @abstractmethod
+    def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
+        """Overwrites ``total``, which is contiguous."""
+
+    def _corrected(self, name: str, inputs: Inputs, share: float = 1.0) -> Tensor:
+        """The offer plus a share of the residual. It is the new residual, once what is sent has been subtracted and
+        the rest of the old one added."""
+        tensor, factor = inputs.offers.get(name, (None, 0.0))
+        corrected = self.residuals[name] = self._feedback.corrected(name, self.likes[name], tensor, factor, share)
+        return corrected

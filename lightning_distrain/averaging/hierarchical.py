@@ -1,0 +1,141 @@
+"""Sums within each host, lets only each host's first worker use the link between hosts, and spreads the result."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_distrain.averaging.buckets import LABEL, Bucket, DenseBucket, Inputs, Offer
+from lightning_distrain.averaging.link import InFlight, Link
+from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.handle import CallQueue
+from lightning_distrain.comm.stopwatch import Phase
+from lightning_distrain.compression import ErrorFeedback
+
+
+class TieredLink(Link):
+    """Its own channel connects a host's workers, and ``between`` connects the hosts' first workers.
+
+    The hop between hosts needs the host's sum, and backward must not wait for the neighbours. So on CPUs a thread does
+    that waiting. Elsewhere everything is put off until backward is over, as a second thread could deadlock a GPU.
+    """
+
+    def __init__(self, job: Courier, host: Courier, two_rounds: bool) -> None:
+        super().__init__(host, two_rounds=False)
+        self.courier, self.hosts = job, host.teams
+        self.leads = host.rank == 0
+        sizes = {ranks[0]: len(ranks) for ranks in self.hosts}
+        self.residual_shares = [sizes.get(rank, 0) for rank in job.ranks]
+        self.between = Link(
+            job.split((tuple(sizes), *((rank,) for ranks in self.hosts for rank in ranks[1:]))), two_rounds
+        )
+        self._thread = CallQueue() if (job.device.type, job.backend) == ("cpu", "gloo") else None
+        job.job.term_cleanups.append(self._end_thread)
+        self._running: deque[Future[None]] = deque()
+        self._put_off: deque[Callable[[], None]] = deque()
+
+    @property
+    def bytes_sent(self) -> int:
+        """Only those that leave the host."""
+        return self.between.bytes_sent
+
+    def later(self, call: Callable[[], None]) -> InFlight:
+        """Until ``wait``, the calls have the channels to themselves."""
+        if self._thread is None:
+            self._put_off.append(torch.no_grad()(call))
+        else:
+            self._running.append(self._thread.submit(torch.no_grad()(call)))
+        return self
+
+    def wait(self) -> None:
+        while self._running:
+            with self.stopwatch.timing(Phase.BLOCKED):
+                self._running.popleft().result()
+        while self._put_off:
+            self._put_off.popleft()()
+
+    @property
+    def needs_polling(self) -> bool:
+        return True
+
+    def poll(self) -> None:
+        if not self._put_off and (not self._running or self._running[-1].done()):
+            self.between.poll()
+
+    def before_start(self) -> None:
+        """A bucket is only queued here, so nothing has to go before it."""
+
+    def abort_if_stranded(self) -> None:
+        super().abort_if_stranded()
+        self.between.abort_if_stranded()
+
+    def flush(self) -> None:
+        self.wait()
+        self.between.flush()
+
+    def finish_abandoned(self) -> None:
+        if self.abandoned:
+            super().finish_abandoned()
+            self.between.finish_abandoned()
+
+    def close(self) -> None:
+        if self._end_thread in (cleanups := self.courier.job.term_cleanups):
+            cleanups.remove(self._end_thread)
+        if self._thread is not None:
+            self._thread.close()
+        self.between.close()
+        super().close()
+
+    def _end_thread(self) -> None:
+        if self._thread is not None:
+            self._thread.drain()
+            self._thread.close()
+
+
+class TieredBucket(DenseBucket):
+    """To ``inner``, the bucket between hosts, a host is one worker with the mean and the weight of all its workers."""
+
+    def __init__(self, likes: Mapping[str, Tensor], link: TieredLink, inner: Bucket) -> None:
+        super().__init__(likes, link, ErrorFeedback())
+        self._tiers, self._inner = link, inner
+
+    def wait(self) -> None:
+        super().wait()
+        if self._tiers.leads:
+            self._inner.wait()
+
+    def spread(self, weights: list[float]) -> None:
+        if self._tiers.leads:
+            by_host = [sum(weights[rank] for rank in ranks) for ranks in self._tiers.hosts]
+            for name, slot in self._slots.items():
+                total = self._inner.read(name, self._slots.__getitem__, by_host, sum(weights) / self._unit)
+                if total is not slot:
+                    slot.copy_(total)
+            self.residuals = self._inner.residuals
+        buffer = self._buffers.pop()
+        self._channel.broadcast(buffer, 0, LABEL).wait()
+
+    def abandon(self) -> None:
+        if self._transfer is not None:
+            self._link.abandoned.append(self._tiers.later(self._inner.abandon))
+
+    def release_residuals(self) -> None:
+        self._inner.release_residuals()
+
+    def _sum(self, buffer: Tensor, inputs: Inputs) -> InFlight:
+        self._buffers = [buffer]
+        return self._tiers.later(partial(self._pass_on, buffer, self._slots, inputs))
+
+    def _pass_on(self, buffer: Tensor, slots: dict[str, Tensor], inputs: Inputs) -> None:
+        own_weight = buffer.new_full((1,), inputs.weight, dtype=torch.float64)
+        for transfer in [self._channel.all_reduce(part, LABEL) for part in (own_weight, buffer)]:
+            transfer.wait()
+        if self._tiers.leads:
+            weight = float(own_weight)
+            offers = {name: Offer(slot, inputs.unit / weight) for name, slot in slots.items()} if weight else {}
+            self._tiers.between.poll()
+            self._tiers.between.before_start()
+            self._inner.start(Inputs(weight, inputs.unit, inputs.update, offers))

@@ -1,0 +1,97 @@
+"""Buckets whose payloads are written straight into messages that last from step to step."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_distrain.averaging.buckets import LABEL, CompressedBucket, Inputs
+from lightning_distrain.averaging.link import Link
+from lightning_distrain.averaging.pieces import Layout, Piece, deal
+from lightning_distrain.comm.transport import Transfer
+from lightning_distrain.compression import ErrorFeedback
+from lightning_distrain.compression.built_in import Packed
+
+_PART_BYTES = 2 << 20
+_MOST_PARTS = 4
+
+
+class PackedBucket(CompressedBucket):
+    def __init__(self, likes: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback, compressor: Packed) -> None:
+        super().__init__(likes, link, feedback)
+        self._compressor = compressor
+        self._codecs = {name: compressor.for_tensor(like) for name, like in likes.items()}
+        self._is_allocated = False
+
+    def start(self, inputs: Inputs) -> None:
+        # A pass that raised has left its transfer behind, and that still owns the old messages.
+        if not self._is_allocated or self._transfer is not None:
+            self._allocate()
+            self._is_allocated = True
+        self._send(inputs)
+
+    @abstractmethod
+    def _allocate(self) -> None: ...
+
+    @abstractmethod
+    def _send(self, inputs: Inputs) -> None: ...
+
+    def _add_what_waited(self, residual: Tensor, earlier: Tensor | None) -> None:
+        if earlier is not None and self._compressor.feedback_share != 1:
+            residual.add_(earlier, alpha=1 - self._compressor.feedback_share)
+
+    def _new_bytes(self, *shape: int) -> Tensor:
+        return next(iter(self.likes.values())).new_zeros(shape, dtype=torch.uint8)
+
+
+class _Part(NamedTuple):
+    pieces: list[tuple[Piece, Tensor]]
+    """Each with the place of its payload in ``message``."""
+    message: Tensor
+    rows: Tensor
+    """Every worker's message."""
+
+
+class _Transfers(list[Transfer]):
+    def wait(self) -> None:
+        for transfer in self:
+            transfer.wait()
+
+
+class DirectBucket(PackedBucket):
+    """Every worker sends its payloads to every other. A large bucket leaves in parts, as they are encoded."""
+
+    def _allocate(self) -> None:
+        count = min(_MOST_PARTS, sum(like.nbytes for like in self.likes.values()) // _PART_BYTES)
+        self._parts = []
+        self._received: dict[str, list[tuple[Piece, list[Tensor]]]] = {name: [] for name in self.likes}
+        for pieces in filter(None, deal(self.likes, max(1, count * self._compressor.shardable))):
+            layout = Layout([self._codecs[piece.name].payload_bytes(piece.shape) for piece in pieces])
+            message, rows = self._new_bytes(layout.nbytes), self._new_bytes(self._channel.size, layout.nbytes)
+            self._parts.append(_Part(list(zip(pieces, layout.parts(message), strict=True)), message, rows))
+            for piece, *payloads in zip(pieces, *map(layout.parts, rows), strict=True):
+                self._received[piece.name].append((piece, payloads))
+
+    def _send(self, inputs: Inputs) -> None:
+        self.residuals, corrected = {}, {}
+        self._transfer = transfers = _Transfers()
+        for pieces, message, rows in self._parts:
+            for piece, payload in pieces if inputs.weight else ():
+                if piece.name not in corrected:
+                    corrected[piece.name] = self._corrected(piece.name, inputs, self._compressor.feedback_share)
+                self._codecs[piece.name].pack(piece.of(corrected[piece.name]), payload, subtract=False)
+            transfers.append(self._channel.all_gather(rows, message, LABEL))
+        for name, residual in corrected.items():
+            self._add_what_waited(residual, self._feedback.current(name))
+
+    def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
+        senders = [rank for rank, weight in enumerate(weights) if weight]
+        for (piece, payloads), rank in itertools.product(self._received[name], senders):
+            arguments = payloads[rank], piece.of(total), multiplier * weights[rank] / sum(weights), rank != senders[0]
+            if rank == self._channel.rank and (residual := self.residuals[name]) is not None:
+                self._codecs[piece.name].unpack_own(*arguments, piece.of(residual))
+            else:
+                self._codecs[piece.name].unpack(*arguments)

@@ -1,0 +1,46 @@
+"""The weighted mean of named tensors that are all ready at once."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from lightning_distrain.averaging.averager import AllReduce
+from lightning_distrain.averaging.buckets import Inputs, Offer
+
+
+class Round:
+    """Starts at once, and travels in the background. Every worker must have the same names and shapes."""
+
+    def __init__(self, sync: AllReduce, likes: Mapping[str, Tensor], inputs: Inputs) -> None:
+        self._sync, self._likes = sync, likes
+        self._buckets = sync.known_plan(likes) or sync.make_plan(likes, likes, set())
+        for bucket in self._buckets:
+            sync.link.before_start()
+            bucket.start(inputs)
+
+    def wait(self, weights: list[float]) -> None:
+        self._sync.link.flush()
+        for bucket in self._buckets:
+            bucket.wait()
+        for bucket in self._buckets if any(weights) else ():
+            bucket.spread(weights)
+
+    def read(self, weights: list[float]) -> dict[str, Tensor]:
+        """The means; none if no worker has any weight. Stages residuals."""
+        means = {}
+        for bucket in self._buckets:
+            if any(weights):
+                for name in bucket.likes:
+                    means[name] = bucket.read(name, self._new_like, weights, 1.0)
+                    if name in bucket.residuals:
+                        self._sync.feedback.stage(name, bucket.residuals.pop(name))
+            bucket.release_residuals()
+        return means
+
+    def _new_like(self, name: str) -> Tensor:
+        return self._likes[name].new_empty(self._likes[name].shape)
+
+
+def inputs_of(tensors: Mapping[str, Tensor], weight: float, number: int) -> Inputs:
+    offers = {name: Offer(tensor, 1.0) for name, tensor in tensors.items()} if weight else {}
+    return Inputs(weight, 1.0, number, offers)

@@ -1,0 +1,319 @@
+"""The checked collectives behind ``ParallelExecutor``, and the messages that the package sends for itself."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_distrain.comm import control, segment, wire
+from lightning_distrain.comm.handle import CallQueue
+from lightning_distrain.comm.instruments import Instruments
+from lightning_distrain.comm.shared_memory import SharedMemory
+from lightning_distrain.comm.step_watcher import StepWatcher
+from lightning_distrain.comm.stopwatch import Stopwatch
+from lightning_distrain.comm.transport import REDUCTIONS, Channel
+from lightning_distrain.config import DistributedConfig
+from lightning_distrain.errors import CommunicationError, ConfigurationError
+from lightning_distrain.membership.job import Job, Result, Teams
+from lightning_distrain.membership.layout import MeshPlace, layout_for
+
+if TYPE_CHECKING:
+    from lightning_distrain.comm.mesh import Mesh
+
+_SMALL_BYTES = control.INLINE_BYTES - 100
+
+
+class _Split(NamedTuple):
+    teams: Teams | Callable[[int], Teams]
+    """A function of the number of workers, for teams that outlast a regrouping."""
+    within_hosts: bool
+    instruments: Instruments
+
+
+class Courier:
+    """Each call opens with a labelled message, which carries a small tensor along and vouches for a large one."""
+
+    mesh: "Mesh | None" = None
+    """Of the whole job's courier, if the model is split."""
+    before_post: Callable[[str], None] | None = None
+    is_recorded = True
+    step_watcher = StepWatcher()
+
+    def __init__(
+        self, job: Job, backend: str, device: torch.device, config: DistributedConfig, team_of: _Split | None = None
+    ) -> None:
+        job.connect(backend, device, config.timeouts)
+        self.job = job
+        self.device = device
+        self.backend = backend
+        self.instruments: Instruments = team_of.instruments if team_of else Instruments(Stopwatch(device))
+        self.queue = CallQueue()
+        self.transport = backend
+        """For the summary."""
+        self.layout = layout_for(config, job.founding)
+        self.wide = self
+        """Carries the headers of exchanges. Under model parallelism, those of all parts travel and commit as one."""
+        self._config, self.timeout, self._team_of = config, config.timeouts.collective, team_of
+        self._on_one_host = job.placement.num_hosts == 1 or (team_of is not None and team_of.within_hosts)
+        self._take_place()
+        self._connect()
+
+    @property
+    def is_whole_job(self) -> bool:
+        return len(self.teams) == 1
+
+    @property
+    def place(self) -> MeshPlace:
+        return self.layout.place(self.job.placement)
+
+    def own_of(self, values: list[Result]) -> list[Result]:
+        """Of the values that ``wide`` has shared, those of this courier's workers."""
+        return values if self.wide is self else [values[rank] for rank in self.ranks]
+
+    def commit(self, run: Callable[[], Result], is_step: bool = False) -> Result:
+        """Makes the communication in ``run`` a transaction, which all survivors of a loss complete or all give up.
+
+        ``is_step``: it is a step's exchange, which is worth sparing a round trip.
+        """
+        return run()
+
+    def transact(self, run: Callable[[], Result]) -> Result:
+        """``commit``, until it succeeds."""
+        return self.job.persist(lambda: self.commit(run))
+
+    def follow(self, rank: int) -> Callable[[], int]:
+        """What gives this worker's rank from now on, or 0 once it is lost."""
+        return lambda: rank
+
+    def split(self, teams: Teams | Callable[[int], Teams], within_hosts: bool = False) -> "Courier":
+        """A courier for this worker's team. Every worker must ask at the same point."""
+        split = _Split(teams, within_hosts, self.instruments)
+        return type(self)(self.job, self.backend, self.device, self._config, split)
+
+    def hosts(self) -> Teams:
+        """Every worker must ask."""
+        node_ranks = self.share("the list of hosts", self.job.placement.node_rank)
+        ranks_at: dict[int, list[int]] = {}
+        for rank, node_rank in enumerate(node_ranks):
+            ranks_at.setdefault(node_rank, []).append(rank)
+        return tuple(map(tuple, ranks_at.values()))
+
+    def open_channel(self) -> Channel:
+        """A group of its own, for gradients. Every worker must ask at the same point."""
+        return self._add_shared_memory(self._channel(self.job.lease_group(self.backend, self.timeout, self.teams)))
+
+    def lasting_channel(self, group: dist.ProcessGroup) -> Channel:
+        """On a group from ``Job.lasting_group``."""
+        channel = self._channel(group if self.world_size > 1 else None)
+        channel.alarm = self.job.lasting_alarm
+        return self._add_shared_memory(channel, self.job.lasting_memories)
+
+    def close_channel(self, channel: Channel) -> None:
+        if channel.is_given_up or self.job.is_detached:
+            return
+        if channel.in_flight:
+            self.job.failed = True
+        elif self.job.connected:
+            self.job.release_group(channel.group, self.backend, self.timeout, self.teams)
+
+    def post(self, label: str, body: bytes, idle_allowed: bool = False) -> list[bytes | None]:
+        self.queue.drain()
+        if self.before_post is not None:
+            self.before_post(label)
+        return self.commit(lambda: control.exchange(self._control, label, body, idle_allowed))
+
+    def start_sharing(self, label: str, value: object) -> Callable[[], list[Any]]:
+        """``share`` for a few numbers, in the background. Returns what waits for the result."""
+        self.queue.drain()
+        body = wire.dumps(value)
+        assert len(body) <= control.INLINE_BYTES
+        arrival = control.start_exchange(self._control, label, body)
+        return lambda: [wire.loads(each or b"") for each in arrival()]
+
+    def share(self, label: str, value: object) -> list[Any]:
+        """Every worker's ``value`` (plain data), by rank."""
+        return [wire.loads(body or b"") for body in self.post(label, wire.dumps(value))]
+
+    def share_among_active(self, label: str, value: object) -> dict[int, Any]:
+        """The same, but idle workers are left out instead of being a disagreement."""
+        bodies = self.post(label, wire.dumps(value), idle_allowed=True)
+        return {rank: wire.loads(body) for rank, body in enumerate(bodies) if body is not None}
+
+    def collect(self, label: str, value: object) -> list[Any] | None:
+        """Every worker's ``value`` on worker 0, None elsewhere. For values too large to send to all."""
+        message = wire.byte_tensor(wire.dumps(value) if self.rank else b"")
+        lengths = self.share(label, len(message))
+
+        def transfer() -> list[Any] | None:
+            if self.rank:
+                self._control.send(message, 0, label).wait()
+                return None
+            return [value, *(wire.loads(self._receive(lengths[rank], rank, label)) for rank in range(1, len(lengths)))]
+
+        return self.commit(transfer)
+
+    def deliver(self, label: str, data: bytes, sources: dict[int, int]) -> bytes | None:
+        """``sources`` says for some workers whose ``data`` they get."""
+        lengths = self.share(label, len(data))
+
+        def transfer() -> bytes | None:
+            if self.rank in sources:
+                return self._receive(lengths[sources[self.rank]], sources[self.rank], label)
+            for rank in (rank for rank, source in sources.items() if source == self.rank):
+                self._control.send(wire.byte_tensor(data), rank, label).wait()
+            return None
+
+        return self.commit(transfer)
+
+    def barrier(self, label: str) -> None:
+        self.post(label, b"", idle_allowed=True)
+
+    def idle_until_all_are(self) -> None:
+        """Lets the others' messages complete without this worker, until they all have come here too."""
+        while not self.job.is_detached and any(body is not None for body in self.post(control.IDLE, b"", True)):
+            pass
+
+    def all_reduce(self, label: str, tensor: Tensor, op: str, abstain: bool = False) -> Tensor:
+        """In place, over the workers that are not idle and do not ``abstain``."""
+        _, combine = REDUCTIONS[op]
+        label = f"{label} [{op} of {_describe(tensor)}]"
+        _, parts = self._announce(label, tensor, abstain)
+        if parts == []:
+            return tensor
+        if parts is None:
+            staged = self._staged(tensor)
+            self.commit(lambda: self._data.all_reduce(staged, label, op).wait())
+        else:
+            staged = parts[0]
+            for part in parts[1:]:
+                staged = combine(staged, part)
+        if op == "mean":
+            staged = staged / (self.world_size if parts is None else len(parts))
+        return _write_back(tensor, staged)
+
+    def all_gather(self, label: str, tensor: Tensor, abstain: bool = False) -> list[Tensor]:
+        """The tensors, of any shapes, of the workers that are not idle and do not ``abstain``."""
+        layouts, parts = self._announce(label, tensor, abstain)
+        if parts is None:
+            lengths = [dtype.itemsize * torch.Size(shape).numel() for dtype, shape in layouts]
+            own = wire.as_bytes(self._staged(tensor))
+            padded = own if len(own) == max(lengths) else torch.nn.functional.pad(own, (0, max(lengths) - len(own)))
+            rows = own.new_empty((self.world_size, max(lengths)))
+            self.commit(lambda: self._data.all_gather(rows, padded, label).wait())
+            parts = [wire.from_bytes(row[:n], *layout) for row, n, layout in zip(rows, lengths, layouts, strict=True)]
+        return [part.to(tensor.device) for part in parts]
+
+    def broadcast(self, label: str, tensor: Tensor, source: int) -> Tensor:
+        """In place."""
+        label = f"{label} [{_describe(tensor)} from worker {source}]"
+        if tensor.nbytes <= _SMALL_BYTES:
+            body = wire.as_bytes(tensor).cpu().numpy().tobytes() if self.rank == source else b""
+            received = self.post(label, body)[source] or b""
+            staged = wire.from_bytes(wire.byte_tensor(received), tensor.dtype, tensor.shape)
+        else:
+            self.post(label, b"")
+            staged = self._staged(tensor)
+            self.commit(lambda: self._data.broadcast(wire.as_bytes(staged), source, label).wait())
+        return tensor if self.rank == source else _write_back(tensor, staged)
+
+    def broadcast_bytes(self, label: str, data: bytes, source: int) -> bytes:
+        label = f"{label} from worker {source}"
+        opening = len(data).to_bytes(8, "little") + (data if len(data) <= _SMALL_BYTES else b"")
+        bodies = self.post(label, opening, idle_allowed=True)
+        if (body := bodies[source]) is None:
+            raise CommunicationError(f"Worker {source} has no batch left, so it cannot take part in {label}.")
+        length = int.from_bytes(body[:8], "little")
+        if length <= _SMALL_BYTES:
+            return body[8:]
+        if None in bodies:
+            return self.post(label, data, idle_allowed=True)[source] or b""
+        buffer = wire.byte_tensor(data) if self.rank == source else torch.empty(length, dtype=torch.uint8, device="cpu")
+        self.commit(lambda: self._control.broadcast(buffer, source, label).wait())
+        return buffer.numpy().tobytes()
+
+    def _take_place(self) -> None:
+        placement = self.job.placement
+        teams = self._team_of.teams if self._team_of else (tuple(range(placement.world_size)),)
+        self.teams: Teams = teams(placement.world_size) if callable(teams) else teams
+        self.ranks = next(team for team in self.teams if placement.rank in team)
+        """In the job, of the workers that this courier connects. ``rank`` and ``world_size`` count among them."""
+        self.rank, self.world_size = self.ranks.index(placement.rank), len(self.ranks)
+
+    def _connect(self) -> None:
+        job = self.job
+        self._control = self._channel(job.shared_group("control", "gloo", self.timeout, self.teams))
+        self._control.long_wait_listeners = job.long_wait_listeners
+        self._control.cards = None if self._team_of else self.instruments.cards
+        self._add_shared_memory(self._control)
+        data = job.shared_group("data", self.backend, self.timeout, self.teams)
+        self._data = self._add_shared_memory(self._channel(data))
+
+    def _receive(self, length: int, source: int, label: str) -> bytes:
+        message = torch.empty(length, dtype=torch.uint8, device="cpu")
+        self._control.receive(message, source, label).wait()
+        return message.numpy().tobytes()
+
+    def _announce(
+        self, label: str, tensor: Tensor, abstain: bool = False
+    ) -> tuple[list[tuple[torch.dtype, list[int]]], list[Tensor] | None]:
+        """Each active worker's dtype and shape; and their tensors, unless those are to go on the data channel."""
+        layout = f"{wire.dtype_name(tensor.dtype)} {' '.join(map(str, tensor.shape))}\n".encode()
+
+        def message(with_data: bool) -> list[bytes]:
+            data = wire.as_bytes(tensor).cpu().numpy().tobytes() if with_data else b""
+            return [body for body in self.post(label, b"" if abstain else layout + data, idle_allowed=True) if body]
+
+        bodies = message(with_data=tensor.nbytes <= _SMALL_BYTES)
+        words = (body.partition(b"\n")[0].decode().split() for body in bodies)
+        layouts = [(wire.named_dtype(name), list(map(int, shape))) for name, *shape in words]
+        if any(dtype.itemsize * torch.Size(shape).numel() > _SMALL_BYTES for dtype, shape in layouts):
+            if len(bodies) == self.world_size:
+                return layouts, None
+            bodies = message(with_data=True)  # Idle workers take part only in messages.
+        data = [wire.byte_tensor(body.partition(b"\n")[2]) for body in bodies]
+        return layouts, [wire.from_bytes(part, *layout) for part, layout in zip(data, layouts, strict=True)]
+
+    def _staged(self, tensor: Tensor) -> Tensor:
+        """``tensor``, or a copy of it that the backend can carry."""
+        device = self.device if self.backend == "nccl" else tensor.device
+        return tensor.detach().to(device).contiguous()
+
+    def _add_shared_memory(self, channel: Channel, memories: dict[Any, Any] | None = None) -> Channel:
+        wanted, memories = self._config.shared_memory, self.job.shared_memories if memories is None else memories
+        has_tiers = self._config.sync_strategy == "hierarchical" or self._config.parallelism == "hybrid"
+        is_between_hosts = has_tiers and not self._on_one_host
+        if wanted is False or channel.group is None or is_between_hosts:
+            return channel
+        applies = self._on_one_host and (self.device.type, self.backend) == ("cpu", "gloo")
+        if applies and channel.group not in memories:
+            share = partial(self.share, "the set-up of shared memory")
+            memories[channel.group] = segment.connect(self.rank, self.world_size, share)
+        outcome = memories[channel.group] if applies else "it is for CPU workers on one host, with the gloo backend"
+        if isinstance(outcome, SharedMemory):
+            channel.memory, self.transport = outcome, "shared memory"
+        elif wanted:
+            raise ConfigurationError(f"shared_memory=true cannot take effect: {outcome}.", on_all_workers=True)
+        elif applies:
+            self.transport = f"gloo; no shared memory: {outcome}"
+        return channel
+
+    def _channel(self, group: dist.ProcessGroup | None) -> Channel:
+        if not self.job.connected:
+            raise CommunicationError("The job has ended.")
+        channel = Channel(self.job, group, self.ranks, self.timeout, self.instruments)
+        channel.is_within_host = self._team_of is not None and self._team_of.within_hosts
+        return channel
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{wire.dtype_name(tensor.dtype)}{list(tensor.shape)}"
+
+
+def _write_back(tensor: Tensor, result: Tensor) -> Tensor:
+    if result.data_ptr() != tensor.data_ptr():
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.detach().copy_(result)
+    return tensor

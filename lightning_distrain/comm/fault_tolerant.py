@@ -1,0 +1,127 @@
+"""The courier of a job that outlives its workers."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.mesh import Mesh
+from lightning_distrain.config import DistributedConfig
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.membership.elastic.job import ElasticJob
+from lightning_distrain.membership.job import Job, Result
+from lightning_distrain.parsing import parse_count
+
+
+class _NotRecorded(Exception):
+    """The set-up's record has no answer."""
+
+
+def courier_for(job: Job, backend: str, device: torch.device, config: DistributedConfig) -> Courier:
+    courier = (ResilientCourier if isinstance(job, ElasticJob) else Courier)(job, backend, device, config)
+    if config.parallelism != "data":
+        courier.mesh = Mesh(courier, is_hybrid=config.parallelism == "hybrid")
+    return courier
+
+
+def evict(courier: Courier, rank: object) -> None:
+    if not isinstance(courier.job, ElasticJob):
+        raise ConfigurationError("handle_failure needs min_workers: without it, the loss of a worker ends the job.")
+    courier.job.evict([parse_count("rank", rank, minimum=0, maximum=courier.world_size - 1)])
+
+
+class ResilientCourier(Courier):
+    """Each call is repeated among the survivors until it succeeds.
+
+    A detached worker is answered from the record of the job's set-up, or else as if all had sent what it does.
+    """
+
+    job: ElasticJob
+    _depth = 0
+    _alarm: object = None
+    """Of the groups that it is connected by."""
+
+    def commit(self, run: Callable[[], Result], is_step: bool = False) -> Result:
+        job = self.job
+
+        def run_connected() -> Result:
+            if self._alarm is not job.alarm and not job.is_detached:
+                self._alarm = job.alarm
+                Courier._connect(self)
+            result = run()
+            if self.backend != "gloo" and self.device.type != "cpu" and not job.is_detached:
+                self._control.wait_for_device(self.device, "a collective on the GPU")
+            return result
+
+        if job.is_detached and self._depth:
+            raise _NotRecorded
+        self.queue.drain()
+        if is_step and self.world_size == 2 and self.is_whole_job and job.is_settled:
+            return job.commit(self.ranks, run_connected, None)
+        return job.commit(self.ranks, run_connected, lambda: self._control.gather_bytes(b"!", "the commit")())
+
+    def post(self, label: str, body: bytes, idle_allowed: bool = False) -> list[bytes | None]:
+        return self._call(partial(self._post, label, body, idle_allowed), lambda: [body] * self.world_size)
+
+    def collect(self, label: str, value: object) -> list[Any] | None:
+        return self._call(partial(super().collect, label, value), lambda: None)
+
+    def all_reduce(self, label: str, tensor: Tensor, op: str, abstain: bool = False) -> Tensor:
+        return self._call(partial(super().all_reduce, label, tensor, op, abstain), lambda: tensor)
+
+    def all_gather(self, label: str, tensor: Tensor, abstain: bool = False) -> list[Tensor]:
+        return self._call(
+            partial(super().all_gather, label, tensor, abstain), lambda: [tensor.clone()] * self.world_size
+        )
+
+    def broadcast(self, label: str, tensor: Tensor, source: int) -> Tensor:
+        find = self.follow(source)
+        return self._call(lambda: Courier.broadcast(self, label, tensor, find()), lambda: tensor)
+
+    def broadcast_bytes(self, label: str, data: bytes, source: int) -> bytes:
+        return self._call(partial(super().broadcast_bytes, label, data, source), lambda: data)
+
+    def follow(self, rank: int) -> Callable[[], int]:
+        if self.job.term is None or not rank or not self.is_whole_job:
+            return lambda: rank
+        member = self.job.view.ids[rank]
+        return lambda: self.job.view.ids.index(member) if member in self.job.view.ids else 0
+
+    def _post(self, label: str, body: bytes, idle_allowed: bool) -> list[bytes | None]:
+        job = self.job
+        if job.is_detached:
+            if not self.is_recorded or (recalled := job.setup_answers.recall(label)) is None:
+                raise _NotRecorded
+            return recalled
+        is_own_transaction = self.is_recorded and not job.is_committing
+        bodies = super().post(label, body, idle_allowed)
+        if is_own_transaction and any(bodies):
+            job.setup_answers.record(label, bodies)
+        return bodies
+
+    def _call(self, call: Callable[[], Result], echo: Callable[[], Result]) -> Result:
+        if not self.job.is_detached:
+            return self.job.persist(call)
+        self._depth += 1
+        try:
+            return call()
+        except _NotRecorded:
+            if self._depth > 1:
+                raise
+            return echo()
+        finally:
+            self._depth -= 1
+
+    def _connect(self) -> None:
+        if self._team_of is None or callable(self._team_of.teams):
+            self.job.placement_listeners.append(weakref.WeakMethod(self._take_place))
+        self.transact(lambda: None)
+
+    def _staged(self, tensor: Tensor) -> Tensor:
+        """A collective that fails leaves its buffer partly overwritten."""
+        staged = super()._staged(tensor)
+        return staged.clone() if staged.data_ptr() == tensor.data_ptr() else staged

@@ -1,0 +1,125 @@
+"""Requests and replies between two workers, for which no third one waits."""
+
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_distrain.comm import wire
+from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.handle import CallQueue, Result
+from lightning_distrain.comm.instruments import CARD_BYTES
+from lightning_distrain.comm.transport import Channel
+from lightning_distrain.membership.elastic.process_groups import close_connections
+
+_REQUEST, _REPLY = range(2)
+# The deadline is kept by whoever waits for the thread. An idle server has none.
+_FOR_EVER = timedelta(days=20)
+_JOIN_SECONDS = 0.1
+
+
+class Mail:
+    """One thread sends this worker's requests, in order. For each other worker, one thread answers its requests.
+
+    Messages are plain data, on a gloo group of their own.
+    """
+
+    def __init__(self, courier: Courier, timeout: float, answer: Callable[[int, Any], Any]) -> None:
+        """``answer(sender, request)`` is called from several threads."""
+        self._courier, self._timeout, self._answer = courier, timeout, answer
+        self._group = courier.job.lease_group("gloo", timeout, courier.teams)
+        self._channel = Channel(courier.job, self._group, courier.ranks, timeout, courier.instruments)
+        self._cards = courier.instruments.cards
+        self._peers = [rank for rank in courier.ranks if rank != courier.rank and self._group is not None]
+        self._queue = CallQueue()
+        self._servers = [
+            threading.Thread(target=self._serve, args=(peer,), name="distrain-server", daemon=True)
+            for peer in self._peers
+        ]
+        for server in self._servers:
+            server.start()
+
+    @property
+    def bytes_sent(self) -> int:
+        return self._channel.bytes_sent
+
+    def submit(self, call: Callable[[], Result]) -> "Future[Result]":
+        future = self._queue.submit(call)
+        self._courier.instruments.stopwatch.note_flight(lambda: future.done() or self._channel.is_given_up)
+        return future
+
+    def wait(self, future: "Future[Result]", label: str) -> Result:
+        return self._courier.job.guard(lambda: self._channel.wait_for(future, label))
+
+    def ask(self, requests: Mapping[int, Any]) -> dict[int, Any]:
+        """Only inside a submitted call. The replies, by rank."""
+        own = self._channel.rank
+        asked = [rank for rank in requests if rank != own]
+        sending = [work for rank in asked for work in self._send(requests[rank], rank, _REQUEST)]
+        replies = {own: self._answer(own, requests[own])} if own in requests else {}
+        _wait(sending)
+        for rank in asked:
+            failure, replies[rank] = self._receive(rank, _REPLY)
+            if failure is not None:
+                raise RuntimeError(f"the server on worker {rank} failed with {failure}")
+        return replies
+
+    def close(self) -> None:
+        """Once no worker has anything left to ask."""
+
+        def take_leave() -> None:
+            _wait([work for peer in self._peers for work in self._send(None, peer, _REQUEST)])
+            for server in self._servers:
+                server.join()
+
+        self._channel.wait_for(self.submit(take_leave), "the closing of the servers")
+        self._queue.close()
+        self._courier.job.release_group(self._group, "gloo", self._timeout, self._courier.teams)
+
+    def abort(self) -> None:
+        """Wakes the threads that wait on the group's connections."""
+        if self._group is not None:
+            close_connections(self._group)
+        self._queue.close()
+        for server in self._servers:
+            server.join(_JOIN_SECONDS)
+
+    def _serve(self, peer: int) -> None:
+        # A lost connection is reported by the worker that next asks on it.
+        with suppress(RuntimeError, ValueError):
+            while (request := self._receive(peer, _REQUEST)) is not None:
+                try:
+                    reply: tuple[str | None, Any] = None, self._answer(peer, request)
+                except Exception as error:
+                    reply = f"{type(error).__name__}: {error}", None
+                _wait(self._send(reply, peer, _REPLY))
+
+    def _send(self, value: object, peer: int, tag: int) -> list[dist.Work | None]:
+        tensors: list[Tensor] = []
+        text = wire.dumps(value, tensors)
+        card = self._cards.received[self._channel.rank] = self._cards.own
+        parts = [wire.byte_tensor(len(text).to_bytes(8, "little") + card), wire.byte_tensor(text), *tensors]
+        self._channel.count("a message to a server", sum(map(len, parts)))
+        return [dist.isend(part, peer, self._group, tag) for part in parts]
+
+    def _receive(self, peer: int, tag: int) -> Any:
+        def fetch(length: int) -> Tensor:
+            buffer = torch.empty(length, dtype=torch.uint8, device="cpu")
+            _wait([dist.irecv(buffer, peer, self._group, tag)])
+            return buffer
+
+        opening = fetch(8 + CARD_BYTES).numpy().tobytes()
+        length, self._cards.received[peer] = int.from_bytes(opening[:8], "little"), opening[8:]
+        return wire.loads(fetch(length).numpy().tobytes(), fetch)
+
+
+def _wait(works: list[dist.Work | None]) -> None:
+    for work in works:
+        if work is not None:
+            work.wait(_FOR_EVER)

@@ -1,0 +1,333 @@
+"""One process group, with a deadline and a count on every collective."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_distrain.comm.handle import Result
+from lightning_distrain.comm.instruments import Cards, Instruments
+from lightning_distrain.comm.shared_memory import SharedMemory
+from lightning_distrain.comm.stopwatch import Phase
+from lightning_distrain.comm.waiting import wait_aside, wait_for_event, wait_for_future, wait_in_slices, wait_on_stream
+from lightning_distrain.comm.wire import byte_tensor
+from lightning_distrain.errors import CommunicationError, Interrupted
+from lightning_distrain.membership.elastic.process_groups import cut_off, has_lost_a_connection
+from lightning_distrain.membership.job import Job
+from lightning_distrain.membership.rendezvous import first_line
+
+REDUCTIONS: dict[str, tuple[dist.ReduceOp.RedOpType, Callable[..., Tensor]]] = {
+    "sum": (dist.ReduceOp.SUM, torch.add),
+    "mean": (dist.ReduceOp.SUM, torch.add),
+    "min": (dist.ReduceOp.MIN, torch.minimum),
+    "max": (dist.ReduceOp.MAX, torch.maximum),
+    "product": (dist.ReduceOp.PRODUCT, torch.mul),
+}
+_POST_AFTER_SECONDS = _PROBE_SECONDS = 5.0
+_SHORT_BYTES = 1 << 16
+_GATHER_INTO = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+_SCATTER_SUMS = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
+
+
+class Transfer:
+    """A collective in flight."""
+
+    def __init__(self, finish: Callable[[], None] | None = None, work: dist.Work | None = None) -> None:
+        self._finish, self.work = finish, work
+
+    def is_done(self) -> bool:
+        """Whether ``wait`` is sure to return at once."""
+        return self._finish is None or (self.work is not None and self.work.is_completed())
+
+    def wait(self) -> None:
+        finish, self._finish, self.work = self._finish, None, None
+        if finish is not None:
+            finish()
+
+
+class Channel:
+    """Starts collectives without checking them: every worker must make the same calls in the same order.
+
+    Tensors are contiguous. After a failure the channel refuses all further calls, as its workers are no longer in step.
+    """
+
+    def __init__(
+        self, job: Job, group: dist.ProcessGroup | None, ranks: Sequence[int], timeout: float, instruments: Instruments
+    ) -> None:
+        """``ranks`` are the members' ranks in the job. Every other rank here counts within the group."""
+        self.group, self.ranks = group, ranks
+        self.memory: SharedMemory | None = None
+        """If set, it takes the group's place for collectives of CPU tensors."""
+        self.rank, self.size = ranks.index(job.placement.rank), len(ranks)
+        self.long_wait_listeners: list[Callable[[bool], None]] = []
+        self.in_flight = 0
+        self.bytes_sent = 0
+        self.cards: Cards | None = None
+        """Only the whole job's control messages carry them."""
+        self.is_within_host = False
+        self._job, self._timeout, self._instruments = job, timeout, instruments
+        self._traffic, self._stopwatch = instruments.traffic, instruments.stopwatch
+        self._is_gloo = group is not None and dist.get_backend(group) == "gloo"
+        self._is_nccl = group is not None and "nccl" in dist.get_backend(group)
+        self._swaps: dict[Transfer, list[dist.Work | None]] = {}
+        """gloo holds only weak references to what it sends and receives."""
+        self._failure: str | None = None
+        self.alarm = job.alarm
+
+    @property
+    def is_given_up(self) -> bool:
+        return self.alarm.is_set()
+
+    def disagree(self, ranks: Sequence[int], message: str) -> CommunicationError:
+        self._job.disagree([self.ranks[rank] for rank in ranks], message)
+        return self.fail(message, on_all_workers=True)
+
+    def all_reduce(self, tensor: Tensor, label: str, op: str = "sum") -> Transfer:
+        sent, (torch_op, combine) = 2 * tensor.nbytes * (self.size - 1) // self.size, REDUCTIONS[op]
+        if memory := self._memory_for(tensor):
+            return self._queue(label, sent, memory, partial(memory.all_reduce, tensor.view(-1), combine))
+        return self._start(label, tensor, sent, "all_reduce", tensor, op=torch_op)
+
+    def all_gather(self, rows: Tensor, tensor: Tensor, label: str) -> Transfer:
+        """Fills ``rows[rank]`` with each worker's ``tensor``, which has one dimension."""
+        sent = tensor.nbytes * (self.size - 1)
+        if memory := self._memory_for(tensor):
+            return self._queue(label, sent, memory, partial(memory.all_gather, rows, tensor))
+        if self.size > 1 and not (tensor.is_cpu and (self._is_gloo or tensor.nbytes <= _SHORT_BYTES)):
+            return self._start(label, tensor, sent, "all_gather", list(rows), tensor)
+        # gloo's all-gather goes round a ring, and through a temporary. Sending to each peer directly takes one hop.
+        if tensor.nbytes > _SHORT_BYTES and self._is_gloo:
+            rows[self.rank].copy_(tensor)
+            return self._swap(list(rows), [tensor] * self.size, label)
+        if self.size <= 2:
+            rows[self.rank].copy_(tensor)
+            lengths = self._but_own([len(tensor)] * self.size)
+            return self._start(label, tensor, sent, "all_to_all_single", rows[-1 - self.rank], tensor, lengths, lengths)
+        return self._start(label, tensor, sent, "all_to_all_single", rows, tensor.repeat(self.size, 1))
+
+    def gather_bytes(self, data: bytes, label: str) -> Callable[[], list[bytes]]:
+        """Returns what waits for each worker's ``data``, which has the same length on all."""
+        gathered: list[bytes] = []
+        if self.size == 1:
+            return lambda: [data]
+        if self.memory is not None and len(data) <= _SHORT_BYTES:
+            collective = partial(self.memory.gather_bytes, data, gathered)
+            transfer, rows = self._queue(label, len(data) * (self.size - 1), self.memory, collective), None
+        else:
+            rows = torch.empty((self.size, len(data)), dtype=torch.uint8, device="cpu")
+            transfer = self.all_gather(rows, byte_tensor(data), label)
+
+        def wait() -> list[bytes]:
+            transfer.wait()
+            return gathered if rows is None else [row.tobytes() for row in rows.numpy()]
+
+        return wait
+
+    def gather_shards(self, whole: Tensor, shard: Tensor, label: str) -> Transfer:
+        """Both have one dimension, and ``shard`` may be its own part of ``whole``."""
+        if shard.is_cpu:
+            return self.all_gather(whole.view(self.size, -1), shard, label)
+        return self._start(label, shard, shard.nbytes * (self.size - 1), _GATHER_INTO, whole, shard)
+
+    def sum_shards(self, shard: Tensor, whole: Tensor, spare: Callable[[], Tensor], label: str) -> None:
+        """Each worker gets the sum of all workers' parts of ``whole`` for it. ``spare()`` is memory like ``whole``."""
+        if not shard.is_cpu:
+            self._start(label, shard, shard.nbytes * (self.size - 1), _SCATTER_SUMS, shard, whole).wait()
+            return
+        rows, lengths = spare().view(self.size, -1), [shard.nbytes] * self.size
+        into, out = rows.view(-1).view(torch.uint8), whole.view(torch.uint8)
+        self.all_to_all(into, lengths, out, lengths, shard.nbytes, label).wait()
+        shard.copy_(whole.view(self.size, -1)[self.rank])
+        for rank in set(range(self.size)) - {self.rank}:
+            shard.add_(rows[rank])
+
+    def to_owners(self, mine: Tensor, theirs: Tensor, lengths: list[int], label: str) -> Transfer:
+        """``theirs`` has ``lengths[rank]`` bytes for each other rank. ``mine`` gets a row from each."""
+        own = self._but_own([lengths[self.rank]] * self.size)
+        return self.all_to_all(mine.view(-1), own, theirs, self._but_own(lengths), max(lengths), label)
+
+    def from_owners(self, theirs: Tensor, mine: Tensor, lengths: list[int], label: str) -> Transfer:
+        """The reverse of ``to_owners``."""
+        own = self._but_own([lengths[self.rank]] * self.size)
+        return self.all_to_all(theirs, self._but_own(lengths), mine.view(-1), own, max(lengths), label)
+
+    def all_to_all(
+        self, into: Tensor, received: list[int], out: Tensor, sent: list[int], longest: int, label: str
+    ) -> Transfer:
+        """So many bytes from and for each rank; a worker's own part need not arrive. ``longest`` is the most that any
+        worker has for another."""
+        leaving = sum(self._but_own(sent))
+        if memory := self._memory_for(out):
+            incoming, outgoing = (
+                [part[:length] for part, length in zip(flat.split(lengths), self._but_own(lengths), strict=True)]
+                for flat, lengths in ((into, received), (out, sent))
+            )
+            return self._queue(label, leaving, memory, partial(memory.all_to_all, incoming, outgoing, longest))
+        if out.is_cpu and self._is_gloo and longest > _SHORT_BYTES:
+            return self._swap(list(into.split(received)), list(out.split(sent)), label)
+        return self._start(label, out, leaving, "all_to_all_single", into, out, received, sent)
+
+    def broadcast(self, tensor: Tensor, source: int, label: str) -> Transfer:
+        sent = tensor.nbytes * (self.size - 1) if self.rank == source else 0
+        if memory := self._memory_for(tensor):
+            return self._queue(label, sent, memory, partial(memory.broadcast, tensor.view(-1), source))
+        return self._start(label, tensor, sent, "broadcast", tensor, src=self.ranks[source])
+
+    def send(self, tensor: Tensor, destination: int, label: str) -> Transfer:
+        return self._start(label, tensor, tensor.nbytes, "isend", tensor, dst=self.ranks[destination])
+
+    def receive(self, tensor: Tensor, source: int, label: str) -> Transfer:
+        return self._start(label, tensor, 0, "irecv", tensor, src=self.ranks[source])
+
+    def wait_for(self, future: "futures.Future[Result]", label: str) -> Result:
+        """For communication in another thread: the same deadline, and the same errors."""
+
+        self._refuse_after_failure(label)
+        self.in_flight += 1
+        self._finish(label, partial(wait_for_future, future))
+        return future.result()
+
+    def wait_for_device(self, device: torch.device, label: str) -> None:
+        """Until NCCL's results have arrived. An aborted collective ends too, but leaves garbage."""
+        self.in_flight += 1
+        self._finish(label, partial(wait_for_event, torch.accelerator.current_stream(device).record_event()))
+        self._refuse_after_failure(label)
+
+    def on_host(self, received: Tensor, label: str) -> Tensor:
+        """For a result that is to be parsed."""
+        if not received.is_cpu and self._is_nccl:
+            self.wait_for_device(received.device, label)
+        return received.cpu()
+
+    def abort_if_stranded(self) -> None:
+        """After a failure, a collective that no peer joins would hold the GPU, and so whatever waits for that."""
+        if self._job.failed and self._is_nccl and self.in_flight and self.group is not None:
+            cut_off([self.group], {})
+
+    def fail(self, message: str, on_all_workers: bool = False) -> CommunicationError:
+        self._failure = message
+        self._job.failed = True
+        return CommunicationError(message, on_all_workers=on_all_workers)
+
+    def _but_own(self, lengths: list[int]) -> list[int]:
+        return [0 if rank == self.rank else length for rank, length in enumerate(lengths)]
+
+    def _swap(self, incoming: list[Tensor], outgoing: list[Tensor], label: str) -> Transfer:
+        """gloo's all-to-all says that it is ready to receive only behind its own data, so on a slow link the two
+        directions take turns. Here the receives go first. They cannot be polled or waited for in slices, but a tiny
+        collective that follows them on the same connections can."""
+        peers = [(self.rank + offset) % self.size for offset in range(1, self.size)]
+        self._refuse_after_failure(label)
+        try:
+            works = [dist.irecv(incoming[peer], self.ranks[peer], self.group) for peer in peers]
+            works += [dist.isend(outgoing[peer], self.ranks[peer], self.group) for peer in peers]
+        except RuntimeError as error:
+            raise self.lost(label, error) from error
+        marks = torch.zeros((2, self.size), dtype=torch.uint8, device="cpu")
+        fence = self._start(label, marks, sum(outgoing[peer].nbytes for peer in peers), "all_to_all_single", *marks)
+        self._swaps[fence] = works
+
+        def finish() -> None:
+            fence.wait()
+            self.in_flight += 1
+            self._finish(label, lambda _: [work.wait() for work in self._swaps.pop(fence) if work is not None])
+
+        return Transfer(finish, fence.work)
+
+    def _memory_for(self, tensor: Tensor) -> SharedMemory | None:
+        return self.memory if tensor.is_cpu and tensor.numel() else None
+
+    def _refuse_after_failure(self, label: str) -> None:
+        if self.is_given_up:
+            raise Interrupted("")
+        if self._failure is not None:
+            raise CommunicationError(f"Cannot start {label} after an earlier failure: {self._failure}")
+
+    def count(self, label: str, sent: int) -> None:
+        self._refuse_after_failure(label)
+        self._traffic.collectives += 1
+        self.bytes_sent += sent
+        self._traffic.bytes_sent += sent
+        self._instruments.bytes_within_hosts += sent * self.is_within_host
+
+    def _queue(self, label: str, sent: int, memory: SharedMemory, collective: Callable[[], None]) -> Transfer:
+        self.count(label, sent)
+        self.in_flight += 1
+        return Transfer(partial(self._finish, label, partial(memory.run_until, memory.submit(collective))))
+
+    def _start(self, label: str, tensor: Tensor, sent: int, function: str, *args: object, **kwargs: object) -> Transfer:
+        self.count(label, sent)
+        if self.size == 1 or tensor.numel() == 0:
+            return Transfer()
+        paired = function in ("isend", "irecv")
+        try:
+            work = getattr(dist, function)(*args, group=self.group, **kwargs, **({} if paired else {"async_op": True}))
+        except RuntimeError as error:
+            raise self.lost(label, error) from error
+        self.in_flight += 1
+        wait = partial(wait_aside if paired else wait_in_slices, work)
+        if not tensor.is_cpu and not self._is_gloo:
+            wait = partial(wait_on_stream, work, args)
+        transfer = Transfer(partial(self._finish, label, wait), work)
+        if self._is_nccl and tensor.is_cuda:
+            self._stopwatch.note_stream_flight(work)
+        else:
+            self._stopwatch.note_flight(lambda: transfer.is_done() or self.is_given_up)
+        return transfer
+
+    def _finish(self, label: str, wait: Callable[[Callable[[], None]], object]) -> None:
+        start, board, posted = time.monotonic(), self._job.noticeboard, False
+        next_probe, was_broken = _PROBE_SECONDS, False
+        told: list[Callable[[bool], None]] = []
+
+        def on_slice() -> None:
+            nonlocal posted, next_probe, was_broken
+            if self.is_given_up:
+                raise Interrupted("")
+            for listener in self.long_wait_listeners[len(told) :]:
+                listener(True)
+                told.append(listener)
+            waited = time.monotonic() - start
+            if not posted and waited > min(_POST_AFTER_SECONDS, self._timeout / 4):
+                board.post_waiting(label)
+                posted = True
+            if waited > next_probe and self._is_gloo and self.group is not None:
+                # gloo does not fail a transfer that was half done. A peer that has merely finished gets one more turn.
+                if was_broken:
+                    raise RuntimeError("a connection has closed")
+                next_probe, was_broken = waited + _PROBE_SECONDS, has_lost_a_connection(self.group)
+            if waited > self._timeout:
+                places = board.whereabouts() or "the first host does not answer"
+                raise self.fail(
+                    f"Worker {self._job.placement.rank} waited in {label} for more than "
+                    f"timeouts.collective={self._timeout:g} s: {places}."
+                )
+
+        try:
+            if self.is_given_up:
+                raise Interrupted("")
+            with self._stopwatch.timing(Phase.BLOCKED):
+                wait(on_slice)
+        except CommunicationError:
+            raise
+        except RuntimeError as error:
+            raise self.lost(label, error) from error
+        except BaseException:
+            self.fail(f"{label} was interrupted.")
+            raise
+        finally:
+            self._traffic.seconds_waited += time.monotonic() - start
+        self.in_flight -= 1
+        for listener in told:
+            listener(False)
+        if posted:
+            board.post_waiting("")
+
+    def lost(self, label: str, error: Exception) -> CommunicationError:
+        cause = self._job.noticeboard.first_failure() or f"Another worker has ended or is cut off ({first_line(error)})"
+        self._failure = f"Worker {self._job.placement.rank} could not finish {label}. {cause}"
+        return self._job.lost(self._failure, self.alarm)

@@ -1,0 +1,42 @@
+"""The Hydra schema of the ``distributed`` group, derived from ``DistributedConfig``."""
+
+from dataclasses import MISSING, field, fields, make_dataclass
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
+
+from lightning_distrain.compression import COMPRESSORS, settings_of
+from lightning_distrain.config import DistributedConfig
+from lightning_distrain.config.model_parallel import KINDS, parse_parallelism
+from lightning_distrain.config.presets import PRESETS
+from lightning_distrain.parsing import parse_flag
+
+
+def _permissive(source: type) -> type:
+    """The fields of ``source``, typed ``Any``: OmegaConf refuses most unions, and overrides of frozen classes."""
+    entries = [
+        (setting.name, Any, field(default=setting.default))
+        if setting.default_factory is MISSING
+        else (setting.name, Any, field(default_factory=_permissive(type(setting.default_factory()))))
+        for setting in fields(source)
+    ]
+    return make_dataclass(source.__name__, entries)
+
+
+def _default_compression(auto_tune: object, parallelism: object) -> bool | None:
+    """It stays unset for ``auto_tune``, and where there is only one replica."""
+    return (
+        None if parse_flag("auto_tune", auto_tune) or parse_parallelism("parallelism", parallelism) in KINDS else True
+    )
+
+
+def register_schema() -> None:
+    """Adds ``distributed: distrain``, and the groups ``distributed/compressor`` and ``/preset``, to every Hydra app."""
+    OmegaConf.register_new_resolver("distrain.default_compression", _default_compression, replace=True)
+    store = ConfigStore.instance()
+    store.store(group="distributed", name="distrain", node=_permissive(DistributedConfig))
+    for name, settings in PRESETS.items():
+        store.store(group="distributed/preset", name=name, node=settings, package="distributed")
+    for name, compressor in COMPRESSORS.items():
+        store.store(group="distributed/compressor", name=name, node={"name": name, **settings_of(compressor, "???")})

@@ -1,0 +1,1 @@
+"""Samplers, streams and epochs, and the record of who has read what."""

@@ -1,0 +1,117 @@
+"""Deals an epoch's batches to whichever worker asks next, each batch once."""
+
+import itertools
+import json
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_distrain.gradients.reducer import Reducer
+from lightning_distrain.membership.job import Job
+
+_ANNOUNCEMENT = 1 << 40
+
+
+class Tickets:
+    """A ticket is a batch's place in one process's order. A counter in the job's store says which is next.
+
+    Tickets are claimed an accumulation window at a time. Each worker's come in ascending order.
+    """
+
+    def __init__(self, job: Job, key: str, window: int, timeout: float, reducer: Reducer) -> None:
+        self.claimed: deque[int] = deque()
+        """This worker's, that it has not trained on yet. A loader may have read ahead."""
+        self.requests: dict[int, set[str]] = {}
+        """For all workers to heed at a ticket, which none has passed when it learns of them."""
+        self._job, self._key, self._window, self._timeout = job, key, window, timeout
+        self._reducer = reducer
+        self._announced: set[str] = set()
+        self._announcements: list[str] = []
+        self._top = self.heeded = 0
+        self.start_from([], 0)
+
+    def start_from(self, left_over: list[int], start: int) -> None:
+        """The tickets to deal are those that are ``left_over``, and all from ``start`` on."""
+        self._start = start + -start % self._window
+        self._left_over = sorted({*left_over, *range(start, self._start)})
+        by_window = itertools.groupby(self._left_over, lambda ticket: ticket // self._window)
+        self._first_windows = [list(window) for _, window in by_window]
+
+    def __iter__(self) -> Iterator[int]:
+        """Without end: the sampler knows where the data ends."""
+        yield from list(self.claimed)
+        while True:
+            window = self._claim()
+            self.claimed.extend(window)
+            self._top = window[-1] + 1
+            yield from window
+
+    def state(self) -> dict[str, Any]:
+        return {"claimed": list(self.claimed), "top": self._top, "left_over": self._left_over, "start": self._start}
+
+    def resume(self, states: list[dict[str, Any]]) -> None:
+        top = max(state["top"] for state in states)
+        unclaimed = [ticket for ticket in states[0]["left_over"] if ticket >= top]
+        claimed = [ticket for state in states for ticket in state["claimed"]]
+        self.start_from(claimed + unclaimed, max(top, states[0]["start"]))
+
+    def take_requests(self, ticket: int) -> set[str]:
+        requests = self.requests.pop(ticket, set())
+        self._announced -= requests
+        return requests
+
+    @property
+    def heard(self) -> int:
+        """How many announcements of requests this worker has read."""
+        return len(self._announcements)
+
+    def note_meeting(self, heard: int) -> None:
+        """All workers have acted on so many."""
+        self.heeded = heard
+        self._announced.clear()
+
+    def place(self) -> dict[str, Any]:
+        """For a worker that joins."""
+        requests = {ticket: sorted(each) for ticket, each in self.requests.items()}
+        return self.state() | {
+            "key": self._key,
+            "announcements": self._announcements,
+            "requests": requests,
+            "heeded": self.heeded,
+        }
+
+    def join(self, place: dict[str, Any]) -> None:
+        self.start_from(place["left_over"], place["start"])
+        self._key, self._announcements, self.heeded = place["key"], place["announcements"], place["heeded"]
+        self.requests = {ticket: set(each) for ticket, each in place["requests"].items()}
+
+    def _claim(self) -> list[int]:
+        """A request raises the counter's high part too, so whoever claims a later ticket learns of it."""
+        news = self._reducer.requests - self._announced
+
+        def ask(store: dist.Store) -> str:
+            count, number = divmod(store.add(self._key, 1 + _ANNOUNCEMENT * bool(news)), _ANNOUNCEMENT)
+            if news:
+                store.set(f"{self._key}/{count}", json.dumps([self._window_at(number - 1)[0], sorted(news)]))
+            unread = range(len(self._announcements) + 1, count + 1)
+            return json.dumps([number - 1, [store.get(f"{self._key}/{index}").decode() for index in unread]])
+
+        job = self._job
+        answer = job.persist(lambda: job.noticeboard.insist("the claim of a batch", ask, self._timeout))
+        number, announcements = json.loads(answer)
+        self._announcements += announcements
+        entries = {f"{self._key}/{index}": text for index, text in enumerate(self._announcements, start=1)}
+        counter = number + 1 + _ANNOUNCEMENT * len(entries)
+        job.noticeboard.remember(self._key, number, entries | {self._key: str(counter)})
+        self._announced |= news
+        for ticket, requests in map(json.loads, announcements):
+            self.requests.setdefault(ticket, set()).update(requests)
+        return self._window_at(number)
+
+    def _window_at(self, number: int) -> list[int]:
+        if number < len(self._first_windows):
+            return self._first_windows[number]
+        first = self._start + (number - len(self._first_windows)) * self._window
+        return list(range(first, first + self._window))

@@ -1,0 +1,230 @@
+"""A loader that has been set up for the job, of whatever kind."""
+
+import copy
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch.utils.data import DistributedSampler
+
+from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.data import starts
+from lightning_distrain.data.batch import Batch, Pass
+from lightning_distrain.data.comparison import check_same_data
+from lightning_distrain.data.indexed import IndexedSource
+from lightning_distrain.data.loader import (
+    batch_size_of_loader,
+    deal_among,
+    distributed_sampler_of,
+    is_indexed,
+    is_stateful,
+    length_of,
+    sharded,
+    shards_of,
+)
+from lightning_distrain.data.shares import Shares
+from lightning_distrain.data.stream import StreamSource
+from lightning_distrain.data.stream_units import copy_of
+from lightning_distrain.rng import random_state
+from lightning_distrain.rng.worker_random import WorkerRandom
+
+
+def shared_out(loader: Any, courier: Courier, shares: Shares, shard: bool, **options: Any) -> Any:
+    """Return a loader of this worker's share of an indexed data set, or any other loader as it is."""
+    if not is_indexed(loader) or shards_of(loader) is not None:
+        return loader
+    if (sampler := distributed_sampler_of(loader)) is not None:
+        job, sharers = courier.job, courier.layout.batch_sharers
+        if getattr(sampler, "num_replicas", None) in (courier.place.data_size, job.founding.world_size // sharers):
+            check_same_data(loader, courier)
+            has_changed = Shares.of_present(courier).made_by is not None or sampler.num_replicas != shares.count
+            if type(sampler) is DistributedSampler and has_changed:
+                deal_among(sampler, shares.own or 0, shares.count)
+        return loader
+    if not shard:
+        return loader
+    share = sharded(loader, courier, shares, **options)
+    check_same_data(loader, courier)
+    return share
+
+
+class Reader:
+    """Yields one share's batches with their sizes, pass after pass. Every worker must make one."""
+
+    def __init__(
+        self,
+        loader: Any,
+        courier: Courier,
+        random: WorkerRandom,
+        shard: bool,
+        name: str,
+        shares: Shares,
+        users_shares: Shares | None = None,
+    ) -> None:
+        """``loader`` comes from ``shared_out``. ``shard``: a stream that is the same on all workers is split.
+
+        ``name`` is the same on all workers. ``users_shares``: if the user's code has seen other ranks than ``shares``.
+        """
+        self.loader, self.shards, self.name, self.courier = loader, shards_of(loader), name, courier
+        self.stream = None if is_indexed(loader) else StreamSource(loader, courier, random, shares, may_split=shard)
+        self.longest: int | None = None
+        """The most batches that any worker has in a pass, if the workers have agreed on that."""
+        self.remake: Callable[[], Any] | None = None
+        """Runs the user's code that has made the loader once more."""
+        self.at_start = loader
+        """The loader as it was when the pass began."""
+        if self.shards is not None and not self.shards.is_whole:
+            shares = replace(shares, count=len(self.shards.sizes))
+        self._shares, self._users_shares, self._random = shares, users_shares or shares, random
+        self._indexed: IndexedSource | None = None
+        self._is_twin = False
+        if self.is_split_by_user:
+            starts.post_outline(self)
+        if self.stream is not None:
+            self.stream.differs_from_lost = partial(starts.differs_from_lost, weakref.proxy(self))
+            self.stream.set_up()
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether it is a stream that the workers compare at the start of its first pass."""
+        return self.stream is not None and self.stream.split is None
+
+    @property
+    def is_split_by_user(self) -> bool:
+        """Whether only the user's code knows what each share is. It may also be the same data on all workers."""
+        if self.stream is not None:
+            return not self.stream.is_shared_out
+        sampler = distributed_sampler_of(self.loader)
+        is_plain = type(sampler) is DistributedSampler and sampler.num_replicas == self._shares.count
+        return self.shards is None and not is_plain
+
+    @property
+    def shares(self) -> Shares:
+        return self._users_shares if self.is_split_by_user else self._shares
+
+    @property
+    def sizes(self) -> tuple[int, ...] | None:
+        """Each share's batch size, if we make the batches and so can cut them."""
+        if self.stream is not None:
+            return self.stream.sizes if self.stream.deals_samples else None
+        return None if self.shards is None else self.shards.sizes
+
+    def length(self) -> int | None:
+        """Return this worker's batches in a pass."""
+        with self.showing():
+            return length_of(self.loader) if self.stream is None else self.stream.length()
+
+    def showing(self, share: int | None = None) -> AbstractContextManager[None]:
+        """Inside the block, the user's code sees the rank that goes with the share."""
+        job, sharers, shares = self.courier.job, self.courier.layout.batch_sharers, self.shares
+        if job.members is None or not self.is_split_by_user:
+            return nullcontext()
+        share = (shares.own or 0) if share is None else share
+        return job.showing(share * sharers + job.founding.rank % sharers, shares.count * sharers)
+
+    def open(self, current: Pass) -> Iterator[Batch]:
+        if self.courier.job.members is None or self.shards is not None:
+            return self._open(current)
+        if self.shares.own is None:
+            return iter(())
+        is_at_top = not current.first_step and (self.stream is None or self.stream.starts_at_top)
+        order = starts.order_of(self.loader) if is_at_top and not self._is_twin else None
+        if order is not None and is_stateful(getattr(self.loader, "dataset", None)):
+            self.at_start = copy_of(self.loader)
+        with self.showing():
+            return self._read(self._open(current), current, order)
+
+    def for_share(
+        self, share: int, loader: Any, part: tuple[int, int] = (0, 1), random_of: int | None = None
+    ) -> "Reader":
+        """Return a reader of another share, for which ``loader`` has been made. It needs no other worker."""
+        twin = copy.copy(self)
+        twin.loader, twin.shards, twin._indexed, twin._is_twin = loader, shards_of(loader), None, True
+        twin._shares = twin._users_shares = Shares(self.shares.count, share)
+        twin._random = self._random.for_share(share if random_of is None else random_of)
+        if self.stream is not None:
+            twin.stream = self.stream.for_share(share, part, loader, twin._random)
+        if twin.shards is not None:
+            twin.shards.rank, twin.shards.part, twin.shards.is_same_pass = share, part, True
+        return twin
+
+    def share_among_present(self) -> None:
+        """Divide the next pass anew. For asynchronous workers, who cannot stand in for each other within a pass."""
+        if self.is_split_by_user or self.shards is not None:
+            return
+        self._shares = shares = Shares.of_present(self.courier)
+        if self.stream is not None:
+            self.stream.shares = shares
+        elif (sampler := distributed_sampler_of(self.loader)) is not None:
+            deal_among(sampler, shares.own or 0, shares.count)
+
+    def first_batch(self) -> Batch | None:
+        """Return any batch, for a worker that needs a stand-in before it has had one. It needs no other worker."""
+        with random_state.preserved(), self.showing():
+            if self.stream is not None:
+                return self.stream.first_batch()
+            if self.shards is not None:
+                self.shards.stand_in = True
+            try:
+                return next(self._open(Pass(0)), None)
+            finally:
+                if self.shards is not None:
+                    self.shards.stand_in = False
+
+    def close(self) -> None:
+        """End the loader's persistent processes."""
+        self._indexed = None
+        if self.stream is not None:
+            self.stream.close()
+
+    def report(self) -> dict[str, Any]:
+        """Return what a worker that joins must learn of this loader."""
+        owner = self.stream or self.shards
+        return {
+            "sizes": None if owner is None else list(owner.sizes),
+            "seed": None if self.shards is None else self.shards.seed,
+            "stream": None if self.stream is None else self.stream.decision(),
+            "made_by": self._users_shares.made_by,
+            "notes": starts.known_notes(self),
+        }
+
+    def adopt(self, report: dict[str, Any]) -> None:
+        """Take over another worker's ``report``."""
+        if (owner := self.stream or self.shards) is not None and report["sizes"]:
+            owner.sizes = tuple(report["sizes"])
+        if self.shards is not None:
+            self.shards.seed = report["seed"]
+        if self.stream is not None and report["stream"] and report["stream"]["split"]:
+            self.stream.adopt(report["stream"])
+        if report["made_by"] is not None:
+            self._users_shares = Shares(len(report["made_by"]), None, tuple(report["made_by"]))
+        starts.keep_notes(self, report["notes"])
+
+    def too_small_for(self, report: dict[str, Any]) -> str | None:
+        """Say why this worker cannot read its share of the loader of this ``report``, if that is so."""
+        own, sizes = batch_size_of_loader(self.loader), report["sizes"]
+        is_dealt = self.shards is not None or (report["stream"] or {}).get("by_sample")
+        if is_dealt and own is not None and len(sizes) > 1 and own < (size := sizes[self._shares.own or 0]):
+            return f"its batch size is {own}, and the worker that it replaces had {size}"
+        return None
+
+    def _open(self, current: Pass) -> Iterator[Batch]:
+        if self.stream is not None:
+            return self.stream.open(current)
+        # Only now, because Lightning gives the loader its worker_init_fn after the set-up.
+        self._indexed = self._indexed or IndexedSource(self.loader, self._random)
+        return self._indexed.open(current)
+
+    def _read(self, batches: Iterator[Batch], current: Pass, order: dict[str, Any] | None) -> Iterator[Batch]:
+        while True:
+            with self.showing():
+                batch = next(batches, None)
+            if order is not None:
+                starts.post_start(self, current, order, batch)
+            if batch is None:
+                return
+            order = None
+            yield batch

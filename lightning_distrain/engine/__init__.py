@@ -1,0 +1,1 @@
+"""Connects the parts, and fixes the order of a step."""

@@ -1,0 +1,138 @@
+"""At the start of training: are all options in force, and what do they come to?"""
+
+from typing import TYPE_CHECKING
+
+from lightning_distrain.averaging.plan import is_compressed
+from lightning_distrain.config import (
+    DistributedConfig,
+    compressor_for,
+    leaves_compression,
+    leaves_frequency,
+    rate_multiplier,
+    takes_local_steps,
+)
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.gradients.group import Lane
+from lightning_distrain.gradients.optimizer_step import Update
+from lightning_distrain.log import log
+
+if TYPE_CHECKING:
+    from lightning_distrain.engine.engine import Replica
+
+
+def options_of_a_step(config: DistributedConfig) -> str:
+    """Name the options in use that act only in an optimizer's step."""
+    in_use = {
+        "lr_scaling": config.lr_scaling != "none",
+        "warmup_steps": config.warmup_steps > 0,
+        "max_grad_norm": config.max_grad_norm is not None,
+        "gradient_accumulation_steps": (config.gradient_accumulation_steps or 1) > 1,
+        "gradient_compression": compressor_for(config) is not None,
+        "sync_frequency": (config.sync_frequency or 1) > 1,
+        "auto_tune": config.auto_tune,
+        "sync_strategy=asynchronous": config.sync_strategy == "asynchronous",
+    }
+    return ", ".join(name for name, used in in_use.items() if used)
+
+
+def check_options_apply(config: DistributedConfig, lanes: list[Lane], loader_batch_sizes: list[int | None]) -> None:
+    options = options_of_a_step(config)
+    *owned, spare = lanes
+    if options and not owned:
+        raise ConfigurationError(
+            f"{options} cannot take effect: no optimizer was set up before the first backward pass. "
+            "Pass it to fabric.setup(), or to setup_optimizer() in a plain loop.",
+            on_all_workers=True,
+        )
+    left_out = [name for name, parameter in spare.parameters.items() if parameter.requires_grad]
+    if options and left_out and spare.sync.courier.job.placement.rank == 0:
+        log.warning(
+            f"{len(left_out)} trainable parameter(s), first {left_out[0]}, are in no optimizer that was set up. "
+            + (
+                "Under local steps, nothing keeps them equal if another optimizer steps them."
+                if takes_local_steps(config)
+                else f"Their gradients are averaged, but without {options}."
+            )
+        )
+    if config.batch_size_per_worker is not None and not loader_batch_sizes:
+        raise ConfigurationError(
+            "batch_size_per_worker cannot take effect: no loader was set up before the first backward pass. "
+            "Pass it to fabric.setup_dataloaders(), or to setup_dataloader() in a plain loop.",
+            on_all_workers=True,
+        )
+
+
+def describe(replica: "Replica") -> str:
+    config, courier, updates = replica.in_force, replica.courier, list(replica.updates.values())
+    batch_sizes, accumulation = replica.loader_batch_sizes, replica.accumulation
+    shards = next((reader.shards for reader in replica.readers.values()), None)
+    sizes_by_worker = () if shards is None else shards.sizes
+    workers, hosts = courier.world_size, courier.job.placement.num_hosts
+    lines = {"workers": f"{workers} on {hosts} host{'s' * (hosts > 1)} ({courier.device.type}, {courier.transport})"}
+
+    place, unit = courier.place, "worker" if courier.layout.batch_sharers == 1 else "replica"
+    if courier.mesh is not None:
+        lines["parallelism"] = f"{place.replicas} replica{'s' * (place.replicas > 1)}, "
+        lines["parallelism"] += f"{courier.layout.kind} over {place.parts} worker{'s' * (place.parts > 1)}"
+
+    readers = place.data_size
+    factors = f"{readers} {unit}{'s' * (readers > 1)}" + f" x {accumulation} micro-batches" * (accumulation > 1)
+    if batch_sizes and (size := batch_sizes[0]):
+        lines["global batch"] = f"{size * readers * accumulation} = {size} samples x {factors}"
+        if sizes_by_worker and not getattr(shards, "is_whole", False) and sizes_by_worker != (size,) * readers:
+            terms = " + ".join(map(str, sizes_by_worker[:8])) + " + ..." * (len(sizes_by_worker) > 8)
+            lines["global batch"] = f"{sum(sizes_by_worker) * accumulation} = ({terms}) samples"
+            lines["global batch"] += f" x {accumulation} micro-batches" * (accumulation > 1)
+    else:
+        lines["global batch"] = f"one batch x {factors}"
+
+    multiplier = rate_multiplier(config, replica.plan.workers)
+    rates = [rate for update in updates for rate in update.lane.rates() if rate is not None]
+    if distinct := list(dict.fromkeys(rates)):
+        text = ", ".join(f"{rate * multiplier:.3g}" for rate in distinct[:4]) + ", ..." * (len(distinct) > 4)
+        text += f" (the optimizer's x {multiplier:.3g})" * (multiplier != 1)
+        lines["learning rate"] = text + f", warmed up over {config.warmup_steps} updates" * (config.warmup_steps > 0)
+    if config.max_grad_norm is not None:
+        lines["clipping"] = f"to norm {config.max_grad_norm:g}"
+
+    if config.min_workers is not None:
+        lines["recovery"] = f"goes on with {config.min_workers} or more workers"
+    lines |= _synchronisation(config, updates, place.replicas, hosts)
+
+    compressor = updates[0].lane.sync.compressor if updates else None
+    lines["compression"] = "off" if compressor is None else f"{compressor!r} with error feedback"
+    if compressor is not None:
+        tensors = [tensor for update in updates for tensor in update.lane.parameters.values()]
+        covered = sum(tensor.numel() for tensor in tensors if is_compressed(tensor, compressor))
+        lines["compression"] += f", on {covered / max(1, sum(tensor.numel() for tensor in tensors)):.0%} of the entries"
+    schedule = config.compression_schedule
+    lines["compression"] += f", after {schedule.start} updates" * (schedule.start > 0)
+    lines["compression"] += f", ramped in over {schedule.ramp} updates" * (schedule.ramp > 0)
+    if compressor is not None and workers == 1:
+        lines["compression"] += " (one worker sends nothing, so it saves nothing)"
+    if config.auto_tune:
+        free = ["compression"] * leaves_compression(config) + ["sync_frequency"] * leaves_frequency(config)
+        lines["auto_tune"] = f"chooses {' and '.join(free)} from measurements"
+    elif updates and updates[0].tuned is not None:
+        lines["auto_tune"] = "goes on with its earlier choice"
+    return "\n".join(["distrain", *(f"  {name:<14}{text}" for name, text in lines.items())])
+
+
+def _synchronisation(config: DistributedConfig, updates: list[Update], workers: int, hosts: int) -> dict[str, str]:
+    lines, settings = {}, config.local_steps
+    if config.sync_strategy != "all_reduce":
+        lines["exchange"] = config.sync_strategy
+    if config.sync_strategy == "hierarchical" and hosts == 1:
+        lines["exchange"] += " (one host sends nothing to another, so it saves nothing)"
+    if config.sync_strategy == "asynchronous":
+        lines["exchange"] += f", at most {config.local_steps.staleness_limit(workers)} pushes stale"
+    if takes_local_steps(config):
+        replicas = hosts if config.sync_strategy == "hierarchical" else workers
+        scales = dict.fromkeys(f"{settings.rate_scale(update.optimizer, replicas):.3g}" for update in updates)
+        text = f"{config.sync_frequency or 1} for each exchange, at {' or '.join(scales)} x the rate, "
+        is_plain = (settings.outer_lr, settings.outer_momentum) == (1, 0)
+        text += "averaged" if is_plain else f"outer rate {settings.outer_lr:g}, momentum {settings.outer_momentum:g}"
+        text += f", in {settings.fragments} fragments" * (settings.fragments > 1)
+        text += f", merged {settings.overlap} step(s) later" * (settings.overlap > 0)
+        lines["local steps"] = text + f", after {settings.start} updates" * (settings.start > 0)
+    return lines

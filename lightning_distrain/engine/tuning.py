@@ -1,0 +1,165 @@
+"""``auto_tune``: the workers measure together between two steps, and all take up worker 0's choice."""
+
+import time
+from dataclasses import replace
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from lightning_distrain.config import COMPRESSION_FIELDS, compressor_for, leaves_compression, leaves_frequency
+from lightning_distrain.gradients.saved_state import saved_compressor
+from lightning_distrain.log import log
+from lightning_distrain.telemetry import overrides, tuner
+from lightning_distrain.telemetry.costs import Cluster, Setting, gentlest
+from lightning_distrain.telemetry.probe import measure_link
+from lightning_distrain.telemetry.worker_stats import Totals
+
+if TYPE_CHECKING:
+    from lightning_distrain.engine.engine import Replica
+
+TUNE = "tune"
+_LABEL = "auto_tune's choice"
+_LATEST_STEPS = 9
+
+
+class Tuning:
+    """The wish to measure travels as a request in the exchange, so no step votes on it."""
+
+    def __init__(self, replica: "Replica") -> None:
+        self.choice: dict[str, Any] | None = None
+        """Values for the fields that the user has left unset."""
+        self._replica, self._meter = replica, replica.observer.meter
+        self._watch = tuner.Watch(self._meter)
+        self._members = replica.courier.job.members
+        self._was_unsure = False
+        self._at_start: Cluster | None = None
+        """Until the first steps are timed."""
+
+    def start(self) -> None:
+        """On a slow link, the steps that are needed to choose would otherwise take the longest of all."""
+        replica, courier = self._replica, self._replica.courier
+        has_begun = any(update.updates or update.skipped for update in replica.updates.values())
+        if has_begun or courier.job.is_detached or self.choice is not None or not leaves_compression(replica.config):
+            return
+        with replica.observer.outside_steps():
+            self._at_start = courier.transact(lambda: measure_link(courier, self._model_bytes()))
+            self._members = courier.job.members
+            is_slow = tuner.should_start_compressed(self._model_bytes(), self._at_start)
+            if is_slow and replica.observer.situation().may_compress:
+                self._put_in_force({"gradient_compression": True}, is_loaded=False)
+
+    def after_step(self) -> None:
+        replica, reducer = self._replica, self._replica.reducer
+        if TUNE in reducer.agreed:
+            with replica.observer.outside_steps():
+                self._meet()
+            reducer.agreed.discard(TUNE)
+            reducer.requests.discard(TUNE)
+        elif replica.courier.rank == 0 and self._meter.totals.steps >= tuner.FIRST_STEPS:
+            has_regrouped = replica.courier.job.members != self._members
+            if self._is_first or has_regrouped or self._watch.is_due():
+                reducer.requests.add(TUNE)
+
+    def restore(self, choice: dict[str, Any] | None) -> None:
+        """From a checkpoint, or from another worker. What the user has set since then comes first."""
+        if choice is None:
+            return
+        if choice.get("compressor") is not None:
+            saved_compressor(choice["compressor"])  # Raises before the config, which may name code, gets to see it.
+        config = self._replica.config
+        unset = COMPRESSION_FIELDS * leaves_compression(config) + overrides.FREQUENCY_FIELDS * leaves_frequency(config)
+        self._put_in_force({name: value for name, value in choice.items() if name in unset}, is_loaded=True)
+
+    @property
+    def _is_first(self) -> bool:
+        return self.choice is None or self._at_start is not None
+
+    def _model_bytes(self) -> int:
+        parameters = (each for lane in self._replica.lanes for each in lane.parameters.values())
+        return sum(each.nbytes for each in parameters if each.requires_grad)
+
+    def _meet(self) -> None:
+        replica, courier = self._replica, self._replica.courier
+        if replica.local is not None:
+            replica.local.settle()  # Or the measurement would share the link with a fragment.
+        self._meter.catch_up()
+        situation, started = replica.observer.situation(), time.monotonic()
+
+        def measure() -> Any:
+            # A worker that has joined since then has no such figure, but then the members differ for all.
+            known = self._at_start if courier.job.members == self._members else None
+            cluster = known or measure_link(courier, self._model_bytes())
+            return cluster, courier.share(_LABEL, [self._typical_step(), situation.may_step_alone])
+
+        cluster, answers = courier.transact(measure)
+        seconds, steps = time.monotonic() - started, [Totals(*step) for step, _ in answers]
+        situation = replace(situation, may_step_alone=all(may for _, may in answers))
+        mean = Totals(*(sum(column) / len(steps) for column in zip(*steps, strict=True)))
+        workload = situation.workload(max(steps, key=lambda step: step.work))
+
+        def decide() -> dict[str, Any]:
+            present = situation.setting(mean, cluster.workers, cluster.hosts)
+            free = leaves_compression(replica.config), leaves_frequency(replica.config)
+            choices = situation.choices(present, *free)
+            if cluster.workers == 1:
+                wanted = choices[0]
+            elif self._is_first:
+                wanted = gentlest(choices, workload, cluster)
+            else:
+                wanted = tuner.reconsider(present, choices, workload, cluster)
+            differs = str(wanted) != str(present)
+            changes = self._is_first or (differs and self._was_unsure)
+            chosen = wanted if changes else present
+            choice = overrides.compression_of(chosen.codec) if free[0] else {}
+            choice |= overrides.frequency_of(chosen, replica.config) if free[1] else {}
+            pins = overrides.as_overrides(replica.config, overrides.settings_for(chosen, replica.config))
+            why = tuner.explain(chosen, choices, workload, cluster) + self._note_on_rates(chosen, cluster)
+            why += f"\n  To pin it: {overrides.for_a_shell(pins)}"
+            return {
+                "choice": choice if changes else None,
+                "why": why if changes else "",
+                "is_unsure": differs and not changes,
+                "is_gentlest": str(chosen) == str(choices[0]),
+                "transfer": chosen.exposed_seconds(workload, cluster),
+            }
+
+        # The others may not have timed the codecs, which takes a moment that they would only spend waiting.
+        decision = courier.transact(lambda: courier.share(_LABEL, None if courier.rank else decide())[0])
+        has_changed, is_first = decision["choice"] is not None, self._is_first
+        self._at_start = None
+        if has_changed:
+            self._put_in_force(decision["choice"], is_loaded=False)
+            if courier.rank == 0:
+                log.info(decision["why"])
+        self._was_unsure, self._members = decision["is_unsure"], courier.job.members
+        pause = tuner.pause_after(seconds, is_first, self._was_unsure, decision["is_gentlest"])
+        self._watch.note_measurement(pause, decision["transfer"], has_changed)
+
+    def _note_on_rates(self, chosen: Setting, cluster: Cluster) -> str:
+        replicas = cluster.hosts if chosen.is_hierarchical else cluster.workers
+        scales = {self._replica.config.local_steps.rate_scale(each, replicas) for each in self._replica.updates} - {1}
+        if chosen.period == 1 or not scales:
+            return ""
+        return f"\n  Local steps multiply the learning rate by {max(scales):.3g}; local_steps.inner_lr_scale sets that."
+
+    def _typical_step(self) -> list[float]:
+        """The lower quartile, as the first steps still warm up. What comes only with an exchange needs a mean."""
+        recent = list(self._meter.recent)[-_LATEST_STEPS - 1 :]
+        steps = [later.since(earlier) for earlier, later in pairwise(recent)] or [Totals()]
+        typical = Totals(*(sorted(column)[len(steps) // 4] for column in zip(*steps, strict=True)))
+        mean = self._meter.recent_step
+        return list(typical._replace(payload_bytes=mean.payload_bytes, encoding=mean.encoding))
+
+    def _put_in_force(self, choice: dict[str, Any], is_loaded: bool) -> None:
+        replica, self.choice = self._replica, choice
+        earlier, config = replica.in_force, replace(replica.config, auto_tune=False, **choice)
+        replica.in_force = config
+        for update in replica.updates.values():
+            update.tuned = choice
+        if repr(compressor := compressor_for(config)) != repr(compressor_for(earlier)):
+            syncs = [update.lane.sync for update in replica.updates.values()]
+            for sync in syncs + [route.sync for route in (replica.local.routes.values() if replica.local else ())]:
+                sync.use(compressor)
+        if replica.local is not None:
+            replica.local.reconfigure(config, is_loaded)
+        if config != earlier and replica.observer.profile is not None:
+            replica.observer.profile.start_afresh()

@@ -1,0 +1,1 @@
+"""The classes that users call, and the adapters for other libraries."""

@@ -1,0 +1,1 @@
+"""The strategies for Lightning's Trainer and Fabric."""

@@ -1,0 +1,141 @@
+"""The collectives that Lightning and its users ask a strategy for."""
+
+import argparse
+import io
+import pathlib
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_distrain.comm import in_step, wire
+from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.errors import CommunicationError
+from lightning_distrain.frontends.lightning.patches import names
+from lightning_distrain.frontends.plain.executor import parse_reduction
+from lightning_distrain.parsing import parse_count
+
+_ALSO_SAFE: list[Any] = [argparse.Namespace, pathlib.PosixPath, pathlib.WindowsPath]
+
+
+class Collectives:
+    """Each does nothing where there is no job: before launch, and in the notebook that waits for the workers."""
+
+    def __init__(self, courier: Callable[[], Courier | None]) -> None:
+        self._courier = courier
+        self._subject: str | None = None
+        self._abstains = False
+        self._muted = False
+        self._is_alone = False
+
+    @contextmanager
+    def about(self, subject: str, abstain: bool = False, mute: bool = False) -> Iterator[None]:
+        """Names the logged value that a reduction is for. ``abstain``: leave ours out. ``mute``: do not reduce."""
+        earlier = self._subject, self._abstains, self._muted
+        self._subject, self._abstains, self._muted = subject, abstain, mute or self._muted or self._is_alone
+        try:
+            yield
+        finally:
+            self._subject, self._abstains, self._muted = earlier
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """No other worker is where this one is, so logged values are not reduced."""
+        self._is_alone = True
+        try:
+            yield
+        finally:
+            self._is_alone = False
+
+    def barrier(self) -> None:
+        if courier := self._courier():
+            courier.barrier("barrier")
+
+    def decide(self, decision: bool, unanimous: bool) -> bool:
+        courier = self._courier()
+        votes = courier.share_among_active("a joint decision", bool(decision)).values() if courier else [decision]
+        return all(votes) if unanimous else any(votes)
+
+    def broadcast(self, obj: Any, source: int) -> Any:
+        if not (courier := self._courier()):
+            return obj
+        source = parse_count("src", source, minimum=0, maximum=courier.world_size - 1)
+        if courier.world_size == 1:
+            return obj
+        find = courier.follow(source)
+
+        def send() -> bytes:
+            return courier.broadcast_bytes("broadcast", _encode(obj) if courier.rank == find() else b"", find())
+
+        if not (message := courier.job.persist(send)):
+            return obj  # A detached worker has no record of it.
+        decoded = _decode(message)  # On the source too, so that all workers fail alike.
+        return obj if courier.rank == find() else _to_own_device(decoded, courier.device)
+
+    def reduce(self, tensor: Any, group: Any, op: Any) -> Any:
+        """In place, except for the mean of integers, which is a new tensor of floats."""
+        courier = self._courier()
+        if not isinstance(tensor, Tensor) or courier is None or self._muted:
+            return tensor
+        if group not in (None, dist.group.WORLD):
+            return names.sync_on_group(tensor, group, op)
+        name = parse_reduction("sum" if op is None else op)
+        if name == "mean" and not (tensor.is_floating_point() or tensor.is_complex()):
+            tensor = tensor.to(torch.get_default_dtype())
+        if self._subject is None:
+            return in_step.all_reduce(courier, tensor, name)
+        is_counted_twice = courier.rank % courier.layout.batch_sharers > 0
+        return courier.all_reduce(self._subject, tensor, name, self._abstains or is_counted_twice)
+
+    def all_gather(self, tensor: Tensor, group: Any, sync_grads: bool) -> Tensor:
+        """One row for each worker with a batch. Tensors of unequal length are joined into one row, unpadded."""
+        courier = self._courier()
+        if courier is None:
+            return tensor
+        if group not in (None, dist.group.WORLD):
+            return names.gather_on_group(tensor, group, sync_grads)
+        parts = in_step.all_gather(courier, tensor, may_abstain=True, sync_grads=sync_grads)
+        shapes = [tuple(part.shape) for part in parts]
+        if len(set(shapes)) == 1:
+            return torch.stack(parts)
+        parts = [part for part in parts if part.shape != (0,)]
+        if len({part.shape[1:] if part.dim() else None for part in parts}) > 1:
+            raise CommunicationError(
+                f"all_gather got the shapes {shapes}, which differ in more than their length. "
+                "strategy.executor.all_gather takes any shapes.",
+                on_all_workers=True,
+            )
+        return torch.cat([torch.atleast_1d(part) for part in parts]).unsqueeze(0)
+
+
+def _encode(obj: object) -> bytes:
+    try:
+        return b"d" + wire.dumps(obj)
+    except TypeError:
+        buffer = io.BytesIO()
+        torch.save(obj, buffer)
+        return b"t" + buffer.getvalue()
+
+
+def _decode(message: bytes) -> Any:
+    """An object of the user's that is not plain data goes through torch's restricted loader, which runs no code."""
+    if message[:1] == b"d":
+        return wire.loads(message[1:])
+    try:
+        with torch.serialization.safe_globals(_ALSO_SAFE):
+            return torch.load(io.BytesIO(message[1:]), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(message[1:]))
+        raise CommunicationError(
+            f"broadcast does not unpickle {', '.join(unsafe) or 'this object'} from the network. Send plain data, or "
+            "allow the class on every worker with torch.serialization.add_safe_globals.",
+            on_all_workers=True,
+        ) from None
+
+
+def _to_own_device(obj: Any, device: torch.device) -> Any:
+    return obj.to(device) if isinstance(obj, Tensor) else obj

@@ -1,0 +1,260 @@
+"""What the Trainer's and Fabric's strategies share. They cannot be one class: their signatures clash."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+import torch
+from lightning.fabric.utilities.rank_zero import rank_zero_only
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.fault_tolerant import courier_for, evict
+from lightning_distrain.config import DistributedConfig, resolve_config
+from lightning_distrain.engine.engine import Replica
+from lightning_distrain.errors import CheckpointError, ConfigurationError
+from lightning_distrain.frontends import process
+from lightning_distrain.frontends.lightning import checkpoints
+from lightning_distrain.frontends.lightning.collectives import Collectives
+from lightning_distrain.frontends.lightning.environment import DistrainEnvironment
+from lightning_distrain.frontends.lightning.patches.required import check_lightning
+from lightning_distrain.frontends.lightning.takeover import Takeover
+from lightning_distrain.frontends.observed import Observed
+from lightning_distrain.frontends.plain.executor import ParallelExecutor
+from lightning_distrain.launch import command, current_job, devices, notebook, siblings
+from lightning_distrain.local_sgd.asynchronous.staleness import Staleness
+from lightning_distrain.membership.elastic.job import ElasticJob
+from lightning_distrain.membership.layout import MeshPlace, layout_for
+from lightning_distrain.membership.placement import Placement
+
+if TYPE_CHECKING:
+    Keywords = Any
+else:
+    # LightningCLI accepts only the keywords that it can find in a signature.
+    Keywords = Unpack[TypedDict("Keywords", {each.name: Any for each in fields(DistributedConfig)}, total=False)]
+
+
+class Launcher:
+    """What Lightning calls to run ``fit`` or a Fabric function."""
+
+    is_interactive_compatible = True
+
+    def __init__(self, launch: Callable[..., Any]) -> None:
+        self.launch = launch
+
+    def kill(self, signum: int) -> None:
+        """Lightning passes SIGTERM on with this. Here it travels in the exchange, which reaches other hosts too."""
+
+
+class StrategyCore(Observed):
+    accelerator: Any
+    cluster_environment: Any
+    parallel_devices: Any
+    checkpoint_io: Any
+    global_rank: Any
+
+    def _configure(self, config: DistributedConfig | Mapping[str, Any] | None, settings: Mapping[str, Any]) -> None:
+        check_lightning("lightning.fabric")
+        self.config = resolve_config(config, **settings)
+        self._num_nodes = 1
+        self._courier: Courier | None = None
+        self._replica: Replica | None = None
+        self._collectives = Collectives(self._usable_courier)
+
+    @property
+    def executor(self) -> ParallelExecutor:
+        """The job's communication, from the moment that the workers have started."""
+        if self._courier is None:
+            raise ConfigurationError("The executor exists only in a worker, after fit() or launch() has started it.")
+        return ParallelExecutor._around(self._courier, self.config)
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        """The workers of this one's replica, along ``data_parallel``, ``tensor_parallel`` or ``pipeline_parallel``."""
+        return self.executor.device_mesh
+
+    @property
+    def did_update(self) -> bool:
+        """Whether the last optimizer step changed the weights. Step a scheduler by hand only if it did."""
+        return self._replica is not None and self._replica.did_update
+
+    @property
+    def is_stand_in_batch(self) -> bool:
+        """Whether this worker has run out of data and is repeating a batch, with weight 0, to stay in step."""
+        return self._replica is not None and self._replica.weights.is_stand_in
+
+    @property
+    def is_global_zero(self) -> bool:
+        """False for a worker that is about to join, whatever its rank: the job's worker 0 is another."""
+        return bool(self.global_rank == 0) and not (self._courier is not None and self._courier.job.is_detached)
+
+    @property
+    def job_step(self) -> float:
+        """The first optimizer's updates so far. Asynchronous: their mean over the workers, to drive a scheduler by."""
+        return 0 if self._replica is None else self._replica.job_step
+
+    @property
+    def staleness(self) -> Staleness | None:
+        """Asynchronous: the ``mean``, ``max`` and ``limit`` of the job's pushes so far."""
+        return None if self._replica is None else self._replica.staleness
+
+    def sync_parameters(self) -> None:
+        """Gives every worker the parameters and buffers of worker 0; under local steps, the agreed ones."""
+        self._training_replica().sync_parameters()
+
+    def handle_failure(self, rank: int) -> None:
+        """Evicts that worker. It needs ``min_workers``, and any one worker may call it."""
+        evict(self.executor._courier, rank)
+
+    def get_gpu_count(self) -> int:
+        """The job's workers that train on a GPU."""
+        if not self.parallel_devices:
+            raise ConfigurationError("The devices are not known yet: pass the strategy to Trainer or Fabric first.")
+        return self._placement.world_size if self.root_device.type != "cpu" else 0
+
+    def set_batch_weight(self, weight: float | Tensor) -> None:
+        """What the current micro-batch's loss is a mean over, such as a token count. The default is the batch size."""
+        self._training_replica().weights.set(weight)
+
+    @property
+    def root_device(self) -> torch.device:
+        device: torch.device = self.parallel_devices[self._placement.local_rank]
+        return device
+
+    @property
+    def num_nodes(self) -> int:
+        return self._num_nodes
+
+    @num_nodes.setter
+    def num_nodes(self, count: int) -> None:
+        self._num_nodes = count
+
+    @property
+    def num_processes(self) -> int:
+        return len(self.parallel_devices or ())
+
+    def barrier(self, name: str | None = None) -> None:
+        self._collectives.barrier()
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return self._collectives.broadcast(obj, src)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        return self._collectives.all_gather(tensor, group, sync_grads)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return self._collectives.decide(decision, unanimous=all)
+
+    @property
+    def _placement(self) -> Placement:
+        placement: Placement = self.cluster_environment._current
+        return placement
+
+    @property
+    def _place(self) -> MeshPlace:
+        return (
+            layout_for(self.config, self._placement).place(self._placement)
+            if self._courier is None
+            else self._courier.place
+        )
+
+    @property
+    def _splits(self) -> bool:
+        return self.config.parallelism != "data"
+
+    @property
+    def _reports_to_notebook(self) -> bool:
+        return self._placement.local_rank == 0 or self.config.min_workers is not None
+
+    @property
+    def _forks(self) -> bool:
+        placement = self._placement
+        workers = placement.local_size if self.config.min_workers is None else placement.world_size
+        return placement.started_by is None and workers > 1 and command.is_interactive()
+
+    def _usable_courier(self) -> Courier | None:
+        return self._courier if self._courier is not None and self._courier.job.connected else None
+
+    def _observe(self, replica: Replica, loggers: Callable[[], Sequence[Any]]) -> None:
+        replica.observer.loggers = loggers
+        if self._wants_profile:
+            replica.observer.enable_profiling()
+
+    def _training_replica(self) -> Replica:
+        if self._replica is None:
+            raise ConfigurationError("Training has not started: call fit() or launch() first.")
+        return self._replica
+
+    def _resolve_shape(self) -> None:
+        """Runs after Lightning has assigned devices: presetting them would silently override ``devices=``."""
+        assigned = list(self.parallel_devices)
+        device_type = assigned[0].type
+        indices = [device.index or 0 for device in assigned]
+        visible = self.accelerator.auto_device_count()
+        automatic = 1 if command.is_interactive() else visible
+        chosen = len(assigned) != automatic or (device_type != "cpu" and indices != list(range(automatic)))
+        self._backend = devices.torch_backend(self.config, device_type)
+        request = devices.shape_request(
+            self.config,
+            device_type,
+            len(assigned) if chosen else None,
+            automatic,
+            self._num_nodes if self._num_nodes > 1 else None,
+        )
+        ids = self.config.device_ids
+        if ids is not None and indices not in (list(ids), list(range(len(indices)))):
+            raise ConfigurationError(f"device_ids={list(ids)} contradicts devices={indices}. Set one of them.")
+
+        if not isinstance(self.cluster_environment, DistrainEnvironment):
+            self.cluster_environment = DistrainEnvironment(self.cluster_environment)
+        placement = self.cluster_environment._resolve(request)
+        self.config.local_steps.staleness_limit(placement.world_size)
+        current_job.check_recovery(self.config, placement)
+        layout_for(self.config, placement)
+        self.config.telemetry.make_folder()
+        if ids is not None or not chosen:
+            self.parallel_devices = devices.host_devices(self.config, placement, device_type, visible)
+        self._num_nodes = placement.num_hosts
+        _tell_lightning(self._placement.rank)
+
+    def _connect(self, loggers: Iterable[Any]) -> Courier:
+        _tell_lightning(self._placement.rank)
+        self.accelerator.setup_device(self.root_device)
+        running = current_job.start_job(self._placement, self.config)
+        if self._courier is None or self._courier.job is not running:
+            self._courier = courier_for(running, self._backend, self.root_device, self.config)
+        process.prepare(self._courier)
+        if isinstance(running, ElasticJob):
+            self._takeover = Takeover(self._courier, running, loggers)
+        return self._courier
+
+    def _write(self, checkpoint: dict[str, Any], path: Any, storage_options: Any, courier: Courier | None) -> bool:
+        if self._splits and courier is None and self._courier is not None:
+            raise CheckpointError(
+                "A split model can be saved only by all workers together, and the others are not here."
+            )
+        write = (
+            checkpoints.write_folder if self.config.model_parallel.distributed_checkpoint else checkpoints.write_file
+        )
+        return write(checkpoint, path, storage_options, self.checkpoint_io, self.global_rank, courier)
+
+    def _run_forked(self, work: Callable[[], Any]) -> list[Any]:
+        return notebook.run_forked(self._placement, self.config, work)
+
+    def _run_here(self, work: Callable[[], Any]) -> Any:
+        running = current_job.start_job(self._placement, self.config)
+        running.failed = False
+        try:
+            return work()
+        except SystemExit as stop:
+            running.failed |= stop.code not in (None, 0, siblings.STOPPED_STATUS)
+            raise
+        except BaseException as error:
+            running.note_failure(error)
+            running.failed = True
+            raise
+
+
+def _tell_lightning(rank: int) -> None:
+    rank_zero_only.rank = rank  # type: ignore[attr-defined]

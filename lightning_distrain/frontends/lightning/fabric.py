@@ -1,0 +1,276 @@
+"""``DistrainFabricStrategy``: the adapter for ``Fabric``."""
+
+import copy
+import gc
+import math
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.fabric.strategies import ParallelStrategy
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_distrain.checkpoint.compiled_keys import with_keys_of
+from lightning_distrain.comm import agreement
+from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.config import DistributedConfig
+from lightning_distrain.data.loader import is_indexed
+from lightning_distrain.engine.engine import Replica
+from lightning_distrain.engine.forward import run_pipeline
+from lightning_distrain.engine.split_engine import replica_for
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.frontends import metrics, process
+from lightning_distrain.frontends.lightning import checkpoints
+from lightning_distrain.frontends.lightning.common import Keywords, Launcher, StrategyCore
+from lightning_distrain.frontends.lightning.patches import names
+from lightning_distrain.frontends.plain.data_parallel import ReplicatedModule
+from lightning_distrain.frontends.plain.loader import WorkerLoader
+from lightning_distrain.gradients.saved_state import KEY
+from lightning_distrain.local_sgd import weight_copies
+from lightning_distrain.model_parallel.optimizer_step import SplitUpdate
+from lightning_distrain.patching import replace_method
+from lightning_distrain.recovery.loop import restore_loop
+
+
+class _NoBackwardSync:
+    def no_backward_sync(self, module: ReplicatedModule, enabled: bool) -> AbstractContextManager[None]:
+        return module.no_sync() if enabled else nullcontext()
+
+
+class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
+    """Data-parallel training for ``Fabric``. Takes a ``DistributedConfig``, its fields as keywords, or both."""
+
+    def __init__(self, config: DistributedConfig | Mapping[str, Any] | None = None, **settings: Keywords) -> None:
+        ParallelStrategy.__init__(self)
+        self._configure(config, settings)
+        self._backward_sync_control = _NoBackwardSync()  # type: ignore[assignment]
+        self._loggers: list[Any] = []
+        self._is_asked_to_shard = False
+        self._wrappers: weakref.WeakSet[ReplicatedModule] = weakref.WeakSet()
+        self._loaded_early: weakref.WeakKeyDictionary[Optimizer, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DistrainFabricStrategy":
+        """Fabric's module wrapper refers to its strategy, and users copy modules."""
+        return self
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        # Fabric reads this there only if it was asked to shard. For a stream, it says so in no other way.
+        self._is_asked_to_shard = sys._getframe(1).f_code.co_name == "_requires_distributed_sampler"
+        return {"num_replicas": names.InjectedCount(self._place.data_size), "rank": self._place.data_rank}
+
+    def setup_environment(self) -> None:
+        courier = self._connect(self._loggers)
+        if self._replica is None or self._replica.courier is not courier:
+            self._replica = replica_for(self.config, courier)
+            self._replica.scaler = getattr(self.precision, "scaler", None)
+            self._observe(self._replica, lambda: self._loggers)
+            process.check_progress_at_end(self._replica)
+
+    def setup_module(self, module: nn.Module) -> ReplicatedModule:
+        replica = self._training_replica()
+        self._drop_abandoned_modules(replica)
+        wrapper = ReplicatedModule(module, replica)
+        self._wrappers.add(wrapper)
+        metrics.route_metrics(module, replica.courier)
+        return wrapper
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        replica = self._training_replica()
+        replica.add_optimizer(optimizer)
+        if (saved := self._loaded_early.pop(optimizer, None)) is not None:
+            replica.states.load(optimizer, saved)
+        return optimizer
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        original, seed = names.without_injected_sampler(dataloader)
+        shard = original is not dataloader or (self._is_asked_to_shard and not is_indexed(dataloader))
+        self._is_asked_to_shard = False
+        return WorkerLoader(original, self._training_replica(), shard, seed, heed_set_epoch=False)
+
+    def restore(self, state: dict[str, Any]) -> bool:
+        """Fill ``state`` in place, and keep it for joiners and checkpoints. Returns whether it was filled.
+
+        A worker that joins gets it from a live one. Otherwise it comes from the checkpoint under
+        ``recovery.resume_folder`` that has the most steps, if there is one. Call it once everything is set up.
+        """
+        return restore_loop(self._training_replica().loop, state)
+
+    def module_to_device(self, module: nn.Module) -> None:
+        if not self._splits:  # Or only the worker's part goes there, in setup_module.
+            module.to(self.root_device)
+
+    @contextmanager
+    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """A model that is to be split is built on the CPU; with ``empty_init``, on the meta device."""
+        with ExitStack() as stack:
+            if self._splits:
+                stack.enter_context(torch.device("meta" if empty_init else "cpu"))
+                stack.enter_context(self.precision.module_init_context())
+            else:
+                stack.enter_context(super().module_init_context(empty_init))
+            yield
+
+    def pipeline_loss(self, inputs: Any, targets: Any) -> Tensor:
+        """``model_parallel.loss`` of the pipelined model on this batch, on every stage. Run backward on it as usual."""
+        inputs, targets = self.precision.convert_input((inputs, targets))
+        with self.precision.forward_context():
+            return run_pipeline(self._training_replica(), inputs, targets)
+
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        step = partial(super().optimizer_step, optimizer, **kwargs)
+        return self._training_replica().scaled_step(optimizer, step, kwargs.get("closure"))
+
+    def clip_gradients_norm(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor:
+        if not self._may_clip(optimizer, f"max_norm={float(max_norm):.7g}, norm_type={float(norm_type):g}"):
+            return torch.zeros((), device=self.root_device)
+        if isinstance(update := self._training_replica().updates.get(optimizer), SplitUpdate):
+            norm = update.clip_norm(max_norm, float(norm_type)) or 0.0
+            if error_if_nonfinite and not math.isfinite(norm):
+                raise RuntimeError(f"The gradient's norm is {norm}. To go on, pass error_if_nonfinite=False.")
+            return torch.tensor(norm, device=self.root_device)
+        return super().clip_gradients_norm(module, optimizer, max_norm, norm_type, error_if_nonfinite)
+
+    def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
+        if not self._may_clip(optimizer, f"clip_val={float(clip_val):.7g}"):
+            return
+        if isinstance(update := self._training_replica().updates.get(optimizer), SplitUpdate):
+            update.clip_values(clip_val)
+        else:
+            super().clip_gradients_value(module, optimizer, clip_val)
+
+    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        return self._collectives.reduce(tensor, group, reduce_op)
+
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        return super().get_module_state_dict(_unwrapped(module))
+
+    def load_module_state_dict(self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True) -> None:
+        module = _unwrapped(module)
+        super().load_module_state_dict(module, with_keys_of(module, state_dict), strict)
+
+    def save_checkpoint(
+        self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: dict[str, Any] | None = None
+    ) -> None:
+        """A checkpoint with an optimizer in it also gets the residuals and random generators of every worker."""
+        courier = self._usable_courier()
+        save = partial(self._save, path, state, storage_options, filter, courier)
+        return save() if courier is None else courier.job.persist(save)
+
+    def _save(
+        self, path: Any, state: dict[str, Any], storage_options: Any, filter: Any, courier: Courier | None
+    ) -> None:
+        replica = self._replica
+        if replica is not None and courier is not None:
+            replica.observer.meter.pause()
+            replica.show_agreed_weights()
+            if replica.steps_alone and not self._splits:
+                weight_copies.average(courier, weight_copies.find(replica.modules, state))
+        checkpoint = self._convert_stateful_objects_in_state(state, filter=filter or {})
+        if replica is not None and courier is not None:
+            optimizers = {
+                key: entry for key, entry in state.items() if isinstance(entry, Optimizer) and entry in replica.updates
+            }
+            for key, optimizer in optimizers.items():
+                checkpoint[key] = replica.states.with_ours(optimizer, checkpoint.get(key, {}))
+            if optimizers:
+                checkpoint[KEY] = replica.saved_state.own_entry()
+        self._write(checkpoint, path, storage_options, courier)
+
+    def load_checkpoint(
+        self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        entries = state.values() if isinstance(state, Mapping) else [state]
+        optimizers = [entry for entry in entries if isinstance(entry, Optimizer)]
+        with ExitStack() as undo:
+            for optimizer in optimizers:
+                if self._replica is None or optimizer not in self._replica.updates:
+                    undo.callback(replace_method(optimizer, "load_state_dict", partial(self._load_early, optimizer)))
+            read = partial(checkpoints.read, path, copy.copy(self.checkpoint_io), weights_only, self._split_keys(state))
+            is_resume = bool(optimizers) and isinstance(state, Mapping)
+            undo.callback(
+                replace_method(self.checkpoint_io, "load_checkpoint", lambda *_, **__: self._read(read, is_resume))
+            )
+            remainder = super().load_checkpoint(path, state, strict, weights_only)
+        saved = remainder.pop(KEY, None) if state else None
+        if saved is not None and optimizers and self._replica is not None:
+            self._replica.saved_state.restore_random(saved)
+        return remainder
+
+    def _read(self, read: Callable[[], dict[str, Any]], is_resume: bool) -> dict[str, Any]:
+        checkpoint = read()
+        if is_resume and (courier := self._usable_courier()) is not None:
+            agreement.check_same_checkpoint(courier, agreement.describe_checkpoint(checkpoint))
+        return checkpoint
+
+    def _split_keys(self, state: Any) -> list[str] | None:
+        if self._replica is None or not self._splits:
+            return None
+        known = [*self._replica.modules, *self._wrappers, *self._replica.updates]
+        entries = state.items() if isinstance(state, Mapping) else ()
+        return [key for key, entry in entries if any(entry is each for each in known)]
+
+    def _load_early(self, optimizer: Optimizer, load: Callable[..., None], saved: dict[str, Any]) -> None:
+        """The optimizer has not been set up yet, so our part waits until it is."""
+        load(saved)
+        if KEY in saved:
+            self._loaded_early[optimizer] = saved[KEY]
+
+    def _configure_launcher(self) -> None:
+        self._resolve_shape()
+        self._launcher = Launcher(self._launch)  # type: ignore[assignment]
+
+    def _launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        work = partial(function, *args, **kwargs)
+        self._loggers = list(getattr(args[0], "loggers", ())) if args else []
+        if not self._forks:
+            return self._run_here(work)
+        if names.launches_nothing(function):
+            raise ConfigurationError("In a notebook the workers are forks, and need a function: fabric.launch(train).")
+
+        def work_and_report() -> Any:
+            result = work()
+            return result if self._reports_to_notebook else None
+
+        return self._run_forked(work_and_report)[0]
+
+    def _may_clip(self, optimizer: Optimizer, clipping: str) -> bool:
+        """Only the gradient that is about to be applied is clipped, not a micro-batch's."""
+        if self.config.max_grad_norm is not None:
+            raise ConfigurationError(
+                f"Clipping is set twice: max_grad_norm={self.config.max_grad_norm:g} and fabric.clip_gradients(). "
+                "Remove one of the two.",
+                on_all_workers=True,
+            )
+        update = self._training_replica().updates.get(optimizer)
+        if update is not None and update.lane.is_due:
+            update.clipping = clipping
+            update.ensure_averaged()
+        return update is None or (update.lane.is_due and (self._splits or bool(update.gradients())))
+
+    def _drop_abandoned_modules(self, replica: Replica) -> None:
+        """A loop over many models must not keep them all. The workers vote, as their garbage is collected unevenly."""
+        if not replica.modules:
+            return
+        gc.collect()
+        alive = {wrapper.module for wrapper in self._wrappers}
+        votes = replica.courier.share("the set-up of a module", [module in alive for module in replica.modules])
+        for module, *alive_by_rank in zip(replica.modules, *votes, strict=True):
+            if not any(alive_by_rank):
+                replica.remove_module(module)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    return module.module if isinstance(module, ReplicatedModule) else module

@@ -1,0 +1,1 @@
+"""Everything that uses Lightning's private names or replaces its methods."""

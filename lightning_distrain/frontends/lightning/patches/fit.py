@@ -1,0 +1,314 @@
+"""Adapts the Trainer's fit loop: resuming, stopping on a signal, steps without a loss, and what monitors see."""
+
+import os
+import signal
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from lightning_distrain.engine.engine import Replica
+from lightning_distrain.frontends.lightning.collectives import Collectives
+from lightning_distrain.frontends.lightning.patches import model_checkpoint, monitors
+from lightning_distrain.frontends.lightning.patches.extra_batches import ExtraBatches
+from lightning_distrain.frontends.lightning.patches.feed import TrainingFeed
+from lightning_distrain.frontends.lightning.patches.logged import LoggedValues
+from lightning_distrain.frontends.lightning.patches.names import ignoring, module_beside, patch
+from lightning_distrain.frontends.lightning.patches.rejoin import Rejoin
+from lightning_distrain.frontends.lightning.patches.resume import LoopPoint
+from lightning_distrain.frontends.lightning.patches.trainer_state import TrainerState
+from lightning_distrain.frontends.lightning.patches.validation_stop import ValidationStop
+from lightning_distrain.gradients import saved_state
+from lightning_distrain.launch.siblings import STOPPED_STATUS, handle_unless_taken
+from lightning_distrain.local_sgd import weight_copies
+from lightning_distrain.log import log
+from lightning_distrain.recovery.manager import STOP
+from lightning_distrain.rng import random_state
+
+_REQUEUE, _FINISH = "requeue", "finish"
+_STOP_PATIENCE_SECONDS = 5.0
+
+
+class Fit:
+    def __init__(self, trainer: Any, replica: Replica, collectives: Collectives, undo: ExitStack) -> None:
+        self.replica = replica
+        self.running = True
+        self.stopped_together = False
+        self.step_has_no_loss = False
+        self._trainer, self._collectives, self._undo = trainer, collectives, undo
+        self._loaded: dict[str, Any] | None = None
+        self._all_should_stop = False
+        self._name = replica.occasion("fit")
+        self._last_output: Any = None
+        self._own_folders = {each: getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks}
+        self._was_training_before_checkpoint, self._was_written = False, True
+        self.validation_stop = ValidationStop(trainer, replica)
+
+        loop, signals = trainer.fit_loop.epoch_loop, trainer._signal_connector
+        keeper = replica.keeper
+        self._rejoin = None if keeper is None else Rejoin(trainer, replica, keeper, self._stop, undo)
+        self._feed = TrainingFeed(trainer, replica, self._rejoin, undo)
+        undo.callback(self._end)
+        self._point = LoopPoint(trainer, undo)
+        self.state = TrainerState(trainer, replica, self._feed, self._point)
+        if keeper is not None:
+            keeper.job.on_failure = self.state.rescue
+            undo.callback(setattr, keeper.job, "on_failure", lambda: None)
+        monitors.show_metrics(trainer, replica)
+        if replica.local is not None and replica.courier.mesh is None:
+            replica.local.weight_copies = self._weight_copies
+        self._logged = LoggedValues(trainer, loop._results, replica.courier, collectives, undo)
+        self._requeue = signals._slurm_sigusr_handler_fn
+        # Lightning's handlers and its check before each batch run collectives that the other workers may not be in.
+        patch(undo, loop, "_broadcast_sigterm_tensor", lambda _: None)
+        patch(undo, signals, "_sigterm_notifier_fn", lambda *_: self._note_sigterm())
+        patch(undo, signals, "_slurm_sigusr_handler_fn", lambda *_: self._note_requeue())
+        patch(undo, loop, "on_advance_end", self._end_batch)
+        patch(undo, loop, "reset", self._reset)
+        patch(undo, loop, "_get_monitor_value", self._agreed_monitor_value)
+        patch(undo, loop.automatic_optimization, "run", self._run_step)
+        for hooks in ("post_backward", "_after_closure"):
+            patch(undo, trainer.precision_plugin, hooks, self._run_gradient_hooks)
+        patch(undo, loop.val_loop, "run", self._validate)
+        patch(undo, trainer.fit_loop, "on_save_checkpoint", self._without_drawing)
+        patch(undo, trainer.fit_loop, "on_run_start", self._announce)
+        patch(undo, trainer.fit_loop, "on_run_end", self._leave_together)
+        patch(undo, trainer.fit_loop, "on_advance_start", self._start_epoch)
+        patch(undo, trainer.fit_loop, "on_advance_end", self._end_epoch)
+        self.extra_batches = (
+            None if keeper is None else ExtraBatches(trainer, replica, keeper.deferral, self._feed, undo)
+        )
+
+    def start(self) -> None:
+        trainer, replica = self._trainer, self.replica
+        monitor = module_beside(trainer, "callbacks").LearningRateMonitor
+        for callback in trainer.callbacks:
+            if isinstance(callback, monitor):
+                patch(self._undo, callback, "_extract_stats", self._with_applied_rates)
+        for callback in trainer.checkpoint_callbacks:
+            if isinstance(callback, module_beside(trainer, "callbacks").ModelCheckpoint):
+                model_checkpoint.adapt(callback, lambda: self._was_written, self._undo)
+                if replica.keeper is not None:
+                    own = self._own_folders.get(callback) or os.path.join(trainer.default_root_dir, "checkpoints")
+                    model_checkpoint.keep_folder_on_host(callback, own, replica.courier, self._undo)
+        if self._loaded is not None and not replica.courier.job.is_detached:
+            replica.saved_state.restore_random(self._loaded)
+        self._loaded = None
+
+    @property
+    def passes_over_step(self) -> bool:
+        """Asynchronous: the batch is another worker's. It is run anyway until hooks have an output to be given."""
+        replica = self.replica
+        return replica.servers is not None and replica.weights.is_stand_in and self._last_output is not None
+
+    def before_step(self, batch: Any) -> None:
+        if self._rejoin is not None and self.extra_batches is not None:
+            self.extra_batches.after_first_hooks(batch)
+            self._rejoin.before_step()
+
+    def before_checkpoint(self) -> None:
+        local = self.replica.local
+        self.replica.observer.meter.pause()
+        self._was_training_before_checkpoint |= self.running and local is not None and not local.agreed.is_shown
+        self.replica.show_agreed_weights()
+
+    def after_checkpoint(self, is_written: bool) -> None:
+        """It may have been saved in the middle of a step."""
+        self._was_written = is_written or self.replica.courier.job.is_detached
+        if self._was_training_before_checkpoint:
+            self.replica.use_own_weights()
+        self._was_training_before_checkpoint = False
+
+    def no_loss(self) -> Tensor:
+        """What Lightning gets when ``training_step`` returns None, so that this worker still joins the exchange."""
+        self.step_has_no_loss = True
+        return torch.zeros((), device=self.replica.courier.device)
+
+    def load(self, checkpoint: Mapping[str, Any]) -> None:
+        optimizers = self._trainer.optimizers
+        for optimizer, saved in zip(optimizers, checkpoint["optimizer_states"], strict=False):
+            if saved_state.KEY not in saved:
+                # Another strategy wrote it. Its global step counts the steps of all optimizers.
+                self.replica.updates[optimizer].updates = checkpoint["global_step"] // len(optimizers)
+        self.replica.refresh()
+        if (saved := checkpoint.get(saved_state.KEY)) is not None:
+            saved_state.check_format(saved)
+            self._loaded = saved
+            workers = saved["workers"]
+            reenters = self._point.load(workers[self.replica.courier.rank % len(workers)]["loop"])
+            self._feed.load([worker["data"] for worker in workers], reenters)
+
+    def _weight_copies(self) -> dict[str, Tensor]:
+        owners = [self._trainer.lightning_module, *self._trainer.callbacks]
+        attributes = {
+            f"{getattr(owner, 'state_key', '')}.{name}": value
+            for owner in owners
+            for name, value in vars(owner).items()
+        }
+        return weight_copies.find(self.replica.modules, attributes)
+
+    def _note_requeue(self) -> None:
+        self.replica.reducer.requests.add(_REQUEUE)
+        self._note_sigterm(is_for_all=True)
+
+    def _note_sigterm(self, is_for_all: bool = False) -> None:
+        if self.replica.keeper is None:
+            self.replica.reducer.requests.add(STOP)
+        else:
+            self.replica.keeper.note_signal(is_for_all)
+        self.validation_stop.flag.raise_it()
+
+    def _end(self) -> None:
+        """A checkpoint may still be saved, after a test or anything else that draws random numbers."""
+        self.running = False
+        self._feed.end_epoch()
+        self.replica.saved_state.random_to_save = random_state.capture(self.replica.courier.device)
+
+    def _without_drawing(self, original: Callable[[], Any]) -> Any:
+        """A stateful loader that is asked for its state may start an iterator, which draws a seed."""
+        with random_state.preserved():
+            return original()
+
+    def _announce(self, original: Callable[[], None]) -> None:
+        """Before the progress bar is drawn."""
+        if self._trainer.lightning_module.automatic_optimization:
+            self.replica.accumulation = self._trainer.accumulate_grad_batches
+        self.replica.start()
+        # After Lightning has installed its own handler, which it does only under SLURM.
+        self._undo.callback(handle_unless_taken(signal.SIGUSR1, partial(self._note_sigterm, is_for_all=True)))
+        original()
+        self._agree_on_should_stop("start")
+
+    def _start_epoch(self, original: Callable[[], None]) -> None:
+        original()
+        self._agree_on_should_stop("epoch_start")
+
+    def _run_step(self, original: Callable[..., Any], *args: Any) -> Any:
+        try:
+            passes_over, output = self.passes_over_step, original(*args)
+            if not passes_over:
+                output = {} if self.step_has_no_loss else output
+            if self.replica.servers is None:
+                return output
+            self._last_output = self._last_output if passes_over else output
+            return self._last_output
+        finally:
+            self.step_has_no_loss = False
+
+    def _run_gradient_hooks(self, original: Callable[..., Any], first: Any, *rest: Any) -> Any:
+        """Under local steps a stand-in batch leaves no gradients, which the user's hooks expect."""
+        replica = self.replica
+        if not (replica.steps_alone and replica.weights.is_stand_in):
+            return original(first, *rest)
+        if replica.servers is not None:
+            return first
+        empty = [
+            each for each in self._trainer.lightning_module.parameters() if each.requires_grad and each.grad is None
+        ]
+        for parameter in empty:
+            parameter.grad = torch.zeros_like(parameter)
+        try:
+            return original(first, *rest)
+        finally:
+            for parameter in empty:
+                parameter.grad = None
+
+    def _validate(self, original: Callable[[], Any]) -> Any:
+        """Validation draws random numbers, and a resume may repeat or skip it. So training does not see its draws."""
+        replica, earlier = self.replica, self.replica.saved_state.random_to_save
+        replica.observer.meter.pause()
+        replica.show_agreed_weights()
+        if replica.keeper is not None:
+            replica.keeper.checkpoints.note_weights()
+        with random_state.preserved(replica.courier.device) as before:
+            replica.saved_state.random_to_save = earlier or before
+            try:
+                self._point.is_validating = True
+                results = original()
+                self._point.is_validating = False
+                return results
+            finally:
+                # Also if one of the user's hooks has failed on the incomplete results.
+                if self.validation_stop.is_cut_short:
+                    self._stop()
+                replica.saved_state.random_to_save = earlier
+
+    def _reset(self, original: Callable[[], None]) -> None:
+        with ignoring("You're resuming from a checkpoint that ended before the epoch"):
+            original()
+
+    def _end_batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        agreed = self.replica.reducer.agreed
+        self.replica.weights.note_step_end()
+        self._agree_on_should_stop("batch_end")
+        original(fetcher)
+        self._agree_on_should_stop("validation_end")
+        keeper = self.replica.keeper
+        if STOP in agreed and (keeper is None or keeper.must_stop()):
+            self._stop()
+
+    def _stop(self) -> NoReturn:
+        trainer, keeper, reducer = self._trainer, self.replica.keeper, self.replica.reducer
+        trainer.save_checkpoint(path := os.path.join(self.state.folder, "interrupted.ckpt"), weights_only=False)
+        if any(self.replica.courier.share("the agreement to stop", _REQUEUE in reducer.requests | reducer.agreed)):
+            self._requeue(trainer._accelerator_connector.cluster_environment.requeue_signal, None)
+        self.stopped_together = True
+        if keeper is not None and keeper.job.ending is not None:
+            raise keeper.failure(path, self.state.folder)
+        if trainer.is_global_zero:
+            log.warning(f"Stopped by a signal after step {trainer.global_step}. To resume, use the checkpoint {path}")
+        trainer._signal_connector.received_sigterm = True
+        raise module_beside(trainer, "utilities.exceptions").SIGTERMException(STOPPED_STATUS)
+
+    def _end_epoch(self, original: Callable[[], None]) -> None:
+        self.replica.observer.meter.pause()
+        self._feed.end_epoch()
+        if self.replica.servers is not None:
+            self.replica.show_agreed_weights()  # All wait here anyway, and would go on from stale weights.
+        self._logged.settle()
+        original()
+        self._agree_on_should_stop("epoch_end")
+
+    def _leave_together(self, original: Callable[[], None]) -> None:
+        """A worker may still be agreeing on ``should_stop`` in the store, which goes with worker 0."""
+        replica = self.replica
+        replica.check_progress()
+        replica.show_agreed_weights()
+        replica.courier.barrier("the end of fit")
+        original()
+        replica.show_agreed_weights()  # A callback may have changed them, as by putting in its worker's average.
+        if (staleness := replica.staleness) is not None and replica.courier.rank == 0:
+            log.info(f"Staleness: {staleness.mean:.1f} pushes on average, {staleness.max} at most.")
+
+    def _agree_on_should_stop(self, point: str) -> None:
+        """If only some workers have set it, it is taken back and travels in the next exchange. So no step votes."""
+        trainer, reducer = self._trainer, self.replica.reducer
+        if _FINISH in reducer.agreed:
+            reducer.agreed.discard(_FINISH)
+            trainer.should_stop = True
+        elif trainer.should_stop and not self._all_should_stop:
+            occasion = f"{self._name}/{trainer.current_epoch}/{trainer.fit_loop.total_batch_idx}/{point}"
+            patience = min(_STOP_PATIENCE_SECONDS, self.replica.config.timeouts.collective / 4)
+            job = self.replica.courier.job
+            trainer.should_stop = job.is_detached or job.persist(lambda: job.noticeboard.all_come(occasion, patience))
+            if not trainer.should_stop:
+                reducer.requests.add(_FINISH)
+        self._all_should_stop = trainer.should_stop
+
+    def _agreed_monitor_value(self, original: Callable[[str], Any], key: str) -> float | None:
+        """``ReduceLROnPlateau`` gets one value on all workers, even if the metric was not synchronised."""
+        own = original(key)
+        values = self.replica.courier.share(f"the scheduler's reading of {key!r}", None if own is None else float(own))
+        known = [value for value in values if value is not None]
+        if len(set(known)) <= 1:
+            return known[0] if known else None
+        return float(sum(known) / len(known))
+
+    def _with_applied_rates(self, original: Callable[..., Any], *args: Any) -> Any:
+        with ExitStack() as stack:
+            for update in self.replica.updates.values():
+                stack.enter_context(update.applied_rates())
+            return original(*args)

@@ -1,0 +1,70 @@
+"""Keeps a ``ModelCheckpoint``'s record of the best files true, and the same on all workers."""
+
+import copy
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+
+from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.frontends.lightning.patches.names import patch
+from lightning_distrain.membership.elastic.job import ElasticJob
+
+
+class _NotWritten(Exception):
+    """Leaves the callback before it deletes the previous file."""
+
+
+def adapt(callback: Any, was_written: Callable[[], bool], undo: ExitStack) -> None:
+    """``was_written()`` says whether the strategy's last save has made a file."""
+    can_forget = False
+
+    def save(original: Callable[..., None], *args: Any) -> None:
+        original(*args)
+        if can_forget and not was_written():
+            raise _NotWritten
+
+    def save_or_forget(original: Callable[..., None], *args: Any) -> None:
+        nonlocal can_forget
+        before, can_forget = vars(callback) | {"best_k_models": copy.copy(callback.best_k_models)}, True
+        try:
+            original(*args)
+        except _NotWritten:
+            vars(callback).update(before)
+        finally:
+            can_forget = False
+
+    patch(undo, callback, "_monitor_candidates", _agreed_candidates)
+    patch(undo, callback, "_save_checkpoint", save)
+    for name in ("_save_topk_checkpoint", "_save_last_checkpoint"):
+        patch(undo, callback, name, save_or_forget)
+
+
+def keep_folder_on_host(callback: Any, own: object, courier: Courier, undo: ExitStack) -> None:
+    """Lightning gives all workers worker 0's folder. A later worker 0 whose host lacks it uses its ``own``."""
+
+    def save(original: Callable[..., None], *args: Any) -> None:
+        job = courier.job
+        assert isinstance(job, ElasticJob)
+        if not job.is_detached and job.settled is not None and job.settled.members[0].host:
+            is_here = "://" in str(callback.dirpath) or os.path.isdir(os.path.dirname(callback.dirpath))
+            callback.dirpath = courier.share(
+                "the choice of a checkpoint folder", str(callback.dirpath if is_here else own)
+            )[0]
+        original(*args)
+
+    for name in ("_save_topk_checkpoint", "_save_last_checkpoint"):
+        patch(undo, callback, name, save)
+
+
+def _agreed_candidates(original: Callable[[Any], dict[str, Any]], trainer: Any) -> dict[str, Any]:
+    """Give ``ModelCheckpoint`` the values of worker 0, which are also the logged ones, on every worker."""
+    own = original(trainer)
+    if (courier := trainer.strategy._usable_courier()) is None:
+        return own
+    tensors = {name: value for name, value in own.items() if isinstance(value, Tensor)}
+    for values in reversed(courier.share("the agreement on the best checkpoint", tensors)):
+        own |= {name: value.to(courier.device) for name, value in values.items()}
+    return own

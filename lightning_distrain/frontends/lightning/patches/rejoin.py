@@ -1,0 +1,123 @@
+"""The Trainer's side of ``min_workers``: resuming by itself, joining a running fit, and a new worker 0's bar."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NoReturn
+
+from lightning_distrain.checkpoint.newest import newest_checkpoint
+from lightning_distrain.data.epoch import Epoch
+from lightning_distrain.engine.engine import START, Replica
+from lightning_distrain.frontends.lightning.patches.names import module_beside, patch
+from lightning_distrain.gradients import saved_state
+from lightning_distrain.recovery import heal
+from lightning_distrain.recovery.manager import ADMIT, Keeper
+
+FOR_JOINER = "distrain_trainer"
+# Outside their state_dict, but they decide when a worker calls a collective.
+CHECKPOINT_ATTRIBUTES = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
+
+
+class Rejoin:
+    def __init__(
+        self, trainer: Any, replica: Replica, keeper: Keeper, stop: Callable[[], NoReturn], undo: ExitStack
+    ) -> None:
+        """``stop()`` ends the fit with a checkpoint."""
+        self._trainer, self._replica, self._keeper, self._job = trainer, replica, keeper, keeper.job
+        self._stop, self._undo = stop, undo
+        self._joins_in_mid_step = False
+        self._handed_over: dict[str, Any] | None = None
+        bar = trainer.progress_bar_callback
+        self._bar = bar if getattr(bar, "is_enabled", False) else None
+        patch(undo, trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._restore_newest)
+        patch(undo, trainer._checkpoint_connector, "restore_training_state", self._restore_or_join)
+        undo.callback(self._end)
+
+    def before_draw(self, epoch: Epoch) -> None:
+        if self._handed_over is not None:
+            heal.restore_counts(self._replica, self._handed_over["replica"])
+            self._trainer.fit_loop._last_train_dl_reload_epoch = self._handed_over["reloaded_in"]
+            self._handed_over, self._joins_in_mid_step = None, epoch.is_catching_up
+            self._job.set_detached(False)
+        self._keeper.listen()
+        if epoch.catch_up is not None and epoch.catch_up.is_running:
+            epoch.catch_up.rewind_random()
+            if not self._keeper.find_readers(epoch.catch_up):
+                self._stop()
+        elif ADMIT in self._replica.reducer.agreed and self._is_between_windows():
+            self._keeper.admit()
+        self._show_bar()
+
+    def before_hooks(self) -> None:
+        """The others have run this batch's first hooks already, with whatever collectives those have."""
+        if self._joins_in_mid_step:
+            self._job.set_detached(True)
+
+    def before_step(self) -> None:
+        if self._joins_in_mid_step:
+            self._joins_in_mid_step = False
+            self._job.set_detached(False)
+
+    def _show_bar(self) -> None:
+        trainer, bar = self._trainer, self._bar
+        if bar is not None and trainer.is_global_zero and not bar.is_enabled:
+            bar.enable()
+            bar.on_train_start(trainer, trainer.lightning_module)
+            bar.on_train_epoch_start(trainer, trainer.lightning_module)
+
+    def _is_between_windows(self) -> bool:
+        ready = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        return bool(ready % self._trainer.accumulate_grad_batches == 0)
+
+    def _restore_newest(self, original: Callable[..., None], path: Any = None, *args: Any) -> None:
+        if not self._job.has_state:
+            path = None
+        elif folder := self._job.take_resume_folder():
+            given = [Path(path)] if path and "://" not in str(path) else []
+            path = newest_checkpoint(self._replica.courier, folder, "optimizer_states", given, *args[:1]) or path
+        original(path, *args)
+        loaded = self._trainer._checkpoint_connector._loaded_checkpoint if self._job.has_state else {}
+        self._replica.plan.agree_on(loaded.get(saved_state.KEY, {}).get("plan"), self._trainer.accumulate_grad_batches)
+
+    def _restore_or_join(self, original: Callable[[], None]) -> None:
+        """Until its first batch, a worker that joins runs hooks whose collectives the others passed long ago."""
+        trainer, job, connector = self._trainer, self._job, self._trainer._checkpoint_connector
+        if not job.has_state:
+            job.fetch_setup_answers()
+        is_past = job.setup_answers.has_unused(START)
+        job.setup_answers.is_paused = True
+        if job.has_state:
+            patch(self._undo, trainer.fit_loop, "on_run_start", self._describe_job)
+            return original()
+        patch(self._undo, trainer, "_run_sanity_check", lambda _: None)
+        if is_past:
+            return patch(self._undo, trainer.fit_loop, "run", lambda _: None)
+        trainer.fit_loop.setup_data()
+        self._describe_job(lambda: None)
+        checkpoint = self._keeper.enter()
+        self._handed_over = saved = checkpoint.pop(FOR_JOINER) | {"replica": checkpoint.pop("replica")}
+        job.setup_answers.forget_loaded()
+        connector._loaded_checkpoint = checkpoint
+        connector.restore_model()
+        connector.restore_datamodule()
+        connector.restore_callbacks()
+        for callback in trainer.callbacks:
+            if isinstance(callback, module_beside(trainer, "callbacks").BaseFinetuning):
+                callback.on_fit_start(trainer, trainer.lightning_module)  # It restores the parameter groups there.
+        original()
+        heal.restore(self._replica, saved["replica"])
+        trainer.should_stop = saved["should_stop"]
+        for callback, attributes in zip(trainer.checkpoint_callbacks, saved["callbacks"], strict=True):
+            vars(callback).update({name: attributes[name] for name in CHECKPOINT_ATTRIBUTES if name in attributes})
+        return None
+
+    def _describe_job(self, then: Callable[[], None]) -> None:
+        self._keeper.describe_job(self._trainer.lightning_module.hparams)
+        folders = (getattr(each, "dirpath", None) for each in self._trainer.checkpoint_callbacks)
+        self._job.claims.folders += [str(each) for each in folders if each]
+        then()
+
+    def _end(self) -> None:
+        self._job.setup_answers.is_paused = False
+        if self._bar is not None and self._trainer.is_global_zero:
+            self._bar.enable()

@@ -1,0 +1,59 @@
+"""Adapts a Trainer to a model that is split over a group of workers."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.frontends.lightning.patches.names import module_beside, patch, unwrap_optimizer
+from lightning_distrain.gradients.registry import parameters_of
+from lightning_distrain.model_parallel.base import refusal
+from lightning_distrain.model_parallel.splitting import parts_of
+
+
+def check_trainer(trainer: Any, kind: str) -> None:
+    callbacks = {base.__name__ for each in trainer.callbacks for base in type(each).__mro__}
+    if getattr(trainer.precision_plugin, "scaler", None) is not None:
+        cause = "precision=16-mixed, whose GradScaler would judge each part alone. Use bf16-mixed"
+    elif kind == "sharded" and not trainer.lightning_module.automatic_optimization:
+        cause = "manual optimization, which steps while the model is gathered. Use Fabric"
+    elif kind != "sharded" and trainer.strategy._layer_sync is not None:
+        cause = "sync_batchnorm, which takes every worker for a replica"
+    elif averaging := callbacks & {"WeightAveraging", "StochasticWeightAveraging"}:
+        cause = f"{min(averaging)}, which keeps a copy of the whole model"
+    else:
+        return
+    raise refusal(f"{kind.capitalize()} parallelism does not work with {cause}.")
+
+
+def adapt_to_split(trainer: Any, courier: Courier, undo: ExitStack) -> None:
+    assert courier.mesh is not None
+    strategy, precision = trainer.strategy, trainer.precision_plugin
+    trainer.lightning_module._device_mesh = courier.mesh.device_mesh
+
+    def run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        parts = parts_of(trainer.lightning_module)
+        assert parts is not None
+        return parts.run(partial(original, *args, **kwargs), args[:1])
+
+    def update_of(optimizer: Any) -> Any:
+        return strategy._training_replica().updates[unwrap_optimizer(optimizer)]
+
+    for step in ("training_step", "validation_step", "test_step", "predict_step"):
+        patch(undo, strategy, step, run)
+    patch(undo, precision, "clip_grad_by_norm", lambda _, optimizer, limit: update_of(optimizer).clip_norm(limit))
+    patch(undo, precision, "clip_grad_by_value", lambda _, optimizer, limit: update_of(optimizer).clip_values(limit))
+    finetuning = module_beside(trainer, "callbacks").BaseFinetuning
+    undo.callback(setattr, finetuning, "filter_on_optimizer", vars(finetuning)["filter_on_optimizer"])
+    finetuning.filter_on_optimizer = staticmethod(_not_in_optimizer)
+    # What is gathered or traced in inference mode could not be trained on afterwards.
+    for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        undo.callback(setattr, loop, "inference_mode", loop.inference_mode)
+        loop.inference_mode = False
+
+
+def _not_in_optimizer(optimizer: Any, params: Iterable[Any]) -> list[Any]:
+    """Lightning compares values, which fails for shards, and finds all of other stages' parameters equal."""
+    known = set(parameters_of(optimizer))
+    return [each for each in params if each not in known]

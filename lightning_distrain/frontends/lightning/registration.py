@@ -1,0 +1,61 @@
+"""Makes the strategies known to Lightning, under both of its import names."""
+
+import sys
+from importlib import import_module
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from typing import Any
+
+from lightning.fabric.strategies import STRATEGY_REGISTRY
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+
+from lightning_distrain.frontends.lightning.environment import DistrainEnvironment
+from lightning_distrain.frontends.lightning.fabric import DistrainFabricStrategy
+from lightning_distrain.frontends.lightning.trainer import DistrainStrategy
+from lightning_distrain.patching import replace_method
+
+NAME = "distrain"
+_DESCRIPTION = "Data-parallel training with lightning_distrain"
+_STANDALONE = "pytorch_lightning"
+
+
+def register_strategies() -> None:
+    STRATEGY_REGISTRY.register(NAME, DistrainFabricStrategy, description=_DESCRIPTION, override=True)
+    StrategyRegistry.register(NAME, DistrainStrategy, description=_DESCRIPTION, override=True)
+    DDPStrategy.register(DistrainStrategy)  # Trainer accepts a compiled module only from a few classes.
+    if _STANDALONE in sys.modules:
+        _register_with_standalone(sys.modules[_STANDALONE])
+    else:
+        sys.meta_path.insert(0, _RegisterOnImport())
+
+
+def _register_with_standalone(package: Any) -> None:
+    """It is a copy of the same code with classes of its own, whose isinstance checks a virtual subclass passes."""
+    package.strategies.DDPStrategy.register(DistrainStrategy)
+    package.strategies.StrategyRegistry.register(NAME, DistrainStrategy, description=_DESCRIPTION, override=True)
+    import_module(f"{_STANDALONE}.plugins.environments").ClusterEnvironment.register(DistrainEnvironment)
+
+
+class _RegisterOnImport(MetaPathFinder):
+    """Waits for the program to import it. If we did, it would take over the loggers of ``lightning``."""
+
+    _searching = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != _STANDALONE or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = find_spec(name)
+        finally:
+            self._searching = False
+
+        def execute(original: Any, module: Any) -> None:
+            original(module)
+            if module.__name__ == _STANDALONE:
+                _register_with_standalone(module)
+
+        if spec is not None and spec.loader is not None:
+            replace_method(spec.loader, "exec_module", execute)
+        return spec

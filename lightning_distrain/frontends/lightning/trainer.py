@@ -1,0 +1,301 @@
+"""``DistrainStrategy``: the adapter for ``Trainer``."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, cast
+
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import ParallelStrategy
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from lightning_distrain.checkpoint.compiled_keys import with_keys_of
+from lightning_distrain.comm import agreement
+from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.config import DistributedConfig
+from lightning_distrain.engine.forward import prepare_for_training
+from lightning_distrain.engine.split_engine import replica_for
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.frontends import metrics
+from lightning_distrain.frontends.lightning import checkpoints
+from lightning_distrain.frontends.lightning.common import Keywords, Launcher, StrategyCore
+from lightning_distrain.frontends.lightning.patches import evaluation, forked, names, trainer_settings
+from lightning_distrain.frontends.lightning.patches.fit import Fit
+from lightning_distrain.frontends.lightning.patches.required import check_lightning
+from lightning_distrain.frontends.lightning.patches.split import adapt_to_split
+from lightning_distrain.gradients import saved_state
+from lightning_distrain.launch import current_job
+from lightning_distrain.model_parallel.splitting import pipeline_of, split
+
+_NO_CHECKPOINT = "no checkpoint"
+
+
+class DistrainStrategy(StrategyCore, ParallelStrategy):
+    """Data-parallel training for ``Trainer``. Takes a ``DistributedConfig``, its fields as keywords, or both.
+
+    In a script every worker returns from ``fit``, and the process that was started is worker 0 of its host. In a
+    notebook the workers are forks, and the notebook gets back the weights and results of worker 0.
+    """
+
+    strategy_name = "distrain"
+    is_distributed = True
+
+    def __init__(self, config: DistributedConfig | Mapping[str, Any] | None = None, **settings: Keywords) -> None:
+        ParallelStrategy.__init__(self)
+        self._configure(config, settings)
+        self._trainer: Any = None
+        self._fit: Fit | None = None
+        self._undo = ExitStack()
+        self._in_forked_predict = self._is_model_ready = False
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        return {"num_replicas": self._place.data_size, "rank": self._place.data_rank}
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return self._optimizers
+
+    @optimizers.setter
+    def optimizers(self, optimizers: list[Optimizer]) -> None:
+        """Callbacks may replace the optimizers in mid-run."""
+        names.set_optimizers(self, optimizers)
+        if self._fit is None or not self._fit.running:
+            return
+        replica, wanted = self._fit.replica, list(map(names.unwrap_optimizer, optimizers))
+        for optimizer in [known for known in replica.updates if known not in wanted]:
+            replica.remove_optimizer(optimizer)
+        for optimizer in wanted:
+            if isinstance(optimizer, LBFGS) and self._trainer.accumulate_grad_batches > 1:
+                raise ConfigurationError("LBFGS does not work with gradient accumulation.", on_all_workers=True)
+            if optimizer not in replica.updates:
+                replica.add_optimizer(optimizer)
+
+    def setup_environment(self) -> None:
+        reset_seed()
+        courier, trainer = self._connect(self._trainer.loggers), self._trainer
+        self._undo.close()
+        evaluation.adapt(trainer, courier, self._collectives, self._in_forked_predict, self._undo)
+        self._is_model_ready, self._resumed = False, _NO_CHECKPOINT
+        if self._splits:
+            adapt_to_split(trainer, courier, self._undo)
+        if courier.job.members is not None or courier.job.is_detached:
+            names.persist_saving(trainer, courier.job)
+        if trainer.state.fn == "fit":
+            # With automatic optimization it is Lightning that counts the windows.
+            micro_batches = 1 if trainer.lightning_module.automatic_optimization else None
+            self._replica = replica_for(self.config, courier, micro_batches, is_hand_written=False)
+            self._replica.scaler = getattr(self.precision_plugin, "scaler", None)
+            self._observe(self._replica, lambda: trainer.loggers)
+            # Outside training_step, as for a saliency map in a callback, a backward pass is the worker's own.
+            self._replica.weights.is_in_step = False
+            self._undo.callback(self._replica.close)
+            self._replica.require_same("Trainer's settings", trainer_settings.shared(trainer))
+            self._fit = Fit(trainer, self._replica, self._collectives, self._undo)
+
+    def setup(self, trainer: Trainer) -> None:
+        assert self._courier is not None
+        assert self.model is not None
+        self.accelerator.setup(trainer)
+        fitting = trainer.state.fn == "fit"
+        if not self._courier.job.is_detached:
+            agreement.check_same_checkpoint(self._courier, self._resumed)
+        self._prepare_model()
+        metrics.route_metrics(self.model, self._courier, self._undo)
+        if fitting:
+            self._training_replica().add_module(self.model)
+            self.setup_optimizers(trainer)
+        else:
+            evaluation.share_model(self._courier, self.model)
+        self.setup_precision_plugin()
+        if fitting:
+            names.optimizers_to_device(self.optimizers, self.root_device)
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        self.optimizers, self.lr_scheduler_configs = names.make_optimizers(trainer.lightning_module)
+
+    def model_to_device(self) -> None:
+        assert self.model is not None
+        if self._splits and self._courier is not None:
+            split(self.model, self._courier, self.config.model_parallel)
+        else:
+            self.model.to(self.root_device)
+
+    def pipeline_loss(self, inputs: Any, targets: Any) -> Tensor:
+        """``model_parallel.loss`` of the pipelined model on this batch, for ``training_step`` to return."""
+        return pipeline_of([self._trainer.lightning_module] if self._trainer else []).loss(inputs, targets)
+
+    def on_train_start(self) -> None:
+        assert self._fit is not None
+        self._fit.start()
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """Lightning calls it after the user's hooks of that name."""
+        assert self._fit is not None
+        self._fit.before_step(batch)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        assert self._fit is not None
+        module, replica = self._trainer.lightning_module, self._fit.replica
+        with ExitStack() as during:
+            during.enter_context(replica.random.step())
+            if self._fit.passes_over_step:
+                return self._fit.no_loss()
+            prepare_for_training(replica)
+            if self.is_stand_in_batch:
+                during.enter_context(metrics.metrics_unchanged(module))
+            if replica.servers is not None:
+                # Only this worker runs this step, so its value is the step's.
+                during.enter_context(self._collectives.alone())
+            self._fit.replica.weights.is_in_step = True
+            try:
+                output = super().training_step(*args, **kwargs)
+            finally:
+                self._fit.replica.weights.is_in_step = False
+        replica.weights.note_loss(output.get("loss") if isinstance(output, Mapping) else output)
+        return self._fit.no_loss() if output is None and module.automatic_optimization else output
+
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        assert self._fit is not None
+        fit, module, precision = self._fit, self._trainer.lightning_module, self.precision_plugin
+        # Lightning has divided the loss by the window's length, also in a window that the epoch's end cuts short.
+        gain = self._trainer.accumulate_grad_batches if module.automatic_optimization else 1
+
+        def run(loss: Tensor) -> Tensor:
+            has_loss, fit.step_has_no_loss = not fit.step_has_no_loss, False
+            if not has_loss:
+                fit.replica.backward(lambda: None, has_loss=False)
+                return loss
+            if not module.automatic_optimization:
+                fit.replica.weights.note_loss(loss)
+            loss = precision.pre_backward(loss, module)
+            fit.replica.backward(partial(precision.backward, loss, module, optimizer, *args, **kwargs), gain)
+            return loss
+
+        has_no_loss, closure_loss = fit.step_has_no_loss, run(closure_loss)
+        if fit.extra_batches is not None:
+            fit.extra_batches.after_backward(run)
+        fit.step_has_no_loss = has_no_loss
+        return closure_loss if has_no_loss else precision.post_backward(closure_loss, module)
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        replica, module = self._training_replica(), self._trainer.lightning_module
+        with replica.no_sync(module):
+            yield
+        if module.automatic_optimization:
+            replica.hold()
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        replica, module = self._training_replica(), model or self._trainer.lightning_module
+        update = replica.updates[optimizer]
+
+        def averaged_closure() -> Any:
+            loss = closure()
+            update.ensure_averaged()
+            # None keeps Lightning's scaler from a step without gradients, on which it would raise.
+            return loss if update.gradients() else None
+
+        step = partial(
+            self.precision_plugin.optimizer_step, optimizer, model=module, closure=averaged_closure, **kwargs
+        )
+        return replica.scaled_step(optimizer, step, closure)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        return self._collectives.reduce(tensor, group, reduce_op)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self._fit is not None and self._usable_courier() is not None:
+            self._fit.before_checkpoint()
+        return super().lightning_module_state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        optimizer = names.unwrap_optimizer(optimizer)
+        saved: dict[str, Any] = super().optimizer_state(optimizer)
+        if self._replica is None or optimizer not in self._replica.updates:
+            return saved
+        if self._usable_courier() is None:
+            return saved | {saved_state.KEY: saved_state.replicated_state(self._replica.updates[optimizer])}
+        return self._replica.states.with_ours(optimizer, saved)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        courier = self._usable_courier()
+        if self._fit is not None and courier is not None and "optimizer_states" in checkpoint:
+            checkpoint[saved_state.KEY] = self._fit.replica.saved_state.own_entry()
+        is_written = self._write(checkpoint, filepath, storage_options, courier)
+        if self._fit is not None:
+            if is_written and courier is not None:
+                self._fit.state.keep_copies(filepath, checkpoint)
+            self._fit.after_checkpoint(is_written)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        parts = ("state_dict", "optimizer_states") if self._splits else None
+        checkpoint: dict[str, Any] = checkpoints.read(checkpoint_path, self.checkpoint_io, weights_only, parts)
+        self._resumed = agreement.describe_checkpoint(checkpoint)
+        return checkpoint
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if self._splits:
+            self._prepare_model()  # So that only this worker's part is read.
+        # In place, because the WeightAveraging callback loads both entries itself afterwards.
+        for key in {"state_dict", "current_model_state"} & checkpoint.keys():
+            cast(dict[str, Any], checkpoint)[key] = with_keys_of(self._trainer.lightning_module, checkpoint[key])
+        super().load_model_state_dict(checkpoint, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        super().load_optimizer_state_dict(checkpoint)
+        if self._fit is not None and self._fit.running:
+            self._fit.load(checkpoint)
+
+    def teardown(self) -> None:
+        self._undo.close()
+        if not self._splits:
+            return super().teardown()
+        # The parts stay where their mesh is.
+        for owner in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
+            owner.teardown()
+
+    def _prepare_model(self) -> None:
+        if self._is_model_ready:
+            return
+        self._is_model_ready = True
+        if self._trainer.state.fn == "fit":
+            names.apply_layer_sync(self, self._undo)
+        assert self.model is not None
+        self.model = self.precision_plugin.convert_module(self.model)
+        self.model_to_device()
+
+    def _configure_launcher(self) -> None:
+        self._resolve_shape()
+        self._launcher = Launcher(self._launch)  # type: ignore[assignment]
+
+    def _usable_courier(self) -> Courier | None:
+        """After an exception the others may never come. A callback that saves a checkpoint then does so alone."""
+        stopped_together = self._fit is not None and self._fit.stopped_together
+        alone = self._trainer is not None and self._trainer.interrupted and not stopped_together
+        return None if alone else super()._usable_courier()
+
+    def _launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
+        check_lightning(names.package_of(trainer))
+        self._trainer = trainer
+        if trainer.state.fn == "fit":
+            trainer_settings.check(trainer, self.config)
+        work = partial(function, *args, **kwargs)
+        if not self._forks:
+            try:
+                current_job.start_job(self._placement, self.config)
+            except SystemExit:
+                # This process only supervised, and has nothing to save on an exception.
+                self._trainer.callbacks = []
+                raise
+            return self._run_here(work)
+
+        def work_and_report() -> forked.Outcome:
+            self._in_forked_predict = trainer.state.fn == "predict"
+            return forked.outcome_of(trainer, work(), self.executor._courier, self._reports_to_notebook)
+
+        outcomes = self._run_forked(work_and_report)
+        self._figures = outcomes[0].state["figures"] or self._figures
+        return forked.take_over(trainer, outcomes[:: self._placement.world_size // self._place.data_size])

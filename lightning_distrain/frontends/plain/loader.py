@@ -1,0 +1,335 @@
+"""The loader of a hand-written loop, which does not say whether it is for training or for evaluation."""
+
+import sys
+import time
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import torch
+
+from lightning_distrain.data import starts
+from lightning_distrain.data.batch_queue import Tickets
+from lightning_distrain.data.dealing import Tail
+from lightning_distrain.data.dynamic_epoch import DealtEpoch, new_tickets
+from lightning_distrain.data.epoch import Epoch
+from lightning_distrain.data.loader import (
+    altered,
+    batch_size_of_loader,
+    has_exact_length,
+    length_of,
+    resized,
+    seeded_alike,
+)
+from lightning_distrain.data.loader_workers import outlast_sigterm
+from lightning_distrain.data.lost_shares import LostShares
+from lightning_distrain.data.reader import Reader, shared_out
+from lightning_distrain.data.shares import Shares
+from lightning_distrain.data.stream_comparison import BY_SHARDS
+from lightning_distrain.engine.engine import Replica
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.gradients import saved_state
+from lightning_distrain.log import log
+
+_BREAK_PATIENCE_SECONDS, _LATECOMERS_SECONDS = 5.0, 2.0
+_STATE = "a loader's state_dict"
+_READS_AHEAD = (
+    "This worker has run out of batches before the others, and the loop reads ahead of the batch that it trains on, "
+    "so a stand-in batch could not be told from a real one. Use drop_last=True, or train on each batch as it comes."
+)
+
+
+class WorkerLoader:
+    """Yields this worker's batches, and moves on to a new order after each pass.
+
+    Once a backward pass has run inside the loop it is a training loop, and stays level with the other workers.
+    Otherwise it yields each of its samples once. Other attributes are the ``DataLoader``'s.
+    """
+
+    def __init__(
+        self, loader: Any, replica: Replica, shard: bool, seed: int | None = None, heed_set_epoch: bool = True
+    ) -> None:
+        """``heed_set_epoch`` is False under Fabric, which sets its own count of passes, from 0 after a resume too."""
+        loader = resized(loader, replica.config.batch_size_per_worker)
+        shares, present = replica.plan.shares_for(loader), Shares.of_present(replica.courier)
+        loader = shared_out(
+            loader, replica.courier, shares, shard, seed=seed, global_batch=replica.plan.global_batch(loader)
+        )
+        if (seeding := getattr(loader, "worker_init_fn", None)) is not (
+            alike := seeded_alike(seeding, replica.courier)
+        ):
+            loader = altered(loader, worker_init_fn=alike)
+        if replica.loop is not None:
+            outlast_sigterm(loader)
+        replica.loader_batch_sizes.append(batch_size_of_loader(loader))
+        # Fabric copies these attributes to its own wrapper.
+        vars(self).update({name: value for name, value in getattr(loader, "__dict__", {}).items() if name[0] != "_"})
+        self._loader, self._replica = loader, replica
+        self._reader = Reader(
+            loader, replica.courier, replica.random, shard, replica.occasion("loader"), shares, present
+        )
+        self._shards = self._reader.shards
+        self._next_number = 0
+        self._heed_set_epoch = heed_set_epoch
+        self._number_seen = 0
+        self._running: tuple[int, Epoch] | None = None
+        self._is_between_epochs = True
+        self._saved: dict[str, Any] | None = None
+        self.take_number(replica.occasions["loader"])
+        self._tickets: Tickets | None = None
+        """Of a pass that was only looked at."""
+        self._loop = replica.loop
+        if replica.loop is not None:
+            replica.loop.loaders.add(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        """The steps of a training epoch."""
+        if self._shards is not None:
+            return self._shards.steps()
+        return len(self._loader) if (length := self._reader.length()) is None else length
+
+    def __iter__(self) -> Iterator[Any]:
+        is_training, loop, job = self._is_about_to_train(), self._loop, self._replica.courier.job
+        if loop is None or not is_training:
+            yield from [self._any_batch()] if job.is_detached else self._pass(is_training)
+            return
+        if not loop.before_pass(self):
+            return
+        loop.running[self.number], activity = self, self._replica.activity
+        try:
+            yield from self._pass(is_training)
+        finally:
+            loop.end_pass(self, has_trained=self._replica.activity > activity and not sys.is_finalizing())
+
+    def take_number(self, number: int) -> None:
+        """Take the number that this loader has on the other workers, which have set up more loaders before it."""
+        self.number, self._key = number, f"{self._replica.name}/loader/{number}"
+        self._replica.readers[number], self._reader.name = self._reader, self._key
+
+    def announcements_heard(self) -> int:
+        return epoch.tickets.heard if self._running and isinstance(epoch := self._running[1], DealtEpoch) else 0
+
+    def note_meeting(self, heard: int) -> None:
+        if self._running and isinstance(epoch := self._running[1], DealtEpoch):
+            epoch.tickets.note_meeting(heard)
+
+    def state_between_passes(self) -> dict[str, Any]:
+        """Return a ``state_dict`` from which the next pass begins. It needs no other worker."""
+        return self._state([None]) | {"epoch": self._next_number, "between_epochs": True}
+
+    def state_in_pass(self, alone: bool, is_for_joiner: bool) -> dict[str, Any]:
+        """Return a ``state_dict`` from which the latest pass goes on, even if nothing is left of it."""
+        if self._running is None:
+            return self._saved or self.state_between_passes()
+        number, epoch = self._running
+        places = [epoch.place(is_for_joiner)] if alone else self._replica.courier.share(_STATE, epoch.state())
+        return self._state(places) | {"epoch": number, "between_epochs": False}
+
+    def _any_batch(self) -> Any:
+        return Epoch(self._replica, [self._reader], 0, is_training=False).stand_in()
+
+    def _pass(self, is_training: bool) -> Generator[Any, None, None]:
+        replica, earlier, saved = self._replica, self._running, self._saved
+        # A look at the data before training must not start the clock.
+        if is_training and replica.activity:
+            replica.observer.note_work()
+        else:
+            replica.observer.meter.pause()
+        number, epoch = self._running = self._begin_epoch(is_training)
+        # A stream that is still to be compared needs all workers anyway.
+        if not is_training and (self._is_shared_out or self._reader.is_undecided):
+            replica.show_agreed_weights()
+        was_between, self._is_between_epochs = self._is_between_epochs, False
+        activity, finished, resumed = replica.activity, False, epoch.is_resumed
+        at_last_draw, began_ahead, draws = None, False, replica.random.forwards_that_drew
+        started = time.monotonic()
+        try:
+            while self._goes_on(epoch, trained=resumed or replica.activity > activity, is_training=is_training):
+                # Two batches in a row with no training between them: the first of the epoch, or the latest.
+                reads_ahead = replica.activity == at_last_draw
+                began_ahead |= reads_ahead and replica.activity == activity
+                epoch.reads_ahead = began_ahead
+                if (reads_ahead or began_ahead) and not epoch.is_catching_up and not epoch.has_own_batch():
+                    raise ConfigurationError(_READS_AHEAD)
+                at_last_draw = replica.activity
+                replica.is_evaluating = not is_training and replica.activity == activity
+                if replica.is_evaluating and self._loop is not None and replica.servers is None:
+                    self._loop.heed_signal(f"{self._key}/stop/{number}", started)
+                if not replica.is_evaluating:
+                    replica.use_own_weights()
+                if replica.activity > activity:
+                    replica.observer.note_work()
+                yield epoch.draw()
+            finished = True
+        except GeneratorExit:
+            if replica.activity == activity and not self._others_may_be_waiting(epoch):
+                # Only a look at a batch, which must not move the place that a checkpoint stores.
+                self._running, self._saved, self._next_number = earlier, saved, number
+                self._is_between_epochs = was_between
+                if isinstance(epoch, DealtEpoch):
+                    self._tickets = epoch.give_back()
+                raise
+            if replica.activity > activity:
+                self._average_after_break(number)
+                raise
+        finally:
+            replica.is_evaluating = False
+            epoch.close()
+        self._is_between_epochs = finished
+        replica.observer.meter.pause()
+        if isinstance(epoch, DealtEpoch) or replica.activity > activity or resumed:
+            replica.show_agreed_weights()
+        if replica.activity == activity and not isinstance(epoch, DealtEpoch):
+            is_checked = finished and not resumed and self._loop is not None and self._is_read_by_all(number)
+            if is_checked or self._shards_are_uneven(epoch.tail()):
+                replica.courier.idle_until_all_are()
+                yield from self._evaluate_lost_shares(epoch) if is_checked else ()
+                replica.random.level(replica.random.forwards_that_drew - draws)
+
+    def _is_read_by_all(self, number: int) -> bool:
+        """Whether the workers have evaluated different parts. A loader that is not split may be one worker's alone."""
+        if not self._reader.is_split_by_user:
+            return True
+        if not starts.is_split(self._reader):
+            return False
+        job, owners = self._replica.courier.job, self._reader.shares.owners(self._replica.courier)
+        notes = [starts.start_of(self._reader, share) or {} for share, owner in enumerate(owners) if owner]
+        have_begun = all(note.get("number") == number for note in notes)
+        patience = self._replica.config.timeouts.collective / 2 if have_begun else _LATECOMERS_SECONDS
+        return job.persist(lambda: job.noticeboard.all_come(f"{self._key}/end/{number}", patience))
+
+    def _evaluate_lost_shares(self, epoch: Epoch) -> Iterator[Any]:
+        assert self._loop is not None
+        lost = LostShares(self._reader, epoch.others[0])
+        while lost.are_due:
+            if shares := lost.unreadable():
+                self._loop.give_up_in_evaluation(shares)
+            yield from lost.take()
+            self._replica.courier.idle_until_all_are()
+
+    def _average_after_break(self, number: int) -> None:
+        """Under local steps, leave the averaged weights in the model, as the loop's end does.
+
+        An exception on one worker closes the loop in the same way, and that worker must not start a collective. So the
+        workers first meet in the store.
+        """
+        replica, job = self._replica, self._replica.courier.job
+        if not replica.steps_alone or not job.connected or job.failed or job.is_detached or sys.is_finalizing():
+            return
+        period = (replica.in_force.sync_frequency or 1) * replica.observer.meter.recent_step.seconds
+        patience = min(_BREAK_PATIENCE_SECONDS + 2 * period, replica.config.timeouts.collective / 2)
+        if job.persist(lambda: job.noticeboard.all_come(f"{self._key}/break/{number}", patience)):
+            replica.show_agreed_weights()
+        else:
+            log.warning(
+                f"Worker {replica.courier.rank} has left a training loop, and not all others did within "
+                f"{patience:.0f} s. Its model has its own weights until sync_parameters() or a checkpoint."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """The epoch and the place in it. Every worker must call it, and all get the same."""
+        if self._saved is not None:
+            return self._saved
+        own = None if self._running is None else self._running[1].state()
+        return self._state(self._replica.courier.share(_STATE, own))
+
+    def _state(self, places: list[Any]) -> dict[str, Any]:
+        number = self._next_number if self._running is None else self._running[0]
+        return {
+            "format_version": saved_state.FORMAT_VERSION,
+            "epoch": self._next_number if self._is_between_epochs else number,
+            "between_epochs": self._is_between_epochs,
+            "seed": None if self._shards is None else self._shards.seed,
+            "workers": None if None in places else places,
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        saved_state.check_format(saved)
+        self._saved, self._running, self._tickets = saved, None, None
+
+    def _begin_epoch(self, is_training: bool) -> tuple[int, Epoch]:
+        saved, self._saved = self._saved, None
+        sampler = next((each for each in self._samplers() if isinstance(getattr(each, "epoch", None), int)), None)
+        number = self._next_number
+        if sampler is not None and self._heed_set_epoch and sampler.epoch != self._number_seen:
+            number = sampler.epoch
+        if saved is not None:
+            number = saved["epoch"]
+            if self._shards is not None and saved["seed"] is not None:
+                self._shards.seed = saved["seed"]
+        if sampler is not None:
+            sampler.set_epoch(number)
+        self._number_seen, self._next_number = number, number + 1
+        if self._replica.servers is not None and self._loop is not None:
+            self._reader.share_among_present()
+        if is_training and self._shards is not None and self._replica.servers is not None:
+            tickets, self._tickets = self._tickets, None
+            epoch: Epoch = DealtEpoch(
+                self._replica, self._reader, number, tickets or new_tickets(self._replica, self._key), None
+            )
+        else:
+            epoch = Epoch(self._replica, [self._reader], number, is_training=is_training)
+        if saved is not None and saved["workers"] is not None:
+            (epoch.follow if saved["between_epochs"] else epoch.resume)(saved["workers"])
+        return number, epoch
+
+    def _samplers(self) -> list[Any]:
+        found = (
+            getattr(self._loader, "sampler", None),
+            getattr(getattr(self._loader, "batch_sampler", None), "sampler", None),
+        )
+        return [sampler for sampler in found if callable(getattr(sampler, "set_epoch", None))]
+
+    def _goes_on(self, epoch: Epoch, trained: bool, is_training: bool) -> bool:
+        if (loop := self._loop) is None or not is_training:
+            return self._has_more(epoch, trained)
+        if self._replica.servers is None:
+            return loop.has_batch(self.number, epoch, lambda: self._has_more(epoch, trained), trained)
+        loop.listen()
+        has_batch = self._has_more(epoch, trained)
+        if not (trained or isinstance(epoch, DealtEpoch) or loop.is_meeting_due):
+            return has_batch
+        has_news = isinstance(epoch, DealtEpoch) and epoch.tickets.heard > epoch.tickets.heeded
+        if has_batch and (has_news or loop.is_meeting_due):
+            loop.meet(has_batch)
+        while not has_batch and loop.meet(has_batch):
+            continue
+        return has_batch
+
+    def _has_more(self, epoch: Epoch, trained: bool) -> bool:
+        if trained:
+            return epoch.has_more()
+        has_batch, stream = epoch.has_own_batch(), self._reader.stream
+        if (epoch.position and not epoch.owes_first_step) or not self._is_about_to_train():
+            return has_batch
+        # A worker that starts with no batch has seen no backward pass to tell by.
+        if stream is not None and stream.split == BY_SHARDS:
+            return epoch.has_more()  # A filter may have emptied its shards.
+        return has_batch or epoch.owes_first_step or (stream is not None and stream.owes_first_step)
+
+    def _is_about_to_train(self) -> bool:
+        return torch.is_grad_enabled() and any(module.training for module in self._replica.modules)
+
+    @property
+    def _is_shared_out(self) -> bool:
+        return self._shards is not None or (self._reader.stream is not None and self._reader.stream.is_shared_out)
+
+    def _shards_are_uneven(self, tail: Tail) -> bool:
+        shards = self._shards
+        if shards is None or length_of(self._loader) is None or not has_exact_length(self._loader):
+            return self._is_shared_out
+        return shards.is_uneven(tail)
+
+    def _others_may_be_waiting(self, epoch: Epoch) -> bool:
+        """A loop that breaks in the last step has gone further than the workers that had no batch for it."""
+        if isinstance(epoch, DealtEpoch):
+            return False
+        return (
+            length_of(self._loader) is not None
+            and self._shards_are_uneven(epoch.tail())
+            and epoch.position >= len(self)
+        )

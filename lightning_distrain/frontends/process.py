@@ -1,0 +1,48 @@
+"""Prepares a worker's process for training, once it has joined its job."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.in_step import watch_torch_collectives
+from lightning_distrain.engine.engine import Replica
+from lightning_distrain.frontends.metrics import route_other_metrics
+from lightning_distrain.patching import replace_on_class
+from lightning_distrain.rng.worker_random import agree_on_seeds
+
+
+def prepare(courier: Courier) -> None:
+    """Every worker must call it. What it changes in other libraries is undone when the job ends."""
+    agree_on_seeds(courier)
+    route_other_metrics(courier)
+    watch_torch_collectives(courier)
+    _watch_compiled_modules(courier)
+
+
+def check_progress_at_end(replica: Replica) -> None:
+    """Have the job fail if a hand-written loop, whose end we do not see, was skipping its steps by then."""
+    check = weakref.WeakMethod(replica.check_progress)
+    replica.courier.job.farewells.append(lambda: (check() or (lambda: None))())
+
+
+def _watch_compiled_modules(courier: Courier) -> None:
+    """Our wrapper cannot change the generators from inside a compiled graph, so that is done around the graph."""
+    from torch._dynamo.eval_frame import OptimizedModule  # It takes a moment, which every optimizer spends anyway.
+
+    def call(original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(module, *args, **kwargs)
+        inner: Any = module._orig_mod
+        owners = (inner, inner._modules.get("_forward_module"), vars(inner).get("forward"))
+        replica = next(filter(None, (getattr(each, "__dict__", {}).get("_replica") for each in owners)), None)
+        if replica is None:
+            return original(module, *args, **kwargs)
+        with replica.random.forward():
+            return original(module, *args, **kwargs)
+
+    if OptimizedModule not in courier.job.patches:
+        courier.job.patches[OptimizedModule] = replace_on_class(OptimizedModule, "__call__", call)

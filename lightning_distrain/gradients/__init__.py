@@ -1,0 +1,1 @@
+"""A gradient's way from its hook to the optimizer's step."""

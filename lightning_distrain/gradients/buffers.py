@@ -1,0 +1,92 @@
+"""Keeps buffers equal on all workers without sending the constant ones again at every step."""
+
+import torch
+from torch import Tensor, nn
+
+from lightning_distrain.averaging.consistency import broadcast_tensors
+from lightning_distrain.comm import wire
+from lightning_distrain.comm.communicator import Courier
+
+
+class Buffers:
+    """A buffer is compared with a copy until it is seen to change. From then on it is sent with every exchange.
+
+    Buffers outside the ``state_dict`` are caches, which may rightly differ, and are left alone.
+    """
+
+    def __init__(self, courier: Courier) -> None:
+        self._courier = courier
+        self._places: list[tuple[nn.Module, str]] = []
+        self._changing: list[int] = []
+        self._constant: list[int] = []
+        self._copy: Tensor | None = None
+        self._lengths: list[int] = []
+        self._to_report: list[int] = []
+
+    def reconnect(self, courier: Courier) -> None:
+        """The workers may differ on which buffers are changing, so each reports its own again."""
+        self._to_report = sorted({*self._changing, *self.newly_changed()})
+        self._courier, self._changing, self._constant = courier, [], list(range(len(self._places)))
+        self.take_copy()
+
+    def watch(self, modules: list[nn.Module]) -> None:
+        changing = {self._places[index] for index in self._changing}
+        self._places = list(_places(modules).values())
+        self._changing = [index for index, place in enumerate(self._places) if place in changing]
+        self._constant = [index for index, place in enumerate(self._places) if place not in changing]
+        self.take_copy()
+
+    def tensors(self) -> list[Tensor]:
+        return list(map(self._buffer, range(len(self._places))))
+
+    def take_copy(self) -> None:
+        if self._constant and self._courier.world_size > 1:
+            parts = self._constant_bytes()
+            self._copy, self._lengths = torch.cat(parts), [len(part) for part in parts]
+        else:
+            self._copy = None
+
+    def newly_changed(self) -> list[int]:
+        if self._copy is None:
+            return self._to_report
+        parts = self._constant_bytes()
+        if torch.equal(torch.cat(parts), self._copy):
+            return self._to_report
+        pairs = zip(self._constant, parts, self._copy.split(self._lengths), strict=True)
+        return self._to_report + [index for index, *pair in pairs if not torch.equal(*pair)]
+
+    def synchronise(self, newly_changed: list[list[int]], source: int) -> None:
+        """``newly_changed`` has each worker's list. All get the buffers of worker ``source``."""
+        self._to_report = []
+        if changed := set().union(*newly_changed):
+            self._changing = sorted(changed.union(self._changing))
+            self._constant = [index for index in self._constant if index not in changed]
+            self.take_copy()
+        if self._changing:
+            broadcast_tensors(
+                self._courier, "the broadcast of buffers", list(map(self._buffer, self._changing)), source
+            )
+
+    def _buffer(self, index: int) -> Tensor:
+        buffer = getattr(*self._places[index], None)
+        return torch.empty(0) if buffer is None else buffer
+
+    def _constant_bytes(self) -> list[Tensor]:
+        return [wire.as_bytes(self._buffer(index)).to(self._courier.device) for index in self._constant]
+
+
+def persistent_buffers(modules: list[nn.Module]) -> dict[str, Tensor]:
+    return {key: getattr(*place) for key, place in _places(modules).items()}
+
+
+def _places(modules: list[nn.Module]) -> dict[str, tuple[nn.Module, str]]:
+    owners: dict[nn.Module, str] = {}
+    for index, module in enumerate(modules):
+        for path, owner in module.named_modules():
+            owners.setdefault(owner, f"buffer{index}:{path}.".replace("_orig_mod.", "").replace(":.", ":"))
+    return {
+        prefix + name: (owner, name)
+        for owner, prefix in owners.items()
+        for name, buffer in owner.named_buffers(recurse=False)
+        if name not in owner._non_persistent_buffers_set and not buffer.is_sparse
+    }

@@ -1,0 +1,196 @@
+"""The parameters of one optimizer on their way through a backward pass."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_distrain.averaging.averager import AllReduce, Exchange, Report
+from lightning_distrain.averaging.norms import total_norm
+from lightning_distrain.compression import working_dtype
+from lightning_distrain.errors import CheckpointError, ReplicaError
+from lightning_distrain.gradients.accumulation import LocalGradients
+from lightning_distrain.telemetry.meter import SAMPLING_STEPS
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One backward pass."""
+
+    weight: float | None
+    """None: this worker has no pass, and only joins the others' exchange."""
+    loss_scale: float = 1.0
+    gain: float = 1.0
+    """What the loss was divided by, and must not be."""
+
+    @property
+    def factor(self) -> float:
+        """Turns the pass's gradient into its term of the weighted sum."""
+        return (self.weight or 0.0) * self.gain / self.loss_scale
+
+
+class Lane:
+    """Each optimizer has a lane, as each has its own window and residuals. One more takes the other parameters."""
+
+    def __init__(self, sync: AllReduce, optimizer: Optimizer | None, micro_batches: int = 1) -> None:
+        self.sync = sync
+        self.optimizer = optimizer
+        self.parameters: dict[str, Tensor] = {}
+        self.borrowed: list[str] = []
+        """The optimizer's parameters that are in a later optimizer's lane."""
+        self.local = LocalGradients(sync.feedback)
+        self.micro_batches = micro_batches
+        self.micro_batch = 0
+        self.is_deferred = False
+        """Whether the step waits for a lost worker's batches."""
+        self.is_averaged = False
+        """Whether ``.grad`` is what a step may apply."""
+        self.steps = 0
+        """Calls of ``step``, which the workers compare."""
+        self.had_pass: bool | None = None
+        """If some workers joined the last exchange only from ``step``: whether this one did not."""
+        self.active: dict[str, Tensor] = {}
+        self.exchange: Exchange | None = None
+        self._pass = Pass(None)
+        self.weight = 0.0
+        self.dense_bytes = 0
+        """Of the gradients that the last pass has averaged."""
+        self.norms: tuple[Tensor, Tensor] | None = None
+        """Of a recent gradient: this worker's own, and the mean."""
+
+    @property
+    def is_due(self) -> bool:
+        return self.micro_batch + 1 >= self.micro_batches and not self.is_deferred
+
+    @property
+    def loss_scale(self) -> float:
+        """The ``GradScaler``'s scale in the last backward pass."""
+        return self._pass.loss_scale
+
+    def catch_up(self) -> None:
+        """Takes note of what the user has done to the gradients."""
+        if self.local.forget_cleared():
+            self.is_averaged = False
+        # In a window that we count, the loop also clips the micro-batches that it means to add up. That is ignored.
+        if self.micro_batches == 1 and not self.is_deferred:
+            self.local.adopt_edits()
+
+    def begin(self, backward: Pass, exchanged: bool) -> None:
+        self._pass, self.dense_bytes = backward, 0
+        self.active = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
+        self.catch_up()
+        self.local.begin_pass(self.active)
+        self.weight = self.local.total_weight(backward.weight)
+        self.exchange = Exchange(self.sync, self.active, self.weight) if exchanged and self.active else None
+
+    def offer_again(self) -> None:
+        """The pass's gradients are still in ``.grad``, whatever became of their exchange."""
+        assert self.exchange is not None
+        arrivals, self.exchange = self.exchange.arrivals, Exchange(self.sync, self.active, self.weight)
+        for name in dict.fromkeys([*arrivals, *self.active]):
+            self.offer(name, self.active[name].grad)
+
+    def offer(self, name: str, fresh: Tensor | None) -> None:
+        assert self.exchange is not None
+        if fresh is not None:
+            self.exchange.note_arrival(name)
+        fresh = fresh.detach() if fresh is not None and self._pass.weight else None
+        if (offer := self.local.offer(name, fresh, self._pass.factor, self.weight)) is not None:
+            self.exchange.offer(name, offer)
+
+    def report(self, demanded: bool, on_device: bool) -> Report:
+        assert self.exchange is not None
+        touched = demanded or self.local.pending or any(entry.grad is not None for entry in self.active.values())
+        for name in self.local.pending.keys() | self.local.held.keys():
+            if name in self.active and not self.exchange.has_offer(name):
+                self.offer(name, None)
+        if on_device:
+            self.exchange.start_all()
+        report = self.exchange.report() | {"steps": self.steps}
+        if not touched:
+            report["untouched"] = True
+        if self.optimizer is not None:
+            report["rates"] = self.rates_checksum()
+        return report
+
+    def rates(self) -> list[float | None]:
+        groups = self.optimizer.param_groups if self.optimizer is not None else []
+        return [None if group.get("lr") is None else float(group["lr"]) for group in groups]
+
+    def rates_checksum(self) -> int:
+        return zlib.crc32(repr(self.rates()).encode())
+
+    def placed(self, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Copies of a checkpoint's tensors, each beside its parameter and in at least float32."""
+        for name, tensor in saved.items():
+            if name not in self.parameters or self.parameters[name].shape != tensor.shape:
+                raise CheckpointError(
+                    f"The checkpoint has unsent gradients or changes for {name} {list(tensor.shape)}, "
+                    "but the optimizer has no such parameter."
+                )
+        return {
+            name: tensor.to(self.parameters[name].device, working_dtype(self.parameters[name].dtype), copy=True)
+            for name, tensor in saved.items()
+        }
+
+    def check_all_used(self, reports: list[Report]) -> None:
+        assert self.exchange is not None
+        for rank, report in zip(self.sync.courier.ranks, reports, strict=True):
+            missing = self.exchange.missing(report)
+            if missing and report.get("weight"):
+                names = [name for name in self.active if name in missing]
+                more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+                raise ReplicaError(
+                    f"Worker {rank} has no gradient for {', '.join(names[:5])}{more}, and find_unused_parameters is "
+                    "false. Use or freeze them, or leave that option out.",
+                    on_all_workers=self.sync.courier.is_whole_job,
+                )
+
+    def end(self) -> None:
+        exchange, self.exchange = self.exchange, None
+        if exchange is None:
+            self.local.end_local_pass(self.active, self._pass.weight, self._pass.factor)
+            self.is_averaged &= not self.active or self._pass.weight is None
+            return
+        updates = self.sync.updates
+        is_sampled = self.optimizer is not None and (self.norms is None or (updates + 1) % SAMPLING_STEPS == 0)
+        own_norm = total_norm(exchange.offers) if is_sampled else None
+        means = exchange.read(self._spare)
+        if own_norm is not None:
+            self.norms = own_norm, total_norm((mean, 1 / self._pass.loss_scale) for mean in means.values())
+        self.dense_bytes = sum(mean.nbytes for mean in means.values() if not mean.is_sparse)
+        self.local.end_exchanged_pass(self.active, means)
+        self.is_averaged = True
+        if self.optimizer is None:
+            self.local.close_window()
+
+    def end_untouched(self) -> None:
+        """No worker's pass reached these parameters, as when another optimizer has its turn."""
+        self.exchange = None
+        self.local.end_local_pass(self.active, None, 0.0)
+
+    def forget(self, names: set[str]) -> None:
+        """Drop the unsent gradients of parameters that have been replaced."""
+        self.sync.forget(names)
+        self.local.forget(names)
+
+    def hold(self) -> None:
+        self.catch_up()
+        self.local.hold(self.is_deferred)
+        self.is_averaged = False
+
+    def close_window(self, applied: bool) -> None:
+        if applied:
+            self.sync.feedback.commit()
+        self.local.close_window()
+        self.steps += 1
+        self.micro_batch = 0
+        self.is_averaged, self.had_pass = False, None
+
+    def _spare(self, name: str) -> Tensor:
+        """The pass's own gradient has been sent, so its memory can take the result."""
+        grad = self.active[name].grad
+        return torch.empty_like(self.active[name]) if grad is None or grad.is_sparse or grad.requires_grad else grad

@@ -1,0 +1,138 @@
+"""Gives each parameter a lasting name and a lane."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_distrain.gradients.group import Lane
+from lightning_distrain.gradients.hooks import BackwardHooks
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    """Return the optimizers that this one holds as attributes, as SAM and Lookahead do."""
+    return [each for each in vars(optimizer).values() if isinstance(each, Optimizer) and each is not optimizer]
+
+
+class ParameterRegistry:
+    """Knows the parameters of the modules and of the optimizers.
+
+    A tied parameter has its first name. One that several optimizers have goes with the last to be set up.
+    """
+
+    def __init__(self, spare_lane: Lane, hooks: BackwardHooks) -> None:
+        self.lanes = [spare_lane]
+        """The optimizers' lanes in the order of their set-up, then the one for parameters that no optimizer has."""
+        self.on_replaced: Callable[[set[str]], bool] = lambda _: True
+        """Drops whatever else is kept under these names, and returns whether they may be used again."""
+        self._hooks = hooks
+        self._prefixes: dict[nn.Module, str] = {}
+        self._modules_seen = 0
+        self._names: dict[Tensor, str] = {}
+        self._taken: set[str] = set()
+        self._lane_of: dict[Tensor, Lane] = {}
+        self._lanes_of_module: dict[nn.Module, set[Lane]] = {}
+        self._identities: list[list[int]] | None = None
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return list(self._prefixes)
+
+    def add_module(self, module: nn.Module) -> None:
+        self._prefixes.setdefault(module, f"module{self._modules_seen}:" if self._modules_seen else "")
+        self._modules_seen += 1
+        self._name_module_parameters()
+        self._identities = None
+
+    def remove_module(self, module: nn.Module) -> list[Optimizer]:
+        """Returns the optimizers that had parameters of this module and have none of any other."""
+        del self._prefixes[module]
+        kept = {parameter for other in self._prefixes for parameter in self._parameters_in(other).values()}
+        gone = set(self._parameters_in(module).values()) - kept
+        for parameter in gone & self._names.keys():
+            del self._names[parameter]
+            self._hooks.forget_parameter(parameter)
+        self._identities = None
+        optimizers = [lane.optimizer for lane in self.lanes if lane.optimizer is not None]
+        return [each for each in optimizers if kept.isdisjoint(parameters_of(each)) and gone & set(parameters_of(each))]
+
+    def add_lane(self, lane: Lane) -> None:
+        self.lanes = [*self.lanes[:-1], lane, self.lanes[-1]]
+        self._identities = None
+
+    def remove_lane(self, lane: Lane) -> None:
+        self.lanes = [each for each in self.lanes if each is not lane]
+        self._identities = None
+
+    def place_of(self, parameter: Tensor) -> tuple[Lane, str] | None:
+        lane = self._lane_of.get(parameter)
+        return None if lane is None else (lane, self._names[parameter])
+
+    def lanes_of(self, modules: Iterable[nn.Module]) -> set[Lane]:
+        return {lane for module in modules for lane in self._lanes_of_module.get(module, ())}
+
+    def refresh(self) -> list[Tensor]:
+        """Deals the parameters out again if an optimizer has changed. Returns those that were not known before."""
+        owned = [(lane, lane.optimizer) for lane in self.lanes if lane.optimizer is not None]
+        # No id can be reused, because `_names` keeps these parameters alive.
+        identities = [list(map(id, parameters_of(optimizer))) for _, optimizer in owned]
+        if identities == self._identities:
+            return []
+        self._drop_replaced([optimizer for _, optimizer in owned])
+        known = len(self._names)
+        self._name_module_parameters()
+        owners: dict[Tensor, Lane] = {}
+        for number, (lane, optimizer) in enumerate(owned):
+            for index, parameter in enumerate(parameters_of(optimizer)):
+                self._name(parameter, f"optimizer{number}:{index}")
+                owners[parameter] = lane
+        self._lane_of = {parameter: owners.get(parameter, self.lanes[-1]) for parameter in self._names}
+        for lane in self.lanes:
+            lane.parameters = {
+                name: self._exchanged_for(entry) for entry, name in self._names.items() if self._lane_of[entry] is lane
+            }
+        for lane, optimizer in owned:
+            lane.borrowed = [self._names[entry] for entry in parameters_of(optimizer) if owners[entry] is not lane]
+        self._lanes_of_module = {
+            module: {self._lane_of[each] for each in self._parameters_in(module).values()} for module in self._prefixes
+        }
+        self._identities = identities
+        return list(map(self._exchanged_for, list(self._names)[known:]))
+
+    def _drop_replaced(self, optimizers: list[Optimizer]) -> None:
+        """Forget the parameters that no module and no optimizer has any longer, so that others can take their names."""
+        present = {each for module in self._prefixes for each in self._parameters_in(module).values()}
+        present.update(*map(parameters_of, optimizers))
+        replaced = [each for each in self._names if each not in present]
+        names = {self._names.pop(each) for each in replaced}
+        for parameter in replaced:
+            self._hooks.forget_parameter(parameter)
+        for lane in self.lanes if names else ():
+            lane.forget(names)
+        if names and self.on_replaced(names):
+            self._taken -= names
+
+    def _parameters_in(self, module: nn.Module) -> Mapping[str, Tensor]:
+        return dict(module.named_parameters())
+
+    def _exchanged_for(self, parameter: Tensor) -> Tensor:
+        return parameter
+
+    def _name_module_parameters(self) -> None:
+        for module, prefix in self._prefixes.items():
+            for name, parameter in self._parameters_in(module).items():
+                self._name(parameter, prefix + name.replace("_orig_mod.", ""))
+
+    def _name(self, parameter: Tensor, name: str) -> None:
+        if parameter in self._names:
+            return
+        # A layer that replaces another comes with the same name, while an optimizer may still hold the old one.
+        while name in self._taken:
+            name += "'"
+        self._taken.add(name)
+        self._names[parameter] = name
+        self._hooks.watch_parameter(parameter)

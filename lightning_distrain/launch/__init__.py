@@ -1,0 +1,1 @@
+"""Starts a host's workers, and replaces those that die."""

@@ -1,0 +1,165 @@
+"""The one job that this process belongs to. torch's default process group is one per process, so this is too."""
+
+import atexit
+import os
+import socket
+import sys
+import traceback
+from dataclasses import replace
+from types import TracebackType
+
+import torch.distributed as dist
+
+from lightning_distrain.config import DistributedConfig, recovery_for
+from lightning_distrain.config.recovery import MAX_WORKERS_WITH_RECOVERY
+from lightning_distrain.errors import CommunicationError, ConfigurationError, DistrainError
+from lightning_distrain.launch import command, script, siblings
+from lightning_distrain.membership.elastic.job import ElasticJob
+from lightning_distrain.membership.job import Job
+from lightning_distrain.membership.layout import layout_for
+from lightning_distrain.membership.placement import Placement, Request, check_request, place
+
+_current: Job | None = None
+
+
+def current_job() -> Job | None:
+    return _current if _current is not None and _current.pid == os.getpid() else None
+
+
+def locate(request: Request) -> Placement:
+    """This process's place in the running job, or in the one that it would start."""
+    job = current_job()
+    if job is not None and job.placement.started_by is None:
+        if job.hydra_job != command.hydra_job():
+            end_job()
+        elif job.founding.world_size == 1:
+            return place(request)
+    if job := current_job():
+        placement = job.founding
+    elif dist.is_initialized() and "RANK" not in os.environ:
+        rank, size = dist.get_rank(), dist.get_world_size()
+        placement = Placement(
+            rank=rank, world_size=size, local_rank=rank, local_size=size, started_by="init_process_group"
+        )
+    else:
+        return place(request)
+    check_request(request, placement)
+    return placement
+
+
+def check_recovery(config: DistributedConfig, placement: Placement) -> None:
+    """Raises if ``min_workers`` cannot take effect on these workers."""
+    job = current_job()
+    if config.min_workers is None or isinstance(job, ElasticJob):
+        return
+    size, is_ours = placement.world_size, placement.started_by is None or script.is_supervised()
+    if config.min_workers > size:
+        problem = f"min_workers={config.min_workers} is more than the job's {size} worker(s)"
+    elif size > MAX_WORKERS_WITH_RECOVERY:
+        problem = f"min_workers is for up to {MAX_WORKERS_WITH_RECOVERY} workers, and the job has {size}"
+    elif job is None and dist.is_initialized():
+        problem = "min_workers has to replace torch's default process group. Leave init_process_group to it"
+    elif job is None and config.recovery.max_restarts and (not is_ours or size == 1):
+        problem = "recovery.max_restarts is for the workers that lightning_distrain starts, and it starts none here"
+    else:
+        return
+    raise ConfigurationError(f"{problem}.", on_all_workers=True)
+
+
+def start_job(placement: Placement, config: DistributedConfig) -> Job:
+    """The running job, or a new one with its workers started. With ``min_workers``, the process that starts them
+    supervises them instead, and exits."""
+    job = current_job()
+    if job is not None and placement.world_size in (job.placement.world_size, job.founding.world_size):
+        same = isinstance(job, ElasticJob) and (job.min_workers, job.recovery) == (config.min_workers, config.recovery)
+        if isinstance(job, ElasticJob) and job.group_size != layout_for(config, job.founding).group_size:
+            raise ConfigurationError(
+                f"The workers were started earlier in this program, to be lost in groups of {job.group_size}. "
+                "With min_workers, all strategies and executors must have the same parallelism.",
+                on_all_workers=True,
+            )
+        if same or config.min_workers is None:
+            return job
+        if job.founding.world_size > 1:
+            raise ConfigurationError(
+                "The workers were started earlier in this program, with another min_workers or recovery. "
+                "Set these on the first strategy or executor, and the same on later ones.",
+                on_all_workers=True,
+            )
+    end_job()
+    check_recovery(config, placement)
+    layout_for(config, placement)
+    if config.min_workers is not None and placement.started_by is None and placement.world_size > 1:
+        script.supervise(placement, recovery_for(config))
+    job = Job(placement) if config.min_workers is None else ElasticJob(placement, config)
+    job.start_workers()
+    _adopt(job)
+    return job
+
+
+def inherit(placement: Placement, listener: socket.socket | None, config: DistributedConfig) -> None:
+    """Makes a forked process a worker."""
+    placement = replace(placement, started_by="a notebook")
+    job = Job(placement) if config.min_workers is None else ElasticJob(placement, config)
+    if listener is not None and placement.rank != 0:
+        listener.close()
+    else:
+        job._listener = listener
+    _adopt(job)
+
+
+def end_job() -> None:
+    """Ends the running job, if any. Raises if a worker that this process started has failed."""
+    global _current
+    job, _current = current_job(), None
+    if job is not None and (failure := job.end()):
+        raise CommunicationError(failure)
+
+
+def end_job_if_started_here() -> None:
+    """A launcher's workers stay together for the next job of a sweep; ours run one job and end."""
+    if (job := current_job()) and job.placement.started_by is None:
+        end_job()
+
+
+def report_failure(error: BaseException) -> None:
+    """Prints the error that ends this worker, unless another worker's report says it all, and tells the others."""
+    job = current_job()
+    placement = job.placement if job else Placement()
+    if job is not None:
+        job.note_failure(error)
+        job.failed = True
+        if not isinstance(error, CommunicationError):
+            job.noticeboard.post_failure(error)
+    on_all_workers = isinstance(error, DistrainError) and error.on_all_workers
+    if job is not None and not job.speaks_for_host and (on_all_workers or isinstance(error, KeyboardInterrupt)):
+        return
+    lines = "".join(traceback.format_exception(error)).splitlines()
+    if isinstance(error, DistrainError) and not os.environ.get("HYDRA_FULL_ERROR"):
+        lines = f"{type(error).__name__}: {error}".splitlines()
+    prefix = f"[rank{placement.rank}]: " if placement.world_size > 1 else ""
+    sys.stderr.write("".join(f"{prefix}{line}\n" for line in lines))
+    sys.stderr.flush()
+
+
+def _adopt(job: Job) -> None:
+    global _current
+    _current = job
+    atexit.unregister(_end_at_exit)
+    atexit.register(_end_at_exit)
+    if job.founding.world_size > 1 and sys.excepthook is sys.__excepthook__:
+        sys.excepthook = _excepthook
+
+
+def _excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    report_failure(error)
+
+
+def _end_at_exit() -> None:
+    if (job := current_job()) and getattr(sys, "last_value", None) is not None:
+        job.failed = True
+    try:
+        end_job()
+    except CommunicationError as failure:
+        print(failure, file=sys.stderr)
+        siblings.exit_now(1)

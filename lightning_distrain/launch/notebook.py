@@ -1,0 +1,127 @@
+"""Runs a job from a notebook: every worker is a fork, and the notebook's own process only waits."""
+
+import contextvars
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_distrain.config import DistributedConfig, recovery_for
+from lightning_distrain.errors import CommunicationError, ConfigurationError
+from lightning_distrain.launch import current_job, siblings
+from lightning_distrain.launch.supervisor import Supervisor
+from lightning_distrain.membership import network, rendezvous
+from lightning_distrain.membership.placement import Placement
+
+
+def run_forked(placement: Placement, config: DistributedConfig, work: Callable[[], Any]) -> list[Any]:
+    """Calls ``work`` in each of this host's workers. Returns their results, or raises the first failure."""
+    if torch.cuda.is_initialized():
+        raise ConfigurationError(
+            "Workers cannot be forked from a notebook that has already used CUDA. "
+            "Restart the kernel and leave the GPU alone until training starts, or use a script."
+        )
+    current_job.end_job()
+    parent, context = os.getpid(), multiprocessing.get_context("fork")
+
+    def run_worker(own: Placement, variables: dict[str, str], listener: socket.socket | None) -> None:
+        siblings.follow_parent(parent)
+        os.environ.update(variables)
+        current_job.inherit(own, listener, config)
+        try:
+            result, running = work(), current_job.current_job()
+            if running is not None and running.is_detached:
+                current_job.end_job()
+            torch.save(result, draft := folder / f"draft{own.rank}")
+            draft.replace(folder / f"result{(running.placement if running else own).rank:05}-{own.rank}")
+        except BaseException as error:
+            if (running := current_job.current_job()) is not None:
+                running.note_failure(error)
+            report = f"Worker {own.rank} failed:\n{traceback.format_exc()}"
+            # Appended before this worker's sockets close, so the cause comes before its consequences.
+            with open(folder / "failures", "a", encoding="utf-8") as failures:
+                failures.write(report + "\0")
+            if config.min_workers is not None and not _is_stop(error):
+                print(report, file=sys.stderr)
+            siblings.exit_now(1 if config.min_workers is None or not _is_stop(error) else siblings.STOPPED_STATUS)
+        current_job.end_job()
+
+    def start_supervised(variables: dict[str, str]) -> _Fork:
+        own = replace(placement.sibling(int(variables["LOCAL_RANK"])), port=int(variables["MASTER_PORT"]))
+        worker = context.Process(target=run_worker, args=(own, variables, None))
+        _start_from_new_thread([worker])
+        return _Fork(worker)
+
+    def run_fixed() -> str | None:
+        listener = network.listen(placement) if rendezvous.hosts_store(placement) else None
+        first = replace(placement, port=listener.getsockname()[1] if listener else placement.port)
+        places = map(first.sibling, range(first.local_size))
+        workers = [context.Process(target=run_worker, args=(own, own.variables(), listener)) for own in places]
+        try:
+            _start_from_new_thread(workers)
+            return _wait_for(workers, placement.rank)
+        finally:
+            if listener:
+                listener.close()
+            for worker in workers:
+                if worker.pid is not None:
+                    worker.kill()
+                    worker.join()
+
+    with tempfile.TemporaryDirectory(prefix="distrain-") as name:
+        folder = Path(name)
+        if config.min_workers is None:
+            failure = run_fixed()
+        else:
+            supervisor = Supervisor(placement, recovery_for(config), start_supervised)
+            failure = supervisor.failure if supervisor.run() else None
+        if failure:
+            reports = (folder / "failures").read_text("utf-8").split("\0") if (folder / "failures").exists() else []
+            raise CommunicationError(reports[0] if reports and config.min_workers is None else failure)
+        # Written by our own fork into a private folder; the user's result may be any object.
+        return [torch.load(path, "cpu", weights_only=False) for path in sorted(folder.glob("result*"))]
+
+
+class _Fork:
+    """In the terms of ``subprocess.Popen``."""
+
+    def __init__(self, process: BaseProcess) -> None:
+        self.pid, self.kill, self.wait, self._process = process.pid or 0, process.kill, process.join, process
+
+    def poll(self) -> int | None:
+        return self._process.exitcode
+
+
+def _is_stop(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and error.code == siblings.STOPPED_STATUS
+
+
+def _start_from_new_thread(workers: list[Any]) -> None:
+    """OpenMP keeps a pool for each thread, and the fork of a thread that has used one hangs on it."""
+    context = contextvars.copy_context()
+    starter = threading.Thread(target=context.run, args=(lambda: [worker.start() for worker in workers],))
+    starter.start()
+    starter.join()
+
+
+def _wait_for(workers: list[Any], first_rank: int) -> str | None:
+    running: dict[int, BaseProcess] = dict(enumerate(workers, start=first_rank))
+    while running:
+        wait([worker.sentinel for worker in running.values()], timeout=0.2)
+        for rank, worker in list(running.items()):
+            if worker.exitcode:
+                return f"Worker {rank} {siblings.describe_exit(worker.exitcode)}."
+            if worker.exitcode == 0:
+                del running[rank]
+    return None

@@ -1,0 +1,94 @@
+"""Supervises workers that are the running script, started again. A spare one waits with its imports done."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from typing import NoReturn
+
+from lightning_distrain.config.recovery import Recovery
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.launch import command, siblings
+from lightning_distrain.launch.supervisor import SUPERVISED, Supervisor
+from lightning_distrain.membership.placement import Placement
+from lightning_distrain.rng import seeds
+
+_SPARE = "DISTRAIN_SPARE_PIPE"
+
+
+def supervise(placement: Placement, recovery: Recovery) -> NoReturn:
+    if command.is_interactive():
+        raise ConfigurationError(
+            "min_workers needs a script that can be run again. In a notebook, use Trainer or fabric.launch(function)."
+        )
+    if command.is_hydra_sweep():
+        raise ConfigurationError(
+            "With min_workers, the process that starts the workers exits with them, which would end this Hydra sweep "
+            "after its first job. Run each job with a command of its own."
+        )
+    workers = _Workers()
+    supervisor = Supervisor(placement, recovery, workers.start, workers.prepare)
+    if threading.current_thread() is threading.main_thread():
+        for number in siblings.STOP_SIGNALS:
+            signal.signal(number, supervisor.stop)
+    try:
+        status = supervisor.run()
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    finally:
+        workers.dismiss_spare()
+    if status == 1:
+        print(supervisor.failure, file=sys.stderr)
+    sys.exit(status)
+
+
+def is_supervised() -> bool:
+    return SUPERVISED in os.environ
+
+
+def wait_if_spare() -> None:
+    """Until the supervisor says whose place this process takes."""
+    if (pipe := os.environ.pop(_SPARE, None)) is None:
+        return
+    with suppress(KeyboardInterrupt), open(int(pipe), encoding="utf-8") as orders:
+        if line := orders.readline():
+            os.environ.update(json.loads(line))
+            return
+    siblings.exit_now(0)
+
+
+class _Workers:
+    def __init__(self) -> None:
+        self._command, self._directory = command.worker_command()
+        self._spare: tuple[subprocess.Popen[bytes], int] | None = None
+
+    def start(self, variables: dict[str, str]) -> "subprocess.Popen[bytes]":
+        spare, self._spare = self._spare, None
+        if spare is not None:
+            with suppress(BrokenPipeError), open(spare[1], "w", encoding="utf-8") as orders:
+                print(json.dumps(variables), file=orders)
+            if spare[0].poll() is None:
+                return spare[0]
+        return self._run(variables)
+
+    def prepare(self, variables: dict[str, str]) -> None:
+        if self._spare is None:
+            theirs, ours = os.pipe()
+            self._spare = self._run(variables | {_SPARE: str(theirs)}, theirs), ours
+            os.close(theirs)
+
+    def dismiss_spare(self) -> None:
+        if self._spare is not None:
+            self._spare[0].kill()
+            self._spare[0].wait()
+            os.close(self._spare[1])
+
+    def _run(self, variables: dict[str, str], *pipes: int) -> "subprocess.Popen[bytes]":
+        environment = os.environ | variables | seeds.variables() | {siblings.PARENT_VARIABLE: str(os.getpid())}
+        # From its first moment, as its imports take seconds.
+        return subprocess.Popen(
+            self._command, cwd=self._directory, env=environment, pass_fds=pipes, preexec_fn=siblings.end_with_parent
+        )

@@ -1,0 +1,205 @@
+"""Starts a host's workers and stays outside the job. It replaces those that die, and its exit status is the job's."""
+
+import itertools
+import os
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Protocol
+
+from lightning_distrain.config.recovery import Recovery
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.launch.siblings import STOPPED_STATUS, describe_exit
+from lightning_distrain.membership import network
+from lightning_distrain.membership.elastic import failures, rendezvous_server
+from lightning_distrain.membership.elastic.rendezvous_server import Note, note_at, read_note
+from lightning_distrain.membership.placement import Placement
+
+SUPERVISED = "DISTRAIN_WORKER_ID"
+EVICTED_STATUS, JOB_GONE_STATUS = 75, 76
+_REPLACES = "DISTRAIN_RESTART_COUNT"
+_POLL_SECONDS, _POLLS_FOR_A_LOOK = 0.1, 10
+_GRACE_SECONDS = 3.0
+_CHAIN_SECONDS = 30.0
+"""A failure that comes so soon after another, apart from a wait for a replacement, may follow from it."""
+
+
+def is_replacement() -> bool:
+    return os.environ.get(_REPLACES, "0") != "0"
+
+
+class Process(Protocol):
+    @property
+    def pid(self) -> int: ...
+    def poll(self) -> int | None: ...
+    def kill(self) -> None: ...
+    def wait(self) -> object: ...
+
+
+@dataclass
+class _Worker:
+    placement: Placement
+    process: Process
+    id: str
+    restarts: int
+    is_written_off: bool = False
+    """The job has gone on without it."""
+    last_running: float = field(default_factory=time.monotonic)
+
+
+class Supervisor:
+    def __init__(
+        self,
+        placement: Placement,
+        recovery: Recovery,
+        start: Callable[[dict[str, str]], Process],
+        prepare: Callable[[dict[str, str]], None] = lambda _: None,
+    ) -> None:
+        """``start(variables)`` starts a worker. ``prepare`` is told that another start may come."""
+        self._recovery, self._start_process, self._prepare = recovery, start, prepare
+        self._desk = None
+        # Hosts that share a machine share the first one's desk.
+        if placement.node_rank == 0 or not network.is_own_address(placement.address):
+            with suppress(*[ConfigurationError] if placement.node_rank else []):
+                listener = network.listen(placement)
+                placement = replace(placement, port=listener.getsockname()[1])
+                self._desk = rendezvous_server.open_desk(listener, placement, _GRACE_SECONDS)
+        self._placement = placement
+        self._workers: list[_Worker] = []
+        self._is_stopping = False
+        self._last_note: Note | None = None
+        self._folder = tempfile.TemporaryDirectory(prefix="distrain-")
+        self._failures = Path(self._folder.name) / "failures"
+        self._failures.touch()
+        self.failure = ""
+
+    def stop(self, number: int, _: object = None) -> None:
+        """Pass a signal to stop on to the workers."""
+        self._is_stopping = True
+        for worker in self._running():
+            os.kill(worker.process.pid, number)
+
+    def run(self) -> int:
+        """The job's exit status. No worker is left, however it ends."""
+        try:
+            for local_rank in range(self._placement.local_size):
+                self._workers.append(self._start(self._placement.sibling(local_rank), restarts=0))
+            self._prepare_spare()  # Now, because its imports would take cores from the first training steps.
+            for poll in itertools.cycle(range(_POLLS_FOR_A_LOOK)):
+                if not poll or any(worker.id and worker.process.poll() is not None for worker in self._workers):
+                    self._look()
+                    if not self._running():
+                        break
+                time.sleep(_POLL_SECONDS)
+            return self._status()
+        finally:
+            for worker in self._workers:
+                worker.process.kill()
+                worker.process.wait()
+            self._desk = None
+            self._folder.cleanup()
+
+    def _start(self, placement: Placement, restarts: int) -> _Worker:
+        name = uuid.uuid4().hex
+        own = {SUPERVISED: name, _REPLACES: str(restarts), failures.VARIABLE: str(self._failures)}
+        process = self._start_process(
+            placement.variables() | own | {rendezvous_server.COMMAND: rendezvous_server.command_of(self._placement)}
+        )
+        return _Worker(placement, process, name, restarts)
+
+    def _running(self) -> list[_Worker]:
+        return [worker for worker in self._workers if worker.process.poll() is None]
+
+    def _note(self) -> Note | None:
+        note = note_at(self._placement.address, self._placement.port) if self._desk is None else read_note(self._desk)
+        if note and (self._last_note is None or note.view.generation >= self._last_note.view.generation):
+            self._last_note = note
+        return self._last_note
+
+    def _follow_verdict(self) -> None:
+        """The job was divided, and the other half is further on. This host's workers start again, and join that."""
+        if (
+            self._desk is None
+            or self._is_stopping
+            or (winner := read_note(self._desk, rendezvous_server.VERDICT)) is None
+        ):
+            return
+        print("The other half of the job is further on, so this host's workers join it.", file=sys.stderr, flush=True)
+        for worker in self._workers:
+            worker.process.kill()
+            worker.process.wait()
+        rendezvous_server.write_note(self._desk, winner)
+        self._desk.delete_key(rendezvous_server.VERDICT)
+        self._last_note = winner
+        self._workers = [self._start(worker.placement, worker.restarts) for worker in self._workers]
+
+    def _look(self) -> None:
+        self._follow_verdict()
+        statuses = [worker.process.poll() for worker in self._workers]
+        note, now, host = self._note(), time.monotonic(), self._placement.node_rank
+        members = [] if note is None else note.view.ids
+        has_members_here = any(worker.id in members for worker in self._running())
+        has_members_elsewhere = note is not None and any(each.host != host for each in note.view.members)
+        is_over = self._is_stopping or bool({0, JOB_GONE_STATUS} & set(statuses))
+        if note is not None:
+            is_over |= note.is_ending or not (has_members_here or has_members_elsewhere)
+        for index, (worker, status) in enumerate(zip(self._workers, statuses, strict=True)):
+            if status is None:
+                if not _is_suspended(worker.process):
+                    worker.last_running = now
+                is_frozen = now - worker.last_running > self._recovery.heartbeat_timeout
+                is_waiting = note is not None and worker.id not in members and not has_members_here
+                if (note and worker.id in note.lost) or (is_over and (is_frozen or is_waiting)):
+                    worker.is_written_off = True
+                    worker.process.kill()
+            elif note is None and status > 0:
+                # Before the job has started, an error is the same for a replacement.
+                for other in self._workers if now - worker.last_running > _GRACE_SECONDS else ():
+                    other.process.kill()
+            elif status and (worker.id not in members or not (is_over or has_members_here)):
+                self._write_off(index, status, may_replace=not is_over)
+        if note and not is_over:
+            self._prepare_spare()
+
+    def _prepare_spare(self) -> None:
+        if any(worker.restarts < self._recovery.restarts for worker in self._workers):
+            self._prepare(self._placement.sibling(self._placement.local_size - 1).variables())
+
+    def _write_off(self, index: int, status: int, may_replace: bool) -> None:
+        worker, limit = self._workers[index], self._recovery.restarts
+        report = f"The worker that was started as rank {worker.placement.rank} {describe_exit(status)}"
+        if any(each.worker == worker.id and each.would_recur for each in failures.read(self._failures)):
+            print(f"{report}, and is not replaced, because its settings cannot work.", file=sys.stderr, flush=True)
+        elif may_replace and worker.id and worker.restarts < limit:
+            print(f"{report}. Starting replacement {worker.restarts + 1} of {limit}.", file=sys.stderr, flush=True)
+            self._workers[index] = self._start(worker.placement, worker.restarts + 1)
+        elif may_replace and worker.id:
+            fate = f"is given up: recovery.max_restarts={limit}" if limit else "is not replaced"
+            print(f"{report}, and {fate}.", file=sys.stderr, flush=True)
+        worker.is_written_off, worker.id = True, ""
+
+    def _status(self) -> int:
+        """A worker that was killed after the last collective has missed nothing; one that raised there has failed."""
+        ended = [(worker, worker.process.poll() or 0) for worker in self._workers]
+        counted = [(worker, status) for worker, status in ended if not worker.is_written_off]
+        failed = [each for each in counted if each[1] > 0 and each[1] not in (EVICTED_STATUS, JOB_GONE_STATUS)]
+        if not failed and any(status == 0 for _, status in ended):
+            return 0
+        worker, status = (failed or ended)[0]
+        self.failure = f"The job has failed. Worker {worker.placement.rank} {describe_exit(status)}."
+        if cause := failures.first_cause(
+            failures.read(self._failures), self._recovery.replacement_timeout + _CHAIN_SECONDS
+        ):
+            self.failure = f"The job has failed. The first cause: {cause}"
+        return STOPPED_STATUS if self._is_stopping or status == STOPPED_STATUS else 1
+
+
+def _is_suspended(process: Process) -> bool:
+    with suppress(ChildProcessError, AttributeError):
+        return os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+    return False

@@ -1,0 +1,1 @@
+"""Local steps: sync policies and the outer optimizer."""

@@ -1,0 +1,1 @@
+"""Local steps without common steps, through servers that the workers share out."""

@@ -1,0 +1,208 @@
+"""A worker's dealings with the server shards, and its own part in serving."""
+
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from lightning_distrain.averaging.pieces import Piece, deal
+from lightning_distrain.averaging.plan import is_compressed
+from lightning_distrain.comm import wire
+from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.rpc import Mail
+from lightning_distrain.compression import Compressor
+from lightning_distrain.compression.built_in import at_update
+from lightning_distrain.compression.feedback import take_payload
+from lightning_distrain.config import DistributedConfig, compressor_for
+from lightning_distrain.errors import Interrupted
+from lightning_distrain.local_sgd.asynchronous.shard import Shard
+from lightning_distrain.local_sgd.asynchronous.staleness import Gate, Staleness
+from lightning_distrain.local_sgd.outer import OuterRule
+
+_POLL_SECONDS = 0.01
+
+
+class Servers:
+    def __init__(self, courier: Courier, config: DistributedConfig, rule: OuterRule) -> None:
+        self._courier, self._size = courier, courier.world_size
+        self.staleness = Staleness(0.0, 0, config.local_steps.staleness_limit(self._size))
+        """As of this worker's last push or pull, like ``job_step``."""
+        self._steps, self._steps_before = 0, 0.0
+        self.shard = Shard(rule, self._size, compressor_for(config), config.compression_schedule)
+        self._gate = Gate(self._size, self.staleness.limit)
+        self.is_open, self._timeout = True, config.timeouts.collective
+        self._is_failing = False
+        self._exit, sys.exit = sys.exit, self._note_exit
+        self._mail = Mail(courier, config.timeouts.collective, self._answer)
+        courier.job.long_wait_listeners.append(self._rest)
+        courier.job.farewells.append(self.close)
+        courier.job.term_cleanups.append(self._abort)
+
+    @property
+    def bytes_sent(self) -> int:
+        return self._mail.bytes_sent
+
+    @property
+    def job_step(self) -> float:
+        """The steps that have been pushed, for each worker."""
+        return self._steps_before + self._steps / self._size
+
+    @job_step.setter
+    def job_step(self, steps: float) -> None:
+        self._steps_before = steps - self._steps / self._size
+
+    def push(
+        self, changes: Mapping[str, Tensor], compressor: Compressor | None, updates: int, number: int, steps: int
+    ) -> Callable[[], dict[str, Tensor]]:
+        """Leaves in ``changes`` what is not sent. Returns what waits for the pull: how far the weights have moved."""
+        self._is_failing = False
+        compressor = compressor and at_update(compressor, number)
+        codecs = {name: compressor if is_compressed(change, compressor) else None for name, change in changes.items()}
+        payloads: dict[int, dict[str, Any]] = {}
+        for name, change in changes.items():
+            for owner, piece in self.pieces(name, change):
+                part = piece.of(change)
+                if (codec := codecs[name]) is None:
+                    entry: tuple[Tensor, Any] = part.to("cpu", copy=True), None
+                    part.zero_()
+                else:
+                    entry = take_payload(codec, part).cpu(), (list(part.shape), wire.dtype_name(part.dtype))
+                payloads.setdefault(owner, {})[name] = entry
+
+        def converse() -> dict[int, Any]:
+            self._note(self._mail.ask({0: ("admit", steps)})[0])
+            return self._mail.ask({owner: ("push", own, updates, number) for owner, own in payloads.items()})
+
+        future = self._mail.submit(converse)
+        return lambda: self._assemble(self._mail.wait(future, "a push to the servers"), changes, codecs)
+
+    def pull(self, likes: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """All that this worker has yet to get. Every worker must call it, after its last push has been answered."""
+        self._courier.barrier("the meeting of the asynchronous workers")
+
+        def converse() -> dict[int, Any]:
+            self._note(self._ask_for_figures())
+            return self._mail.ask(dict.fromkeys(range(self._size), ("pull",)))
+
+        replies = self._mail.wait(self._mail.submit(converse), "a pull from the servers")
+        self._gate.level()
+        return self._assemble(replies, likes, {})
+
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        """Around a meeting. The deadline for that starts only when no worker is pushing any more."""
+        self._rest(True)
+        questions, pushes, since = dict.fromkeys(range(self._size), ("activity",)), -1, time.monotonic()
+        while time.monotonic() - since < self._timeout / 2:
+            latest = self._mail.wait(self._mail.submit(lambda: self._mail.ask(questions)), "its wait for the others")[0]
+            if latest is None:
+                break
+            pushes, since = latest, since if latest == pushes else time.monotonic()
+            time.sleep(_POLL_SECONDS)
+        yield
+        self._rest(False)
+
+    @contextmanager
+    def starting_over(self, names: Iterable[str]) -> Iterator[None]:
+        """Around the loading of a checkpoint, on every worker: no push from before or after it reaches a shard then."""
+        with self.resting():
+            self._courier.barrier("the loading of a checkpoint")
+            self._note(self._mail.wait(self._mail.submit(self._ask_for_figures), "the loading of a checkpoint"))
+            self.shard.forget(names)
+            self._gate.level()
+            yield
+            self._courier.barrier("the end of the loading of a checkpoint")
+
+    def pieces(self, name: str, like: Tensor) -> list[tuple[int, Piece]]:
+        """Each with its owner."""
+        return _pieces(name, like.shape, self._size)
+
+    def close(self) -> None:
+        """It waits for the others, who may still need this worker's shard."""
+        job = self._courier.job
+        job.failed |= self._is_failing
+        try:
+            job.persist(self._wait_for_all)
+            if self.is_open and not job.failed and not job.is_detached:
+                with suppress(Interrupted):
+                    self._mail.close()
+                    self._withdraw()
+        finally:
+            self._abort()
+
+    def _wait_for_all(self) -> None:
+        if self.is_open and not self._courier.job.failed and not self._courier.job.is_detached:
+            with self.resting():
+                self._courier.barrier("the end of asynchronous training")
+
+    def _note_exit(self, status: Any = None, /) -> NoReturn:
+        """A worker that fails must not wait for the others at exit, but exit handlers are not told the status."""
+        self._is_failing = status not in (None, 0)
+        self._exit(status)
+
+    def _abort(self) -> None:
+        if self.is_open:
+            self._withdraw()
+            self._gate.open_to_all()
+            self._mail.abort()
+
+    def _withdraw(self) -> None:
+        self.is_open, job = False, self._courier.job
+        job.long_wait_listeners.remove(self._rest)
+        if sys.exit == self._note_exit:
+            sys.exit = self._exit
+        for calls, call in ((job.farewells, self.close), (job.term_cleanups, self._abort)):
+            if call in calls:
+                calls.remove(call)
+
+    def _rest(self, is_resting: bool) -> None:
+        self._mail.submit(lambda: self._mail.ask({0: ("rest", is_resting)}))
+
+    def _answer(self, sender: int, request: tuple[Any, ...]) -> Any:
+        match request:
+            case ("push", payloads, updates, number):
+                return self.shard.push(sender, payloads, updates, number)
+            case ("pull",):
+                return self.shard.pull(sender)
+            case ("activity",):
+                return self._gate.activity()
+            case ("admit", steps):
+                self._gate.admit(sender, steps)
+            case ("rest", is_resting):
+                self._gate.rest(sender, is_resting)
+        return self._gate.figures()
+
+    def _ask_for_figures(self) -> Any:
+        return self._mail.ask({0: ("figures",)})[0]
+
+    def _note(self, figures: tuple[float, int, int]) -> None:
+        mean, largest, self._steps = figures
+        self.staleness = Staleness(mean, largest, self.staleness.limit)
+
+    def _assemble(
+        self, replies: dict[int, Any], likes: Mapping[str, Tensor], codecs: Mapping[str, Compressor | None]
+    ) -> dict[str, Tensor]:
+        moves = {name: like.new_zeros(like.shape) for name, like in likes.items()}
+        for name, move in moves.items():
+            for owner, piece in self.pieces(name, move):
+                if (payload := replies[owner].get(name)) is None:
+                    continue
+                if (codec := codecs.get(name)) is None:
+                    piece.of(move).copy_(payload)
+                else:
+                    codec.add_decoded(payload.to(move.device), piece.of(move), 1.0)
+        return moves
+
+
+@lru_cache(maxsize=1 << 14)
+def _pieces(name: str, shape: torch.Size, owners: int) -> list[tuple[int, Piece]]:
+    """Turned by the name, so that the tensors that are too small to cut do not all go to one owner."""
+    shards = deal({name: torch.empty(shape, device="meta")}, owners) if shape.numel() else []
+    turn = zlib.crc32(name.encode())
+    return [((index + turn) % owners, piece) for index, shard in enumerate(shards) for piece in shard]

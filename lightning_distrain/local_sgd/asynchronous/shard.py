@@ -1,0 +1,93 @@
+"""One worker's part of the server."""
+
+import copy
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_distrain.comm import wire
+from lightning_distrain.compression import CompressionSchedule, Compressor
+from lightning_distrain.compression.built_in import at_update
+from lightning_distrain.compression.feedback import take_payload
+from lightning_distrain.compression.schedule import stage_at
+from lightning_distrain.local_sgd.outer import DelayedMomentum, OuterRule
+
+
+@dataclass
+class _Piece:
+    moved: Tensor
+    """The sum of all outer steps. It starts at zero, so a server needs no copy of the weights."""
+    outer: DelayedMomentum
+    delivered: dict[int, Tensor] = field(default_factory=dict)
+    """How much of ``moved`` each worker has got. A pull is the rest, so what compression leaves out comes later."""
+
+    def undelivered(self, rank: int) -> Tensor:
+        if rank not in self.delivered:
+            self.delivered[rank] = torch.zeros_like(self.moved)
+        return self.moved - self.delivered[rank]
+
+
+class Shard:
+    """Holds a piece of each tensor, on the CPU."""
+
+    def __init__(self, rule: OuterRule, workers: int, compressor: Compressor | None, schedule: CompressionSchedule):
+        self._rule, self._workers, self._schedule = rule, workers, schedule
+        self._pieces: dict[str, _Piece] = {}
+        self._lock = threading.Lock()
+        self.use(compressor)
+
+    def use(self, compressor: Compressor | None) -> None:
+        """A copy, as the worker's own is in use in another thread."""
+        self._stages = self._schedule.stages(copy.deepcopy(compressor))
+
+    def push(self, rank: int, payloads: Mapping[str, Any], updates: int, number: int) -> dict[str, Tensor]:
+        """Applies a worker's changes. Returns what it has yet to get, encoded as the changes were.
+
+        With each payload come the piece's shape and dtype if it is compressed, else None.
+        """
+        pulled = {}
+        with self._lock:
+            stage = stage_at(self._stages, updates)
+            for name, (payload, layout) in payloads.items():
+                if layout is None or stage is None:
+                    piece = self._piece(name, payload)
+                    piece.outer.apply(payload, piece.moved)
+                    pulled[name] = piece.undelivered(rank)
+                    piece.delivered[rank].copy_(piece.moved)
+                    continue
+                compressor, like = at_update(stage, number), torch.empty(layout[0], dtype=wire.named_dtype(layout[1]))
+                piece = self._piece(name, like)
+                piece.outer.apply(compressor.decode(payload, like), piece.moved)
+                pulled[name] = take_payload(compressor, piece.undelivered(rank), subtract=False)
+                compressor.add_decoded(pulled[name], piece.delivered[rank], 1.0)
+        return pulled
+
+    def pull(self, rank: int) -> dict[str, Tensor]:
+        """All that a worker has yet to get, exactly."""
+        with self._lock:
+            pulled = {name: piece.undelivered(rank) for name, piece in self._pieces.items()}
+            for piece in self._pieces.values():
+                piece.delivered[rank].copy_(piece.moved)
+        return pulled
+
+    def outer(self, name: str, like: Tensor) -> DelayedMomentum:
+        """To save or restore, while no worker pushes."""
+        return self._piece(name, like).outer
+
+    def outer_if_any(self, name: str) -> DelayedMomentum | None:
+        return self._pieces[name].outer if name in self._pieces else None
+
+    def forget(self, names: Iterable[str]) -> None:
+        """Their momenta, and what workers have yet to get of them. While no worker pushes."""
+        for name in names:
+            self._pieces.pop(name, None)
+
+    def _piece(self, name: str, like: Tensor) -> _Piece:
+        if name not in self._pieces:
+            moved = torch.zeros(like.shape, dtype=like.dtype, device="cpu")
+            self._pieces[name] = _Piece(moved, DelayedMomentum(self._rule, self._workers))
+        return self._pieces[name]

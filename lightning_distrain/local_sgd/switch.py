@@ -1,0 +1,72 @@
+"""Ends local steps in mid-run, so that another period, or none, can follow."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from lightning_distrain.averaging.consistency import average_differing
+from lightning_distrain.comm import wire
+from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.local_sgd.streaming_diloco import Periods
+
+_LABEL = "the change of the local steps' period"
+
+
+@torch.no_grad()
+def make_weights_equal(courier: Courier, routes: Iterable[Periods], tensors: dict[str, Tensor]) -> None:
+    """They become the workers' exact mean, with all that compression has held back. Every worker must call it."""
+    for route in routes:
+        route.hand_back()
+    courier.job.persist(lambda: average_differing(courier, _LABEL, tensors))
+
+
+def make_states_equal(courier: Courier, optimizer: Optimizer) -> None:
+    """Every worker gets worker 0's, as when a checkpoint of local steps is resumed without them."""
+    own = type(optimizer).state_dict(optimizer)
+
+    def first() -> bytes:
+        data = b"" if courier.rank else wire.dumps((own["state"], list(map(_statistics, optimizer.param_groups))))
+        return courier.broadcast_bytes(_LABEL, data, source=0)
+
+    data = courier.job.persist(first)
+    if courier.rank:
+        states, statistics = wire.loads(data)
+        groups = optimizer.param_groups  # Loading would replace them, and the loop may hold on to one.
+        type(optimizer).load_state_dict(optimizer, own | {"state": states})
+        optimizer.param_groups = groups
+        for group, numbered, entries in zip(groups, own["param_groups"], statistics, strict=True):
+            for parameter, number in zip(group["params"], numbered["params"], strict=True):
+                _undo_casts(optimizer.state.get(parameter, {}), states.get(number, {}))
+            group.update(tree_map_only(Tensor, partial(Tensor.to, device=courier.device), entries))
+
+
+def has_plain_state(optimizer: Optimizer) -> bool:
+    """Only such a state can be sent, for a checkpoint of local steps or at their end."""
+    return _is_plain([dict(each) for each in optimizer.state.values()])
+
+
+def _statistics(group: dict[str, Any]) -> dict[str, Any]:
+    """Optimizers such as Prodigy keep some in their groups. The rates are equal already."""
+    return {
+        key: value for key, value in group.items() if key not in ("params", "lr", "initial_lr") and _is_plain(value)
+    }
+
+
+def _undo_casts(loaded: dict[str, Any], sent: dict[str, Any]) -> None:
+    """Loading gives every tensor its parameter's dtype, which worker 0's need not have."""
+    for key, tensor in sent.items():
+        if isinstance(tensor, Tensor) and isinstance(cast := loaded.get(key), Tensor) and cast.dtype != tensor.dtype:
+            loaded[key] = tensor.to(cast.device)
+
+
+def _is_plain(value: Any) -> bool:
+    try:
+        wire.dumps(tree_map_only(Tensor, lambda _: None, value))
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Membership that changes while the job runs, as with ``min_workers``."""

@@ -1,0 +1,138 @@
+"""Watches one other worker through the store that it serves.
+
+A store answers from a thread that needs no interpreter lock. So a worker answers whatever it is computing, and only one
+that is frozen or cut off stays silent.
+"""
+
+import json
+import select
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_distrain.membership.elastic.view import Loss, Member
+
+RECORD = "record"
+_FOR_EVER = timedelta(days=20)
+_RETRY_SECONDS = 0.05
+_LOOKUP_SECONDS = 30
+"""torch's client asks DNS for the name of each address that it connects to, and a lost query takes seconds."""
+
+
+def store_of(member: Member, timeout: timedelta = _FOR_EVER) -> dist.Store:
+    return dist.TCPStore(member.address, member.port, timeout=timeout, wait_for_workers=False)
+
+
+class Peer:
+    def __init__(self, member: Member, timeout: float, pause: Callable[[], float], on_news: Callable[[], None]) -> None:
+        """``pause()`` is the time between two looks."""
+        self.member = member
+        self.record: dict[str, Any] = {}
+        self.is_dead = False
+        self.silence = 0.0
+        self.was_heard = True
+        """Cleared by the owner, and set by each answer."""
+        self.knock: tuple[str, str] | None = None
+        """A key and a value to leave in its store."""
+        self.outbox: deque[tuple[str, str]] = deque()
+        """More of them, which are left there once."""
+        self._timeout, self._pause, self._on_news = timeout, pause, on_news
+        self._is_reachable = self._has_called_again = False
+        self._wake, self._alarm = socket.socketpair()
+        self._wake.setblocking(False)
+        self._threads: list[threading.Thread] = []
+        self._line: socket.socket | None = None
+        self._watcher: threading.Thread | None = None
+        self._call()
+
+    def loss_after(self, seconds: float) -> Loss | None:
+        """Adds to the silence. Halfway it calls again: a host that accepts that call is not cut off."""
+        if self.is_dead or self._has_hung_up():
+            self.is_dead = True
+            return Loss.DEAD
+        self.silence += seconds
+        if self.silence > self._timeout / 2 and not self._has_called_again:
+            self._has_called_again, self._is_reachable = True, False
+            self._call()
+        is_being_met = self._is_reachable and not self.record
+        if self.silence <= self._timeout + _LOOKUP_SECONDS * is_being_met:
+            return None
+        return Loss.FROZEN if self._is_reachable else Loss.CUT_OFF
+
+    def is_doubtful(self) -> bool:
+        return self.is_dead or self._watcher is None or self.silence > self._timeout / 2
+
+    def look_now(self) -> None:
+        with suppress(OSError):
+            self._alarm.send(b"!", socket.MSG_DONTWAIT)
+
+    def stop(self) -> None:
+        self._watcher = None
+        self._alarm.close()
+
+    def join(self, seconds: float) -> None:
+        for thread in self._threads:
+            thread.join(seconds)
+
+    def _has_hung_up(self) -> bool:
+        """The watcher would see it too, unless it is held up in the store's client."""
+        try:
+            return self._line is not None and not self._line.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return isinstance(error, ConnectionResetError)
+
+    def _call(self) -> None:
+        self._watcher = threading.Thread(target=self._watch, name="distrain-peer", daemon=True)
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), self._watcher]
+        self._watcher.start()
+
+    def _watch(self) -> None:
+        is_first_try = True
+        while self._watcher is threading.current_thread() and not self.is_dead:
+            try:
+                # This connection stays idle. Its closing shows a death at once, without the store client's log of it.
+                with socket.create_connection((self.member.address, self.member.port), self._timeout / 4) as line:
+                    line.setblocking(False)
+                    self._line, self._is_reachable = line, is_first_try
+                    self._listen(line)
+            except (ConnectionRefusedError, ConnectionResetError):
+                self.is_dead = True
+                self._on_news()
+            except (OSError, RuntimeError):
+                threading.Event().wait(_RETRY_SECONDS)
+            is_first_try = False
+
+    def _listen(self, line: socket.socket) -> None:
+        store, poller = store_of(self.member, timedelta(seconds=self._timeout)), select.poll()
+        poller.register(line, select.POLLIN)
+        poller.register(self._wake, select.POLLIN)
+        store.set_timeout(_FOR_EVER)
+        text = b""
+        while self._watcher is threading.current_thread():
+            if self.knock is not None:
+                store.set(*self.knock)
+            for entry in (sent := list(self.outbox)):
+                store.set(*entry)
+            earlier, text = text, store.get(RECORD)
+            for entry in sent:
+                with suppress(ValueError):
+                    self.outbox.remove(entry)
+            if text != earlier:
+                record = json.loads(text)
+                if record["id"] != self.member.id or record.get("has_left"):
+                    raise ConnectionResetError
+                self.record = record
+            self.silence, self.was_heard, self._has_called_again = 0.0, True, False
+            if text != earlier:
+                self._on_news()
+            if line.fileno() in dict(poller.poll(1000 * self._pause())):
+                line.recv(1)
+                raise ConnectionResetError
+            with suppress(BlockingIOError):
+                self._wake.recv(4096)

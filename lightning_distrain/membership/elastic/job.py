@@ -1,0 +1,421 @@
+"""A job that outlives its workers. Every collective is a transaction, which all survivors complete or all repeat."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from lightning_distrain.config import DistributedConfig, Timeouts
+from lightning_distrain.errors import CommunicationError, ConfigurationError, Interrupted, Regrouped
+from lightning_distrain.launch import siblings, supervisor
+from lightning_distrain.log import log
+from lightning_distrain.membership import network, rendezvous
+from lightning_distrain.membership.elastic import arrival, failures, process_groups, rendezvous_server, setup_answers
+from lightning_distrain.membership.elastic.claims import Claims
+from lightning_distrain.membership.elastic.heartbeat import store_of
+from lightning_distrain.membership.elastic.persistent_groups import LastingGroups
+from lightning_distrain.membership.elastic.publisher import Herald
+from lightning_distrain.membership.elastic.quorum_manager import Council, Term
+from lightning_distrain.membership.elastic.shown_place import ShownPlace
+from lightning_distrain.membership.elastic.stored_notes import StoredNotes
+from lightning_distrain.membership.elastic.view import Member, View, describe_losses, why_ending
+from lightning_distrain.membership.job import Job, Teams
+from lightning_distrain.membership.job_store import Noticeboard, Recourse
+from lightning_distrain.membership.layout import layout_for
+from lightning_distrain.membership.placement import Placement
+
+Result = TypeVar("Result")
+_MOST_FRUITLESS_TERMS = 4
+_STRAY = "its replica has lost a worker"
+
+
+class ElasticJob(Job):
+    """The council may be some views ahead. This worker takes up a new one only at the start of a collective, so ranks
+    change at the same point of the program on all workers."""
+
+    _note: rendezvous_server.Note
+    _herald: Herald
+    notes: StoredNotes
+
+    def __init__(self, placement: Placement, config: DistributedConfig) -> None:
+        super().__init__(placement)
+        assert config.min_workers is not None
+        self.min_workers, self.recovery = config.min_workers, config.recovery
+        self.group_size, self._lasting = layout_for(config, placement).group_size, LastingGroups()
+        self._may_join = config.parallelism == "data"
+        self.term: Term | None = None
+        self.settled: View | None = None
+        """The view of the last collective of all workers. Under local steps, only this is the same on all."""
+        self.ending: str | None = None
+        """Why training cannot go on."""
+        self.rebuilders: list[Callable[[], None]] = []
+        """Run by all workers together, in each new view."""
+        self._timeouts, self._has_left = config.timeouts, False
+        self._is_supervised = supervisor.SUPERVISED in os.environ
+        self._lock = threading.RLock()
+        self.is_committing = False
+        self._persisting = threading.local()
+        self.is_stopping = self._has_looked = False
+        self._fruitless_terms = 0
+        self._last_error = ""
+        self.progress = 0.0
+        """The steps taken so far."""
+        self.on_failure: Callable[[], None] = lambda: None
+        """Run once when an exception ends this worker."""
+        self.claims = Claims(filter(None, [config.recovery.folder]), config.recovery.heartbeat_timeout)
+        self._noted_failure: BaseException | None = None
+        self._shown = ShownPlace()
+        self.patches[ShownPlace] = self._shown.close
+
+    @property
+    def view(self) -> View:
+        assert self.term is not None
+        return self.term.view
+
+    @property
+    def may_write(self) -> bool:
+        """After a pause, this waits to hear whether the others have gone on without this worker."""
+        if self.term is None or self.is_detached or self._has_left or not (self.view.has_quorum or self.is_stopping):
+            return False
+        return self.council.wait_until(self.council.is_informed, self._timeouts.collective)
+
+    @property
+    def is_settled(self) -> bool:
+        return self.term is not None and self.settled is self.term.view
+
+    @property
+    def speaks_for_host(self) -> bool:
+        me = self.council.me if self.term is not None and self.has_state else None
+        return me is None or me == next(member for member in self.view.members if member.host == me.host)
+
+    @property
+    def members(self) -> list[str] | None:
+        return None if self.settled is None else self.settled.ids
+
+    @property
+    def slots(self) -> list[int] | None:
+        return None if self.settled is None else [member.slot for member in self.settled.members]
+
+    @property
+    def shown(self) -> tuple[int, int]:
+        """Until it has joined, a replacement is shown its founder's place, so that it makes the same data."""
+        placement = self.placement if self.has_state else self.founding
+        return self._shown.current or (placement.rank, placement.world_size)
+
+    def showing(self, rank: int, size: int) -> AbstractContextManager[None]:
+        return nullcontext() if (rank, size) == self.shown else self._shown.showing((rank, size))
+
+    @property
+    def replacement_patience(self) -> float:
+        """How long to wait for a lost worker's replacement, where nothing can be done without it."""
+        is_hopeless = self._is_supervised and self.founding.num_hosts == 1 and not self.recovery.restarts
+        return 0.0 if is_hopeless or not self._may_join else self.recovery.replacement_timeout
+
+    def end_training(self, cause: str) -> None:
+        """Note why training cannot go on, so that no worker is replaced any more."""
+        self.ending = self.ending or cause
+        self._note = self._note._replace(is_ending=True)
+        if self.founding.world_size > 1:
+            self._herald.announce(self._note)
+
+    def claim(self, path: object) -> bool:
+        latest = self.council.term if self.connected else None  # This worker may not have taken it up yet.
+        return latest is None or self.claims.claim(latest.view, [os.path.dirname(str(path)) or "."])
+
+    def concede(self) -> None:
+        self.claims.is_lost = True
+        self.end_training("Training cannot go on here: the other side of the network is going on in the same folder.")
+
+    def note_failure(self, error: BaseException) -> None:
+        if isinstance(error, Exception) and error is not self._noted_failure:
+            self._noted_failure = error
+            failures.record(error, self.worker_id or os.environ.get(supervisor.SUPERVISED, ""), self.founding.rank)
+            self.on_failure()
+
+    def take_resume_folder(self) -> str | None:
+        """Only once, at the start of a job."""
+        has_looked, self._has_looked = self._has_looked, True
+        return None if has_looked or not self._is_founder else self.recovery.folder
+
+    def take_knocks(self) -> list[Member]:
+        return [member for member in self.council.take_knocks() if member.id not in self._note.lost]
+
+    def start_workers(self) -> None:
+        if not self._is_supervised:
+            super().start_workers()
+
+    def connect(self, backend: str, device: torch.device, timeouts: Timeouts) -> None:
+        if self.connected:
+            return
+        self._backend, self._device = backend, device
+        siblings.share_cores(self.founding.local_size)
+        siblings.end_forks_with_this_process()
+        process_groups.quieten()
+        self._export(process_groups.tame_watchdog())
+        if self._listener is not None:
+            self._desk = rendezvous_server.open_desk(self._listener, self.founding, timeouts.startup)
+        me, store, self._note = arrival.arrive(self.founding, timeouts.startup)
+        if me.id not in self._note.view.ids and not self._may_join:
+            raise ConfigurationError("A split replica cannot join a running job. Resume the job from a checkpoint.")
+        self._choose_interface(network.interface_of(me.address))
+        self.worker_id, self.setup_answers = me.id, setup_answers.SetupAnswers(store)
+        heartbeat = self.recovery.heartbeat_timeout
+        self.council = Council(me, store, self.founding.world_size, heartbeat, self._quit, may_divide=self._may_join)
+        self.notes = StoredNotes(self.council, self._timeouts.collective)
+        self.council.start(self._note.view)
+        self._herald = Herald(me, self.founding.port, self._is_supervised, lambda: self.progress)
+        self.connected = True
+        self._is_founder = me.id in self._note.view.ids
+        if self._is_founder:
+            self._regroup()
+            self.settled = self.view
+            return
+        self._make_default_group(dist.HashStore(), "gloo", device, timeouts, Placement())
+        self.has_state = False
+        self._shown.set(self.shown)
+        self.set_detached(True)
+        self.fetch_setup_answers()
+
+    def persist(self, call: Callable[[], Result]) -> Result:
+        if getattr(self._persisting, "is_on", False):
+            return call()
+        self._persisting.is_on = True
+        try:
+            while True:
+                try:
+                    return call()
+                except Regrouped:
+                    continue
+        finally:
+            self._persisting.is_on = False
+
+    def commit(self, team: Sequence[int], run: Callable[[], Result], vote: Callable[[], object] | None) -> Result:
+        """Raises ``Regrouped`` unless all survivors among ``team`` have the result. ``vote`` meets them afterwards: a
+        worker that gets past it knows that, and one that does not learns it from the council.
+
+        Two workers can do without a vote: if both survive and only one has the result, the other leaves the job.
+        """
+        with self._lock:
+            if self.is_committing or self.is_detached:
+                return run()
+            if self._has_left or (term := self.term) is None:
+                raise CommunicationError("The job has ended.")
+            key, number, is_whole_job = ",".join(map(str, team)), None, len(team) == self.placement.world_size
+            self.is_committing, started = True, time.monotonic()
+            try:
+                if term.alarm.is_set():
+                    raise Interrupted("")
+                result = run()
+                if len(team) > 1:
+                    if (number := self.council.note_result(term, key)) is None:
+                        raise Interrupted("")
+                    if vote is not None:
+                        vote()
+            except Interrupted as error:
+                self._last_error = str(error) or self._last_error
+                results = self._next_term(term).view.results
+                counts = [results[each].get(key, 0) for rank in team if (each := term.view.ids[rank]) in results]
+                if vote is None and max(counts) > term.results.get(key, 0):
+                    self._quit(True, "it has missed a step that the other worker has taken")
+                if number is None or min(counts) < number:
+                    failures = self.failures
+                    self._regroup()
+                    self.recovery_seconds += (time.monotonic() - started) * (self.failures > failures)
+                    raise Regrouped from None
+            finally:
+                self.is_committing = False
+            if is_whole_job:
+                self.settled, self._fruitless_terms = term.view, 0
+            return result
+
+    def guard(self, wait: Callable[[], Result]) -> Result:
+        return self.commit((), wait, lambda: None)
+
+    def lasting_group(self, backend: str, teams: Teams, timeout: float) -> dist.ProcessGroup:
+        self._groups.remove(group := super().lasting_group(backend, teams, timeout))
+        self._lasting.add(group)
+        return group
+
+    def lost(self, message: str, alarm: threading.Event) -> CommunicationError:
+        if alarm is self.lasting_alarm:
+            self._quit(True, _STRAY)
+        if (term := self.term) is not None and term.alarm is alarm:
+            self.council.raise_alarm(term)
+        return Interrupted(message)
+
+    def disagree(self, ranks: Sequence[int], message: str) -> None:
+        if self.placement.rank not in ranks and ranks and min(ranks) >= self.view.founders:
+            log.warning(f"{message} The workers that joined later are evicted.")
+            self.evict(ranks)
+            raise Interrupted(message)
+
+    def evict(self, ranks: Sequence[int]) -> None:
+        if self.term is not None and not self.is_detached:
+            self.council.raise_alarm(self.term, evict=[self.view.ids[rank] for rank in ranks])
+            if self.placement.rank in ranks:
+                self._quit(True, "it was evicted")
+
+    def admit(self, joining: list[Member]) -> None:
+        """Every worker must call it, and worker 0 says whom. If a loss comes between, nobody is admitted this time."""
+        assert self.term is not None
+        with self._lock:
+            if self.placement.rank:
+                self.council.expect_news()
+                self.alarm.wait(self._timeouts.collective)
+            self.council.raise_alarm(self.term, joining=joining)
+            self._regroup()
+
+    def enter(self) -> None:
+        """Waits until the running job admits this worker."""
+        self._shown.set(None)
+        self.council.knock()
+        while not self.council.wait_until(lambda: self.council.term, 1):
+            continue
+        with self._lock:
+            self.is_detached = False
+            self._regroup()
+
+    def fetch_setup_answers(self) -> None:
+        self.setup_answers.load(self.notes.fetch_entry(setup_answers.KEY))
+
+    def turn_away(self, message: str) -> NoReturn:
+        """End this worker, which has not been admitted. Its launcher does not start another, which would fare alike."""
+        if self._is_supervised:
+            print(message, file=sys.stderr)
+            siblings.exit_now(supervisor.JOB_GONE_STATUS)
+        raise ConfigurationError(message)
+
+    def set_detached(self, is_detached: bool) -> None:
+        self.is_detached = is_detached
+        self._place()
+
+    def leave(self) -> None:
+        """The others go on without this worker."""
+        self._has_left = True
+        self._herald.stop()
+        self.council.leave()
+
+    def end(self) -> str | None:
+        if not self.connected:
+            return super().end()
+        failure = self._say_farewells()
+        if self.is_detached and not self.failed:
+            self._quit(self.has_state, "its script ended before it took a step with the others")
+        self.leave()
+        self._close_term()
+        process_groups.await_dropping(1)
+        self._owns_default_group = False
+        cut_off = None if self.term is None or self.view.has_quorum or self.failed else self.ending
+        return super().end() or failure or cut_off
+
+    def _next_term(self, term: Term) -> Term:
+        self.council.raise_alarm(term)
+        if not self.council.wait_until(lambda: term.next, self._timeouts.collective):
+            self.failed = True
+            raise CommunicationError(
+                f"The workers did not agree on who goes on within timeouts.collective={self._timeouts.collective:g} s."
+            )
+        assert term.next is not None
+        return term.next
+
+    def _regroup(self) -> None:
+        was_committing, self.is_committing = self.is_committing, True
+        before, losses = self.term, dict[str, int]()
+        try:
+            while True:
+                term = self._next_term(self.term) if self.term is not None else self.council.term
+                assert term is not None
+                self._close_term()
+                self.term, self.alarm, losses = term, term.alarm, losses | term.view.losses
+                self._count_attempt(term.view)
+                if self.worker_id in (strays := term.view.strays(self.group_size)):
+                    self._quit(True, _STRAY)
+                if strays:
+                    self.council.raise_alarm(term, evict=strays)
+                try:
+                    if not term.alarm.is_set():
+                        self._open_term(term, before, losses)
+                        return
+                except Interrupted as error:
+                    self._last_error = str(error) or self._last_error
+        finally:
+            self.is_committing = was_committing
+
+    def _count_attempt(self, view: View) -> None:
+        self._fruitless_terms = 0 if view.losses else self._fruitless_terms + 1
+        self.failures += len(view.losses) * self.has_state
+        self._note = self._note._replace(lost=[*self._note.lost[-99:], *view.losses])
+        if self._fruitless_terms > _MOST_FRUITLESS_TERMS:
+            raise super()._not_connected(RuntimeError(f"All are alive, but collectives fail. {self._last_error}"))
+
+    def _open_term(self, term: Term, before: Term | None, losses: dict[str, int]) -> None:
+        view, size = term.view, len(term.view.members)
+        if view.members[0] == self.council.me and size >= self.min_workers:
+            self.claims.claim_known(view)
+        self._place()
+        cause = describe_losses(before.view, losses) if before is not None else ""
+        self.ending = self.ending or why_ending(view, cause, self.min_workers)
+        term.on_alarm.append(partial(process_groups.cut_off, self._groups, self.shared_memories))
+        store = dist.PrefixStore(view.name, self._making(partial(store_of, view.members[0])))
+        self._making(partial(self._make_default_group, store, self._backend, self._device, self._timeouts))
+        assert dist.group.WORLD is not None
+        self._groups.append(dist.group.WORLD)
+        self._lasting.restore(self.placement.rank)
+        slots = [member.slot for member in view.members]
+        self.noticeboard = Noticeboard(
+            store, self.placement, Recourse(self.alarm, self.guard, slots, self.noticeboard.memos)
+        )
+        for rebuild in [*filter(None, (each() for each in self.first_rebuilders)), *self.rebuilders]:
+            rebuild()
+        process_groups.drop_unused()
+        self._note = self._note.following(view, is_ending=self.ending is not None)
+        if self.founding.world_size > 1:
+            self._herald.announce(self._note)
+        if before is not None and self.placement.rank == 0 and self.ending is None and view.ids != before.view.ids:
+            news = cause.capitalize() if cause else "A worker has joined"
+            log.warning(f"{news}. Going on with {size} of {self.founding.world_size} workers.")
+
+    def _close_term(self) -> None:
+        process_groups.cut_off(self._groups, self.shared_memories)
+        while self.term_cleanups:
+            self.term_cleanups.pop()()
+        self._lasting.hide()
+        process_groups.retire(self._groups)
+        self._forget_groups()
+
+    def _making(self, make: Callable[[], Result]) -> Result:
+        def on_own_device() -> Result:
+            if self._device.type == "cuda":
+                torch.cuda.set_device(self._device)
+            return make()
+
+        try:
+            return process_groups.abandonable(on_own_device, self._timeouts.collective, self.alarm.is_set)
+        except RuntimeError as error:
+            raise Interrupted(rendezvous.first_line(error)) from None
+
+    def _not_connected(self, error: Exception) -> CommunicationError:
+        return Interrupted(rendezvous.first_line(error))
+
+    def _place(self) -> None:
+        """A detached worker must not take itself for the one that writes, or for the source of a broadcast."""
+        rank, size = self.founding.rank, self.founding.world_size
+        if self.term is not None:
+            rank, size = self.view.ids.index(self.council.me.id), len(self.view.members)
+        rank = (rank or size - self.group_size) if self.is_detached else rank
+        self.placement = replace(self.founding, rank=rank, world_size=size)
+        self.placement_listeners[:] = [each for each in self.placement_listeners if each() is not None]
+        for listener in filter(None, [each() for each in self.placement_listeners]):
+            listener()
+
+    def _quit(self, was_member: bool, cause: str) -> NoReturn:
+        print(f"The worker that was started as rank {self.founding.rank} exits: {cause}.", file=sys.stderr)
+        siblings.exit_now(supervisor.EVICTED_STATUS if was_member else supervisor.JOB_GONE_STATUS)

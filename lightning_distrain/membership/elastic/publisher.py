@@ -1,0 +1,99 @@
+"""Takes news of the running job to the hosts' desks, and reunites the halves of a divided job when they meet again."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch.distributed as dist
+
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.membership.elastic import rendezvous_server
+from lightning_distrain.membership.elastic.rendezvous_server import Note
+from lightning_distrain.membership.elastic.view import Member
+
+_REPEAT_SECONDS = 0.5
+
+
+class Herald:
+    """Leaves each new note on this host's desk. Worker 0 also takes it to the first host and those that are away."""
+
+    def __init__(self, me: Member, port: int, has_own_desk: bool, progress: Callable[[], float]) -> None:
+        self._me, self._port, self._has_own_desk, self._progress = me, port, has_own_desk, progress
+        self._note: Note | None = None
+        self._errands: dict[str, tuple[threading.Thread, threading.Event]] = {}
+        self._winners: dict[str, Note] = {}
+        """For each division, the half that was further on when the two met again."""
+        self._is_over = False
+
+    def announce(self, note: Note) -> None:
+        self._note = note
+        for address in self._addresses(note):
+            if address not in self._errands:
+                due = threading.Event()
+                thread = threading.Thread(target=self._run, args=(address, due), name="distrain-herald", daemon=True)
+                self._errands[address] = thread, due
+                thread.start()
+            self._errands[address][1].set()
+
+    def stop(self) -> None:
+        self._is_over = True
+        for thread, due in self._errands.values():
+            due.set()
+            thread.join(_REPEAT_SECONDS)
+
+    def _addresses(self, note: Note) -> set[str]:
+        present = {str(member.host) for member in note.view.members} - {"0"}
+        others = {address for host, address in note.desks.items() if host not in present}
+        is_herald = note.view.members[0] == self._me and note.view.has_quorum
+        return ({self._me.address} if self._has_own_desk else set()) | (others if is_herald else set())
+
+    def _run(self, address: str, due: threading.Event) -> None:
+        posted = None
+        while True:
+            due.wait(_REPEAT_SECONDS)
+            due.clear()
+            is_last, note = self._is_over, self._note
+            assert note is not None
+            has_vacancy = len(note.view.members) < note.size and not is_last
+            if (note is not posted or has_vacancy) and address in self._addresses(note):
+                with suppress(dist.DistError, ConfigurationError):
+                    self._deliver(note._replace(progress=self._progress(), reached_at=address))
+                posted = note
+            if is_last:
+                return
+
+    def _deliver(self, note: Note) -> None:
+        if (visit := rendezvous_server.visit(note.reached_at, self._port)) is None:
+            return
+        if (
+            not visit.store.check([rendezvous_server.OWNER])
+            or visit.store.get(rendezvous_server.OWNER).decode() not in note.commands
+        ):
+            return
+        theirs = None if note.reached_at == self._me.address else rendezvous_server.read_note(visit.store)
+        if theirs is None or not _may_be_training(theirs, apart_from=note):
+            rendezvous_server.write_note(visit.store, note)
+        elif note.is_ending:
+            return
+        elif (division := note.view.division_from(theirs.view)) is None:
+            # A note of the second half would end workers that may be about to find themselves in the first.
+            if not any(each.is_second for each in note.view.divisions):
+                rendezvous_server.write_note(visit.store, note)
+        elif not division.is_second:  # One half judges, or each might find the other to be further on.
+            self._reunite(division.parent, note, theirs)
+
+    def _reunite(self, division: str, ours: Note, theirs: Note) -> None:
+        """Have the launchers of the half that is behind start their workers again, to join the other half."""
+        winner = self._winners.setdefault(division, theirs if theirs.progress > ours.progress else ours)
+        loser = theirs if winner.view.division_from(theirs.view) else ours
+        for address in {member.address for member in loser.view.members}:
+            if (visit := rendezvous_server.visit(address, self._port)) is not None:
+                rendezvous_server.write_note(
+                    visit.store, winner._replace(reached_at=address), rendezvous_server.VERDICT
+                )
+
+
+def _may_be_training(note: Note, apart_from: Note) -> bool:
+    """Whether workers on the host of this note's desk may be training without those of the other note."""
+    here = [each.id for each in note.view.members if each.address == note.reached_at]
+    return note.view.has_quorum and not note.is_ending and bool(here) and set(here).isdisjoint(apart_from.view.ids)

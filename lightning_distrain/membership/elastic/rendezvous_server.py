@@ -1,0 +1,102 @@
+"""The store on ``MASTER_PORT``, where a worker learns whether it starts a job or joins one that is running.
+
+Our launcher keeps such a desk on each host, and the running job leaves a note on them, so that a host that is started
+again finds the job even if the first host is gone.
+"""
+
+import json
+import os
+import socket
+import sys
+import zlib
+from contextlib import suppress
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.membership import rendezvous
+from lightning_distrain.membership.elastic.view import Member, View
+from lightning_distrain.membership.placement import Placement
+
+NOTE, VERDICT, OWNER = "note", "verdict", "owner"
+JOB_ID, COMMAND = "DISTRAIN_JOB_ID", "DISTRAIN_COMMAND"
+_PATIENCE = timedelta(seconds=2)
+
+
+class Note(NamedTuple):
+    view: View
+    lost: list[str]
+    """The ids of the latest workers that the job has gone on without."""
+    is_ending: bool
+    size: int
+    desks: dict[str, str]
+    """Each host's address, by node rank."""
+    commands: list[str]
+    """Of all hosts that have been in the job. A desk with another is another job's, which has only the same port."""
+    progress: float = 0.0
+    reached_at: str = ""
+    """The address of the desk that this copy is on."""
+
+    @classmethod
+    def of_founders(cls, founders: list[Member]) -> "Note":
+        desks = {str(member.host): member.address for member in founders}
+        view = View(0, tuple(founders), len(founders))
+        return cls(view, [], False, len(founders), desks, []).following(view, is_ending=False)
+
+    def following(self, view: View, is_ending: bool) -> "Note":
+        desks = self.desks | {str(member.host): member.address for member in view.members if member.host}
+        commands = sorted({*self.commands, *(member.command for member in view.members)})
+        return self._replace(view=view, is_ending=is_ending, desks=desks, commands=commands)
+
+
+class Visit(NamedTuple):
+    store: dist.Store
+    own_address: str
+    address: str
+
+
+def command_of(placement: Placement) -> str:
+    """Return a checksum that is the same when a host is started again with the same command, or the same job id."""
+    arguments = [os.path.basename(each) for each in sys.argv]
+    facts = os.environ.get(JOB_ID) or (placement.address, placement.node_rank, arguments)
+    return os.environ.get(COMMAND) or f"{zlib.crc32(repr(facts).encode()):08x}"
+
+
+def open_desk(listener: socket.socket, placement: Placement, timeout: float) -> dist.Store:
+    """Serve a desk on this socket, for as long as the result is kept."""
+    store = rendezvous.of_this_attempt(rendezvous.serve(listener, timeout))
+    store.set(OWNER, command_of(placement))
+    return store
+
+
+def visit(address: str, port: int) -> Visit | None:
+    """Return None if nothing listens there. The store's own client would log each failed attempt."""
+    try:
+        with socket.create_connection((address, port), timeout=1) as probe:
+            own, theirs = probe.getsockname()[0], probe.getpeername()[0]
+    except OSError:
+        return None
+    store = dist.TCPStore(theirs, port, timeout=_PATIENCE, wait_for_workers=False)
+    return Visit(rendezvous.of_this_attempt(store), own, theirs)
+
+
+def read_note(desk: dist.Store, key: str = NOTE) -> Note | None:
+    if not desk.check([key]):
+        return None
+    protocol, view, *rest = json.loads(desk.get(key))
+    if protocol != rendezvous.PROTOCOL:
+        raise ConfigurationError(rendezvous.OTHER_RELEASE)
+    return Note(View.from_json(view), *rest)
+
+
+def write_note(desk: dist.Store, note: Note, key: str = NOTE) -> None:
+    desk.set(key, json.dumps([rendezvous.PROTOCOL, note.view.to_json(), *note[1:]]))
+
+
+def note_at(address: str, port: int) -> Note | None:
+    with suppress(dist.DistError):
+        if found := visit(address, port):
+            return read_note(found.store)
+    return None

@@ -1,0 +1,55 @@
+"""Keeps notes in the store that each worker serves."""
+
+import json
+import socket
+import time
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from lightning_distrain.membership.elastic import process_groups
+from lightning_distrain.membership.elastic.heartbeat import store_of
+from lightning_distrain.membership.elastic.quorum_manager import Council
+from lightning_distrain.membership.elastic.view import Member
+from lightning_distrain.membership.notes import Notes
+
+
+class StoredNotes(Notes):
+    def __init__(self, council: Council, timeout: float) -> None:
+        self._council, self._timeout = council, timeout
+
+    def post(self, key: str, value: object) -> None:
+        self.keep(key, value)
+        self._council.post(_stored_as(key), json.dumps(value))
+
+    def keep(self, key: str, value: object) -> None:
+        self._council.store.set(_stored_as(key), json.dumps(value))
+
+    def read(self, key: str) -> Any:
+        store = self._council.store
+        return json.loads(store.get(_stored_as(key))) if store.check([_stored_as(key)]) else None
+
+    def fetch(self, key: str) -> Any:
+        """Wait until a member of the job keeps this note, and return it. For a worker that has not joined yet."""
+        return json.loads(self.fetch_entry(_stored_as(key)))
+
+    def fetch_entry(self, key: str) -> str:
+        while True:
+            if (peer := self._council.first_peer()) is not None:
+                with suppress(RuntimeError):
+                    text = process_groups.abandonable(
+                        partial(self._read, peer.member, key), self._timeout, peer.is_doubtful
+                    )
+                    if text is not None:
+                        return text
+            time.sleep(0.02)
+
+    def _read(self, member: Member, key: str) -> str | None:
+        socket.create_connection((member.address, member.port), 1).close()  # The store's client would log a failure.
+        store = store_of(member, timedelta(seconds=self._timeout))
+        return store.get(key).decode() if store.check([key]) else None
+
+
+def _stored_as(key: str) -> str:
+    return f"note/{key}"

@@ -1,0 +1,323 @@
+"""A job whose workers stay the same: its store, its process groups and its end."""
+
+import ctypes
+import os
+import socket
+import sys
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from lightning_distrain.config import Timeouts
+from lightning_distrain.errors import CommunicationError, ConfigurationError, DistrainError
+from lightning_distrain.launch import command, siblings
+from lightning_distrain.membership import network, rendezvous
+from lightning_distrain.membership.job_store import Noticeboard
+from lightning_distrain.membership.notes import Notes
+from lightning_distrain.membership.placement import Placement
+
+Result = TypeVar("Result")
+
+# Our own deadline, which can say who was waiting, must come before the backend's.
+_BACKEND_SLACK_SECONDS = 10
+
+Teams = tuple[tuple[int, ...], ...]
+"""All ranks, in parts that communicate only among themselves."""
+
+
+class Job:
+    def __init__(self, placement: Placement) -> None:
+        self.placement = self.founding = placement
+        """``founding`` is how it started. The rank and the number of workers change only with ``min_workers``."""
+        self.placement_listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
+        self.alarm = threading.Event()
+        """Set when a worker is lost and the present groups are given up. The next ones have an alarm of their own."""
+        self.term_cleanups: list[Callable[[], None]] = []
+        """Run when the present groups are given up."""
+        self.is_detached = False
+        """This worker answers its collectives by itself, as a joiner does until its first step with the others."""
+        self.worker_id = ""
+        """This worker in ``members``."""
+        self.has_state = True
+        """False for a worker that joins later, until another has handed its training state over."""
+        self.noticeboard = Noticeboard(None, placement)
+        self.notes = Notes()
+        self.failed = False
+        """An exception has ended this worker's part, so the others cannot finish theirs."""
+        self.failures = 0
+        """Workers lost so far."""
+        self.recovery_seconds = 0.0
+        """From the start of each collective that a loss interrupted, until the survivors had new groups."""
+        self.hydra_job = command.hydra_job()
+        self.pid = os.getpid()
+        self.connected = False
+        self.shared_memories: dict[dist.ProcessGroup, Any] = {}
+        """For each group that has asked: its shared memory, which ends with the job, or why it has none."""
+        self.lasting_memories: dict[dist.ProcessGroup, Any] = {}
+        """The same for the groups inside a replica, which outlast a regrouping."""
+        self.lasting_alarm = threading.Event()
+        """Theirs, which is never set."""
+        self.meshes: dict[object, Any] = {}
+        self.first_rebuilders: list[weakref.WeakMethod[Callable[[], None]]] = []
+        """Run by all workers together after a regrouping, before anything else."""
+        self.patches: dict[object, Callable[[], None]] = {}
+        """For each part of another library that has been changed for this job, what undoes that at the job's end."""
+        self.farewells: list[Callable[[], None]] = []
+        """Run at the job's end, while its groups still exist."""
+        self.long_wait_listeners: list[Callable[[bool], None]] = []
+        """Told when a control message has begun to wait long for the other workers, and when that is over."""
+        self._listener: socket.socket | None = None
+        self._siblings: siblings.Siblings | None = None
+        self._owns_default_group = False
+        self._groups: list[dist.ProcessGroup] = []
+        self._shared_groups: dict[tuple[str, str, float, Teams], dist.ProcessGroup | None] = {}
+        self._free_groups: dict[tuple[str, float, Teams], list[dist.ProcessGroup | None]] = defaultdict(list)
+        self._replaced_variables: dict[str, str | None] = {}
+
+    @property
+    def shown(self) -> tuple[int, int]:
+        """The rank and the number of workers that the user's script sees."""
+        return self.placement.rank, self.placement.world_size
+
+    def showing(self, rank: int, size: int) -> AbstractContextManager[None]:
+        """Inside the block, the user's code sees this rank among so many workers."""
+        return nullcontext()
+
+    @property
+    def may_write(self) -> bool:
+        return True
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether all workers are sure to have the groups that this one has."""
+        return True
+
+    @property
+    def speaks_for_host(self) -> bool:
+        return self.placement.local_rank == 0
+
+    @property
+    def members(self) -> list[str] | None:
+        """By rank, as of the last collective of all workers. None if they cannot change."""
+        return None
+
+    @property
+    def slots(self) -> list[int] | None:
+        """The rank that each of the ``members`` was started with."""
+        return None
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Inside the block, this worker answers its collectives by itself. Only with ``min_workers``."""
+        earlier, self.is_detached = self.is_detached, True
+        try:
+            yield
+        finally:
+            self.is_detached = earlier
+
+    def claim(self, path: object) -> bool:
+        """Whether this side of a divided job may write to the folder of ``path``."""
+        return True
+
+    def concede(self) -> None:
+        """End training, because the other side of a divided job has claimed a folder. Every worker must call it."""
+
+    def note_failure(self, error: BaseException) -> None:
+        """Called, perhaps more than once, with the exception that ends this worker."""
+
+    def persist(self, call: Callable[[], Result]) -> Result:
+        """Starts ``call`` again whenever the workers regroup in one of its collectives."""
+        return call()
+
+    def guard(self, wait: Callable[[], Result]) -> Result:
+        """For waiting on other workers outside any collective. Only inside ``persist``."""
+        return wait()
+
+    def lost(self, message: str, alarm: threading.Event) -> CommunicationError:
+        """A collective has failed, on a group of that alarm's time."""
+        self.failed = True
+        return CommunicationError(message)
+
+    def disagree(self, ranks: Sequence[int], message: str) -> None:
+        """These workers are in another collective than worker 0. Returns if that ends the job."""
+
+    def start_workers(self) -> None:
+        """Opens the store's port and, unless a launcher has done so, starts this host's other workers."""
+        placement = self.placement
+        if dist.is_initialized():
+            return
+        if rendezvous.hosts_store(placement):
+            self._listener = network.listen(placement)
+            self.placement = self.founding = placement = replace(placement, port=self._listener.getsockname()[1])
+        if placement.started_by is None and placement.local_size > 1:
+            if command.is_interactive():
+                raise ConfigurationError(
+                    f"{placement.local_size} workers need a script that can be run again. "
+                    "In a notebook, use Trainer or fabric.launch(function)."
+                )
+            self._siblings = siblings.Siblings(placement)
+        if placement.world_size > 1:
+            self._export(placement.variables())
+
+    def connect(self, backend: str, device: torch.device, timeouts: Timeouts) -> None:
+        """Meets the other workers and makes the default group, which torchmetrics and the user's code expect."""
+        if self.connected:
+            return
+        if dist.is_initialized():
+            store: dist.Store = dist.PrefixStore("distrain", dist.distributed_c10d._get_default_store())
+        else:
+            siblings.share_cores(self.placement.local_size)
+            store, interface = rendezvous.meet(self.placement, self._listener, timeouts.startup)
+            self._choose_interface(interface)
+            self._make_default_group(store, backend, device, timeouts)
+        self.noticeboard = Noticeboard(store, self.placement)
+        self.connected = True
+
+    def shared_group(self, purpose: str, backend: str, timeout: float, teams: Teams) -> dist.ProcessGroup | None:
+        """A group for all of this process's executors, so that a loop over many Trainers leaks no sockets."""
+        key = (purpose, backend, timeout, teams)
+        if key not in self._shared_groups:
+            self._shared_groups[key] = self.lease_group(backend, timeout, teams)
+        return self._shared_groups[key]
+
+    def lease_group(self, backend: str, timeout: float, teams: Teams) -> dist.ProcessGroup | None:
+        """A group of this worker's team that nobody else uses; None if it is alone there.
+
+        Every worker of the job must ask at the same point.
+        """
+        if self.is_detached:
+            return None
+        if free := self._free_groups[backend, timeout, teams]:
+            return free.pop()
+        return self._own_of_new_groups(backend, timeout, tuple(team for team in teams if len(team) > 1))
+
+    def lasting_group(self, backend: str, teams: Teams, timeout: float) -> dist.ProcessGroup:
+        """For torch's use inside a replica, even one of a single worker. Every worker must ask at the same point."""
+        group = self._own_of_new_groups(backend, timeout, teams)
+        assert group is not None
+        return group
+
+    def release_group(self, group: dist.ProcessGroup | None, backend: str, timeout: float, teams: Teams) -> None:
+        self._free_groups[backend, timeout, teams].append(group)
+
+    def end(self) -> str | None:
+        """Leaves the job and waits for the workers that this process started. Returns a failure among them."""
+        failure = self._say_farewells()
+        while self.patches:
+            self.patches.popitem()[1]()
+        if self.failed and self._siblings:
+            self._siblings.kill()
+        if self.failed:
+            # Destroying a group waits for its unfinished collectives, which now never finish.
+            for group in [*self._groups, dist.group.WORLD]:
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+        if dist.is_initialized():
+            for owned in [None] if self._owns_default_group else self._groups:
+                if self.failed and dist.get_backend(owned) != "gloo":
+                    dist.distributed_c10d._abort_process_group(owned)
+                else:
+                    dist.destroy_process_group(owned)
+        self.connected = False
+        self._forget_groups()
+        _close(self.lasting_memories)
+        self.meshes.clear()
+        for name, value in self._replaced_variables.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+        lost = self._siblings.wait() if self._siblings and not self.failed else None
+        return failure or lost
+
+    def _say_farewells(self) -> str | None:
+        failure = None
+        while self.farewells:
+            try:
+                self.farewells.pop()()
+            except DistrainError as error:
+                failure = str(error)
+        return failure
+
+    def _own_of_new_groups(self, backend: str, timeout: float, teams: Teams) -> dist.ProcessGroup | None:
+        own, limit = None, timedelta(seconds=timeout + (_BACKEND_SLACK_SECONDS if backend == "gloo" else 0))
+        for ranks in teams:
+            try:
+                group = self._making(partial(_new_group, list(ranks), limit, backend))
+            except RuntimeError as error:
+                raise self._not_connected(error) from error
+            if self.placement.rank in ranks:
+                own = group
+                self._groups.append(group)
+        return own
+
+    def _forget_groups(self) -> None:
+        _close(self.shared_memories)
+        self._groups, self.shared_memories = [], {}
+        self._shared_groups.clear()
+        self._free_groups.clear()
+
+    def _choose_interface(self, interface: str | None) -> None:
+        if interface is not None:
+            names = ["GLOO_SOCKET_IFNAME", *(["NCCL_SOCKET_IFNAME"] if self.placement.num_hosts == 1 else [])]
+            self._export({name: interface for name in names if name not in os.environ})
+
+    def _making(self, make: Callable[[], Result]) -> Result:
+        return make()
+
+    def _make_default_group(
+        self, store: dist.Store, backend: str, device: torch.device, timeouts: Timeouts, place: Placement | None = None
+    ) -> None:
+        hook, place = sys.excepthook, place or self.placement
+        try:
+            dist.init_process_group(
+                # The MPI backend has no store, which gloo groups need.
+                "gloo" if backend == "mpi" else backend,
+                store=dist.PrefixStore("default", store),
+                rank=place.rank,
+                world_size=place.world_size,
+                timeout=timedelta(seconds=timeouts.collective),
+                device_id=device if "nccl" in backend else None,
+            )
+        except RuntimeError as error:
+            raise self._not_connected(error) from error
+        finally:
+            sys.excepthook = hook
+        self._owns_default_group = True
+
+    def _not_connected(self, error: Exception) -> CommunicationError:
+        self.failed = True
+        return CommunicationError(
+            f"Worker {self.placement.rank} could not connect to the others: {rendezvous.first_line(error)} "
+            "Between hosts, every TCP port must be open, and GLOO_SOCKET_IFNAME can choose the interface."
+        )
+
+    def _export(self, variables: dict[str, str]) -> None:
+        for name in variables:
+            self._replaced_variables.setdefault(name, os.environ.get(name))
+        os.environ.update(variables)
+
+
+def _close(memories: dict[dist.ProcessGroup, Any]) -> None:
+    for memory in memories.values():
+        if not isinstance(memory, str):
+            memory.close()
+
+
+def _new_group(ranks: list[int], limit: timedelta, backend: str) -> Any:
+    if backend != "gloo":
+        return dist.new_group(ranks, limit, backend)
+    # While the default group has a device, torch has all non-members split its NCCL communicator, and wait for ever.
+    world: Any = dist.group.WORLD
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        with network.unhurried_threads():
+            return dist.new_group(ranks, limit, backend)
+    finally:
+        world.bound_device_id = device

@@ -1,0 +1,184 @@
+"""Notes in the job's store, from which a failed collective is explained, and a meeting that needs none."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from lightning_distrain.errors import CommunicationError, Interrupted
+from lightning_distrain.membership.placement import Placement
+from lightning_distrain.membership.rendezvous import first_line
+
+_PATIENCE_SECONDS = 1.0
+_VERDICT_SECONDS = 60.0
+_MEMOS_KEPT = 32
+
+
+Memos = dict[str, tuple[int, dict[str, str]]]
+"""By subject: a version, and the entries of the store that go with it."""
+
+
+class Recourse(NamedTuple):
+    """What a board needs in a job whose store is replaced when workers are lost."""
+
+    alarm: threading.Event
+    guard: Callable[[Callable[[], str]], str]
+    slots: list[int]
+    memos: Memos
+
+
+class Noticeboard:
+    """Notes are a best effort: the store's host may be the worker that died or froze."""
+
+    def __init__(self, store: dist.Store | None, placement: Placement, recourse: Recourse | None = None) -> None:
+        self._store, self._placement, self._recourse = store, placement, recourse
+        self._slots = list(range(placement.world_size)) if recourse is None else recourse.slots
+        self._alarm = threading.Event() if recourse is None else recourse.alarm
+        self.memos: Memos = {} if recourse is None else recourse.memos
+
+    def remember(self, subject: str, version: int, entries: dict[str, str]) -> None:
+        """What this worker knows to be in the store, and must be in the next one."""
+        if self._recourse is not None:
+            self.memos.pop(subject, None)
+            self.memos[subject] = version, entries
+            if len(self.memos) > _MEMOS_KEPT:
+                del self.memos[next(iter(self.memos))]
+
+    def carry_over(self, share: Callable[[Any], list[Any]]) -> None:
+        """Puts the latest of all workers' memos in a new store. ``share`` gathers a value from every worker."""
+        memos = sorted((memo for each in share(self.memos) for memo in each.values()), key=lambda memo: memo[0])
+        entries = {key: value for _, each in memos for key, value in each.items()}
+        if entries and self._placement.rank == 0:
+            assert self._store is not None
+            try:
+                for entry in entries.items():
+                    self._store.set(*entry)
+                self._store.check(list(entries))  # A set does not wait for the store.
+            except RuntimeError as error:
+                raise Interrupted(first_line(error)) from None
+        share(None)
+
+    def post_waiting(self, label: str) -> None:
+        """An empty label takes the note down."""
+        self._ask(lambda store: store.set(f"waiting/{self._placement.rank}", label))
+
+    def post_failure(self, error: BaseException) -> None:
+        note = f"Worker {self._placement.rank} failed with {type(error).__name__}: {first_line(error)[:500]}"
+        if self._recourse is None:
+            self._ask(lambda store: store.compare_set("failure", "", note))
+
+    def first_failure(self) -> str | None:
+        if self._recourse is not None:
+            return None
+        return self._ask(lambda store: _read(store, "failure"))
+
+    def whereabouts(self) -> str | None:
+        """Who is waiting in what."""
+
+        def collect(store: dist.Store) -> str:
+            places = [_read(store, f"waiting/{rank}") for rank in range(self._placement.world_size)]
+            return describe_places([f"in {place}" if place else "in no collective of ours" for place in places])
+
+        return self._ask(collect)
+
+    def first_note(self, key: str, note: str) -> str:
+        """Return what the first worker to come has noted under ``key``, or ``note`` if the store does not answer."""
+        return self._ask(lambda store: store.compare_set(key, "", note).decode()) or note
+
+    def raise_flag(self, name: str) -> None:
+        """It returns at once, so a signal handler may call it."""
+        question = partial(self._ask, lambda store: store.set(f"flag/{name}", "up"), _VERDICT_SECONDS)
+        threading.Thread(target=question, daemon=True).start()
+
+    def has_flag(self, name: str) -> bool:
+        return bool(self._ask(lambda store: _read(store, f"flag/{name}")))
+
+    def all_come(self, occasion: str, seconds: float) -> bool:
+        """Whether every worker asks this within ``seconds`` of the first. All who ask get the same answer.
+
+        It is no collective, so the workers that never ask are not disturbed, whatever they are waiting in.
+        """
+        verdict, deadline = f"occasion/{occasion}/verdict", time.monotonic() + seconds
+        if self._store is None or self._placement.world_size == 1:
+            return True
+
+        def ask(store: dist.Store) -> str:
+            is_last = store.add(f"occasion/{occasion}/count", 1) == self._placement.world_size
+            while not is_last and not store.check([verdict]) and time.monotonic() < deadline:
+                time.sleep(0.01)
+            return store.compare_set(verdict, "", "yes" if is_last else "no").decode()
+
+        answer = self.insist("the agreement to stop", ask, seconds + _VERDICT_SECONDS)
+        self.remember(verdict, 0, {verdict: answer})
+        return answer == "yes"
+
+    def anyone_has(self, occasion: str, item: int, has_it: bool, seconds: float) -> bool:
+        """Whether any worker has an item of this number. Each asks of one after another, but only those that have run
+        out wait for an answer."""
+        own, deadline = self._slots[self._placement.rank], time.monotonic() + seconds
+        key = f"{occasion}/{'has' if has_it else 'ended'}/{own}"
+        self.remember(key, item, {key: str(item)})
+
+        def ask(store: dist.Store) -> str:
+            store.set(key, str(item))
+            while not has_it:
+                have_all_ended = store.check([f"{occasion}/ended/{slot}" for slot in self._slots])
+                if any(int(_read(store, f"{occasion}/has/{slot}") or -1) >= item for slot in self._slots):
+                    break
+                if have_all_ended:
+                    return "no"
+                if time.monotonic() > deadline or self._alarm.wait(0.002) or store.check(["failure"]):
+                    raise RuntimeError
+            return "yes"
+
+        return self.insist("its wait for the others to end the epoch", ask, seconds) == "yes"
+
+    def insist(self, label: str, question: Callable[[dist.Store], str], seconds: float) -> str:
+        """For an answer that the worker cannot do without. Only inside the job's ``persist``."""
+
+        def wait() -> str:
+            start = time.monotonic()
+            if (answer := self._ask(question, seconds)) is not None:
+                return answer
+            is_loss = self._recourse is not None and time.monotonic() - start < seconds
+            raise (Interrupted if is_loss else CommunicationError)(
+                f"Worker {self._placement.rank} could not finish {label}. "
+                + (self.first_failure() or f"A worker has ended, or did not answer within {seconds:g} s.")
+            )
+
+        return wait() if self._recourse is None else self._recourse.guard(wait)
+
+    def _ask(self, question: Callable[[dist.Store], object], seconds: float = _PATIENCE_SECONDS) -> str | None:
+        """In a thread, because a frozen store blocks its clients past their time-out."""
+        answers, deadline = [], time.monotonic() + seconds
+
+        def run(store: dist.Store) -> None:
+            with suppress(RuntimeError):
+                answers.append(question(store))
+
+        if self._store is not None and not self._alarm.is_set():
+            thread = threading.Thread(target=run, args=(self._store,), daemon=True)
+            thread.start()
+            while thread.is_alive() and time.monotonic() < deadline and not self._alarm.is_set():
+                thread.join(0.05)
+        return answers[0] if answers and isinstance(answers[0], str) else None
+
+
+def describe_places(places: list[str], ranks: Sequence[int] = ()) -> str:
+    """``worker 0 is in x; workers 1, 2 are in y``, from each worker's place. ``ranks``: if not 0, 1, ..."""
+    ranks_at = defaultdict(list)
+    for rank, place in zip(ranks or range(len(places)), places, strict=True):
+        ranks_at[place].append(str(rank))
+    return "; ".join(
+        f"worker {there[0]} is {place}" if len(there) == 1 else f"workers {', '.join(there)} are {place}"
+        for place, there in ranks_at.items()
+    )
+
+
+def _read(store: dist.Store, key: str) -> str:
+    return store.get(key).decode() if store.check([key]) else ""

@@ -1,0 +1,92 @@
+"""The sockets, interfaces and threads that carry a job's traffic."""
+
+import errno
+import ipaddress
+import os
+import socket
+import struct
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from lightning_distrain.errors import CommunicationError, ConfigurationError
+from lightning_distrain.membership.placement import Placement
+
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+_SIOCGIFADDR = 0x8915
+
+
+def listen(placement: Placement) -> socket.socket:
+    """The socket of the job's store. torch's own would listen on every interface."""
+    try:
+        address = ipaddress.ip_address("127.0.0.1" if placement.address == "localhost" else placement.address)
+        family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
+        host = str(address) if address.is_loopback else ""
+    except ValueError:
+        family, host = socket.AF_INET, ""
+    try:
+        return socket.create_server((host, placement.port), family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        cause = "is in use, perhaps by another job" if error.errno == errno.EADDRINUSE else f"is refused ({error})"
+        raise ConfigurationError(f"Port {placement.port} {cause}. Set MASTER_PORT to a free port.") from None
+
+
+def reach_first_host(placement: Placement, timeout: float) -> tuple[str, str]:
+    """Waits for the store to listen. Returns the IP addresses of this end and of that one."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            with socket.create_connection((placement.address, placement.port), timeout=min(timeout, 5)) as probe:
+                return probe.getsockname()[0], probe.getpeername()[0]
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise CommunicationError(
+                    f"Worker {placement.rank} did not reach worker 0 at MASTER_ADDR={placement.address}, "
+                    f"MASTER_PORT={placement.port} within timeouts.startup={timeout:g} s: {error}."
+                ) from None
+            time.sleep(0.05)
+
+
+def is_own_address(address: str) -> bool:
+    try:
+        family, *_, place = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family) as probe:
+            probe.bind(place)
+    except OSError:
+        return False
+    return True
+
+
+def interface_of(address: str) -> str | None:
+    """The network interface that has this IP address, where that can be told."""
+    if ipaddress.ip_address(address).is_loopback:
+        return LOOPBACK_INTERFACE
+    if sys.platform != "linux":
+        return None
+    import fcntl
+
+    with socket.socket() as handle:
+        for _, name in socket.if_nameindex():
+            try:
+                reply = fcntl.ioctl(handle, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+            except OSError:
+                continue
+            if socket.inet_ntoa(reply[20:24]) == address:
+                return name
+    return None
+
+
+@contextmanager
+def unhurried_threads() -> Iterator[None]:
+    """Threads that start inside do not preempt others when they wake (Linux's ``SCHED_BATCH``).
+
+    gloo's socket thread spins while another thread holds a connection's lock. On busy cores it often wakes by
+    preempting that very thread, and then spins for a whole time slice: a millisecond or more for each collective.
+    """
+    with ExitStack() as undo:
+        with suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield

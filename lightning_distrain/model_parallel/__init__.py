@@ -1,0 +1,1 @@
+"""Sharded, tensor and pipeline parallelism."""

@@ -1,0 +1,109 @@
+"""Puts the state of a split model together on its group's first worker, as one process would have had it."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
+
+from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.model_parallel.shard_spec import cut_of, local_of
+
+Path = tuple[Any, ...]
+
+
+class Own(dict[Any, Any]):
+    """Plain data that only this worker has. The whole has the entries of all."""
+
+
+class Held(NamedTuple):
+    """A tensor of which one stage's value counts."""
+
+    tensor: Tensor
+    holder: int
+
+
+def mapped(node: Any, change: Callable[[Any, Path], Any], kinds: Any, path: Path = ()) -> Any:
+    """A copy of the containers, with ``change`` applied to the outermost nodes of those kinds."""
+    if isinstance(node, kinds):
+        return change(node, path)
+    if isinstance(node, dict):
+        twin = copy.copy(node)
+        twin.update({key: mapped(each, change, kinds, (*path, key)) for key, each in node.items()})
+        return twin
+    if type(node) in (list, tuple):
+        return type(node)(mapped(each, change, kinds, (*path, index)) for index, each in enumerate(node))
+    return node
+
+
+def settled(tensor: DTensor) -> DTensor:
+    """Without sums that are still spread over the workers."""
+    return tensor.redistribute(placements=[Replicate()]) if tensor.placements[0].is_partial() else tensor
+
+
+def with_holders(state: Any, courier: Courier) -> Any:
+    """Marks what only some stages of a pipeline have: tensors that are empty on the others, and optimizers' entries.
+
+    It goes by what is there, as the user may have converted the tensors or called ``state_dict`` themselves.
+    """
+    if courier.layout.kind != "pipeline" or courier.mesh is None:
+        return state
+    is_empty: dict[str, bool] = {}
+
+    def note(node: Any, path: Path) -> Any:
+        if isinstance(node, Tensor):
+            is_empty[repr(path)] = not node.numel()
+        return node
+
+    state = mapped(_with_own_entries(state), note, Own | Tensor)
+    stages = courier.mesh.group.share("the comparison of the stages' state", is_empty)
+
+    def mark(node: Any, path: Path) -> Any:
+        empties = [each.get(repr(path)) for each in stages]
+        return Held(node, empties.index(False)) if set(empties) == {True, False} else node
+
+    return mapped(state, mark, Own | Tensor)
+
+
+def _with_own_entries(node: Any) -> Any:
+    if type(node) in (list, tuple):
+        return type(node)(map(_with_own_entries, node))
+    if not isinstance(node, dict) or isinstance(node, Own):
+        return node
+    twin = copy.copy(node)
+    twin.update({key: _with_own_entries(each) for key, each in node.items()})
+    if "param_groups" in node and isinstance(node.get("state"), dict):
+        twin["state"] = Own(node["state"])
+    return twin
+
+
+@torch.no_grad()
+def join(state: Any, courier: Courier) -> Any:
+    """Every worker must call it, and only worker 0's result is whole. Tensors go to its CPU one at a time."""
+    assert courier.mesh is not None
+    group = courier.mesh.group
+
+    def collect(node: Any, path: Path) -> Any:
+        label = f"the collection of {'.'.join(map(str, path))}"
+        if isinstance(node, Own):
+            keys = group.share(label, list(node))
+            entries = {
+                key: (group.collect(label, node[key] if rank == group.rank else None) or [None] * len(keys))[rank]
+                for rank, its in enumerate(keys)
+                for key in its
+            }
+            return dict(sorted(entries.items(), key=lambda entry: (isinstance(entry[0], str), entry[0])))
+        if isinstance(node, DTensor):
+            cut = cut_of(node := settled(node))
+            if cut.dim is None:
+                return local_of(node).cpu()
+            shards = group.collect(label, local_of(node).detach().cpu())
+            return None if shards is None else torch.cat(shards, cut.dim)
+        copies = group.collect(label, node.tensor.detach().cpu() if node.holder == group.rank else None)
+        return None if copies is None else copies[node.holder]
+
+    whole = mapped(with_holders(state, courier), collect, Own | Held | DTensor) if courier.place.replica == 0 else state
+    courier.barrier("the collection of a split model")
+    return whole

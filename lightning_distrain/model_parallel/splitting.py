@@ -1,0 +1,38 @@
+"""Splits a module as the configuration says, once."""
+
+from torch import nn
+
+from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.config.model_parallel import ModelParallel
+from lightning_distrain.model_parallel.base import ATTRIBUTE, Parts, refusal
+from lightning_distrain.model_parallel.pipeline import PipelineParts
+from lightning_distrain.model_parallel.sharded import ShardedParts
+from lightning_distrain.model_parallel.tensor import TensorParts
+
+_KINDS: dict[str, type[Parts]] = {"sharded": ShardedParts, "tensor": TensorParts, "pipeline": PipelineParts}
+
+
+def parts_of(module: nn.Module) -> Parts | None:
+    return getattr(module, ATTRIBUTE, None)
+
+
+def split(module: nn.Module, courier: Courier, settings: ModelParallel) -> Parts:
+    """Every worker must call it."""
+    assert courier.mesh is not None
+    if (parts := parts_of(module)) is None:
+        if any(map(parts_of, module.modules())):
+            raise refusal("A layer of this model has been split before, as a model of its own. Build it anew.")
+        return _KINDS[courier.layout.kind](module, courier, settings)
+    if parts.mesh.process_group is not courier.mesh.process_group or repr(parts.settings) != repr(settings):
+        raise refusal(
+            "This model has been split before, in another way. Build it anew, and give it its weights by a checkpoint."
+        )
+    parts.courier = courier
+    return parts
+
+
+def pipeline_of(modules: list[nn.Module]) -> PipelineParts:
+    found = [parts for parts in map(parts_of, modules) if isinstance(parts, PipelineParts)]
+    if len(found) != 1:
+        raise refusal(f"pipeline_loss needs one model that has been set up as a pipeline, and there are {len(found)}.")
+    return found[0]

@@ -1,0 +1,28 @@
+"""Keeps the users' pickles loadable after a module has moved.
+
+A pickle names each class by its module. A config in a checkpoint's hyperparameters does so, and so does a whole model.
+"""
+
+import sys
+from importlib import import_module
+from types import ModuleType
+
+_MOVED = {
+    "cluster.layout": "membership.layout",
+    "local_settings": "config.local_steps",
+    "parallel_settings": "config.model_parallel",
+    "recovery_settings": "config.recovery",
+    "sync.asynchronous.gate": "local_sgd.asynchronous.staleness",
+    "telemetry_settings": "config.telemetry",
+    "training.data_parallel": "frontends.plain.data_parallel",
+    "training.local.anchors": "local_sgd.anchors",
+}
+
+
+def register_moved_modules() -> None:
+    """Make each module's earlier name lead to it."""
+    for old, new in _MOVED.items():
+        name = f"{__package__}.{old}"
+        sys.modules[name] = import_module(f"{__package__}.{new}")
+        while name := name.rpartition(".")[0]:
+            sys.modules.setdefault(name, ModuleType(name))

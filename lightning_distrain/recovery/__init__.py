@@ -1,0 +1,1 @@
+"""What training does when workers stop, are lost or join."""

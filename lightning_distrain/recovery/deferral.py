@@ -1,0 +1,93 @@
+"""Holds an optimizer's step back until the batches of lost workers have been trained on too.
+
+The step then has the same samples as without the loss, so the run keeps its number of steps and its schedule.
+"""
+
+from typing import TYPE_CHECKING
+
+from torch.optim import LBFGS
+
+from lightning_distrain.data.catch_up import CatchUp
+from lightning_distrain.errors import ReplicaError
+from lightning_distrain.gradients.group import Lane
+from lightning_distrain.log import log
+from lightning_distrain.recovery.bookkeeping import Bookkeeping
+
+if TYPE_CHECKING:
+    from lightning_distrain.engine.engine import Replica
+
+_MORE_BATCHES = (
+    "The loader now also yields a lost worker's batches, and optimizer.step() waits for them. "
+    "Counters that are not in the state for restore count batches, not steps."
+)
+_COUNTS_BATCHES = (
+    "This loop counts its batches itself, so each of a lost worker's batches is now a step of its own. The schedule "
+    'holds, but the run sees fewer samples. To keep them, loop with `while state["step"] < steps`.'
+)
+
+
+class Deferral:
+    def __init__(self, replica: "Replica") -> None:
+        self.is_inside_backward = False
+        """Whether the front end runs the extra batches itself before the step, so that no step is held."""
+        self.bookkeeping = Bookkeeping(replica.updates)
+        self._replica = replica
+        self._drawn: list[CatchUp] = []
+        """Of the epochs that the current step has batches from."""
+        self._has_stepped = self._has_held = False
+        self._warnings: set[str] = set()
+        replica.reducer.is_deferred = self.mark_lanes
+
+    @property
+    def can_hold(self) -> bool:
+        """If not, each extra batch is a step of its own. LBFGS runs its closure many times on one batch."""
+        optimizers = self._replica.updates
+        if self.bookkeeping.habits["counts_batches"]:
+            self._warn_once(_COUNTS_BATCHES)
+            return False
+        return bool(optimizers) and not any(isinstance(each, LBFGS) for each in optimizers)
+
+    def note_draw(self, catch_up: CatchUp) -> None:
+        if self._has_stepped:
+            self._drawn, self._has_stepped = [], False
+        if catch_up not in self._drawn:
+            self._drawn.append(catch_up)
+        self.mark_lanes()
+
+    def mark_lanes(self) -> bool:
+        """Tell the lanes whether their step has to wait, and return that."""
+        drawn = [each for each in self._drawn if not each.is_closed]
+        is_deferred = any(each.owes or each.is_flushing for each in drawn) and self.can_hold
+        for lane in self._replica.lanes:
+            lane.is_deferred = is_deferred
+        return is_deferred
+
+    def before_step(self, lane: Lane) -> None:
+        if self.is_inside_backward:
+            lane.is_deferred = False
+        elif not lane.is_averaged:
+            self.mark_lanes()
+
+    def after_step(self, lane: Lane) -> None:
+        assert self._replica.keeper is not None
+        self._replica.keeper.note_progress()
+        if self.is_inside_backward:
+            return
+        if not self._has_stepped:
+            for catch_up in self._drawn:
+                catch_up.end_window(begins=lane.is_deferred and not catch_up.is_closed)
+        self._has_stepped, self._has_held = True, self._has_held or lane.is_deferred
+        if lane.is_deferred and self._replica.loop is not None:
+            self._warn_once(_MORE_BATCHES)
+        self.bookkeeping.note_step(is_held=lane.is_deferred)
+        if self._has_held and any(rate is not None and rate < 0 for rate in lane.rates()):
+            raise ReplicaError(
+                "The learning rate has become negative. After a worker is lost the loop runs more than once for each "
+                "step, so keep the counter that the rate follows in the state that is given to restore.",
+                on_all_workers=True,
+            )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings and self._replica.courier.rank == 0:
+            log.warning(message)
+        self._warnings.add(message)

@@ -1,0 +1,317 @@
+"""Recovery in a hand-written loop, which has no hooks: it happens where the loop next asks for a batch, or without a
+loader of ours, runs the model. There the user's own updates of the last step are complete."""
+
+import signal
+import time
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from lightning_distrain.checkpoint import files
+from lightning_distrain.checkpoint.compiled_keys import with_keys_of
+from lightning_distrain.checkpoint.newest import newest_checkpoint
+from lightning_distrain.errors import CheckpointError, CommunicationError, ConfigurationError
+from lightning_distrain.gradients import saved_state
+from lightning_distrain.launch.siblings import STOP_SIGNALS, STOPPED_STATUS, handle_unless_taken
+from lightning_distrain.log import log
+from lightning_distrain.recovery import heal
+from lightning_distrain.recovery.bookkeeping import group_settings, load_group_settings
+from lightning_distrain.recovery.loop_checkpoints import KEY, LoopCheckpoints
+from lightning_distrain.recovery.loop_state import LoopState
+from lightning_distrain.recovery.manager import ADMIT, STOP, Keeper
+from lightning_distrain.recovery.stop_flag import POLL_SECONDS, StopFlag
+
+if TYPE_CHECKING:
+    from lightning_distrain.data.epoch import Epoch
+    from lightning_distrain.engine.engine import Replica
+    from lightning_distrain.frontends.plain.loader import WorkerLoader
+
+_MEETING_SECONDS = 5.0
+_LINE_TO_ADD = 'fabric.strategy.restore({"model": model, "optimizer": optimizer, "loader": loader, "epoch": 0})'
+
+
+def restore_loop(loop: "LoopKeeper | None", entries: dict[str, Any]) -> bool:
+    """Without ``min_workers`` there is no ``loop``, and nothing to restore from."""
+    if not isinstance(entries, dict):
+        raise ConfigurationError(f"restore takes a dictionary, got {type(entries).__name__}.", on_all_workers=True)
+    return loop is not None and loop.restore(entries)
+
+
+class LoopKeeper:
+    def __init__(self, replica: "Replica", keeper: Keeper) -> None:
+        self.steps = 0
+        """The calls of ``optimizer.step``."""
+        self.wants_checkpoint = False
+        self.has_just_stepped = True
+        self.loaders: weakref.WeakSet[WorkerLoader] = weakref.WeakSet()
+        self.running: dict[int, WorkerLoader] = {}
+        """The loaders that are in a pass that may be training."""
+        self.trained: set[int] = set()
+        """The numbers of those that a step has been taken in."""
+        self._replica, self._keeper, self._job = replica, keeper, keeper.job
+        self.state: LoopState | None = None
+        self._restores = 0
+        self._has_begun = False
+        self._loaded: dict[str, Any] | None = None
+        """What ``restore`` has loaded, until the first batch."""
+        self._early_loaders: weakref.WeakSet[WorkerLoader] = weakref.WeakSet()
+        self._unclaimed: dict[int, dict[str, Any]] = {}
+        """The places of loaders that the script sets up only inside its loop."""
+        self.checkpoints, self._flag = LoopCheckpoints(replica, self), StopFlag(keeper.job, replica.name)
+        self._met_in: str | None = None
+        keeper.job.on_failure = self.checkpoints.rescue
+        # Before any loader is set up, because a loader's length follows from the plan.
+        folder = keeper.job.take_resume_folder()
+        self._newest = newest_checkpoint(replica.courier, folder, KEY) if folder else None
+        replica.plan.agree_on(
+            files.load(self._newest, mmap=True)[saved_state.KEY].get("plan") if self._newest else None,
+            replica.accumulation,
+        )
+
+    def restore(self, entries: dict[str, Any]) -> bool:
+        replica, job = self._replica, self._job
+        self.state = LoopState(entries, replica.modules, list(replica.updates), self.loaders)
+        self.state.check()
+        replica.saved_state.front_end = self.checkpoints.state_dict
+        self._keeper.deferral.bookkeeping.state = self.state
+        self._restores += 1
+        job.setup_answers.is_paused = True
+        self._keeper.describe_job({"calls of restore": self._restores})
+        if not job.has_state:
+            self._load(saved := self._keeper.enter())
+            job.setup_answers.forget_loaded()
+            heal.restore(replica, saved["replica"])
+            self.wants_checkpoint = saved[KEY]["wants_checkpoint"]
+        elif (path := self._newest) is not None:
+            self._newest = None
+            if replica.courier.rank == 0:
+                log.info(f"Resuming from {path}")
+            self._load(files.load(path))
+            replica.refresh()
+        return self._loaded is not None
+
+    def note_checkpoint(self) -> None:
+        """The script knows how to load its own checkpoint, but we do not. So ours follows it."""
+        self.wants_checkpoint = self._job.recovery.folder is not None
+
+    def note_loaded(self, saved: dict[str, Any]) -> None:
+        """A script that resumes by itself starts its loop further on."""
+        self.steps = max(self.steps, saved.get("step_calls", 0))
+
+    def note_step(self) -> None:
+        self.steps += 1
+        self.has_just_stepped = True
+        self.trained.update(self.running)
+        self.checkpoints.note_pass_end(None)
+        self._keeper.checkpoints.note_weights()
+
+    @property
+    def is_meeting_due(self) -> bool:
+        return self._job.ending is not None or self.wants_checkpoint or ADMIT in self._replica.reducer.agreed
+
+    def listen(self) -> None:
+        if self.state is not None:
+            self._keeper.listen()
+
+    def before_pass(self, loader: "WorkerLoader") -> bool:
+        """Before a pass that may be training. Returns False if it was over when the loaded state was taken."""
+        self._begin()
+        if self._unclaimed and loader not in self._early_loaders:
+            loader.take_number(min(self._unclaimed))
+            loader.load_state_dict(self._unclaimed.pop(loader.number))
+        running = [] if self._loaded is None else self._loaded[KEY].get("running", [])
+        if running and loader.number not in running and loader.number in self.trained:
+            return False
+        self._go_on_from_loaded()
+        if not self.running:
+            self._keeper.deferral.bookkeeping.begin_pass()
+        return True
+
+    def is_training(self, number: int) -> bool:
+        """A pass may also be an evaluation that has left gradients on. Until any step is taken, there is no telling."""
+        return number in self.trained or not self.trained
+
+    def has_batch(self, number: int, epoch: "Epoch", has_more: Callable[[], bool], has_trained: bool) -> bool:
+        """Whether a synchronous pass goes on, with a batch of this worker's or of a lost one. Workers may join here."""
+        keeper, catch_up = self._keeper, epoch.catch_up
+        assert catch_up is not None
+        if not has_trained and not self.is_training(number):
+            return has_more()
+        keeper.deferral.bookkeeping.before_batch()
+        # Inside the loop's own accumulation window, `.grad` holds what no saved state has.
+        is_boundary = (self.has_just_stepped or not self._replica.updates) and self.is_training(number)
+        if has_trained and epoch.reads_ahead and (lost := catch_up.lost_shares()):
+            keeper.give_up(lost, ", because the loop reads ahead of the batch that it trains on")
+            self._stop()
+        if has_trained and not keeper.deferral.can_hold:
+            catch_up.flush()
+        if not catch_up.is_running:
+            if is_boundary:
+                self.between_steps()
+            if has_more():
+                if is_boundary:
+                    self.admit()
+                return True
+            if has_trained and not self._replica.steps_alone:
+                catch_up.flush()
+        if catch_up.is_running:
+            self.listen()
+            catch_up.rewind_random()
+            if not keeper.find_readers(catch_up):
+                self._stop()
+        return catch_up.is_running
+
+    def end_pass(self, loader: "WorkerLoader", has_trained: bool) -> None:
+        if has_trained:
+            self._keeper.deferral.bookkeeping.undo_held_step()
+            self.checkpoints.note_pass_end(loader)
+            self._keeper.checkpoints.note_weights()
+        self.running.pop(loader.number, None)
+
+    def before_forward(self) -> None:
+        self._begin()
+        if self._loaded is not None and not self._loaded[KEY].get("running", self._loaded[KEY]["loaders"]):
+            self._go_on_from_loaded()
+        elif self.has_just_stepped and not self.running and self._loaded is None:
+            if self._replica.servers is None:
+                self.between_steps()
+                self.admit()
+            elif self._job.ending is not None or self.wants_checkpoint:
+                self.meet(has_batch=False)
+        self.has_just_stepped = False
+
+    def between_steps(self) -> None:
+        """Every worker comes here at the same step."""
+        self.listen()
+        if self._keeper.must_stop():
+            self._stop()
+        if self.wants_checkpoint and self.has_just_stepped:
+            self._save()
+
+    def admit(self) -> None:
+        self._keeper.admit()
+
+    def meet(self, has_batch: bool) -> bool:
+        """Asynchronous workers have no step in common, so they wait for each other. Returns whether any has a batch."""
+        replica, reducer = self._replica, self._replica.reducer
+        replica.show_agreed_weights()
+        heard = {number: loader.announcements_heard() for number, loader in self.running.items()}
+        own = {"requests": sorted(reducer.requests), "steps": self.steps, "has_batch": has_batch, "heard": heard}
+        reports = replica.courier.share("the meeting of the asynchronous workers", own)
+        reducer.agree_on_requests(reports)
+        self.steps, self.has_just_stepped = max(report["steps"] for report in reports), True
+        for number, loader in self.running.items():
+            loader.note_meeting(max(report["heard"].get(number, 0) for report in reports))
+        self.between_steps()
+        if goes_on := any(report["has_batch"] for report in reports):
+            self.admit()
+        return goes_on
+
+    def give_up_in_evaluation(self, shares: list[int]) -> NoReturn:
+        self._keeper.give_up(shares)
+        if self._replica.job_step and self._can_save():
+            self._stop()
+        raise CommunicationError(self._job.ending or "", on_all_workers=True)
+
+    def heed_signal(self, occasion: str, started: float) -> None:
+        """Before a batch of an evaluation: stop there if a worker has had a signal and all are in this evaluation."""
+        job, reducer = self._job, self._replica.reducer
+        if self.state is None or occasion == self._met_in or time.monotonic() - started < POLL_SECONDS:
+            return
+        if not self._has_begun or not (STOP in reducer.requests | reducer.agreed or self._flag.is_raised()):
+            return
+        self._met_in = occasion
+        if (
+            job.persist(lambda: job.noticeboard.all_come(occasion, _MEETING_SECONDS + POLL_SECONDS))
+            and self._can_save()
+        ):
+            reducer.agree_on_requests([{"requests": [STOP]}])
+            if self._keeper.must_stop():
+                self._stop()
+
+    def _can_save(self) -> bool:
+        return all(self._replica.courier.share("the agreement to stop", self._keeper.checkpoints.has_trained_weights))
+
+    def _note_signal(self, number: int) -> None:
+        self._keeper.note_signal(is_for_all=number != signal.SIGTERM)
+        self._flag.raise_it()
+        if self.state is not None and not self.running and not self._job.is_committing:
+            self.checkpoints.save_after_pass()  # The script may never draw another batch.
+
+    def _save(self) -> str:
+        path = self.checkpoints.save()
+        self.wants_checkpoint = False
+        return path
+
+    def _stop(self) -> NoReturn:
+        path = self._save()
+        if self._job.ending is not None:
+            raise self._keeper.failure(path, self.checkpoints.folder)
+        if self._replica.courier.rank == 0:
+            log.warning(f"Stopped by a signal. The checkpoint is {path}")
+        raise SystemExit(STOPPED_STATUS)
+
+    def _begin(self) -> None:
+        """At the first batch, when the script has set everything up."""
+        if self._has_begun:
+            return
+        self._has_begun = self._job.setup_answers.is_paused = True
+        # The handler stays, because a signal to the whole process group comes again from the launcher.
+        for number in STOP_SIGNALS:
+            handle_unless_taken(number, partial(self._note_signal, number))
+        if self.state is not None:
+            return
+        if self._job.recovery.folder is not None:
+            raise ConfigurationError(
+                f"recovery.resume_folder needs the loop's state. Before the loop, add a line such as {_LINE_TO_ADD}",
+                on_all_workers=True,
+            )
+        if not self._job.has_state:
+            self._job.turn_away("This worker cannot join, because the script does not call restore(state).")
+        if self._replica.courier.rank == 0:
+            log.warning(f"Workers that are lost will not be replaced. To allow that, add a line such as {_LINE_TO_ADD}")
+
+    def _load(self, saved: dict[str, Any]) -> None:
+        replica, place = self._replica, saved[KEY]
+        assert self.state is not None
+        saved_state.check_format(place)
+        parts: dict[str, list[Any]] = {"modules": replica.modules, "optimizers": list(replica.updates)}
+        for kind, owners in parts.items():
+            if len(saved[kind]) != len(owners):
+                raise CheckpointError(
+                    f"The saved state has {len(saved[kind])} {kind}, but the script has {len(owners)}."
+                )
+        if saved.get("entries") is None:
+            epoch = next((each["epoch"] for each in place["loaders"].values()), None)
+            saved["entries"] = self.state.entries_of_format_1(saved.get("schedulers", {}), epoch)
+        else:
+            self.state.check_covered(saved["entries"])
+        for kind, owners in parts.items():
+            for owner, part in zip(owners, saved[kind], strict=True):
+                owner.zero_grad()
+                owner.load_state_dict(with_keys_of(owner, part) if kind == "modules" else part)
+        if replica.scaler is not None and saved["scaler"]:
+            replica.scaler.load_state_dict(saved["scaler"])
+        self.state.load_state_dict(saved["entries"])
+        known, self._early_loaders = {loader.number: loader for loader in self.loaders}, weakref.WeakSet(self.loaders)
+        for number in place["loaders"].keys() & known.keys():
+            known[number].load_state_dict(place["loaders"][number])
+        running = place.get("running", place["loaders"])
+        self._unclaimed = {number: place["loaders"][number] for number in running if number not in known}
+        self.steps, self._loaded, self.trained = place["steps"], saved, set(place.get("trained", ()))
+        saved["groups"] = group_settings(replica.updates)
+        del saved["modules"], saved["optimizers"]
+
+    def _go_on_from_loaded(self) -> None:
+        """The state is from just before a batch, so what the script has done to it on its way here is undone."""
+        replica, saved, self._loaded = self._replica, self._loaded, None
+        if saved is None or self.state is None:
+            return
+        self.state.load_state_dict(saved["entries"])
+        load_group_settings(replica.updates, saved["groups"])
+        if "replica" in saved:
+            heal.restore_counts(replica, saved["replica"])
+            self._job.set_detached(False)
+        else:
+            replica.saved_state.restore_random(saved[saved_state.KEY])

@@ -1,0 +1,116 @@
+"""Takes the state of a hand-written loop, for a checkpoint or for a worker that joins."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from lightning_distrain.checkpoint import files
+from lightning_distrain.checkpoint.folder import Folder
+from lightning_distrain.checkpoint.registry import Scope
+from lightning_distrain.gradients import saved_state
+from lightning_distrain.recovery.bookkeeping import copied, group_settings
+
+if TYPE_CHECKING:
+    from lightning_distrain.engine.engine import Replica
+    from lightning_distrain.frontends.plain.loader import WorkerLoader
+    from lightning_distrain.recovery.loop import LoopKeeper
+
+KEY = "distrain_loop"
+_PREFIX = "recovery-step="
+
+
+class _EndOfPass(NamedTuple):
+    loader: "WorkerLoader"
+    entries: dict[str, Any] | None
+    groups: list[list[dict[str, Any]]]
+
+
+class LoopCheckpoints:
+    """Between two training passes, the state is that at the end of the earlier one. A resume then repeats what the
+    script does after a pass, such as its evaluation and the step of a scheduler."""
+
+    def __init__(self, replica: "Replica", loop: "LoopKeeper") -> None:
+        assert replica.keeper is not None
+        self._replica, self._loop, self._keeper = replica, loop, replica.keeper
+        self._ended: _EndOfPass | None = None
+
+    @property
+    def folder(self) -> str:
+        return self._keeper.job.recovery.folder or str(Path.cwd())
+
+    def note_pass_end(self, loader: "WorkerLoader | None") -> None:
+        """None: training goes on, so the last pass's end is no longer needed."""
+        entries = None if loader is None else self._entries()
+        groups = group_settings(self._replica.updates)
+        self._ended = None if loader is None else _EndOfPass(loader, entries and copied(entries), groups)
+
+    def save(self) -> str:
+        """Every worker must call it."""
+        replica, job = self._replica, self._keeper.job
+        folder, name = Folder(self.folder), f"{_PREFIX}{self._loop.steps}.ckpt"
+
+        def write(checkpoint: dict[str, Any]) -> None:
+            folder.write(name, checkpoint, replica.courier)
+            if job.recovery.folder is not None and job.view.has_quorum:
+                folder.keep_latest(_PREFIX)
+
+        def save() -> None:
+            checkpoint = replica.states.joined(
+                self.state_dict(Scope.CHECKPOINT) | {saved_state.KEY: replica.saved_state.own_entry()}
+            )
+            path = folder.url_of(name)
+            if files.write_on_first(path, lambda: write(checkpoint), replica.courier, not replica.courier.rank):
+                self._keeper.checkpoints.keep_copies(path, (self._loop.steps, 0), KEY)
+
+        job.persist(save)
+        return folder.url_of(name)
+
+    def rescue(self) -> None:
+        """Only with ``restore``, which alone can resume from it."""
+        is_evaluating = self._replica.is_evaluating or not any(each.training for each in self._replica.modules)
+        if self._loop.state is not None and (self._keeper.checkpoints.has_trained_weights or not is_evaluating):
+            stepped = self._keeper.deferral.bookkeeping.complete_step()
+            if stepped and (ended := self._ended) is not None:  # The exception has ended the pass.
+                entries = (ended.entries or {}) | stepped
+                self._ended = _EndOfPass(ended.loader, entries, group_settings(self._replica.updates))
+            self._keeper.checkpoints.rescue(self.folder)
+
+    def save_after_pass(self) -> None:
+        """By worker 0 alone, if a training pass has ended and its weights are still in the model."""
+        own, job = self._keeper.checkpoints, self._keeper.job
+        if self._replica.courier.mesh is not None or job.is_detached:
+            return
+        if self._ended is not None and not job.placement.rank and not job.is_stopping and own.has_trained_weights:
+            own.write(self.folder, _PREFIX)
+
+    def _entries(self) -> dict[str, Any] | None:
+        if self._loop.state is None:
+            return None
+        counters = self._keeper.deferral.bookkeeping.counters_at_boundary() if self._loop.running else {}
+        return self._loop.state.state_dict() | counters
+
+    def state_dict(self, scope: Scope) -> dict[str, Any]:
+        replica, loop, alone, is_for_joiner = (
+            self._replica,
+            self._loop,
+            scope is not Scope.CHECKPOINT,
+            scope is Scope.JOINER,
+        )
+        training = {number: each for number, each in loop.running.items() if loop.is_training(number)}
+        ended = None if training else self._ended
+        running = training if ended is None else {ended.loader.number: ended.loader}
+        optimizers = [each.state_dict() for each in replica.updates]
+        if not alone:
+            optimizers = list(map(replica.states.with_ours, replica.updates, optimizers))
+        for saved, groups in zip(optimizers, () if ended is None else ended.groups, strict=False):
+            saved["param_groups"] = [each | own for each, own in zip(saved["param_groups"], groups, strict=False)]
+        loaders = {each.number: each.state_between_passes() for each in loop.loaders}
+        loaders |= {number: each.state_in_pass(alone, is_for_joiner) for number, each in running.items()}
+        place = {"steps": loop.steps, "loaders": loaders, "running": list(running), "trained": sorted(loop.trained)}
+        place |= {"wants_checkpoint": loop.wants_checkpoint} if is_for_joiner else {}
+        return {
+            KEY: {"format_version": saved_state.FORMAT_VERSION} | place,
+            "modules": [module.state_dict() for module in replica.modules],
+            "optimizers": optimizers,
+            "entries": self._entries() if ended is None else ended.entries,
+            "scaler": None if replica.scaler is None else replica.scaler.state_dict(),
+        }

@@ -1,0 +1,222 @@
+"""Keeps one replica in step with the job's membership."""
+
+import io
+import pickle
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lightning_distrain.checkpoint import files
+from lightning_distrain.checkpoint.registry import Scope
+from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.data.catch_up import CatchUp
+from lightning_distrain.errors import CheckpointError, CommunicationError
+from lightning_distrain.launch.siblings import STOPPED_STATUS
+from lightning_distrain.membership.elastic.job import ElasticJob
+from lightning_distrain.recovery import heal
+from lightning_distrain.recovery.deferral import Deferral
+from lightning_distrain.recovery.identity import (
+    Identity,
+    facts_of_command,
+    facts_of_data,
+    facts_of_hyperparameters,
+    facts_of_model,
+)
+from lightning_distrain.recovery.own_checkpoints import OwnCheckpoints
+
+if TYPE_CHECKING:
+    from lightning_distrain.engine.engine import Replica
+
+STOP, ADMIT = "stop", "admit"
+_IDENTITY = "identity"
+_POLL_SECONDS = 0.05
+_HANDOVER = "the handover to a worker that joins"
+
+
+class Keeper:
+    """Stopping and admitting travel as requests in the exchange. So all workers act on them at the same step, and no
+    step votes on them."""
+
+    def __init__(self, replica: "Replica", job: ElasticJob) -> None:
+        self.job, self._replica, self._courier = job, replica, replica.courier
+        self._reducer = replica.reducer
+        self._is_signalled = self._must_all_stop = self._is_published = False
+        self.identity = Identity(self._courier)
+        self._reducer.on_shared = self._note_shared
+        job.rebuilders.append(self._rebuild)
+        replica.saved_state.register("plan", lambda _: replica.plan.state())
+        self.deferral, self.checkpoints = Deferral(replica), OwnCheckpoints(replica, job)
+        self._request_stop_if_ending()
+
+    def close(self) -> None:
+        self.job.rebuilders.remove(self._rebuild)
+        self.deferral.bookkeeping.undo_held_step()
+
+    def describe_job(self, hyperparameters: Mapping[str, Any] | None = None) -> None:
+        """Note what a worker must have alike to join. Every worker must call it, once all is set up."""
+        facts = facts_of_command() | facts_of_hyperparameters(hyperparameters or {})
+        for number, module in enumerate(self._replica.modules):
+            facts |= facts_of_model(module, number)
+        for number, reader in self._replica.readers.items():
+            facts |= facts_of_data(reader.loader, number)
+        self.identity.agree_on(facts)
+        self._is_published = False
+
+    def note_signal(self, is_for_all: bool = False) -> None:
+        self._is_signalled, self._must_all_stop = True, self._must_all_stop or is_for_all
+        self._reducer.requests.add(STOP)
+
+    def listen(self) -> None:
+        """This replica is the one that is training."""
+        if not self._is_published:
+            self.job.notes.keep(_IDENTITY, self.identity.text(self._replica.settings, self._reports()))
+            self._is_published = True
+        self.job.council.on_knock = self._note_knock
+        self._request_stop_if_ending()
+        self.note_progress()
+
+    def note_progress(self) -> None:
+        self.job.progress = self._replica.job_step
+
+    def must_stop(self) -> bool:
+        """If enough workers have had no SIGTERM, those that have exit here, and the others go on."""
+        job, agreed = self.job, self._reducer.agreed
+        if STOP not in agreed:
+            return False
+        own = self._is_signalled, self._must_all_stop
+        told, for_all = zip(*self._courier.share("the agreement to stop", own), strict=True)
+        groups = self._courier.layout.groups(len(told))
+        signalled = [any(told[rank] for rank in group) for group in groups for _ in group]
+        is_signalled = signalled[self._courier.rank]
+        if job.ending is not None or any(for_all) or signalled.count(False) < job.min_workers:
+            job.is_stopping = True
+            return True
+        agreed.discard(STOP)
+        if is_signalled:
+            job.failed = True
+            job.leave()
+            raise SystemExit(STOPPED_STATUS)
+        if self._is_signalled:
+            self._reducer.requests.add(STOP)
+        return False
+
+    def failure(self, checkpoint: object, folder: str) -> CommunicationError:
+        """Return the error that ends a job which has saved ``checkpoint``, unless the other half has that folder."""
+        if self.job.claims.is_lost:
+            own = None if self._courier.rank else self.checkpoints.write(folder, f"half{self.job.view.name}-step=")
+            checkpoint = self._courier.share("the writing of a checkpoint", own)[0]
+        return CommunicationError(f"{self.job.ending} The checkpoint is {checkpoint}", on_all_workers=True)
+
+    def find_readers(self, catch_up: CatchUp) -> bool:
+        """Before an extra batch: wait for a replacement if no worker can read a lost share. False if the job must stop.
+
+        Every worker must call it.
+        """
+        job, started = self.job, time.monotonic()
+        patience = 0.0 if self._replica.saved_state.front_end is None else job.replacement_patience
+        while shares := catch_up.unreadable():
+            has_knock, is_over = ADMIT in self._reducer.requests, time.monotonic() - started >= patience
+            reports = self._courier.share("the wait for a replacement", (has_knock, is_over, self._is_signalled))
+            if any(is_signalled for *_, is_signalled in reports):
+                job.is_stopping = True
+                return False
+            if reports[0][0] and job.ending is None:
+                self._reducer.agreed.add(ADMIT)
+                self.admit()
+            elif job.ending is not None or reports[0][1]:
+                self.give_up(shares, f", and no replacement came within {patience:g} s" * bool(patience))
+                return False
+            else:
+                time.sleep(_POLL_SECONDS)
+        return True
+
+    def give_up(self, shares: list[int], detail: str = "") -> None:
+        """Have the job end because these shares of a loader cannot be read. Every worker must call it."""
+        self.job.is_stopping = True
+        self.job.end_training(
+            f"Training cannot go on: the data of lost worker(s) {shares} cannot be read by another{detail}."
+        )
+
+    def admit(self) -> None:
+        """Every worker must call it at the same point, just before a batch is drawn."""
+        if ADMIT not in self._reducer.agreed:
+            return
+        self._replica.observer.meter.pause()
+        if (local := self._replica.local) is not None and local.servers is None:
+            local.settle()
+        knocks = self.job.take_knocks() if self._courier.rank == 0 else []
+        self._reducer.requests.discard(ADMIT)
+        self._reducer.agreed.discard(ADMIT)
+        if self._courier.share("the admission of workers", bool(knocks))[0] and self.job.ending is None:
+            self.job.admit(knocks)
+            self.job.persist(lambda: self._hand_over(has_state=True))
+
+    def enter(self) -> dict[str, Any]:
+        """Joins the running job. Returns the state of a worker in it, and stays detached until its first step."""
+        self._replica.refresh()
+        theirs = self.job.notes.fetch(_IDENTITY)
+        if difference := self.identity.difference(self._replica.settings, dict(self._replica.readers), theirs):
+            self.job.turn_away(f"This worker cannot join: {difference}.")
+        self.job.enter()
+        data = self.job.persist(lambda: self._hand_over(has_state=False))
+        self.job.set_detached(True)
+        try:
+            state = files.load(io.BytesIO(data or b""))
+        except pickle.UnpicklingError:
+            unsafe = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data or b"")))
+            raise CheckpointError(
+                f"This worker cannot join: the training state holds {unsafe}, which is not unpickled from the network. "
+                "Keep state as plain data, or allow the class with torch.serialization.add_safe_globals."
+            ) from None
+        if "failure" in state:
+            raise CheckpointError(f"This worker cannot join: the training state cannot be saved: {state['failure']}")
+        return state
+
+    def _hand_over(self, has_state: bool) -> bytes | None:
+        """A worker on the same host is the nearest, and under hierarchical local steps has the same weights."""
+        job, courier = self.job, self._courier
+        holders = [rank for rank, has in enumerate(courier.share(_HANDOVER, has_state)) if has]
+        if not holders:
+            raise CommunicationError("All workers that had the training state are lost.", on_all_workers=True)
+        hosts = [member.host for member in job.view.members]
+        sources = {
+            rank: min(holders, key=lambda holder, host=host: hosts[holder] != host)  # type: ignore[misc]
+            for rank, host in enumerate(hosts)
+            if rank not in holders
+        }
+        data = self._encode() if courier.rank in sources.values() else b""
+        return courier.deliver(_HANDOVER, data, sources)
+
+    def _encode(self) -> bytes:
+        """By this worker alone. A failure must cost the newcomer, not this worker."""
+        try:
+            with self.job.alone():
+                state = self._replica.saved_state.state_dict(Scope.JOINER)
+                torch.save(state | {"replica": heal.capture(self._replica)}, buffer := io.BytesIO())
+        except Exception as error:
+            torch.save({"failure": f"{type(error).__name__}: {error}"}, buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    def _rebuild(self) -> None:
+        self.job.noticeboard.carry_over(lambda value: self._courier.share("the regrouping", value))
+        if self.job.view.divisions and self._courier.share("the regrouping", self.job.claims.is_lost)[0]:
+            self.job.concede()
+        self._replica.reconnect()
+        self._request_stop_if_ending()
+
+    def _reports(self) -> dict[int, dict[str, Any]]:
+        return {key: reader.report() for key, reader in self._replica.readers.items()}
+
+    def _request_stop_if_ending(self) -> None:
+        if self.job.ending is not None:
+            self._reducer.requests.add(STOP)
+
+    def _note_knock(self) -> None:
+        self._reducer.requests.add(ADMIT)
+
+    def _note_shared(self, courier: Courier) -> None:
+        for epoch in self._replica.epochs if courier.wide.is_whole_job else ():
+            if epoch.catch_up is not None:
+                epoch.catch_up.note_shared(is_applied=self._replica.steps_alone or not self._replica.updates)

@@ -1,0 +1,97 @@
+"""Checkpoints that one worker writes from its own state: each host's copy, and a failing worker's last one.
+
+They lack only what the other workers have not shared: their compression residuals, and under local steps their changes.
+Batches whose gradients were not exchanged yet are trained on again after a resume.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from lightning_distrain.checkpoint.folder import Folder
+from lightning_distrain.checkpoint.newest import WRITTEN_ALONE, progress_of
+from lightning_distrain.checkpoint.registry import Scope
+from lightning_distrain.gradients import saved_state
+from lightning_distrain.log import log
+from lightning_distrain.membership.elastic.job import ElasticJob
+
+if TYPE_CHECKING:
+    from lightning_distrain.engine.engine import Replica
+
+_PROBED_VALUES = 8
+
+
+class OwnCheckpoints:
+    def __init__(self, replica: "Replica", job: ElasticJob) -> None:
+        self._replica, self._job = replica, job
+        self._copied: object = None
+        self._probe: Tensor | None = None
+
+    @property
+    def has_trained_weights(self) -> bool:
+        """False if other weights have been put in the model since ``note_weights``, such as an average to evaluate."""
+        return self._replica.steps_alone or self._probe is None or torch.equal(self._probe, self._probed())
+
+    def note_weights(self) -> None:
+        if self._replica.courier.mesh is None:
+            self._probe = self._probed()
+
+    def keep_copies(self, path: object, progress: object, key: str, own: dict[str, Any] | None = None) -> None:
+        """After worker 0 has written a checkpoint, give each host's ``resume_folder`` one of that ``progress`` too.
+
+        Every worker must call it. ``own`` is the front end's state, if it has been taken already. None of it is sent.
+        """
+        courier, job = self._replica.courier, self._job
+        if job.recovery.folder is None or courier.mesh is not None or job.is_detached:
+            return
+        folder, name = Folder(job.recovery.folder), None
+        if courier.rank == 0:
+            name = folder.name_of(path) or self._copy(folder, progress, own)
+        name = courier.share("the copies of a checkpoint", name)[0]
+        if job.speaks_for_host and courier.rank and not _has(folder, name, key, progress):
+            self._copy(folder, progress, own)
+
+    def rescue(self, url: str) -> None:
+        """After an exception, save what has been learnt, in case that the same exception ends every worker in turn."""
+        job = self._job
+        is_first = job.connected and not job.is_detached and job.placement.rank == 0
+        is_due = is_first and self._replica.job_step and not job.is_stopping and self._replica.courier.mesh is None
+        if is_due and (path := self.write(url, "failure-step=")):
+            log.warning(f"The state before this worker's error is in the checkpoint {path}")
+
+    def write(self, url: str, prefix: str, own: dict[str, Any] | None = None) -> str | None:
+        """Return where the checkpoint is. An error is only logged, because something else matters more."""
+        folder, name, registry = Folder(url), f"{prefix}{int(self._job.progress)}.ckpt", self._replica.saved_state
+        try:
+            with self._job.alone():
+                ours = (
+                    registry.state_dict(Scope.ALONE)
+                    if own is None
+                    else {saved_state.KEY: registry.own_entry(Scope.ALONE)}
+                )
+                folder.write(name, (own or {}) | ours | {WRITTEN_ALONE: True}, None)
+            if self._job.recovery.folder is not None:
+                folder.keep_latest(prefix)
+        except Exception as error:
+            log.warning(f"Could not write the checkpoint {folder.url_of(name)}: {type(error).__name__}: {error}")
+            return None
+        return folder.url_of(name)
+
+    def _copy(self, folder: Folder, progress: object, own: dict[str, Any] | None) -> str | None:
+        prefix = f"host{self._job.founding.node_rank}-step="
+        if progress != self._copied and self.write(folder.url, prefix, own):
+            self._copied = progress
+        return f"{prefix}{int(self._job.progress)}.ckpt" if progress == self._copied else None
+
+    def _probed(self) -> Tensor:
+        trained = (each for lane in self._replica.lanes for each in lane.parameters.values() if each.requires_grad)
+        return next(trained, torch.empty(0)).detach().flatten()[:_PROBED_VALUES].clone()
+
+
+def _has(folder: Folder, name: str | None, key: str, progress: object) -> bool:
+    """Whether this host sees worker 0's file, so that the folder is a shared one."""
+    try:
+        return name is not None and progress_of(folder.peek(name), key) == progress
+    except Exception:
+        return False

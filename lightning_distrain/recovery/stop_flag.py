@@ -1,0 +1,24 @@
+"""Tells the other workers of a signal during an evaluation, which has no exchange for the request to travel in."""
+
+import time
+
+from lightning_distrain.membership.job import Job
+
+POLL_SECONDS = 1.0
+
+
+class StopFlag:
+    def __init__(self, job: Job, name: str) -> None:
+        self._job, self._name = job, f"{name}/stop"
+        self._asked_at = time.monotonic()
+
+    def raise_it(self) -> None:
+        """It returns at once, so a signal handler may call it."""
+        self._job.noticeboard.raise_flag(self._name)
+
+    def is_raised(self) -> bool:
+        """It asks the job's store only now and then, and is False in between."""
+        if time.monotonic() - self._asked_at < POLL_SECONDS:
+            return False
+        self._asked_at = time.monotonic()
+        return self._job.noticeboard.has_flag(self._name)

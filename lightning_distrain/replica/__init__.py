@@ -1,0 +1,1 @@
+"""One worker's modules and optimizers, and their saved state."""

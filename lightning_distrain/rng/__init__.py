@@ -1,0 +1,1 @@
+"""Seeds, and the random numbers of each worker."""

@@ -1,1 +1,0 @@
-"""The only code that reaches into Lightning's private names."""

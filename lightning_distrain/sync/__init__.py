@@ -1,1 +1,0 @@
-"""When and with whom named tensors are averaged."""

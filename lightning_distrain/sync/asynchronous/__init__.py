@@ -1,1 +1,0 @@
-"""Server shards that workers push to and pull from, each at its own pace."""

@@ -1,1 +1,0 @@
-"""One worker's side of training: its gradients, its updates and its share of the data."""

@@ -1,1 +1,0 @@
-"""Local steps: workers step alone, and exchange the changes of their weights."""

@@ -1,1 +1,0 @@
-"""Training where a group of workers holds each replica. It extends ``Replica``, whose lanes then carry one part."""
