@@ -44,7 +44,7 @@ class Job:
 
 def on_first(value: Any) -> Any:
     """Worker 0's."""
-    return ParallelExecutor({"backend": "cpu"})._courier.share("the benchmark's own figures", value)[0]
+    return ParallelExecutor({"backend": "cpu"})._comm.all_gather_object("the benchmark's own figures", value)[0]
 
 
 def rate_at(step: float, total_steps: float) -> float:

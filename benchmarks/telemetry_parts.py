@@ -183,7 +183,7 @@ def measure_memory(steps: int) -> list[tuple[int, int]]:
     for step in range(1, steps + 1):
         observer.note_forward()
         model.executor.barrier()
-        observer.note_step(model._live.lanes[0])
+        observer.note_step(model._live.groups[0])
         if step % (steps // 5) == 0:
             sizes.append((model.get_metrics().steps, psutil.Process().memory_info().rss))
     return sizes

@@ -32,5 +32,5 @@ class Interrupted(CommunicationError):
     """A collective has failed in a job that can go on. It stays inside the package."""
 
 
-class Regrouped(BaseException):
+class Reconfigured(BaseException):
     """The workers have new ranks, and what they were doing together starts again. No handler of the user's takes it."""

@@ -15,7 +15,7 @@ _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no"
 
 
 def fold(text: str) -> str:
-    """Drops case and separators, so that ``AllReduce``, ``all-reduce`` and ``all_reduce`` compare equal."""
+    """Drops case and separators, so that ``Averager``, ``all-reduce`` and ``all_reduce`` compare equal."""
     return re.sub(r"[\s_-]", "", text).lower()
 
 

@@ -86,13 +86,13 @@ def _exchange_by(strategy):
     """Uncompressed, every synchronous strategy must behave as all_reduce does. The last worker is a host by itself."""
     connect = engine.connect
 
-    def connect_otherwise(config, courier):
+    def connect_otherwise(config, comm):
         is_plain = compressor_for(config) is None and not takes_local_steps(config) and not config.shared_memory
         if config.sync_strategy == "all_reduce" and is_plain and config.parallelism == "data":
             config = replace(config, sync_strategy=strategy)
-            if courier.job.placement.num_hosts == 1:
-                courier.hosts = lambda: tuple(filter(None, [courier.ranks[:-1], courier.ranks[-1:]]))
-        return connect(config, courier)
+            if comm.job.placement.num_hosts == 1:
+                comm.hosts = lambda: tuple(filter(None, [comm.ranks[:-1], comm.ranks[-1:]]))
+        return connect(config, comm)
 
     engine.connect = connect_otherwise
 
@@ -110,7 +110,7 @@ def _work(function, args, kwargs, variables, transport, strategy, folder, index)
     except BaseException as error:
         result = Raised(type(error).__name__, str(error), traceback.format_exc())
         if (running := current_job.current_job()) and not isinstance(error, current_job.CommunicationError):
-            running.noticeboard.post_failure(error)
+            running.store.post_failure(error)
     torch.save(result, Path(folder) / f"result{index}")
     siblings.exit_now(0)
 

@@ -15,7 +15,7 @@ def shares(size, workers, batch_size=2, epochs=2):
 
 
 def simulate(
-    steps, settings, teams=None, optimizer=toy.sgd, multiplier=lambda step: 1.0, clip=None, scale=1, net=toy.network
+    steps, settings, subgroups=None, optimizer=toy.sgd, multiplier=lambda step: 1.0, clip=None, scale=1, net=toy.network
 ):
     """The mean of the workers' weights at the end."""
     period, local = settings["sync_frequency"], settings["local_steps"]
@@ -42,9 +42,9 @@ def simulate(
     for step, batches in enumerate(steps):
         if step == start:
             agreed = toy.weights(nets[0])
-        for team in [workers] if step < start else teams or [[rank] for rank in workers]:
-            parts = [batches[rank] for rank in team if batches[rank] is not None]
-            for rank in team if parts else ():
+        for subgroup in [workers] if step < start else subgroups or [[rank] for rank in workers]:
+            parts = [batches[rank] for rank in subgroup if batches[rank] is not None]
+            for rank in subgroup if parts else ():
                 optimizers[rank].zero_grad()
                 toy.loss_of(nets[rank], [torch.cat(column) for column in zip(*parts, strict=True)]).backward()
                 if clip is not None:

@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanMetric
 
-from lightning_distrain.comm.transport import Channel
+from lightning_distrain.comm.transport import Transport
 from lightning_distrain.launch import command, current_job
 from lightning_distrain.model_parallel.shard_spec import local_of
 
@@ -64,13 +64,13 @@ class Fate:
 
     def arm(self):
         if not self._is_armed:
-            self._is_armed, count = True, Channel.count
+            self._is_armed, count = True, Transport.count
 
-            def counting(channel, label, sent):
-                count(channel, label, sent)
+            def counting(transport, label, sent):
+                count(transport, label, sent)
                 self.reach(label, is_collective=True)
 
-            Channel.count = counting
+            Transport.count = counting
 
     def reach(self, place, is_collective=False):
         wanted, count = self._deaths.get(toy.rank(), (None, 0))

@@ -22,7 +22,7 @@ from toy import assert_identical, assert_match, rank
 
 from lightning_distrain import DistributedDataParallel
 from lightning_distrain.launch import current_job
-from lightning_distrain.local_sgd.asynchronous.staleness import Gate
+from lightning_distrain.local_sgd.asynchronous.staleness import StalenessLimiter
 from lightning_distrain.local_sgd.outer import DelayedMomentum, OuterRule
 
 SAMPLES = 41
@@ -138,15 +138,15 @@ def test_the_gate_keeps_any_limit_and_always_lets_someone_through(seed):
     chance = random.Random(seed)
     workers = chance.randint(2, 6)
     limit = workers - 1 + chance.randint(0, 6)
-    gate, order = Gate(workers, limit), []
+    limiter, order = StalenessLimiter(workers, limit), []
     for _ in range(300):
-        allowed = [each for each in range(workers) if gate._has_room(each)]
+        allowed = [each for each in range(workers) if limiter._has_room(each)]
         order += chance.choices(allowed, [10**each for each in allowed])
-        gate.admit(order[-1], 1)
+        limiter.admit(order[-1], 1)
     gaps = [
         index - max((i for i in range(index) if order[i] == each), default=-1) - 1 for index, each in enumerate(order)
     ]
-    assert gate.figures() == (pytest.approx(sum(gaps) / 300), max(gaps), 300)
+    assert limiter.figures() == (pytest.approx(sum(gaps) / 300), max(gaps), 300)
     assert max(gaps) == limit
 
 

@@ -23,7 +23,7 @@ from lightning_distrain import DistributedConfig, DistributedTrainer
 from lightning_distrain.compression import build_compressor
 from lightning_distrain.compression.registry import DEFAULT
 from lightning_distrain.engine import tuning
-from lightning_distrain.local_sgd.streaming_diloco import Periods
+from lightning_distrain.local_sgd.streaming_diloco import StreamingDiLoCo
 from lightning_distrain.telemetry import costs, probe, tuner
 from lightning_distrain.telemetry.codecs import LADDER, Codecs
 from lightning_distrain.telemetry.costs import Cluster, Codec, Setting, Workload
@@ -38,10 +38,10 @@ def script_link(*rates):
     """The link has these rates at one measurement after another, then the last. Each step asks for a measurement."""
     rates = list(rates)
 
-    def measure(courier, _):
-        rate = courier.share("the scripted link", rates.pop(0) if len(rates) > 1 else rates[0])[0]
-        workers = courier.world_size
-        return Cluster(workers, workers, rate) if workers > 1 else probe.measure_link(courier, 0)
+    def measure(comm, _):
+        rate = comm.all_gather_object("the scripted link", rates.pop(0) if len(rates) > 1 else rates[0])[0]
+        workers = comm.world_size
+        return Cluster(workers, workers, rate) if workers > 1 else probe.measure_link(comm, 0)
 
     tuning.measure_link = measure
     Situation.workload = lambda *_: Workload(1.0, 0.0, 1.0, 0.0)
@@ -231,13 +231,13 @@ def test_the_optimizers_are_equal_again_after_local_steps(optimizer):
 
 
 def overflowing_before_the_change():
-    hand_back = Periods.hand_back
+    hand_back = StreamingDiLoCo.hand_back
 
     def overflow_first(route):
         route.parameters["net.0.weight"].data[0] /= 1 - toy.rank()
         hand_back(route)
 
-    Periods.hand_back = overflow_first
+    StreamingDiLoCo.hand_back = overflow_first
     return there_and_back(toy.sgd)[0]
 
 

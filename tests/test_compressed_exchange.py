@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_distrain import DistributedDataParallel
 from lightning_distrain.averaging import packed, plan
 from lightning_distrain.averaging.pieces import deal
-from lightning_distrain.comm import transport as channel
+from lightning_distrain.comm import transport as transports
 from lightning_distrain.comm import wire
 
 CHOICES = [
@@ -53,7 +53,7 @@ def draw(step, rank=None):
 
 
 def set_up(settings, net=None):
-    plan._SMALLEST_BUCKET_BYTES, packed._PART_BYTES, channel._SHORT_BYTES, wire._LARGE_BYTES = 1, 20_000, 300, 999
+    plan._SMALLEST_BUCKET_BYTES, packed._PART_BYTES, transports._SHORT_BYTES, wire._LARGE_BYTES = 1, 20_000, 300, 999
     net = net or Tensors()
     model = DistributedDataParallel(net, settings)
     return net, model, model.setup_optimizer(torch.optim.SGD(net.parameters(), lr=1))

@@ -18,7 +18,7 @@ from lightning_distrain.gradients.reducer import Reducer
 from lightning_distrain.launch import current_job
 from lightning_distrain.membership import network
 from lightning_distrain.membership.elastic import rendezvous_server
-from lightning_distrain.membership.elastic.publisher import Herald
+from lightning_distrain.membership.elastic.publisher import Publisher
 from lightning_distrain.membership.elastic.view import Member
 from lightning_distrain.membership.placement import Placement
 
@@ -49,11 +49,11 @@ def note_left_on_a_desk(own_arguments):
         Member(str(host), host, host, "127.0.0.1", 0, rendezvous_server.command_of(placement)) for host in range(2)
     ]
     sys.argv = ["train.py", *own_arguments]
-    store = rendezvous_server.open_desk(network.listen(placement), placement, 5)
-    note, herald = rendezvous_server.Note.of_founders(founders), Herald(founders[0], placement.port, False, float)
-    herald.announce(note.following(replace(note.view, members=(founders[0],)), is_ending=False))
+    store = rendezvous_server.serve(network.listen(placement), placement, 5)
+    note, publisher = rendezvous_server.Note.of_founders(founders), Publisher(founders[0], placement.port, False, float)
+    publisher.announce(note.following(replace(note.view, members=(founders[0],)), is_ending=False))
     time.sleep(1)
-    herald.stop()
+    publisher.stop()
     return rendezvous_server.read_note(store) is not None
 
 

@@ -56,17 +56,17 @@ def test_equals_the_simulation_with_uneven_data(front_end, settings, workers):
 )
 def test_the_rate_of_local_steps(hosts, strategy, given, scale):
     settings = local(3, inner_lr_scale=given, sync_strategy=strategy)
-    teams = [[0, 1], [2]] if strategy == "hierarchical" else None
-    expected = simulate(shares(24, sum(hosts)), settings, teams, adam, scale=scale)
+    subgroups = [[0, 1], [2]] if strategy == "hierarchical" else None
+    expected = simulate(shares(24, sum(hosts)), settings, subgroups, adam, scale=scale)
     assert_match(run_hosts(hosts, train, "plain", settings, optimizer=adam), expected)
 
 
 @each_rule
 @pytest.mark.parametrize("strategy", ["parameter_server", "hierarchical"])
 def test_equals_the_simulation_under_the_other_strategies(settings, strategy):
-    teams = [[0], [1, 2, 3]] if strategy == "hierarchical" else None
+    subgroups = [[0], [1, 2, 3]] if strategy == "hierarchical" else None
     results = run_hosts([1, 3], train, "trainer", settings | {"sync_strategy": strategy}, partial(loader, 26))
-    assert_match(results, simulate(shares(26, 4), settings, teams))
+    assert_match(results, simulate(shares(26, 4), settings, subgroups))
 
 
 @each_front_end

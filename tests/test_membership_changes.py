@@ -125,7 +125,7 @@ def die_in_mid_transfer(settings, call):
     if toy.rank() == 1:
         threading.Thread(target=die_once_sending, daemon=True).start()
     if call == "collect":
-        return len(executor._courier.collect("a checkpoint", large))
+        return len(executor._comm.gather_object("a checkpoint", large))
     return int(executor.broadcast(large, src=1).sum()) and executor.world_size
 
 
@@ -307,7 +307,7 @@ def test_its_threads_end_with_the_job():
 
 
 def newest_of(folder, given):
-    return newest_checkpoint(ParallelExecutor()._courier, str(folder), "wanted", [given])
+    return newest_checkpoint(ParallelExecutor()._comm, str(folder), "wanted", [given])
 
 
 def test_a_newer_checkpoint_that_was_named_counts_whatever_its_suffix(tmp_path):

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from lightning_distrain import DistrainStrategy, DistributedDataParallel, DistributedTrainer, TrainingMetrics
 from lightning_distrain.comm import stopwatch
 from lightning_distrain.comm.stopwatch import Phase
-from lightning_distrain.comm.transport import Channel
+from lightning_distrain.comm.transport import Transport
 
 each_front_end = pytest.mark.parametrize("front_end", [*toy.FRONT_ENDS, "coordinator"])
 PARTS = ("data", "compute", "encoding", "transfer", "waiting")
@@ -152,13 +152,13 @@ def test_with_the_users_own_loader_the_time_before_a_forward_pass_is_loading():
 
 def blocked_run(settings):
     """Each exchange keeps worker 0 for 5 s and worker 1 for 2 s."""
-    clock, finish = Clock(), Channel._finish
+    clock, finish = Clock(), Transport._finish
 
-    def slowly(channel, label, wait):
-        is_header = channel.cards is not None and "exchange" in label
-        finish(channel, label, lambda on_slice: clock.spend(is_header * (2 if toy.rank() else 5), wait(on_slice)))
+    def slowly(transport, label, wait):
+        is_header = transport.all_stats is not None and "exchange" in label
+        finish(transport, label, lambda on_slice: clock.spend(is_header * (2 if toy.rank() else 5), wait(on_slice)))
 
-    Channel._finish = slowly
+    Transport._finish = slowly
     return train("plain", settings)[0].get_metrics()
 
 
@@ -302,16 +302,16 @@ def test_they_reach_loggers_and_the_progress_bar(front_end, telemetry, steps, tm
 def growth():
     model = DistributedDataParallel(toy.network())
     model.enable_profiling()
-    observer, courier, sizes = model._live.observer, model._live.courier, []
-    watch = courier.instruments.stopwatch
+    observer, comm, sizes = model._live.observer, model._live.comm, []
+    watch = comm.instruments.stopwatch
     watch.spans = type(watch.spans)(maxlen=watch.spans.maxlen // 100)
     for _ in range(2):
         for _ in range(2048):
             observer.note_forward()
             with watch.timing(Phase.ENCODING):
                 watch.note_flight(lambda: True)
-                courier.barrier("a step")
-            observer.note_step(observer._replica.lanes[0])
+                comm.barrier("a step")
+            observer.note_step(observer._replica.groups[0])
         gc.collect()
         sizes.append(sys.getallocatedblocks())
     return sizes, model.get_metrics().steps, len(model.get_profiling_report().trend)

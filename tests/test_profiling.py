@@ -23,12 +23,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_distrain import DistributedConfig, DistributedTrainer, ProfilingReport
-from lightning_distrain.comm.instruments import CARD_BYTES
+from lightning_distrain.comm.instruments import STATS_BYTES
 from lightning_distrain.comm.stopwatch import Span
-from lightning_distrain.comm.transport import Channel
+from lightning_distrain.comm.transport import Transport
 from lightning_distrain.config import resolve_config
 from lightning_distrain.telemetry import meter, resources
-from lightning_distrain.telemetry.worker_stats import Card, Totals, pack_timeline, unpack_timeline
+from lightning_distrain.telemetry.worker_stats import Totals, WorkerStats, pack_timeline, unpack_timeline
 
 NAME = "<img src=x onerror=a()>&amp;é"
 MEGABYTE = 500 * 500 * 4
@@ -36,24 +36,26 @@ MEGABYTE = 500 * 500 * 4
 
 def staged(stage, config=None):
     """A step computes for 1 s. The link takes 4 s for a megabyte, if it is slow."""
-    clock, count, finish, unsent = Clock(), Channel.count, Channel._finish, [0]
+    clock, count, finish, unsent = Clock(), Transport.count, Transport._finish, [0]
     meter.socket.gethostname = lambda: NAME
     stalls = [0]
     resources.count_stalls = lambda _: stalls[0]
 
-    def counting(channel, label, sent):
+    def counting(transport, label, sent):
         unsent[0] += sent
-        count(channel, label, sent)
+        count(transport, label, sent)
 
-    def finishing(channel, label, wait):
+    def finishing(transport, label, wait):
         seconds, unsent[0] = 4 * unsent[0] / MEGABYTE * (stage == "link"), 0
-        seconds += 2 * (stage == "worker" and toy.rank() != 1 and channel.cards is not None and "exchange" in label)
-        finish(channel, label, lambda on_slice: clock.spend(seconds, wait(on_slice)))
+        seconds += 2 * (
+            stage == "worker" and toy.rank() != 1 and transport.all_stats is not None and "exchange" in label
+        )
+        finish(transport, label, lambda on_slice: clock.spend(seconds, wait(on_slice)))
 
     def collate(samples):
         return clock.spend(1.5 * (stage == "loader"), torch.stack(samples))
 
-    Channel.count, Channel._finish = counting, finishing
+    Transport.count, Transport._finish = counting, finishing
     net = nn.Linear(500, 500, bias=False)
     trainer = DistributedTrainer(net, toy.sgd(net.parameters()), config)
     trainer.enable_profiling()
@@ -277,7 +279,7 @@ def test_a_file_is_written_through_a_link_and_an_error_names_it(tmp_path):
 
 def profiled_by_setting(front_end, folder):
     face, _ = train(front_end, {"telemetry": {"profile_folder": folder}, "sync_frequency": 2})
-    face.executor._courier.job.end()
+    face.executor._comm.job.end()
 
 
 @each_front_end
@@ -326,10 +328,10 @@ def test_a_card_gives_back_its_figures_and_its_spans(parts, host):
     spans, end = [], 100.0
     for phase, milliseconds in parts:
         spans.append(Span(phase, end := end + milliseconds / 1000, milliseconds / 1000))
-    card = Card(7, 1, True, host, 1e9, Totals(*range(10)), pack_timeline(spans, step_seconds=0))
-    assert len(card.pack()) == CARD_BYTES
-    back = Card.unpack(card.pack())
-    assert back.totals == card.totals
+    stats = WorkerStats(7, 1, True, host, 1e9, Totals(*range(10)), pack_timeline(spans, step_seconds=0))
+    assert len(stats.pack()) == STATS_BYTES
+    back = WorkerStats.unpack(stats.pack())
+    assert back.totals == stats.totals
     assert host.encode(errors="replace").decode().startswith(back.host)
     assert unpack_timeline(back.timeline, after=end) == []
     for phase in range(1, 6):

@@ -78,7 +78,7 @@ def spoil(how):
 def sum_after(how, setting):
     spoil(how)
     executor = ParallelExecutor({"shared_memory": setting})
-    return executor._courier.transport, float(executor.all_reduce(torch.ones(9000)).mean())
+    return executor._comm.transport_name, float(executor.all_reduce(torch.ones(9000)).mean())
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_a_death_is_noticed_before_a_slow_worker_comes_and_while_a_loader_worker
 
 def unequal_lengths():
     executor = ParallelExecutor()
-    executor._courier._data.all_reduce(torch.ones(1000 + executor.rank), "a sum").wait()
+    executor._comm._data.all_reduce(torch.ones(1000 + executor.rank), "a sum").wait()
 
 
 def test_messages_of_unequal_length_are_an_error():

@@ -94,9 +94,9 @@ def test_local_steps_between_replicas_equal_their_simulation(kind, overlap):
         4, split.train, "trainer", split.settings(kind, hybrid=True, max_grad_norm=0.5, **local), samples=24
     )
     size = split.data_size(kind, 4)
-    teams = [[0, 1], [2, 3]] if kind == "sharded" else None
+    subgroups = [[0, 1], [2, 3]] if kind == "sharded" else None
     expected = local_rule.simulate(
-        local_rule.shares(24, size), local, teams, split.adam, clip=0.5, net=lambda: split.Model().net
+        local_rule.shares(24, size), local, subgroups, split.adam, clip=0.5, net=lambda: split.Model().net
     )
     toy.assert_match(results, expected, 1e-9)
 
@@ -106,7 +106,7 @@ def compressed(config):
     for batch in [*loader, *loader]:
         step(batch)
     save("end.ckpt")
-    parts = trainer.model._live.lanes[0].parameters
+    parts = trainer.model._live.groups[0].parameters
     return (
         {name: each.data.clone() for name, each in parts.items()},
         trainer.get_metrics(),

@@ -19,13 +19,13 @@ Report = dict[str, Any]
 """One worker's part of the header for one exchange."""
 
 
-class AllReduce:
+class Averager:
     """What lasts between the exchanges of one set of tensors: buckets, residuals and what was learnt about them."""
 
     def __init__(
         self, link: Link, compressor: Compressor | None = None, schedule: CompressionSchedule | None = None
     ) -> None:
-        self.link, self.courier = link, link.courier
+        self.link, self.comm = link, link.comm
         self.updates = 0
         """How many of the results have been applied."""
         self.feedback = ErrorFeedback()
@@ -64,7 +64,7 @@ class AllReduce:
 
     def reconnect(self, link: Link) -> None:
         """Forgets what its workers may not have in common."""
-        self.link, self.courier, self.unit = link, link.courier, 0.0
+        self.link, self.comm, self.unit = link, link.comm, 0.0
         for learnt in (self.order, self._plans, self._sparse):
             learnt.clear()
 
@@ -77,31 +77,31 @@ class AllReduce:
     def compressor_in_force(self) -> Compressor | None:
         return stage_at(self._stages, self.updates) if self.compresses else None
 
-    def known_plan(self, likes: Mapping[str, Tensor]) -> list[Bucket] | None:
+    def known_plan(self, templates: Mapping[str, Tensor]) -> list[Bucket] | None:
         due = self.compressor_in_force()
         if due is not self._in_force:
             self._in_force = due
             self.feedback.may_send_nothing = not isinstance(due, Packed)
             self._plans.clear()
-        return self._plans.get(tuple(likes))
+        return self._plans.get(tuple(templates))
 
-    def make_plan(self, likes: Mapping[str, Tensor], arrivals: Iterable[str], sparse: set[str]) -> list[Bucket]:
-        for name in (*arrivals, *reversed(list(likes))):
+    def make_plan(self, templates: Mapping[str, Tensor], arrivals: Iterable[str], sparse: set[str]) -> list[Bucket]:
+        for name in (*arrivals, *reversed(list(templates))):
             self.order.setdefault(name, len(self.order))
         self._sparse |= sparse
-        dense = sorted((name for name in likes if name not in self._sparse), key=self.order.__getitem__)
-        groups = plan_buckets({name: likes[name] for name in dense}, self._in_force)
-        self._plans = {names: plan for names, plan in self._plans.items() if likes.keys().isdisjoint(names)}
-        self._plans[tuple(likes)] = [self.bucket({name: likes[name] for name in names}) for names in groups]
-        return self._plans[tuple(likes)]
+        dense = sorted((name for name in templates if name not in self._sparse), key=self.order.__getitem__)
+        groups = plan_buckets({name: templates[name] for name in dense}, self._in_force)
+        self._plans = {names: plan for names, plan in self._plans.items() if templates.keys().isdisjoint(names)}
+        self._plans[tuple(templates)] = [self.bucket({name: templates[name] for name in names}) for names in groups]
+        return self._plans[tuple(templates)]
 
     def note_sparse(self, names: set[str]) -> None:
         if not names <= self._sparse:
             self._sparse |= names
             self._plans.clear()
 
-    def bucket(self, likes: Mapping[str, Tensor]) -> Bucket:
-        return make_bucket(likes, self.link, self.feedback, self._in_force)
+    def bucket(self, templates: Mapping[str, Tensor]) -> Bucket:
+        return make_bucket(templates, self.link, self.feedback, self._in_force)
 
 
 class Exchange:
@@ -112,10 +112,10 @@ class Exchange:
     for the reports, and are left out if no worker has anything for them. Nothing is changed before ``read``.
     """
 
-    def __init__(self, sync: AllReduce, likes: Mapping[str, Tensor], weight: float) -> None:
-        self._sync, self._likes = sync, likes
-        self._inputs = Inputs(weight, sync.unit, sync.updates)
-        self._plan = sync.known_plan(likes)
+    def __init__(self, averager: Averager, templates: Mapping[str, Tensor], weight: float) -> None:
+        self._averager, self._templates = averager, templates
+        self._inputs = Inputs(weight, averager.unit, averager.updates)
+        self._plan = averager.known_plan(templates)
         self._started: list[Bucket] = []
         self._early = 0
         self._arrivals: dict[str, None] = {}
@@ -147,19 +147,19 @@ class Exchange:
     def note_arrival(self, name: str) -> None:
         """Its bucket need not wait for it any more, whether or not there is an offer."""
         if name in self._arrivals:
-            self._sync.repeated.add(name)
+            self._averager.repeated.add(name)
         self._arrivals[name] = None
 
     def start_ready(self) -> int:
         """Starts the buckets whose turn has come. Returns the fewest arrivals that the next one lacks, or 0."""
         if self._plan is None:
             return 1
-        self._sync.link.stopwatch.poll()
-        self._sync.link.poll()
+        self._averager.link.stopwatch.poll()
+        self._averager.link.poll()
         while self._early < len(self._plan):
             bucket = self._plan[self._early]
-            lacking = len(self._sent) + len(bucket.likes) - len(self._arrivals)
-            if lacking > 0 or not all(map(self._is_final, bucket.likes)):
+            lacking = len(self._sent) + len(bucket.templates) - len(self._arrivals)
+            if lacking > 0 or not all(map(self._is_final, bucket.templates)):
                 return max(1, lacking)
             self._start(bucket)
             self._early += 1
@@ -171,7 +171,7 @@ class Exchange:
         offers = self._inputs.offers
         for bucket in (self._plan or [])[self._early :]:
             sparse = {
-                name: offers.pop(name) for name in bucket.likes if name in offers and offers[name].tensor.is_sparse
+                name: offers.pop(name) for name in bucket.templates if name in offers and offers[name].tensor.is_sparse
             }
             self._start(bucket)
             self._early += 1
@@ -181,15 +181,15 @@ class Exchange:
     def report(self) -> Report:
         offers = self._inputs.offers
         report = {
-            "names": zlib.crc32("\0".join(self._likes).encode()),
+            "names": zlib.crc32("\0".join(self._templates).encode()),
             "weight": self._inputs.weight,
-            "missing": self._bits(name for name in self._likes if name not in offers),
+            "missing": self._bits(name for name in self._templates if name not in offers),
             "sparse": self._bits(name for name, offer in offers.items() if offer.tensor.is_sparse),
             "late": self._bits(self._late),
             "started": self._early,
         }
         if self._plan is None:
-            report["arrivals"] = list(self._arrivals) if self._sync.courier.rank == 0 else []
+            report["arrivals"] = list(self._arrivals) if self._averager.comm.rank == 0 else []
         return {key: value for key, value in report.items() if value}
 
     def missing(self, report: Report) -> set[str]:
@@ -199,23 +199,23 @@ class Exchange:
         self._weights = [report.get("weight", 0.0) for report in reports]
         for report in reports:
             sparse = self._names(report.get("sparse"))
-            self._dense |= self._likes.keys() - self.missing(report) - sparse
+            self._dense |= self._templates.keys() - self.missing(report) - sparse
             self._sparse |= sparse
             self._late |= self._names(report.get("late"))
         self._sparse -= self._dense
         if self._dense or self._sparse:
-            self._sync.unit = sum(self._weights)
-            self._inputs.unit = self._inputs.unit or self._sync.unit
+            self._averager.unit = sum(self._weights)
+            self._inputs.unit = self._inputs.unit or self._averager.unit
             if self._plan is None:
-                self._plan = self._sync.make_plan(self._likes, reports[0].get("arrivals", ()), self._sparse)
-            self._sync.note_sparse(self._sparse)
+                self._plan = self._averager.make_plan(self._templates, reports[0].get("arrivals", ()), self._sparse)
+            self._averager.note_sparse(self._sparse)
 
         offers = self._inputs.offers
-        self._sparse_offers = {name: offers.pop(name, None) for name in self._likes if name in self._sparse}
+        self._sparse_offers = {name: offers.pop(name, None) for name in self._templates if name in self._sparse}
         offers.update({name: Offer(o.tensor.to_dense(), o.factor) for name, o in offers.items() if o.tensor.is_sparse})
         started_anywhere = max(report.get("started", 0) for report in reports)
         for index, bucket in enumerate((self._plan or [])[self._early :], start=self._early):
-            if index < started_anywhere or not self._dense.isdisjoint(bucket.likes):
+            if index < started_anywhere or not self._dense.isdisjoint(bucket.templates):
                 self._start(bucket)
 
     def discard(self) -> None:
@@ -233,52 +233,52 @@ class Exchange:
         """Completes all transfers. The results will be ``multiplier`` times the mean."""
         self._multiplier = multiplier
         # These start only now: an early bucket of a later exchange may already be on the channel of another worker.
-        for name in self._likes if not self._dense <= self._sent else ():
+        for name in self._templates if not self._dense <= self._sent else ():
             if name in self._dense and name not in self._sent:
-                self._start(self._sync.bucket({name: self._likes[name]}))
-        self._sync.link.flush()
+                self._start(self._averager.bucket({name: self._templates[name]}))
+        self._averager.link.flush()
         for bucket in self._started:
             bucket.wait()
-            if not self._late.isdisjoint(bucket.likes):
+            if not self._late.isdisjoint(bucket.templates):
                 bucket.release_residuals()
                 bucket.start(self._inputs)
                 bucket.wait()
         for bucket in self._started if self._dense else ():
             bucket.spread(self._weights)
-        courier = self._sync.courier
+        comm = self._averager.comm
         for name, offer in self._sparse_offers.items():
-            like = self._likes[name]
-            self._sparse_means[name] = average_sparse(courier, name, like, offer, self._weights, multiplier)
+            like = self._templates[name]
+            self._sparse_means[name] = average_sparse(comm, name, like, offer, self._weights, multiplier)
 
     def read(self, spare: Callable[[str], Tensor]) -> dict[str, Tensor]:
         """The means of the names that any worker offered; ``spare(name)`` is memory for one. Stages residuals."""
         means = dict(self._sparse_means)
         for bucket in self._started:
-            for name in bucket.likes:
+            for name in bucket.templates:
                 if name not in self._dense:
                     continue
                 means[name] = bucket.read(name, spare, self._weights, self._multiplier)
                 if name in bucket.residuals:
-                    self._sync.feedback.stage(name, bucket.residuals.pop(name))
+                    self._averager.feedback.stage(name, bucket.residuals.pop(name))
             bucket.release_residuals()
         return means
 
     def _is_final(self, name: str) -> bool:
         offer = self._inputs.offers.get(name)
         is_sparse = offer is not None and offer.tensor.is_sparse
-        return name in self._arrivals and not is_sparse and name not in self._sync.repeated
+        return name in self._arrivals and not is_sparse and name not in self._averager.repeated
 
     def _start(self, bucket: Bucket) -> None:
-        with self._sync.link.stopwatch.timing(Phase.ENCODING):
-            self._sync.link.before_start()
+        with self._averager.link.stopwatch.timing(Phase.ENCODING):
+            self._averager.link.before_start()
             self._started.append(bucket)
             bucket.start(self._inputs)
-        self._sent.update(bucket.likes)
+        self._sent.update(bucket.templates)
 
     def _bits(self, names: Iterable[str]) -> str:
         chosen = set(names)
-        return f"{sum(1 << index for index, name in enumerate(self._likes) if name in chosen):x}" if chosen else ""
+        return f"{sum(1 << index for index, name in enumerate(self._templates) if name in chosen):x}" if chosen else ""
 
     def _names(self, bits: str | None) -> set[str]:
         mask = int(bits or "0", 16)
-        return {name for index, name in enumerate(self._likes) if mask >> index & 1} if mask else set()
+        return {name for index, name in enumerate(self._templates) if mask >> index & 1} if mask else set()

@@ -36,11 +36,11 @@ class Inputs:
 
 
 class Bucket(ABC):
-    def __init__(self, likes: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback) -> None:
-        self.likes = dict(likes)
+    def __init__(self, templates: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback) -> None:
+        self.templates = dict(templates)
         self.residuals: dict[str, Tensor | None] = {}
         """What this worker would have left over, if the exchange is used."""
-        self._link, self._channel, self._feedback = link, link.first, feedback
+        self._link, self._transport, self._feedback = link, link.first, feedback
         self._transfer: InFlight | None = None
 
     @abstractmethod
@@ -72,20 +72,20 @@ class DenseBucket(Bucket):
     """The parts of its buffer are handed out as the results, which saves copying them back. It is used again only if
     they have all been let go."""
 
-    def __init__(self, likes: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback) -> None:
-        super().__init__(likes, link, feedback)
+    def __init__(self, templates: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback) -> None:
+        super().__init__(templates, link, feedback)
         self._memory = Recycler(most_blocks=1)
         self._slots: dict[str, Tensor] = {}
 
     def start(self, inputs: Inputs) -> None:
         self._unit, self.residuals, self._slots = inputs.unit, {}, {}
-        likes, share = list(self.likes.values()), inputs.weight / inputs.unit
-        offers = [inputs.offers.get(name) for name in self.likes]
-        buffer = self._new_buffer(length := sum(map(Tensor.numel, likes)))
-        slots = torch._utils._unflatten_dense_tensors(buffer, likes)
-        self._slots = dict(zip(self.likes, slots, strict=True))
+        templates, share = list(self.templates.values()), inputs.weight / inputs.unit
+        offers = [inputs.offers.get(name) for name in self.templates]
+        buffer = self._new_buffer(length := sum(map(Tensor.numel, templates)))
+        slots = torch._utils._unflatten_dense_tensors(buffer, templates)
+        self._slots = dict(zip(self.templates, slots, strict=True))
         factors = {offer and offer.tensor.dtype == buffer.dtype and offer.factor for offer in offers}
-        if length < _LARGE_TENSOR * len(likes) and len(factors) == 1 and (factor := factors.pop()):
+        if length < _LARGE_TENSOR * len(templates) and len(factors) == 1 and (factor := factors.pop()):
             # With small tensors, a call for each costs more than a second pass over memory.
             torch._foreach_copy_(slots, [offer.tensor for offer in offers if offer])
             buffer[:length].mul_(factor * share)
@@ -104,16 +104,16 @@ class DenseBucket(Bucket):
 
     def read(self, name: str, spare: Callable[[str], Tensor], weights: list[float], multiplier: float) -> Tensor:
         slot, factor = self._slots.pop(name), multiplier * self._unit / sum(weights)
-        if not self.likes[name].is_contiguous():
+        if not self.templates[name].is_contiguous():
             return torch.mul(slot, factor, out=spare(name))
         return slot if factor == 1 else slot.mul_(factor)
 
     def _new_buffer(self, length: int) -> Tensor:
-        like = next(iter(self.likes.values()))
+        like = next(iter(self.templates.values()))
         return self._memory.take(length, like.dtype, like.device)
 
     def _sum(self, buffer: Tensor, inputs: Inputs) -> InFlight:
-        return self._channel.all_reduce(buffer, LABEL)
+        return self._transport.all_reduce(buffer, LABEL)
 
 
 class UnsentBucket(Bucket):
@@ -152,5 +152,5 @@ class CompressedBucket(Bucket):
         """The offer plus a share of the residual. It is the new residual, once what is sent has been subtracted and
         the rest of the old one added."""
         tensor, factor = inputs.offers.get(name, (None, 0.0))
-        corrected = self.residuals[name] = self._feedback.corrected(name, self.likes[name], tensor, factor, share)
+        corrected = self.residuals[name] = self._feedback.corrected(name, self.templates[name], tensor, factor, share)
         return corrected

@@ -13,12 +13,12 @@ from torch.distributed.tensor import DTensor
 from lightning_distrain.averaging.norms import stacked
 from lightning_distrain.comm import wire
 from lightning_distrain.comm.agreement import first_difference
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.compression import working_dtype
 from lightning_distrain.config import DistributedConfig, compressor_for, leaves_compression
 from lightning_distrain.errors import ConfigurationError, ReplicaError
 from lightning_distrain.log import log
-from lightning_distrain.model_parallel.shard_spec import STAGE_CUT
+from lightning_distrain.model_parallel.shard_spec import STAGE_SPEC
 
 DRIFT_CHECK_INTERVAL = 100
 MAX_COMPRESSED_ENTRIES = 2**31 - 1
@@ -41,7 +41,7 @@ def check_sizes(config: DistributedConfig, module: nn.Module) -> None:
                 )
 
 
-def check_same_model(courier: Courier, module: nn.Module, may_be_meta: bool = False) -> None:
+def check_same_model(comm: Communicator, module: nn.Module, may_be_meta: bool = False) -> None:
     lines = []
     for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
         if nn.parameter.is_lazy(tensor) or (tensor.is_meta and not may_be_meta):
@@ -49,82 +49,82 @@ def check_same_model(courier: Courier, module: nn.Module, may_be_meta: bool = Fa
                 f"{name} has no values yet. Initialise the model first; a lazy module needs one forward pass.",
                 on_all_workers=True,
             )
-        if courier.mesh is None and (isinstance(tensor, DTensor) or hasattr(tensor, STAGE_CUT)):
+        if comm.mesh is None and (isinstance(tensor, DTensor) or hasattr(tensor, STAGE_SPEC)):
             raise ConfigurationError(
                 f"{name} is split over several workers, but under parallelism=data each needs a whole model.",
                 on_all_workers=True,
             )
         frozen = ", frozen" if isinstance(tensor, nn.Parameter) and not tensor.requires_grad else ""
         lines.append(f"{name} ({wire.dtype_name(tensor.dtype)}{list(tensor.shape)}{frozen})")
-    if difference := first_difference(courier, "the comparison of models", lines):
+    if difference := first_difference(comm, "the comparison of models", lines):
         raise ReplicaError(f"The workers' models differ: {difference}.", on_all_workers=True)
 
 
-def broadcast_module(courier: Courier, module: nn.Module) -> None:
+def broadcast_module(comm: Communicator, module: nn.Module) -> None:
     tensors = [tensor for tensor in itertools.chain(module.parameters(), module.buffers()) if not tensor.is_sparse]
-    make_equal(courier, tensors)
+    make_equal(comm, tensors)
 
 
-def make_equal(courier: Courier, tensors: Sequence[Tensor], label: str = "the broadcast of the model") -> None:
+def make_equal(comm: Communicator, tensors: Sequence[Tensor], label: str = "the broadcast of the model") -> None:
     """To worker 0's. Only those that differ travel: a pretrained or seeded model is the same everywhere already."""
-    if courier.world_size == 1 or courier.job.is_detached:
+    if comm.world_size == 1 or comm.job.is_detached:
         return
     by_position = {str(position): tensor for position, tensor in enumerate(tensors)}
-    broadcast_tensors(courier, label, [by_position[each] for each in _differing(courier, label, by_position)], source=0)
+    broadcast_tensors(comm, label, [by_position[each] for each in _differing(comm, label, by_position)], source=0)
 
 
-def broadcast_tensors(courier: Courier, label: str, tensors: Sequence[Tensor], source: int) -> None:
-    if courier.world_size == 1 or courier.job.is_detached:
+def broadcast_tensors(comm: Communicator, label: str, tensors: Sequence[Tensor], source: int) -> None:
+    if comm.world_size == 1 or comm.job.is_detached:
         return
     for chunk in _chunks(tensors):
-        flat = torch.cat([wire.as_bytes(tensor).to(courier.device) for tensor in chunk])
-        courier.broadcast(label, flat, source)
-        if courier.rank != source:
+        flat = torch.cat([wire.as_bytes(tensor).to(comm.device) for tensor in chunk])
+        comm.broadcast(label, flat, source)
+        if comm.rank != source:
             for tensor, part in zip(chunk, flat.split([tensor.nbytes for tensor in chunk]), strict=True):
                 # Through .data: a graph that is kept for a second backward may have saved this tensor.
                 tensor.data.copy_(wire.from_bytes(part, tensor.dtype, tensor.shape))
 
 
 @torch.no_grad()
-def check_drift(courier: Courier, parameters: Mapping[str, Tensor], updates: int) -> None:
+def check_drift(comm: Communicator, parameters: Mapping[str, Tensor], updates: int) -> None:
     """Compares checksums. Unlike processors round differently, which is mended; a larger difference is an error."""
-    if courier.world_size == 1 or not parameters:
+    if comm.world_size == 1 or not parameters:
         return
     label = "the comparison of weights"
-    if not (drifted := _differing(courier, label, parameters)):
+    if not (drifted := _differing(comm, label, parameters)):
         return
     for name in drifted:
         own = parameters[name]
-        first = courier.broadcast(label, own.detach().clone(), source=0)
+        first = comm.broadcast(label, own.detach().clone(), source=0)
         dtype = working_dtype(own.dtype)
         distance = float((own.to(dtype) - first.to(dtype)).norm() / first.to(dtype).norm().clamp_min(1e-12))
-        for rank, drift in zip(courier.ranks, courier.share(label, distance), strict=True):
+        for rank, drift in zip(comm.ranks, comm.all_gather_object(label, distance), strict=True):
             if not drift <= max(_ROUNDING_DRIFT, torch.finfo(own.dtype).eps):
                 raise ReplicaError(
                     f"The replicas have drifted apart: after {updates} update(s), {name} on worker {rank} differs "
-                    f"from worker {courier.ranks[0]}'s by {drift:.2g} of its norm. Something changes weights or "
+                    f"from worker {comm.ranks[0]}'s by {drift:.2g} of its norm. Something changes weights or "
                     "gradients on some workers only.",
                     on_all_workers=True,
                 )
         own.data.copy_(first)
-    if courier.rank == 0:
+    if comm.rank == 0:
         log.warning(f"{len(drifted)} parameter(s), first {drifted[0]}, differed slightly between workers. Made equal.")
 
 
 @torch.no_grad()
-def average_differing(courier: Courier, label: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def average_differing(comm: Communicator, label: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Gives all workers the mean of each tensor that differs, or worker 0's integers. Returns the old values."""
-    before = {name: tensors[name].detach().clone() for name in _differing(courier, label, tensors)}
+    before = {name: tensors[name].detach().clone() for name in _differing(comm, label, tensors)}
     by_dtype: dict[torch.dtype, list[Tensor]] = {}
     for name in before:
         by_dtype.setdefault(tensors[name].dtype, []).append(tensors[name].data)
     for dtype, alike in by_dtype.items():
         if not (dtype.is_floating_point or dtype.is_complex):
-            broadcast_tensors(courier, label, alike, source=0)
+            broadcast_tensors(comm, label, alike, source=0)
             continue
         for chunk in _chunks(alike):
-            flat = torch.cat([tensor.reshape(-1).to(courier.device, working_dtype(dtype)) for tensor in chunk])
-            parts = courier.all_reduce(label, flat, "mean").split([tensor.numel() for tensor in chunk])
+            flat = torch.cat([tensor.reshape(-1).to(comm.device, working_dtype(dtype)) for tensor in chunk])
+            parts = comm.all_reduce(label, flat, "mean").split([tensor.numel() for tensor in chunk])
             for tensor, part in zip(chunk, parts, strict=True):
                 tensor.copy_(part.view(tensor.shape))
     return before
@@ -134,24 +134,24 @@ def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
     return dict(zip(tensors, stacked(list(map(_checksum, tensors.values()))).tolist(), strict=True))
 
 
-def raise_different_names(courier: Courier, trained: set[str]) -> NoReturn:
-    lists = courier.share("the comparison of the parameters in training", trained)
+def raise_different_names(comm: Communicator, trained: set[str]) -> NoReturn:
+    lists = comm.all_gather_object("the comparison of the parameters in training", trained)
     rank = next((rank for rank, names in enumerate(lists) if names != lists[0]), 0)
     name = min(lists[0] ^ lists[rank], default="the order of the parameters")
     raise ReplicaError(
-        f"Workers {courier.ranks[0]} and {courier.ranks[rank]} disagree on {name}: it is being trained on one and not "
+        f"Workers {comm.ranks[0]} and {comm.ranks[rank]} disagree on {name}: it is being trained on one and not "
         "on the other. Freeze and unfreeze the same parameters on every worker.",
         on_all_workers=True,
     )
 
 
-def _differing(courier: Courier, label: str, tensors: Mapping[str, Tensor]) -> list[str]:
+def _differing(comm: Communicator, label: str, tensors: Mapping[str, Tensor]) -> list[str]:
     own = checksums(tensors)
-    if len(set(courier.share(label, zlib.crc32(repr(own).encode())))) == 1:
+    if len(set(comm.all_gather_object(label, zlib.crc32(repr(own).encode())))) == 1:
         return []
-    by_worker = courier.share(label, own)
+    by_worker = comm.all_gather_object(label, own)
     if any(list(sums) != list(own) for sums in by_worker):
-        raise_different_names(courier, set(own))
+        raise_different_names(comm, set(own))
     return [name for name in own if any(sums[name] != own[name] for sums in by_worker)]
 
 

@@ -23,11 +23,11 @@ class EncodedBucket(CompressedBucket):
     """A payload can hide that its input was not finite, so a probe goes with it: 0 if it was, and NaN if not."""
 
     def __init__(
-        self, likes: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback, compressor: Compressor
+        self, templates: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback, compressor: Compressor
     ) -> None:
-        super().__init__(likes, link, feedback)
+        super().__init__(templates, link, feedback)
         self._compressor = compressor
-        self._index = {name: index for index, name in enumerate(likes)}
+        self._index = {name: index for index, name in enumerate(templates)}
         self._first_lengths: list[int] | None = None
 
     def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
@@ -46,7 +46,7 @@ class EncodedBucket(CompressedBucket):
         """The payloads and the probe."""
         self._compressor = at_update(self._compressor, inputs.update)
         payloads, sums = [], []
-        for name in self.likes:
+        for name in self.templates:
             corrected = self._corrected(name, inputs)
             sums.append(corrected.sum())
             payloads.append(take_payload(self._compressor, corrected, subtract=bool(inputs.weight)))
@@ -54,7 +54,7 @@ class EncodedBucket(CompressedBucket):
 
     def _check_fixed(self, lengths: list[int]) -> None:
         self._first_lengths = self._first_lengths or lengths
-        for name, first, length in zip(self.likes, self._first_lengths, lengths, strict=True):
+        for name, first, length in zip(self.templates, self._first_lengths, lengths, strict=True):
             if first != length:
                 raise ConfigurationError(
                     f"{self._compressor!r} is declared summable or fixed_size, "
@@ -74,7 +74,7 @@ class SummedBucket(EncodedBucket):
         self._unit = inputs.unit
         buffer = torch.cat([*payloads, probe.to(payloads[0].dtype)]).mul_(inputs.weight / inputs.unit)
         *self._sums, self._probe = buffer.split([*lengths, 1])
-        self._transfer = self._channel.all_reduce(buffer, LABEL)
+        self._transfer = self._transport.all_reduce(buffer, LABEL)
 
     def _sum_of_probes(self) -> Tensor:
         return self._probe[0]
@@ -96,18 +96,18 @@ class GatheredBucket(EncodedBucket):
         self._length_table: Tensor | None = None
         if self._first_lengths is not None:
             self._check_fixed(lengths[1:])
-            self._gather([lengths] * self._channel.size)
+            self._gather([lengths] * self._transport.size)
         else:
             # Also the first time for a fixed size: a backend can crash on messages of unequal length.
             own = torch.tensor(lengths, device=probe.device)
-            self._length_table = own.new_empty((self._channel.size, len(own)))
-            self._transfer = self._channel.all_gather(self._length_table, own, LABEL)
+            self._length_table = own.new_empty((self._transport.size, len(own)))
+            self._transfer = self._transport.all_gather(self._length_table, own, LABEL)
 
     def wait(self) -> None:
         super().wait()
         table, self._length_table = self._length_table, None
         if table is not None:
-            lengths = self._channel.on_host(table, LABEL).tolist()
+            lengths = self._transport.on_host(table, LABEL).tolist()
             if self._compressor.fixed_size:
                 for row in lengths:
                     self._check_fixed(row[1:])
@@ -124,8 +124,8 @@ class GatheredBucket(EncodedBucket):
         longest = max(ends[-1] for ends in self._ends)
         if len(self._message) < longest:
             self._message = torch.nn.functional.pad(self._message, (0, longest - len(self._message)))
-        self._rows = self._message.new_empty((self._channel.size, longest))
-        self._transfer = self._channel.all_gather(self._rows, self._message, LABEL)
+        self._rows = self._message.new_empty((self._transport.size, longest))
+        self._transfer = self._transport.all_gather(self._rows, self._message, LABEL)
 
     def _received(self, index: int, weights: list[float]) -> list[tuple[Tensor, float]]:
         return [

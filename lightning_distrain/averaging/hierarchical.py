@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_distrain.averaging.buckets import LABEL, Bucket, DenseBucket, Inputs, Offer
 from lightning_distrain.averaging.link import InFlight, Link
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.handle import CallQueue
 from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.compression import ErrorFeedback
@@ -23,9 +23,9 @@ class TieredLink(Link):
     that waiting. Elsewhere everything is put off until backward is over, as a second thread could deadlock a GPU.
     """
 
-    def __init__(self, job: Courier, host: Courier, two_rounds: bool) -> None:
+    def __init__(self, job: Communicator, host: Communicator, two_rounds: bool) -> None:
         super().__init__(host, two_rounds=False)
-        self.courier, self.hosts = job, host.teams
+        self.comm, self.hosts = job, host.subgroups
         self.leads = host.rank == 0
         sizes = {ranks[0]: len(ranks) for ranks in self.hosts}
         self.residual_shares = [sizes.get(rank, 0) for rank in job.ranks]
@@ -33,7 +33,7 @@ class TieredLink(Link):
             job.split((tuple(sizes), *((rank,) for ranks in self.hosts for rank in ranks[1:]))), two_rounds
         )
         self._thread = CallQueue() if (job.device.type, job.backend) == ("cpu", "gloo") else None
-        job.job.term_cleanups.append(self._end_thread)
+        job.job.generation_cleanups.append(self._end_thread)
         self._running: deque[Future[None]] = deque()
         self._put_off: deque[Callable[[], None]] = deque()
 
@@ -82,7 +82,7 @@ class TieredLink(Link):
             self.between.finish_abandoned()
 
     def close(self) -> None:
-        if self._end_thread in (cleanups := self.courier.job.term_cleanups):
+        if self._end_thread in (cleanups := self.comm.job.generation_cleanups):
             cleanups.remove(self._end_thread)
         if self._thread is not None:
             self._thread.close()
@@ -98,8 +98,8 @@ class TieredLink(Link):
 class TieredBucket(DenseBucket):
     """To ``inner``, the bucket between hosts, a host is one worker with the mean and the weight of all its workers."""
 
-    def __init__(self, likes: Mapping[str, Tensor], link: TieredLink, inner: Bucket) -> None:
-        super().__init__(likes, link, ErrorFeedback())
+    def __init__(self, templates: Mapping[str, Tensor], link: TieredLink, inner: Bucket) -> None:
+        super().__init__(templates, link, ErrorFeedback())
         self._tiers, self._inner = link, inner
 
     def wait(self) -> None:
@@ -116,7 +116,7 @@ class TieredBucket(DenseBucket):
                     slot.copy_(total)
             self.residuals = self._inner.residuals
         buffer = self._buffers.pop()
-        self._channel.broadcast(buffer, 0, LABEL).wait()
+        self._transport.broadcast(buffer, 0, LABEL).wait()
 
     def abandon(self) -> None:
         if self._transfer is not None:
@@ -131,7 +131,7 @@ class TieredBucket(DenseBucket):
 
     def _pass_on(self, buffer: Tensor, slots: dict[str, Tensor], inputs: Inputs) -> None:
         own_weight = buffer.new_full((1,), inputs.weight, dtype=torch.float64)
-        for transfer in [self._channel.all_reduce(part, LABEL) for part in (own_weight, buffer)]:
+        for transfer in [self._transport.all_reduce(part, LABEL) for part in (own_weight, buffer)]:
             transfer.wait()
         if self._tiers.leads:
             weight = float(own_weight)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.comm.transport import Transfer
 
@@ -33,28 +33,28 @@ class Link:
     """A first round ends at a different moment on each worker, and backward must not wait for it. So second rounds
     have a channel of their own, where they keep the order of the first rounds, whenever they start."""
 
-    def __init__(self, courier: Courier, two_rounds: bool, through_owners: bool = False) -> None:
-        self.courier, self.stopwatch = courier, courier.instruments.stopwatch
-        self.through_owners = through_owners and courier.world_size > 1
+    def __init__(self, comm: Communicator, two_rounds: bool, through_owners: bool = False) -> None:
+        self.comm, self.stopwatch = comm, comm.instruments.stopwatch
+        self.through_owners = through_owners and comm.world_size > 1
         """Whether each worker is the server of a shard, for any compressor or none."""
-        self.residual_shares = [1] * courier.place.replicas
+        self.residual_shares = [1] * comm.place.replicas
         """For each replica, for how many replicas its residuals stand."""
-        self._lender = courier
-        self.first = courier.open_channel()
+        self._lender = comm
+        self.first = comm.open_transport()
         # Collectives of two communicators can deadlock a GPU, so there the one order is kept on one channel.
-        self._in_lockstep = courier.backend != "gloo"
-        self.second = courier.open_channel() if two_rounds and not self._in_lockstep else self.first
+        self._in_lockstep = comm.backend != "gloo"
+        self.second = comm.open_transport() if two_rounds and not self._in_lockstep else self.first
         self.abandoned: list[InFlight] = []
         """From backward passes that raised. The channels are still in step only if every worker has as many."""
         self._waiting: deque[Relay] = deque()
 
     @property
     def residual_share(self) -> int:
-        return self.residual_shares[self.courier.place.replica]
+        return self.residual_shares[self.comm.place.replica]
 
     @property
     def bytes_sent(self) -> int:
-        return sum(channel.bytes_sent for channel in {self.first, self.second})
+        return sum(transport.bytes_sent for transport in {self.first, self.second})
 
     @property
     def needs_polling(self) -> bool:
@@ -73,7 +73,7 @@ class Link:
     def before_start(self) -> None:
         """In lockstep, a second round starts just before the next bucket. On a GPU only the stream waits for that."""
         if self._in_lockstep:
-            self.courier.queue.drain()  # The executor's calls in the background come first on every worker.
+            self.comm.queue.drain()  # The executor's calls in the background come first on every worker.
             self.flush()
 
     def abort_if_stranded(self) -> None:
@@ -96,5 +96,5 @@ class Link:
         self._waiting.popleft()
 
     def close(self) -> None:
-        for channel in dict.fromkeys([self.second, self.first]):
-            self._lender.close_channel(channel)
+        for transport in dict.fromkeys([self.second, self.first]):
+            self._lender.close_transport(transport)

@@ -16,15 +16,16 @@ class LowRankBucket(CompressedBucket):
     """Input that is not finite spreads to the factors by itself."""
 
     def __init__(
-        self, likes: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback, compressor: PowerSGDCompressor
+        self, templates: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback, compressor: PowerSGDCompressor
     ) -> None:
-        super().__init__(likes, link, feedback)
+        super().__init__(templates, link, feedback)
         self._compressor = compressor
 
     def start(self, inputs: Inputs) -> None:
         self._unit, share = inputs.unit, inputs.weight / inputs.unit
         matrices = {
-            name: self._corrected(name, inputs).view(as_matrix_shape(like.shape)) for name, like in self.likes.items()
+            name: self._corrected(name, inputs).view(as_matrix_shape(like.shape))
+            for name, like in self.templates.items()
         }
         first_sum, lefts = self._factors(matrices, side=0)
         second_sum, rights = self._factors(matrices, side=1)
@@ -42,7 +43,7 @@ class LowRankBucket(CompressedBucket):
                     matrix.addmm_(left.T, rights[name], alpha=-1)
             return self._link.second.all_reduce(second_sum.mul_(share), LABEL)
 
-        self._transfer = self._link.relay(self._channel.all_reduce(first_sum.mul_(share), LABEL), project)
+        self._transfer = self._link.relay(self._transport.all_reduce(first_sum.mul_(share), LABEL), project)
 
     def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
         right, factor = self._rights[name], multiplier * self._unit / sum(weights)

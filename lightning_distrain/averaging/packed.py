@@ -20,10 +20,12 @@ _MOST_PARTS = 4
 
 
 class PackedBucket(CompressedBucket):
-    def __init__(self, likes: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback, compressor: Packed) -> None:
-        super().__init__(likes, link, feedback)
+    def __init__(
+        self, templates: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback, compressor: Packed
+    ) -> None:
+        super().__init__(templates, link, feedback)
         self._compressor = compressor
-        self._codecs = {name: compressor.for_tensor(like) for name, like in likes.items()}
+        self._codecs = {name: compressor.for_tensor(like) for name, like in templates.items()}
         self._is_allocated = False
 
     def start(self, inputs: Inputs) -> None:
@@ -44,7 +46,7 @@ class PackedBucket(CompressedBucket):
             residual.add_(earlier, alpha=1 - self._compressor.feedback_share)
 
     def _new_bytes(self, *shape: int) -> Tensor:
-        return next(iter(self.likes.values())).new_zeros(shape, dtype=torch.uint8)
+        return next(iter(self.templates.values())).new_zeros(shape, dtype=torch.uint8)
 
 
 class _Part(NamedTuple):
@@ -65,12 +67,12 @@ class DirectBucket(PackedBucket):
     """Every worker sends its payloads to every other. A large bucket leaves in parts, as they are encoded."""
 
     def _allocate(self) -> None:
-        count = min(_MOST_PARTS, sum(like.nbytes for like in self.likes.values()) // _PART_BYTES)
+        count = min(_MOST_PARTS, sum(like.nbytes for like in self.templates.values()) // _PART_BYTES)
         self._parts = []
-        self._received: dict[str, list[tuple[Piece, list[Tensor]]]] = {name: [] for name in self.likes}
-        for pieces in filter(None, deal(self.likes, max(1, count * self._compressor.shardable))):
+        self._received: dict[str, list[tuple[Piece, list[Tensor]]]] = {name: [] for name in self.templates}
+        for pieces in filter(None, deal(self.templates, max(1, count * self._compressor.shardable))):
             layout = Layout([self._codecs[piece.name].payload_bytes(piece.shape) for piece in pieces])
-            message, rows = self._new_bytes(layout.nbytes), self._new_bytes(self._channel.size, layout.nbytes)
+            message, rows = self._new_bytes(layout.nbytes), self._new_bytes(self._transport.size, layout.nbytes)
             self._parts.append(_Part(list(zip(pieces, layout.parts(message), strict=True)), message, rows))
             for piece, *payloads in zip(pieces, *map(layout.parts, rows), strict=True):
                 self._received[piece.name].append((piece, payloads))
@@ -83,7 +85,7 @@ class DirectBucket(PackedBucket):
                 if piece.name not in corrected:
                     corrected[piece.name] = self._corrected(piece.name, inputs, self._compressor.feedback_share)
                 self._codecs[piece.name].pack(piece.of(corrected[piece.name]), payload, subtract=False)
-            transfers.append(self._channel.all_gather(rows, message, LABEL))
+            transfers.append(self._transport.all_gather(rows, message, LABEL))
         for name, residual in corrected.items():
             self._add_what_waited(residual, self._feedback.current(name))
 
@@ -91,7 +93,7 @@ class DirectBucket(PackedBucket):
         senders = [rank for rank, weight in enumerate(weights) if weight]
         for (piece, payloads), rank in itertools.product(self._received[name], senders):
             arguments = payloads[rank], piece.of(total), multiplier * weights[rank] / sum(weights), rank != senders[0]
-            if rank == self._channel.rank and (residual := self.residuals[name]) is not None:
+            if rank == self._transport.rank and (residual := self.residuals[name]) is not None:
                 self._codecs[piece.name].unpack_own(*arguments, piece.of(residual))
             else:
                 self._codecs[piece.name].unpack(*arguments)

@@ -21,12 +21,12 @@ class DenseServerBucket(DenseBucket):
     """The buffer is cut into one shard for each worker."""
 
     def _new_buffer(self, length: int) -> Tensor:
-        buffer = super()._new_buffer(length + -length % self._channel.size)
+        buffer = super()._new_buffer(length + -length % self._transport.size)
         buffer[length:].zero_()
         return buffer
 
     def _sum(self, buffer: Tensor, inputs: Inputs) -> InFlight:
-        rank, size = self._channel.rank, self._channel.size
+        rank, size = self._transport.rank, self._transport.size
         shards = buffer.view(size, len(buffer) // size)
         pushed, lengths = torch.empty_like(shards), [shards[0].nbytes] * size
 
@@ -37,7 +37,7 @@ class DenseServerBucket(DenseBucket):
                     total.add_(pushed[sender])
             return self._link.second.all_gather(shards, total, LABEL)
 
-        push = self._channel.all_to_all(
+        push = self._transport.all_to_all(
             wire.as_bytes(pushed), lengths, wire.as_bytes(buffer), lengths, lengths[0], LABEL
         )
         return self._link.relay(push, serve)
@@ -50,26 +50,26 @@ class EncodedServerBucket(CompressedBucket):
     """
 
     def __init__(
-        self, likes: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback, compressor: Compressor
+        self, templates: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback, compressor: Compressor
     ) -> None:
-        super().__init__(likes, link, feedback)
+        super().__init__(templates, link, feedback)
         self._compressor = compressor
-        self._shards = deal(likes, self._channel.size)
-        self._device = next(iter(likes.values())).device
+        self._shards = deal(templates, self._transport.size)
+        self._device = next(iter(templates.values())).device
         self._serve: Callable[[], None] | None = None
 
     def start(self, inputs: Inputs) -> None:
         self._compressor = at_update(self._compressor, inputs.update)
-        corrected = {name: self._corrected(name, inputs) for name in self.likes}
+        corrected = {name: self._corrected(name, inputs) for name in self.templates}
         # A payload can hide that its input was not finite. This is 0 if it was, and NaN if not.
         probe = float(torch.stack([tensor.sum() for tensor in corrected.values()]).mul_(0).sum())
         pushes = [
             (
                 inputs.weight,
                 probe,
-                self._encode(owner, corrected) if inputs.weight and owner != self._channel.rank else [],
+                self._encode(owner, corrected) if inputs.weight and owner != self._transport.rank else [],
             )
-            for owner in range(self._channel.size)
+            for owner in range(self._transport.size)
         ]
         self._serve = partial(self._average, self._start_swap(pushes), corrected, inputs.weight)
 
@@ -80,7 +80,7 @@ class EncodedServerBucket(CompressedBucket):
             serve()
 
     def _average(self, arrival: Callable[[], list[Any]], corrected: dict[str, Tensor], own_weight: float) -> None:
-        pushes, rank = arrival(), self._channel.rank
+        pushes, rank = arrival(), self._transport.rank
         mean_weight = sum(weight for weight, _, _ in pushes) / len(pushes) or 1.0
         self._probe = sum(probe for _, probe, _ in pushes)
         for index, piece in enumerate(self._shards[rank]):
@@ -106,18 +106,18 @@ class EncodedServerBucket(CompressedBucket):
 
     def _start_swap(self, values: list[Any]) -> Callable[[], list[Any]]:
         """One value for each worker. Returns what fetches theirs for this one, once ``_transfer`` is complete."""
-        channel, messages = self._channel, list(map(wire.dumps, values))
+        transport, messages = self._transport, list(map(wire.dumps, values))
         sent = list(map(len, messages))
-        table = torch.empty((channel.size, channel.size), dtype=torch.long, device=self._device)
-        self._transfer = channel.all_gather(table, table.new_tensor(sent), LABEL)
+        table = torch.empty((transport.size, transport.size), dtype=torch.long, device=self._device)
+        self._transfer = transport.all_gather(table, table.new_tensor(sent), LABEL)
 
         def fetch() -> list[Any]:
-            lengths = channel.on_host(table, LABEL)
-            received, out = lengths[:, channel.rank].tolist(), wire.byte_tensor(b"".join(messages)).to(self._device)
+            lengths = transport.on_host(table, LABEL)
+            received, out = lengths[:, transport.rank].tolist(), wire.byte_tensor(b"".join(messages)).to(self._device)
             into = out.new_empty(sum(received))
-            channel.all_to_all(into, received, out, sent, int(lengths.max()), LABEL).wait()
-            theirs = [part.numpy().tobytes() for part in channel.on_host(into, LABEL).split(received)]
-            theirs[channel.rank] = messages[channel.rank]
+            transport.all_to_all(into, received, out, sent, int(lengths.max()), LABEL).wait()
+            theirs = [part.numpy().tobytes() for part in transport.on_host(into, LABEL).split(received)]
+            theirs[transport.rank] = messages[transport.rank]
             return list(map(wire.loads, theirs))
 
         return fetch

@@ -22,11 +22,11 @@ class Piece(NamedTuple):
         return tensor if self.rows is None else _by_rows(tensor)[self.rows]
 
 
-def deal(likes: Mapping[str, Tensor], owners: int) -> list[list[Piece]]:
+def deal(templates: Mapping[str, Tensor], owners: int) -> list[list[Piece]]:
     """So many runs of about equal length through the tensors, cut between rows."""
-    total, offset = sum(like.numel() for like in likes.values()), 0
+    total, offset = sum(like.numel() for like in templates.values()), 0
     shards: list[list[Piece]] = [[] for _ in range(owners)]
-    for name, like in likes.items():
+    for name, like in templates.items():
         matrix = _by_rows(torch.empty(like.shape, device="meta"))
         rows, grain = len(matrix), _FEWEST_ROWS if matrix.dim() > 1 else _FEWEST_ENTRIES
         ideal = [(total * owner / owners - offset) * rows / like.numel() for owner in range(1, owners)]

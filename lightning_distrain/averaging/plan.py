@@ -43,24 +43,24 @@ def plan_buckets(tensors: Mapping[str, Tensor], compressor: Compressor | None) -
 
 
 def make_bucket(
-    likes: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback, compressor: Compressor | None
+    templates: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback, compressor: Compressor | None
 ) -> Bucket:
     if isinstance(link, TieredLink):
-        return TieredBucket(likes, link, make_bucket(likes, link.between, feedback, compressor))
-    if compressor is None or not is_compressed(next(iter(likes.values())), compressor):
+        return TieredBucket(templates, link, make_bucket(templates, link.between, feedback, compressor))
+    if compressor is None or not is_compressed(next(iter(templates.values())), compressor):
         kind = UnsentBucket if link.first.size == 1 else DenseServerBucket if link.through_owners else DenseBucket
-        return kind(likes, link, feedback)
+        return kind(templates, link, feedback)
     if link.through_owners:
         if isinstance(compressor, Packed):
-            return ShardedBucket(likes, link, feedback, compressor)
-        return EncodedServerBucket(likes, link, feedback, compressor)
+            return ShardedBucket(templates, link, feedback, compressor)
+        return EncodedServerBucket(templates, link, feedback, compressor)
     if isinstance(compressor, PowerSGDCompressor):
-        return LowRankBucket(likes, link, feedback, compressor)
+        return LowRankBucket(templates, link, feedback, compressor)
     if isinstance(compressor, Packed):
         # Two workers send no more by swapping whole payloads, and that rounds once instead of twice.
         in_shards = compressor.shardable and link.first.size > 2
-        return (ShardedBucket if in_shards else DirectBucket)(likes, link, feedback, compressor)
-    return (SummedBucket if compressor.summable else GatheredBucket)(likes, link, feedback, compressor)
+        return (ShardedBucket if in_shards else DirectBucket)(templates, link, feedback, compressor)
+    return (SummedBucket if compressor.summable else GatheredBucket)(templates, link, feedback, compressor)
 
 
 def is_compressed(like: Tensor, compressor: Compressor | None) -> bool:

@@ -4,22 +4,22 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from lightning_distrain.averaging.averager import AllReduce
+from lightning_distrain.averaging.averager import Averager
 from lightning_distrain.averaging.buckets import Inputs, Offer
 
 
 class Round:
     """Starts at once, and travels in the background. Every worker must have the same names and shapes."""
 
-    def __init__(self, sync: AllReduce, likes: Mapping[str, Tensor], inputs: Inputs) -> None:
-        self._sync, self._likes = sync, likes
-        self._buckets = sync.known_plan(likes) or sync.make_plan(likes, likes, set())
+    def __init__(self, averager: Averager, templates: Mapping[str, Tensor], inputs: Inputs) -> None:
+        self._averager, self._templates = averager, templates
+        self._buckets = averager.known_plan(templates) or averager.make_plan(templates, templates, set())
         for bucket in self._buckets:
-            sync.link.before_start()
+            averager.link.before_start()
             bucket.start(inputs)
 
     def wait(self, weights: list[float]) -> None:
-        self._sync.link.flush()
+        self._averager.link.flush()
         for bucket in self._buckets:
             bucket.wait()
         for bucket in self._buckets if any(weights) else ():
@@ -30,15 +30,15 @@ class Round:
         means = {}
         for bucket in self._buckets:
             if any(weights):
-                for name in bucket.likes:
+                for name in bucket.templates:
                     means[name] = bucket.read(name, self._new_like, weights, 1.0)
                     if name in bucket.residuals:
-                        self._sync.feedback.stage(name, bucket.residuals.pop(name))
+                        self._averager.feedback.stage(name, bucket.residuals.pop(name))
             bucket.release_residuals()
         return means
 
     def _new_like(self, name: str) -> Tensor:
-        return self._likes[name].new_empty(self._likes[name].shape)
+        return self._templates[name].new_empty(self._templates[name].shape)
 
 
 def inputs_of(tensors: Mapping[str, Tensor], weight: float, number: int) -> Inputs:

@@ -36,8 +36,8 @@ class ShardedBucket(PackedBucket):
     """
 
     def _allocate(self) -> None:
-        rank, size = self._channel.rank, self._channel.size
-        self._shards = deal(self.likes, size)
+        rank, size = self._transport.rank, self._transport.size
+        self._shards = deal(self.templates, size)
         sizes = ([self._codecs[piece.name].payload_bytes(piece.shape) for piece in shard] for shard in self._shards)
         layouts = [Layout([_WEIGHT_BYTES, *payloads]) for payloads in sizes]
         self._lengths = [layout.nbytes for layout in layouts]
@@ -47,15 +47,15 @@ class ShardedBucket(PackedBucket):
         messages.insert(rank, mine[0])
         by_owner = [layout.parts(message) for layout, message in zip(layouts, messages, strict=True)]
         self._messages = _Messages(theirs, mine, by_owner, list(map(layouts[rank].parts, mine)))
-        self._results: dict[str, list[tuple[Piece, Tensor]]] = {name: [] for name in self.likes}
+        self._results: dict[str, list[tuple[Piece, Tensor]]] = {name: [] for name in self.templates}
         for shard, (_, *payloads) in zip(self._shards, by_owner, strict=True):
             for piece, payload in zip(shard, payloads, strict=True):
                 self._results[piece.name].append((piece, payload))
 
     def _send(self, inputs: Inputs) -> None:
-        messages, rank = self._messages, self._channel.rank
-        earlier = {name: self._feedback.current(name) for name in self.likes}
-        corrected = {name: self._corrected(name, inputs, self._compressor.feedback_share) for name in self.likes}
+        messages, rank = self._messages, self._transport.rank
+        earlier = {name: self._feedback.current(name) for name in self.templates}
+        corrected = {name: self._corrected(name, inputs, self._compressor.feedback_share) for name in self.templates}
         if not inputs.weight:
             messages.theirs.zero_()
         for owner, (weight, *payloads) in enumerate(messages.by_owner if inputs.weight else ()):
@@ -63,7 +63,7 @@ class ShardedBucket(PackedBucket):
                 weight.view(torch.float64).fill_(inputs.weight)
                 for piece, payload in zip(self._shards[owner], payloads, strict=True):
                     self._codecs[piece.name].pack(piece.of(corrected[piece.name]), payload, subtract=True)
-        first = self._channel.to_owners(messages.mine, messages.theirs, self._lengths, LABEL)
+        first = self._transport.to_owners(messages.mine, messages.theirs, self._lengths, LABEL)
         self._transfer = self._link.relay(first, partial(self._reduce, messages, corrected, earlier, inputs.weight))
 
     def _reduce(
@@ -73,7 +73,7 @@ class ShardedBucket(PackedBucket):
         weights = torch.cat([weights, weights.new_full((1,), weight)])
         mean_weight = weights.mean().clamp_min_(torch.finfo(torch.float64).tiny)
         *shares, own_share = (weights / mean_weight).to(next(iter(corrected.values())).dtype)
-        for index, piece in enumerate(self._shards[self._channel.rank], start=1):
+        for index, piece in enumerate(self._shards[self._transport.rank], start=1):
             total = piece.of(corrected[piece.name]).mul_(own_share)
             if (residual := earlier[piece.name]) is not None:
                 # It counts once, whatever this worker's weight.

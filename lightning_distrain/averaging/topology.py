@@ -2,18 +2,18 @@
 
 from lightning_distrain.averaging.hierarchical import TieredLink
 from lightning_distrain.averaging.link import Link
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.config import DistributedConfig, compressor_for, leaves_frequency, takes_local_steps
 
 
-def connect(config: DistributedConfig, courier: Courier) -> tuple[Link, Courier | None]:
+def connect(config: DistributedConfig, comm: Communicator) -> tuple[Link, Communicator | None]:
     """The link of the whole job, and if there may be local steps, the team that still shares gradients."""
     compresses = compressor_for(config) is not None or config.auto_tune
     if config.sync_strategy == "hierarchical":
-        team = courier.split(courier.hosts(), within_hosts=True)
-        link: Link = TieredLink(courier, team, two_rounds=compresses)
+        subgroup = comm.split(comm.hosts(), within_hosts=True)
+        link: Link = TieredLink(comm, subgroup, two_rounds=compresses)
     else:
-        team = courier.split(tuple((rank,) for rank in courier.ranks))
+        subgroup = comm.split(tuple((rank,) for rank in comm.ranks))
         through_owners = config.sync_strategy == "parameter_server"
-        link = Link(courier, compresses or through_owners, through_owners)
-    return link, team if takes_local_steps(config) or leaves_frequency(config) else None
+        link = Link(comm, compresses or through_owners, through_owners)
+    return link, subgroup if takes_local_steps(config) or leaves_frequency(config) else None

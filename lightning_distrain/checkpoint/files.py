@@ -15,16 +15,16 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.errors import CheckpointError
 
 
-def write_on_first(path: object, write: Callable[[], None], courier: Courier | None, is_first: bool) -> bool:
+def write_on_first(path: object, write: Callable[[], None], comm: Communicator | None, is_first: bool) -> bool:
     """Every worker learns how it went. Returns False if worker 0 may not write, as when it has been cut off."""
     error, is_written, is_ours = None, False, True
-    if is_first and (courier is None or courier.job.may_write):
+    if is_first and (comm is None or comm.job.may_write):
         try:
-            if is_ours := courier is None or courier.job.claim(path):
+            if is_ours := comm is None or comm.job.claim(path):
                 write()
                 is_written = True
         except _NoLongerAllowed:
@@ -32,10 +32,12 @@ def write_on_first(path: object, write: Callable[[], None], courier: Courier | N
         except Exception as caught:
             error = caught
     problem = None if error is None else f"{type(error).__name__}: {error}"
-    if courier is not None:
-        problem, is_written, is_ours = courier.share("the writing of a checkpoint", (problem, is_written, is_ours))[0]
+    if comm is not None:
+        problem, is_written, is_ours = comm.all_gather_object(
+            "the writing of a checkpoint", (problem, is_written, is_ours)
+        )[0]
         if not is_ours:
-            courier.job.concede()
+            comm.job.concede()
     if problem:
         raise CheckpointError(f"Could not write the checkpoint {path}: {problem}", on_all_workers=True) from error
     return is_written
@@ -57,7 +59,7 @@ def _draft_name(path: Path, token: str) -> str:
     return f".{zlib.crc32(os.fsencode(path.name)):08x}-{token}.part"
 
 
-def replace_file(checkpoint: dict[str, Any], path: Path, courier: Courier | None) -> None:
+def replace_file(checkpoint: dict[str, Any], path: Path, comm: Communicator | None) -> None:
     """Lightning's own writer goes through the temporary folder, and a move between file systems is not atomic."""
     path.parent.mkdir(parents=True, exist_ok=True)
     for abandoned in drafts_of(path):
@@ -68,7 +70,7 @@ def replace_file(checkpoint: dict[str, Any], path: Path, courier: Courier | None
             torch.save(checkpoint, file)
             file.flush()
             os.fsync(file.fileno())
-        if courier is not None and not (courier.job.may_write and courier.job.claim(path)):
+        if comm is not None and not (comm.job.may_write and comm.job.claim(path)):
             raise _NoLongerAllowed
         draft.replace(path)
     finally:

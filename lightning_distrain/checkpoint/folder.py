@@ -10,7 +10,7 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_distrain.checkpoint import files
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.errors import ConfigurationError
 
 _KEPT_FILES = 2
@@ -56,12 +56,12 @@ class Folder:
         self._filesystem.get_file(f"{self._root}/{name}", str(path := into / Path(name).name))
         return path
 
-    def write(self, name: str, checkpoint: dict[str, Any], courier: Courier | None) -> None:
+    def write(self, name: str, checkpoint: dict[str, Any], comm: Communicator | None) -> None:
         if self.local is not None:
-            files.replace_file(checkpoint, self.local / name, courier)
+            files.replace_file(checkpoint, self.local / name, comm)
             return
         with tempfile.TemporaryDirectory(prefix="distrain-") as scratch:
-            files.replace_file(checkpoint, path := Path(scratch) / name, courier)
+            files.replace_file(checkpoint, path := Path(scratch) / name, comm)
             self._filesystem.makedirs(self._root, exist_ok=True)
             self._filesystem.put_file(str(path), f"{self._root}/{name}")
 

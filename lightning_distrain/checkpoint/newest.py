@@ -13,7 +13,7 @@ import torch
 
 from lightning_distrain.checkpoint import files
 from lightning_distrain.checkpoint.folder import Folder
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.errors import CheckpointError
 from lightning_distrain.log import log
 
@@ -30,24 +30,24 @@ class _Found(NamedTuple):
 
 
 def newest_checkpoint(
-    courier: Courier, url: str, key: str, also: Iterable[Path] = (), weights_only: bool | None = True
+    comm: Communicator, url: str, key: str, also: Iterable[Path] = (), weights_only: bool | None = True
 ) -> Path | None:
     """Return this host's copy of the checkpoint with ``key`` that has the most steps. Every worker must ask.
 
     A host that lacks that checkpoint gets it from one that has it, and keeps it in its own folder.
     """
     folder, scratch = Folder(url), tempfile.TemporaryDirectory(prefix="distrain-")
-    courier.job.farewells.append(scratch.cleanup)
+    comm.job.end_callbacks.append(scratch.cleanup)
     places = [(folder, name) for name in folder.checkpoints()]
     places += [(Folder(str(path.parent)), path.name) for path in also if path.is_file()]
-    own = _furthest(places, key, weights_only, courier, Path(scratch.name))
-    offers = courier.share(_LABEL, own and (own.progress, own.checksum))
+    own = _furthest(places, key, weights_only, comm, Path(scratch.name))
+    offers = comm.all_gather_object(_LABEL, own and (own.progress, own.checksum))
     if not any(offers):
         return None
     source = max(range(len(offers)), key=lambda rank: offers[rank][0] if offers[rank] else (-1,))
     sources = {rank: source for rank, offer in enumerate(offers) if offer != offers[source]}
-    content = own.path.read_bytes() if own is not None and sources and courier.rank == source else b""
-    if sources and (received := courier.deliver("the handover of a checkpoint", content, sources)) is not None:
+    content = own.path.read_bytes() if own is not None and sources and comm.rank == source else b""
+    if sources and (received := comm.send_recv("the handover of a checkpoint", content, sources)) is not None:
         path = _keep(received, (folder.local or Path(scratch.name)) / f"{_RECEIVED}{offers[source][0][0]}.ckpt")
         with suppress(FileNotFoundError):  # Another worker of this host was first.
             Folder(str(path.parent)).keep_latest(_RECEIVED)
@@ -62,10 +62,10 @@ def progress_of(checkpoint: dict[str, Any], key: str) -> tuple[int, int]:
 
 
 def _furthest(
-    places: list[tuple[Folder, str]], key: str, weights_only: bool | None, courier: Courier, scratch: Path
+    places: list[tuple[Folder, str]], key: str, weights_only: bool | None, comm: Communicator, scratch: Path
 ) -> _Found | None:
     def skip(folder: Folder, name: str, problem: str) -> None:
-        if courier.job.placement.local_rank == 0:
+        if comm.job.placement.local_rank == 0:
             log.warning(f"Not resuming from {folder.url_of(name)}: {problem}.")
 
     found = []

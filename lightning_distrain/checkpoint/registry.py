@@ -4,7 +4,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.gradients import saved_state
 from lightning_distrain.rng import random_state
 from lightning_distrain.rng.worker_random import WorkerRandom
@@ -25,16 +25,16 @@ Capture = Callable[[Scope], Any]
 
 
 class StateRegistry:
-    def __init__(self, courier: Courier, random: WorkerRandom) -> None:
+    def __init__(self, comm: Communicator, random: WorkerRandom) -> None:
         self.front_end: Capture | None = None
         """Returns the model, the optimizers and the user's own state, if the front end knows all of them."""
         self.random_to_save: dict[str, Any] | None = None
         """The generators' state that training will go on from, while that is not their present one."""
-        self._courier, self._random = courier, random
+        self._comm, self._random = comm, random
         self._parts: dict[str, Capture] = {}
         self._workers_parts: dict[str, Capture] = {}
         self.register("independent_random", lambda _: random.is_independent)
-        self.register("random", lambda _: self.random_to_save or random_state.capture(courier.device), per_worker=True)
+        self.register("random", lambda _: self.random_to_save or random_state.capture(comm.device), per_worker=True)
 
     def register(self, name: str, capture: Capture, per_worker: bool = False) -> None:
         (self._workers_parts if per_worker else self._parts)[name] = capture
@@ -43,7 +43,9 @@ class StateRegistry:
         """Return the registered parts, which a checkpoint has under ``state.KEY``."""
         workers = [{name: capture(scope) for name, capture in self._workers_parts.items()}]
         if scope is Scope.CHECKPOINT:
-            workers = self._courier.collect("the collection of the workers' state for a checkpoint", workers[0]) or []
+            workers = (
+                self._comm.gather_object("the collection of the workers' state for a checkpoint", workers[0]) or []
+            )
         parts = {name: capture(scope) for name, capture in self._parts.items()}
         return {"format_version": saved_state.FORMAT_VERSION, "workers": workers} | parts
 
@@ -57,8 +59,8 @@ class StateRegistry:
         saved_state.check_format(saved)
         # Format 1 has no such key. Its runs go on as they began, with the same numbers on all workers.
         self._random.is_independent = saved.get("independent_random", False)
-        workers, courier = saved["workers"], self._courier
-        if courier.rank < len(workers):
-            random_state.restore(workers[courier.rank]["random"], courier.device)
+        workers, comm = saved["workers"], self._comm
+        if comm.rank < len(workers):
+            random_state.restore(workers[comm.rank]["random"], comm.device)
         elif workers and self._random.is_independent:
-            random_state.restore(workers[0]["random"], courier.device)
+            random_state.restore(workers[0]["random"], comm.device)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.fingerprint import outline
 from lightning_distrain.config import COMPRESSION_FIELDS, DistributedConfig, compressor_for
 from lightning_distrain.errors import CheckpointError, ConfigurationError
@@ -37,16 +37,16 @@ def optimizer_settings(optimizer: Optimizer) -> list[str]:
     return lines + [line for inner in inner_optimizers(optimizer) for line in optimizer_settings(inner)]
 
 
-def check_same_settings(courier: Courier, lines: list[str], label: str = "the comparison of settings") -> None:
-    if difference := first_difference(courier, label, lines):
+def check_same_settings(comm: Communicator, lines: list[str], label: str = "the comparison of settings") -> None:
+    if difference := first_difference(comm, label, lines):
         raise ConfigurationError(f"The workers' settings differ: {difference}.", on_all_workers=True)
 
 
-def check_same_clipping(courier: Courier, clipping: str | None) -> None:
+def check_same_clipping(comm: Communicator, clipping: str | None) -> None:
     """A worker that has not clipped yet, as after a batch without a loss, is left out."""
-    if courier.world_size == 1:
+    if comm.world_size == 1:
         return
-    by_rank = zip(courier.ranks, courier.share("the comparison of clipping", clipping), strict=True)
+    by_rank = zip(comm.ranks, comm.all_gather_object("the comparison of clipping", clipping), strict=True)
     ranks = {text: rank for rank, text in reversed(list(by_rank)) if text is not None}
     if len(ranks) > 1:
         places = ", and ".join(f"worker {rank} has {text}" for text, rank in reversed(ranks.items()))
@@ -59,21 +59,21 @@ def describe_checkpoint(checkpoint: Mapping[str, Any]) -> str:
     return f"a checkpoint{step} with the checksum {outline(checkpoint):08x}"
 
 
-def check_same_checkpoint(courier: Courier, description: str) -> None:
-    if difference := first_difference(courier, "the comparison of the checkpoints that were resumed", [description]):
+def check_same_checkpoint(comm: Communicator, description: str) -> None:
+    if difference := first_difference(comm, "the comparison of the checkpoints that were resumed", [description]):
         raise CheckpointError(
             f"The workers resume from different checkpoints: {difference}. Give every host the same file.",
             on_all_workers=True,
         )
 
 
-def first_difference(courier: Courier, label: str, lines: list[str]) -> str | None:
+def first_difference(comm: Communicator, label: str, lines: list[str]) -> str | None:
     """Say how the first worker whose ``lines`` are not worker 0's differs from it. Every worker must call it."""
-    digests = courier.share(label, zlib.crc32("\n".join(lines).encode()))
+    digests = comm.all_gather_object(label, zlib.crc32("\n".join(lines).encode()))
     rank = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
     if rank is None:
         return None
-    texts = courier.share(label, lines if courier.rank in (0, rank) else [])
+    texts = comm.all_gather_object(label, lines if comm.rank in (0, rank) else [])
     pairs = itertools.zip_longest(texts[0], texts[rank], fillvalue="nothing")
     first, other = next(pair for pair in pairs if pair[0] != pair[1])
     return f"worker 0 has {first} where worker {rank} has {other}"

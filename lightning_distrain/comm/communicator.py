@@ -14,10 +14,10 @@ from lightning_distrain.comm.instruments import Instruments
 from lightning_distrain.comm.shared_memory import SharedMemory
 from lightning_distrain.comm.step_watcher import StepWatcher
 from lightning_distrain.comm.stopwatch import Stopwatch
-from lightning_distrain.comm.transport import REDUCTIONS, Channel
+from lightning_distrain.comm.transport import REDUCTIONS, Transport
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CommunicationError, ConfigurationError
-from lightning_distrain.membership.job import Job, Result, Teams
+from lightning_distrain.membership.job import Job, Result, Subgroups
 from lightning_distrain.membership.layout import MeshPlace, layout_for
 
 if TYPE_CHECKING:
@@ -27,13 +27,13 @@ _SMALL_BYTES = control.INLINE_BYTES - 100
 
 
 class _Split(NamedTuple):
-    teams: Teams | Callable[[int], Teams]
+    subgroups: Subgroups | Callable[[int], Subgroups]
     """A function of the number of workers, for teams that outlast a regrouping."""
     within_hosts: bool
     instruments: Instruments
 
 
-class Courier:
+class Communicator:
     """Each call opens with a labelled message, which carries a small tensor along and vouches for a large one."""
 
     mesh: "Mesh | None" = None
@@ -43,27 +43,27 @@ class Courier:
     step_watcher = StepWatcher()
 
     def __init__(
-        self, job: Job, backend: str, device: torch.device, config: DistributedConfig, team_of: _Split | None = None
+        self, job: Job, backend: str, device: torch.device, config: DistributedConfig, subgroup_of: _Split | None = None
     ) -> None:
         job.connect(backend, device, config.timeouts)
         self.job = job
         self.device = device
         self.backend = backend
-        self.instruments: Instruments = team_of.instruments if team_of else Instruments(Stopwatch(device))
+        self.instruments: Instruments = subgroup_of.instruments if subgroup_of else Instruments(Stopwatch(device))
         self.queue = CallQueue()
-        self.transport = backend
+        self.transport_name = backend
         """For the summary."""
         self.layout = layout_for(config, job.founding)
         self.wide = self
         """Carries the headers of exchanges. Under model parallelism, those of all parts travel and commit as one."""
-        self._config, self.timeout, self._team_of = config, config.timeouts.collective, team_of
-        self._on_one_host = job.placement.num_hosts == 1 or (team_of is not None and team_of.within_hosts)
+        self._config, self.timeout, self._subgroup_of = config, config.timeouts.collective, subgroup_of
+        self._on_one_host = job.placement.num_hosts == 1 or (subgroup_of is not None and subgroup_of.within_hosts)
         self._take_place()
         self._connect()
 
     @property
     def is_whole_job(self) -> bool:
-        return len(self.teams) == 1
+        return len(self.subgroups) == 1
 
     @property
     def place(self) -> MeshPlace:
@@ -80,44 +80,46 @@ class Courier:
         """
         return run()
 
-    def transact(self, run: Callable[[], Result]) -> Result:
+    def run_atomic(self, run: Callable[[], Result]) -> Result:
         """``commit``, until it succeeds."""
-        return self.job.persist(lambda: self.commit(run))
+        return self.job.retry_on_reconfigure(lambda: self.commit(run))
 
     def follow(self, rank: int) -> Callable[[], int]:
         """What gives this worker's rank from now on, or 0 once it is lost."""
         return lambda: rank
 
-    def split(self, teams: Teams | Callable[[int], Teams], within_hosts: bool = False) -> "Courier":
+    def split(self, subgroups: Subgroups | Callable[[int], Subgroups], within_hosts: bool = False) -> "Communicator":
         """A courier for this worker's team. Every worker must ask at the same point."""
-        split = _Split(teams, within_hosts, self.instruments)
+        split = _Split(subgroups, within_hosts, self.instruments)
         return type(self)(self.job, self.backend, self.device, self._config, split)
 
-    def hosts(self) -> Teams:
+    def hosts(self) -> Subgroups:
         """Every worker must ask."""
-        node_ranks = self.share("the list of hosts", self.job.placement.node_rank)
+        node_ranks = self.all_gather_object("the list of hosts", self.job.placement.node_rank)
         ranks_at: dict[int, list[int]] = {}
         for rank, node_rank in enumerate(node_ranks):
             ranks_at.setdefault(node_rank, []).append(rank)
         return tuple(map(tuple, ranks_at.values()))
 
-    def open_channel(self) -> Channel:
+    def open_transport(self) -> Transport:
         """A group of its own, for gradients. Every worker must ask at the same point."""
-        return self._add_shared_memory(self._channel(self.job.lease_group(self.backend, self.timeout, self.teams)))
+        return self._add_shared_memory(
+            self._transport(self.job.lease_group(self.backend, self.timeout, self.subgroups))
+        )
 
-    def lasting_channel(self, group: dist.ProcessGroup) -> Channel:
+    def persistent_transport(self, group: dist.ProcessGroup) -> Transport:
         """On a group from ``Job.lasting_group``."""
-        channel = self._channel(group if self.world_size > 1 else None)
-        channel.alarm = self.job.lasting_alarm
-        return self._add_shared_memory(channel, self.job.lasting_memories)
+        transport = self._transport(group if self.world_size > 1 else None)
+        transport.alarm = self.job.persistent_alarm
+        return self._add_shared_memory(transport, self.job.persistent_memories)
 
-    def close_channel(self, channel: Channel) -> None:
-        if channel.is_given_up or self.job.is_detached:
+    def close_transport(self, transport: Transport) -> None:
+        if transport.is_given_up or self.job.is_detached:
             return
-        if channel.in_flight:
+        if transport.in_flight:
             self.job.failed = True
         elif self.job.connected:
-            self.job.release_group(channel.group, self.backend, self.timeout, self.teams)
+            self.job.release_group(transport.group, self.backend, self.timeout, self.subgroups)
 
     def post(self, label: str, body: bytes, idle_allowed: bool = False) -> list[bytes | None]:
         self.queue.drain()
@@ -125,27 +127,27 @@ class Courier:
             self.before_post(label)
         return self.commit(lambda: control.exchange(self._control, label, body, idle_allowed))
 
-    def start_sharing(self, label: str, value: object) -> Callable[[], list[Any]]:
-        """``share`` for a few numbers, in the background. Returns what waits for the result."""
+    def start_all_gather(self, label: str, value: object) -> Callable[[], list[Any]]:
+        """``all_gather_object`` for a few numbers, in the background. Returns what waits for the result."""
         self.queue.drain()
         body = wire.dumps(value)
         assert len(body) <= control.INLINE_BYTES
         arrival = control.start_exchange(self._control, label, body)
         return lambda: [wire.loads(each or b"") for each in arrival()]
 
-    def share(self, label: str, value: object) -> list[Any]:
+    def all_gather_object(self, label: str, value: object) -> list[Any]:
         """Every worker's ``value`` (plain data), by rank."""
         return [wire.loads(body or b"") for body in self.post(label, wire.dumps(value))]
 
-    def share_among_active(self, label: str, value: object) -> dict[int, Any]:
+    def all_gather_among_active(self, label: str, value: object) -> dict[int, Any]:
         """The same, but idle workers are left out instead of being a disagreement."""
         bodies = self.post(label, wire.dumps(value), idle_allowed=True)
         return {rank: wire.loads(body) for rank, body in enumerate(bodies) if body is not None}
 
-    def collect(self, label: str, value: object) -> list[Any] | None:
+    def gather_object(self, label: str, value: object) -> list[Any] | None:
         """Every worker's ``value`` on worker 0, None elsewhere. For values too large to send to all."""
         message = wire.byte_tensor(wire.dumps(value) if self.rank else b"")
-        lengths = self.share(label, len(message))
+        lengths = self.all_gather_object(label, len(message))
 
         def transfer() -> list[Any] | None:
             if self.rank:
@@ -155,9 +157,9 @@ class Courier:
 
         return self.commit(transfer)
 
-    def deliver(self, label: str, data: bytes, sources: dict[int, int]) -> bytes | None:
+    def send_recv(self, label: str, data: bytes, sources: dict[int, int]) -> bytes | None:
         """``sources`` says for some workers whose ``data`` they get."""
-        lengths = self.share(label, len(data))
+        lengths = self.all_gather_object(label, len(data))
 
         def transfer() -> bytes | None:
             if self.rank in sources:
@@ -236,20 +238,20 @@ class Courier:
 
     def _take_place(self) -> None:
         placement = self.job.placement
-        teams = self._team_of.teams if self._team_of else (tuple(range(placement.world_size)),)
-        self.teams: Teams = teams(placement.world_size) if callable(teams) else teams
-        self.ranks = next(team for team in self.teams if placement.rank in team)
+        subgroups = self._subgroup_of.subgroups if self._subgroup_of else (tuple(range(placement.world_size)),)
+        self.subgroups: Subgroups = subgroups(placement.world_size) if callable(subgroups) else subgroups
+        self.ranks = next(subgroup for subgroup in self.subgroups if placement.rank in subgroup)
         """In the job, of the workers that this courier connects. ``rank`` and ``world_size`` count among them."""
         self.rank, self.world_size = self.ranks.index(placement.rank), len(self.ranks)
 
     def _connect(self) -> None:
         job = self.job
-        self._control = self._channel(job.shared_group("control", "gloo", self.timeout, self.teams))
+        self._control = self._transport(job.shared_group("control", "gloo", self.timeout, self.subgroups))
         self._control.long_wait_listeners = job.long_wait_listeners
-        self._control.cards = None if self._team_of else self.instruments.cards
+        self._control.all_stats = None if self._subgroup_of else self.instruments.all_stats
         self._add_shared_memory(self._control)
-        data = job.shared_group("data", self.backend, self.timeout, self.teams)
-        self._data = self._add_shared_memory(self._channel(data))
+        data = job.shared_group("data", self.backend, self.timeout, self.subgroups)
+        self._data = self._add_shared_memory(self._transport(data))
 
     def _receive(self, length: int, source: int, label: str) -> bytes:
         message = torch.empty(length, dtype=torch.uint8, device="cpu")
@@ -281,31 +283,31 @@ class Courier:
         device = self.device if self.backend == "nccl" else tensor.device
         return tensor.detach().to(device).contiguous()
 
-    def _add_shared_memory(self, channel: Channel, memories: dict[Any, Any] | None = None) -> Channel:
+    def _add_shared_memory(self, transport: Transport, memories: dict[Any, Any] | None = None) -> Transport:
         wanted, memories = self._config.shared_memory, self.job.shared_memories if memories is None else memories
         has_tiers = self._config.sync_strategy == "hierarchical" or self._config.parallelism == "hybrid"
         is_between_hosts = has_tiers and not self._on_one_host
-        if wanted is False or channel.group is None or is_between_hosts:
-            return channel
+        if wanted is False or transport.group is None or is_between_hosts:
+            return transport
         applies = self._on_one_host and (self.device.type, self.backend) == ("cpu", "gloo")
-        if applies and channel.group not in memories:
-            share = partial(self.share, "the set-up of shared memory")
-            memories[channel.group] = segment.connect(self.rank, self.world_size, share)
-        outcome = memories[channel.group] if applies else "it is for CPU workers on one host, with the gloo backend"
+        if applies and transport.group not in memories:
+            share = partial(self.all_gather_object, "the set-up of shared memory")
+            memories[transport.group] = segment.connect(self.rank, self.world_size, share)
+        outcome = memories[transport.group] if applies else "it is for CPU workers on one host, with the gloo backend"
         if isinstance(outcome, SharedMemory):
-            channel.memory, self.transport = outcome, "shared memory"
+            transport.memory, self.transport_name = outcome, "shared memory"
         elif wanted:
             raise ConfigurationError(f"shared_memory=true cannot take effect: {outcome}.", on_all_workers=True)
         elif applies:
-            self.transport = f"gloo; no shared memory: {outcome}"
-        return channel
+            self.transport_name = f"gloo; no shared memory: {outcome}"
+        return transport
 
-    def _channel(self, group: dist.ProcessGroup | None) -> Channel:
+    def _transport(self, group: dist.ProcessGroup | None) -> Transport:
         if not self.job.connected:
             raise CommunicationError("The job has ended.")
-        channel = Channel(self.job, group, self.ranks, self.timeout, self.instruments)
-        channel.is_within_host = self._team_of is not None and self._team_of.within_hosts
-        return channel
+        transport = Transport(self.job, group, self.ranks, self.timeout, self.instruments)
+        transport.is_within_host = self._subgroup_of is not None and self._subgroup_of.within_hosts
+        return transport
 
 
 def _describe(tensor: Tensor) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.mesh import Mesh
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import ConfigurationError
@@ -21,20 +21,20 @@ class _NotRecorded(Exception):
     """The set-up's record has no answer."""
 
 
-def courier_for(job: Job, backend: str, device: torch.device, config: DistributedConfig) -> Courier:
-    courier = (ResilientCourier if isinstance(job, ElasticJob) else Courier)(job, backend, device, config)
+def communicator_for(job: Job, backend: str, device: torch.device, config: DistributedConfig) -> Communicator:
+    comm = (FaultTolerantCommunicator if isinstance(job, ElasticJob) else Communicator)(job, backend, device, config)
     if config.parallelism != "data":
-        courier.mesh = Mesh(courier, is_hybrid=config.parallelism == "hybrid")
-    return courier
+        comm.mesh = Mesh(comm, is_hybrid=config.parallelism == "hybrid")
+    return comm
 
 
-def evict(courier: Courier, rank: object) -> None:
-    if not isinstance(courier.job, ElasticJob):
+def evict(comm: Communicator, rank: object) -> None:
+    if not isinstance(comm.job, ElasticJob):
         raise ConfigurationError("handle_failure needs min_workers: without it, the loss of a worker ends the job.")
-    courier.job.evict([parse_count("rank", rank, minimum=0, maximum=courier.world_size - 1)])
+    comm.job.evict([parse_count("rank", rank, minimum=0, maximum=comm.world_size - 1)])
 
 
-class ResilientCourier(Courier):
+class FaultTolerantCommunicator(Communicator):
     """Each call is repeated among the survivors until it succeeds.
 
     A detached worker is answered from the record of the job's set-up, or else as if all had sent what it does.
@@ -51,7 +51,7 @@ class ResilientCourier(Courier):
         def run_connected() -> Result:
             if self._alarm is not job.alarm and not job.is_detached:
                 self._alarm = job.alarm
-                Courier._connect(self)
+                Communicator._connect(self)
             result = run()
             if self.backend != "gloo" and self.device.type != "cpu" and not job.is_detached:
                 self._control.wait_for_device(self.device, "a collective on the GPU")
@@ -67,8 +67,8 @@ class ResilientCourier(Courier):
     def post(self, label: str, body: bytes, idle_allowed: bool = False) -> list[bytes | None]:
         return self._call(partial(self._post, label, body, idle_allowed), lambda: [body] * self.world_size)
 
-    def collect(self, label: str, value: object) -> list[Any] | None:
-        return self._call(partial(super().collect, label, value), lambda: None)
+    def gather_object(self, label: str, value: object) -> list[Any] | None:
+        return self._call(partial(super().gather_object, label, value), lambda: None)
 
     def all_reduce(self, label: str, tensor: Tensor, op: str, abstain: bool = False) -> Tensor:
         return self._call(partial(super().all_reduce, label, tensor, op, abstain), lambda: tensor)
@@ -80,13 +80,13 @@ class ResilientCourier(Courier):
 
     def broadcast(self, label: str, tensor: Tensor, source: int) -> Tensor:
         find = self.follow(source)
-        return self._call(lambda: Courier.broadcast(self, label, tensor, find()), lambda: tensor)
+        return self._call(lambda: Communicator.broadcast(self, label, tensor, find()), lambda: tensor)
 
     def broadcast_bytes(self, label: str, data: bytes, source: int) -> bytes:
         return self._call(partial(super().broadcast_bytes, label, data, source), lambda: data)
 
     def follow(self, rank: int) -> Callable[[], int]:
-        if self.job.term is None or not rank or not self.is_whole_job:
+        if self.job.generation is None or not rank or not self.is_whole_job:
             return lambda: rank
         member = self.job.view.ids[rank]
         return lambda: self.job.view.ids.index(member) if member in self.job.view.ids else 0
@@ -105,7 +105,7 @@ class ResilientCourier(Courier):
 
     def _call(self, call: Callable[[], Result], echo: Callable[[], Result]) -> Result:
         if not self.job.is_detached:
-            return self.job.persist(call)
+            return self.job.retry_on_reconfigure(call)
         self._depth += 1
         try:
             return call()
@@ -117,9 +117,9 @@ class ResilientCourier(Courier):
             self._depth -= 1
 
     def _connect(self) -> None:
-        if self._team_of is None or callable(self._team_of.teams):
+        if self._subgroup_of is None or callable(self._subgroup_of.subgroups):
             self.job.placement_listeners.append(weakref.WeakMethod(self._take_place))
-        self.transact(lambda: None)
+        self.run_atomic(lambda: None)
 
     def _staged(self, tensor: Tensor) -> Tensor:
         """A collective that fails leaves its buffer partly overwritten."""

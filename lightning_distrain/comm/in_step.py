@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.patching import replace_on_class
 
 _MOST_COUNTS = 8
@@ -23,45 +23,45 @@ def is_count(tensor: Tensor) -> bool:
     return bool(((tensor - tensor.round()).abs() <= 4 * torch.finfo(torch.float32).eps * tensor.abs()).all())
 
 
-def all_reduce(courier: Courier, tensor: Tensor, op: str) -> Tensor:
+def all_reduce(comm: Communicator, tensor: Tensor, op: str) -> Tensor:
     """In place. A stand-in's count is taken as zero."""
-    watcher, workers = courier.step_watcher, courier.world_size
-    if op not in ("sum", "mean") or not _may_enter_loss(courier, tensor):
-        return courier.all_reduce("all_reduce", tensor, op)
+    watcher, workers = comm.step_watcher, comm.world_size
+    if op not in ("sum", "mean") or not _may_enter_loss(comm, tensor):
+        return comm.all_reduce("all_reduce", tensor, op)
     own = (tensor.zero_() if watcher.leaves_out(tensor) else tensor).clone()
-    result = courier.all_reduce("all_reduce", tensor, op)
+    result = comm.all_reduce("all_reduce", tensor, op)
     watcher.note_sum(own, result * workers if op == "mean" else result, workers)
     return result
 
 
-def all_gather(courier: Courier, tensor: Tensor, may_abstain: bool = False, sync_grads: bool = False) -> list[Tensor]:
+def all_gather(comm: Communicator, tensor: Tensor, may_abstain: bool = False, sync_grads: bool = False) -> list[Tensor]:
     """Return the tensors of the workers that have a batch, in rank order. A stand-in's count is taken as zero.
 
     With ``may_abstain``, a stand-in's tensor is left out unless it is a single number.
     """
-    watcher = courier.step_watcher
+    watcher = comm.step_watcher
     abstains = may_abstain and watcher.abstains and tensor.dim() > 0
     own = torch.zeros_like(tensor) if watcher.leaves_out(tensor) and not abstains and not tensor.dim() else tensor
-    parts = courier.all_gather("all_gather", own, abstains) or [own]
+    parts = comm.all_gather("all_gather", own, abstains) or [own]
     if sync_grads and torch.is_grad_enabled() and tensor.requires_grad:
-        return _with_gradients(courier, tensor, parts, abstains)
-    if _may_enter_loss(courier, tensor) and all(part.shape == tensor.shape for part in parts):
-        watcher.note_sum(own * (not abstains), torch.stack(parts).sum(0), courier.world_size)
+        return _with_gradients(comm, tensor, parts, abstains)
+    if _may_enter_loss(comm, tensor) and all(part.shape == tensor.shape for part in parts):
+        watcher.note_sum(own * (not abstains), torch.stack(parts).sum(0), comm.world_size)
     return parts
 
 
-def watch_torch_collectives(courier: Courier) -> None:
+def watch_torch_collectives(comm: Communicator) -> None:
     """Until the job ends, treat a count in ``torch.distributed.all_reduce`` or ``all_gather`` in the same way."""
 
     def is_watched(group: Any, inputs: Any) -> bool:
         is_single = group is dist.group.WORLD and isinstance(inputs, list) and len(inputs) == 1
-        return is_single and _may_enter_loss(courier, inputs[0])
+        return is_single and _may_enter_loss(comm, inputs[0])
 
     def reduce(original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
         op = args[1].reduceOp.op if len(args) == 2 and hasattr(args[1], "reduceOp") else None
         if op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG) or not is_watched(group, args[0]):
             return original(group, *args, **kwargs)
-        watcher, [tensor] = courier.step_watcher, args[0]
+        watcher, [tensor] = comm.step_watcher, args[0]
         own = (tensor.zero_() if watcher.leaves_out(tensor) else tensor).clone()
         work = _finished(original(group, *args, **kwargs))
         watcher.note_sum(own, tensor * group.size() if op == dist.ReduceOp.AVG else tensor, group.size())
@@ -71,17 +71,17 @@ def watch_torch_collectives(courier: Courier) -> None:
         if len(args) != 3 or not is_watched(group, args[1]):
             return original(group, *args, **kwargs)
         work = _finished(original(group, *args, **kwargs))
-        courier.step_watcher.note_sum(args[1][0], torch.stack(args[0][0]).sum(0), group.size())
+        comm.step_watcher.note_sum(args[1][0], torch.stack(args[0][0]).sum(0), group.size())
         return work
 
     for name, replacement in (("allreduce", reduce), ("allgather", gather)):
-        courier.job.patches.pop(name, lambda: None)()  # An earlier strategy's.
-        courier.job.patches[name] = replace_on_class(dist.ProcessGroup, name, replacement)
+        comm.job.patches.pop(name, lambda: None)()  # An earlier strategy's.
+        comm.job.patches[name] = replace_on_class(dist.ProcessGroup, name, replacement)
 
 
-def _may_enter_loss(courier: Courier, tensor: Tensor) -> bool:
+def _may_enter_loss(comm: Communicator, tensor: Tensor) -> bool:
     is_numbers = tensor.layout == torch.strided and tensor.dtype != torch.bool and not tensor.is_complex()
-    return courier.step_watcher.is_before_loss and is_numbers and 0 < tensor.numel() <= _MOST_COUNTS
+    return comm.step_watcher.is_before_loss and is_numbers and 0 < tensor.numel() <= _MOST_COUNTS
 
 
 def _finished(work: Any) -> Any:
@@ -90,14 +90,14 @@ def _finished(work: Any) -> Any:
     return work
 
 
-def _with_gradients(courier: Courier, tensor: Tensor, parts: list[Tensor], abstains: bool) -> list[Tensor]:
-    courier.step_watcher.note_joint_loss()
-    if len(parts) == courier.world_size:
-        index: int | None = courier.rank
+def _with_gradients(comm: Communicator, tensor: Tensor, parts: list[Tensor], abstains: bool) -> list[Tensor]:
+    comm.step_watcher.note_joint_loss()
+    if len(parts) == comm.world_size:
+        index: int | None = comm.rank
     else:
-        present = [rank for rank, has in courier.share_among_active("all_gather", not abstains).items() if has]
-        index = present.index(courier.rank) if courier.rank in present else None
-    return list(_Gathered.apply(tensor, courier, index, *(part.detach() for part in parts)))
+        present = [rank for rank, has in comm.all_gather_among_active("all_gather", not abstains).items() if has]
+        index = present.index(comm.rank) if comm.rank in present else None
+    return list(_Gathered.apply(tensor, comm, index, *(part.detach() for part in parts)))
 
 
 class _Gathered(torch.autograd.Function):
@@ -108,16 +108,16 @@ class _Gathered(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(context: Any, own: Tensor, courier: Courier, index: int | None, *parts: Tensor) -> tuple[Tensor, ...]:
-        context.courier, context.index = courier, index
+    def forward(context: Any, own: Tensor, comm: Communicator, index: int | None, *parts: Tensor) -> tuple[Tensor, ...]:
+        context.comm, context.index = comm, index
         return tuple(part.clone() for part in parts)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        courier, index, weight = context.courier, context.index, context.courier.step_watcher.share
+        comm, index, weight = context.comm, context.index, context.comm.step_watcher.share
         flat = torch.cat([each.reshape(-1) for each in gradients])
         flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
-        total = courier.all_reduce("the backward pass of all_gather", flat * weight if weight else flat.zero_(), "sum")
+        total = comm.all_reduce("the backward pass of all_gather", flat * weight if weight else flat.zero_(), "sum")
         own = None
         if index is not None and weight:
             own = total.split([each.numel() for each in gradients])[index].view_as(gradients[index]) / weight

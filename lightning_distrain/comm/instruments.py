@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from lightning_distrain.comm.stopwatch import Stopwatch
 
-CARD_BYTES = 320
+STATS_BYTES = 320
 
 
 @dataclass
@@ -19,10 +19,10 @@ class Traffic:
 
 
 @dataclass
-class Cards:
+class StatsSlots:
     """A worker's figures ride on the messages that it sends anyway, so that metrics need no collective."""
 
-    own: bytes = bytes(CARD_BYTES)
+    own: bytes = bytes(STATS_BYTES)
     received: dict[int, bytes] = field(default_factory=dict)
     """The latest by rank, with this worker's of the same time."""
 
@@ -31,6 +31,6 @@ class Cards:
 class Instruments:
     stopwatch: Stopwatch
     traffic: Traffic = field(default_factory=Traffic)
-    cards: Cards = field(default_factory=Cards)
+    all_stats: StatsSlots = field(default_factory=StatsSlots)
     bytes_within_hosts: int = 0
     """The part of the traffic that the hierarchical strategy keeps off the link."""

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_distrain.comm import control
-from lightning_distrain.comm.communicator import Courier
-from lightning_distrain.comm.transport import Channel
+from lightning_distrain.comm.communicator import Communicator
+from lightning_distrain.comm.transport import Transport
 from lightning_distrain.errors import ConfigurationError, DistrainError
 from lightning_distrain.membership.elastic.process_groups import has_lost_a_connection
 
@@ -34,10 +34,10 @@ class Mesh:
     goes before each run of them, and before each message of the whole job. Workers that disagree then fail at once,
     and none waits there for a worker that is regrouping."""
 
-    def __init__(self, courier: Courier, is_hybrid: bool) -> None:
-        self.layout, self._courier, job = courier.layout, courier, courier.job
+    def __init__(self, comm: Communicator, is_hybrid: bool) -> None:
+        self.layout, self._comm, job = comm.layout, comm, comm.job
         size = self.layout.group_size
-        places = courier.share("the set-up of the mesh", (self.layout.kind, size, job.placement.node_rank))
+        places = comm.all_gather_object("the set-up of the mesh", (self.layout.kind, size, job.placement.node_rank))
         if len(layouts := {f"{kind} in groups of {size}" for kind, size, _ in places}) > 1:
             raise ConfigurationError(
                 f"The workers' layouts differ: {'; '.join(sorted(layouts))}. "
@@ -45,26 +45,26 @@ class Mesh:
                 on_all_workers=True,
             )
         within_hosts = is_hybrid and all(place == places[rank - rank % size] for rank, place in enumerate(places))
-        self.group = courier.split(self.layout.groups, within_hosts)
-        self.peers = courier.split(self.layout.peers)
-        self.peers.wide = courier
+        self.group = comm.split(self.layout.groups, within_hosts)
+        self.peers = comm.split(self.layout.peers)
+        self.peers.wide = comm
         self.group.is_recorded = self.peers.is_recorded = False
         job.first_rebuilders.append(weakref.WeakMethod(self._reconnect))
 
-        key = self.layout, courier.backend, courier.device
+        key = self.layout, comm.backend, comm.device
         if key not in job.meshes:
             job.meshes[key] = self._make_shared()
         self._shared: _Shared = job.meshes[key]
         self.process_group = self._shared.process_group
         self.device_mesh, self.inner_mesh = self._shared.device_mesh, self._shared.inner_mesh
-        self._channel = self.group.lasting_channel(self.process_group)
-        courier.before_post = self._before_job_message
+        self._transport = self.group.persistent_transport(self.process_group)
+        comm.before_post = self._before_job_message
 
     @property
-    def channel(self) -> Channel:
+    def transport(self) -> Transport:
         """For large tensors inside the group. A regrouping does not interrupt it."""
-        self._channel.ranks = tuple(dist.get_process_group_ranks(self.process_group))
-        return self._channel
+        self._transport.ranks = tuple(dist.get_process_group_ranks(self.process_group))
+        return self._transport
 
     @contextmanager
     def explaining_losses(self, label: str) -> Iterator[None]:
@@ -72,9 +72,9 @@ class Mesh:
         try:
             yield
         except RuntimeError as error:
-            is_torchs = self._courier.backend == "gloo" and not isinstance(error, DistrainError)
+            is_torchs = self._comm.backend == "gloo" and not isinstance(error, DistrainError)
             if is_torchs and "gloo" in str(error) and has_lost_a_connection(self.process_group):
-                raise self._channel.lost(label, error) from error
+                raise self._transport.lost(label, error) from error
             raise
 
     def add_service(self, serve: Callable[[], None]) -> int:
@@ -94,19 +94,19 @@ class Mesh:
 
     def _reconnect(self) -> None:
         """In one order, as the workers may have been interrupted in the collectives of different couriers."""
-        for courier in (self.group, self.peers, self._courier):
-            courier.commit(lambda: None)
+        for comm in (self.group, self.peers, self._comm):
+            comm.commit(lambda: None)
 
     def _make_shared(self) -> _Shared:
-        courier, own = self._courier, DIMENSIONS[self.layout.kind]
-        make = partial(courier.job.lasting_group, timeout=courier.timeout)
-        group = courier.transact(lambda: make(courier.backend, self.group.teams))
-        alone = courier.transact(lambda: make("gloo", tuple((rank,) for rank in courier.ranks)))
+        comm, own = self._comm, DIMENSIONS[self.layout.kind]
+        make = partial(comm.job.persistent_group, timeout=comm.timeout)
+        group = comm.run_atomic(lambda: make(comm.backend, self.group.subgroups))
+        alone = comm.run_atomic(lambda: make("gloo", tuple((rank,) for rank in comm.ranks)))
         names = tuple(DIMENSIONS.values())
         shape = [self.layout.group_size if name == own else 1 for name in names]
         mesh = DeviceMesh.from_group(
             [group if name == own else alone for name in names],
-            courier.device.type,
+            comm.device.type,
             torch.tensor(self.group.ranks).view(shape),
             mesh_dim_names=names,
         )

@@ -12,10 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_distrain.comm import wire
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.handle import CallQueue, Result
-from lightning_distrain.comm.instruments import CARD_BYTES
-from lightning_distrain.comm.transport import Channel
+from lightning_distrain.comm.instruments import STATS_BYTES
+from lightning_distrain.comm.transport import Transport
 from lightning_distrain.membership.elastic.process_groups import close_connections
 
 _REQUEST, _REPLY = range(2)
@@ -24,19 +24,19 @@ _FOR_EVER = timedelta(days=20)
 _JOIN_SECONDS = 0.1
 
 
-class Mail:
+class Rpc:
     """One thread sends this worker's requests, in order. For each other worker, one thread answers its requests.
 
     Messages are plain data, on a gloo group of their own.
     """
 
-    def __init__(self, courier: Courier, timeout: float, answer: Callable[[int, Any], Any]) -> None:
+    def __init__(self, comm: Communicator, timeout: float, answer: Callable[[int, Any], Any]) -> None:
         """``answer(sender, request)`` is called from several threads."""
-        self._courier, self._timeout, self._answer = courier, timeout, answer
-        self._group = courier.job.lease_group("gloo", timeout, courier.teams)
-        self._channel = Channel(courier.job, self._group, courier.ranks, timeout, courier.instruments)
-        self._cards = courier.instruments.cards
-        self._peers = [rank for rank in courier.ranks if rank != courier.rank and self._group is not None]
+        self._comm, self._timeout, self._answer = comm, timeout, answer
+        self._group = comm.job.lease_group("gloo", timeout, comm.subgroups)
+        self._transport = Transport(comm.job, self._group, comm.ranks, timeout, comm.instruments)
+        self._all_stats = comm.instruments.all_stats
+        self._peers = [rank for rank in comm.ranks if rank != comm.rank and self._group is not None]
         self._queue = CallQueue()
         self._servers = [
             threading.Thread(target=self._serve, args=(peer,), name="distrain-server", daemon=True)
@@ -47,19 +47,19 @@ class Mail:
 
     @property
     def bytes_sent(self) -> int:
-        return self._channel.bytes_sent
+        return self._transport.bytes_sent
 
     def submit(self, call: Callable[[], Result]) -> "Future[Result]":
         future = self._queue.submit(call)
-        self._courier.instruments.stopwatch.note_flight(lambda: future.done() or self._channel.is_given_up)
+        self._comm.instruments.stopwatch.note_flight(lambda: future.done() or self._transport.is_given_up)
         return future
 
     def wait(self, future: "Future[Result]", label: str) -> Result:
-        return self._courier.job.guard(lambda: self._channel.wait_for(future, label))
+        return self._comm.job.guard(lambda: self._transport.wait_for(future, label))
 
     def ask(self, requests: Mapping[int, Any]) -> dict[int, Any]:
         """Only inside a submitted call. The replies, by rank."""
-        own = self._channel.rank
+        own = self._transport.rank
         asked = [rank for rank in requests if rank != own]
         sending = [work for rank in asked for work in self._send(requests[rank], rank, _REQUEST)]
         replies = {own: self._answer(own, requests[own])} if own in requests else {}
@@ -78,9 +78,9 @@ class Mail:
             for server in self._servers:
                 server.join()
 
-        self._channel.wait_for(self.submit(take_leave), "the closing of the servers")
+        self._transport.wait_for(self.submit(take_leave), "the closing of the servers")
         self._queue.close()
-        self._courier.job.release_group(self._group, "gloo", self._timeout, self._courier.teams)
+        self._comm.job.release_group(self._group, "gloo", self._timeout, self._comm.subgroups)
 
     def abort(self) -> None:
         """Wakes the threads that wait on the group's connections."""
@@ -103,9 +103,9 @@ class Mail:
     def _send(self, value: object, peer: int, tag: int) -> list[dist.Work | None]:
         tensors: list[Tensor] = []
         text = wire.dumps(value, tensors)
-        card = self._cards.received[self._channel.rank] = self._cards.own
-        parts = [wire.byte_tensor(len(text).to_bytes(8, "little") + card), wire.byte_tensor(text), *tensors]
-        self._channel.count("a message to a server", sum(map(len, parts)))
+        stats = self._all_stats.received[self._transport.rank] = self._all_stats.own
+        parts = [wire.byte_tensor(len(text).to_bytes(8, "little") + stats), wire.byte_tensor(text), *tensors]
+        self._transport.count("a message to a server", sum(map(len, parts)))
         return [dist.isend(part, peer, self._group, tag) for part in parts]
 
     def _receive(self, peer: int, tag: int) -> Any:
@@ -114,8 +114,8 @@ class Mail:
             _wait([dist.irecv(buffer, peer, self._group, tag)])
             return buffer
 
-        opening = fetch(8 + CARD_BYTES).numpy().tobytes()
-        length, self._cards.received[peer] = int.from_bytes(opening[:8], "little"), opening[8:]
+        opening = fetch(8 + STATS_BYTES).numpy().tobytes()
+        length, self._all_stats.received[peer] = int.from_bytes(opening[:8], "little"), opening[8:]
         return wire.loads(fetch(length).numpy().tobytes(), fetch)
 
 

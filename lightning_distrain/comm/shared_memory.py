@@ -50,13 +50,13 @@ class SharedMemory:
         self._queue.append(collective)
         return self._finished + len(self._queue)
 
-    def run_until(self, ticket: int, on_slice: Callable[[], None]) -> None:
+    def run_until(self, index: int, on_slice: Callable[[], None]) -> None:
         """``on_slice`` is called now and then during a long wait, and ends it by raising."""
         if self._is_running or not self._banks:
             raise RuntimeError("an earlier collective did not finish")
         self._is_running, self._on_slice = True, on_slice
         with torch.inference_mode():
-            while self._finished < ticket:
+            while self._finished < index:
                 self._queue.popleft()()
                 self._finished += 1
         self._is_running = False

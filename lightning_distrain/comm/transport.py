@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_distrain.comm.handle import Result
-from lightning_distrain.comm.instruments import Cards, Instruments
+from lightning_distrain.comm.instruments import Instruments, StatsSlots
 from lightning_distrain.comm.shared_memory import SharedMemory
 from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.comm.waiting import wait_aside, wait_for_event, wait_for_future, wait_in_slices, wait_on_stream
@@ -49,7 +49,7 @@ class Transfer:
             finish()
 
 
-class Channel:
+class Transport:
     """Starts collectives without checking them: every worker must make the same calls in the same order.
 
     Tensors are contiguous. After a failure the channel refuses all further calls, as its workers are no longer in step.
@@ -66,7 +66,7 @@ class Channel:
         self.long_wait_listeners: list[Callable[[bool], None]] = []
         self.in_flight = 0
         self.bytes_sent = 0
-        self.cards: Cards | None = None
+        self.all_stats: StatsSlots | None = None
         """Only the whole job's control messages carry them."""
         self.is_within_host = False
         self._job, self._timeout, self._instruments = job, timeout, instruments
@@ -280,7 +280,7 @@ class Channel:
         return transfer
 
     def _finish(self, label: str, wait: Callable[[Callable[[], None]], object]) -> None:
-        start, board, posted = time.monotonic(), self._job.noticeboard, False
+        start, board, posted = time.monotonic(), self._job.store, False
         next_probe, was_broken = _PROBE_SECONDS, False
         told: list[Callable[[bool], None]] = []
 
@@ -328,6 +328,6 @@ class Channel:
             board.post_waiting("")
 
     def lost(self, label: str, error: Exception) -> CommunicationError:
-        cause = self._job.noticeboard.first_failure() or f"Another worker has ended or is cut off ({first_line(error)})"
+        cause = self._job.store.first_failure() or f"Another worker has ended or is cut off ({first_line(error)})"
         self._failure = f"Worker {self._job.placement.rank} could not finish {label}. {cause}"
         return self._job.lost(self._failure, self.alarm)

@@ -14,7 +14,7 @@ from lightning_distrain.membership.job import Job
 _ANNOUNCEMENT = 1 << 40
 
 
-class Tickets:
+class BatchQueue:
     """A ticket is a batch's place in one process's order. A counter in the job's store says which is next.
 
     Tickets are claimed an accumulation window at a time. Each worker's come in ascending order.
@@ -36,7 +36,7 @@ class Tickets:
         """The tickets to deal are those that are ``left_over``, and all from ``start`` on."""
         self._start = start + -start % self._window
         self._left_over = sorted({*left_over, *range(start, self._start)})
-        by_window = itertools.groupby(self._left_over, lambda ticket: ticket // self._window)
+        by_window = itertools.groupby(self._left_over, lambda index: index // self._window)
         self._first_windows = [list(window) for _, window in by_window]
 
     def __iter__(self) -> Iterator[int]:
@@ -53,12 +53,12 @@ class Tickets:
 
     def resume(self, states: list[dict[str, Any]]) -> None:
         top = max(state["top"] for state in states)
-        unclaimed = [ticket for ticket in states[0]["left_over"] if ticket >= top]
-        claimed = [ticket for state in states for ticket in state["claimed"]]
+        unclaimed = [index for index in states[0]["left_over"] if index >= top]
+        claimed = [index for state in states for index in state["claimed"]]
         self.start_from(claimed + unclaimed, max(top, states[0]["start"]))
 
-    def take_requests(self, ticket: int) -> set[str]:
-        requests = self.requests.pop(ticket, set())
+    def take_requests(self, index: int) -> set[str]:
+        requests = self.requests.pop(index, set())
         self._announced -= requests
         return requests
 
@@ -74,7 +74,7 @@ class Tickets:
 
     def place(self) -> dict[str, Any]:
         """For a worker that joins."""
-        requests = {ticket: sorted(each) for ticket, each in self.requests.items()}
+        requests = {index: sorted(each) for index, each in self.requests.items()}
         return self.state() | {
             "key": self._key,
             "announcements": self._announcements,
@@ -85,7 +85,7 @@ class Tickets:
     def join(self, place: dict[str, Any]) -> None:
         self.start_from(place["left_over"], place["start"])
         self._key, self._announcements, self.heeded = place["key"], place["announcements"], place["heeded"]
-        self.requests = {ticket: set(each) for ticket, each in place["requests"].items()}
+        self.requests = {index: set(each) for index, each in place["requests"].items()}
 
     def _claim(self) -> list[int]:
         """A request raises the counter's high part too, so whoever claims a later ticket learns of it."""
@@ -99,15 +99,15 @@ class Tickets:
             return json.dumps([number - 1, [store.get(f"{self._key}/{index}").decode() for index in unread]])
 
         job = self._job
-        answer = job.persist(lambda: job.noticeboard.insist("the claim of a batch", ask, self._timeout))
+        answer = job.retry_on_reconfigure(lambda: job.store.require("the claim of a batch", ask, self._timeout))
         number, announcements = json.loads(answer)
         self._announcements += announcements
         entries = {f"{self._key}/{index}": text for index, text in enumerate(self._announcements, start=1)}
         counter = number + 1 + _ANNOUNCEMENT * len(entries)
-        job.noticeboard.remember(self._key, number, entries | {self._key: str(counter)})
+        job.store.remember(self._key, number, entries | {self._key: str(counter)})
         self._announced |= news
-        for ticket, requests in map(json.loads, announcements):
-            self.requests.setdefault(ticket, set()).update(requests)
+        for index, requests in map(json.loads, announcements):
+            self.requests.setdefault(index, set()).update(requests)
         return self._window_at(number)
 
     def _window_at(self, number: int) -> list[int]:

@@ -6,7 +6,7 @@ All workers take the same number of extra batches, in rounds. One that has none 
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.data.batch import Batch
 from lightning_distrain.data.ledger import Item, Ledger
 from lightning_distrain.data.reader import Reader
@@ -21,7 +21,7 @@ class CatchUp:
     """For one epoch. Every worker must make the same calls."""
 
     def __init__(
-        self, courier: Courier, readers: list[Reader], can_read: Callable[[int], bool], opener: Opener
+        self, comm: Communicator, readers: list[Reader], can_read: Callable[[int], bool], opener: Opener
     ) -> None:
         self.ledger = Ledger(self._parts_of)
         self.is_running = False
@@ -29,7 +29,7 @@ class CatchUp:
         self.is_flushing = self.is_closed = False
         self.draws = 0
         """Since the optimizer was last called."""
-        self._courier, self._readers, self._can_read, self._opener = courier, readers, can_read, opener
+        self._comm, self._readers, self._can_read, self._opener = comm, readers, can_read, opener
         self._stream = readers[0].stream if len(readers) == 1 else None
         if self._stream is not None:
             self._stream.recent = {}
@@ -43,14 +43,14 @@ class CatchUp:
 
     @property
     def owes(self) -> bool:
-        if self._courier.job.members is not None:
-            self.ledger.keep_only(readers_of(self._courier))
+        if self._comm.job.members is not None:
+            self.ledger.keep_only(readers_of(self._comm))
         return bool(self.ledger.owed)
 
     def note_draw(self, position: int, is_followed: bool) -> None:
         """Every worker draws its own batch. Without ``is_followed``, it is unknown when the loop trains on it."""
         self.ledger.note_step(position, self._owners())
-        self._random_at_draw = random_state.capture(self._courier.device)
+        self._random_at_draw = random_state.capture(self._comm.device)
         self.draws += 1
         recent = {} if self._stream is None else self._stream.recent or {}
         first = self.ledger.first_open if recent else None
@@ -61,7 +61,7 @@ class CatchUp:
 
     def note_shared(self, is_applied: bool) -> None:
         """What the present workers have trained on has reached all of them."""
-        self.ledger.keep_only(readers_of(self._courier))
+        self.ledger.keep_only(readers_of(self._comm))
         self.ledger.note_shared()
         if is_applied:
             self.ledger.note_applied()
@@ -82,7 +82,7 @@ class CatchUp:
     def rewind_random(self) -> None:
         """An extra batch starts from the random state that this worker's own did, so it ends with the same too."""
         if self.is_running and self._random_at_draw is not None:
-            random_state.restore(self._random_at_draw, self._courier.device)
+            random_state.restore(self._random_at_draw, self._comm.device)
 
     def lost_shares(self) -> list[int]:
         return [share for share, owner in enumerate(self._owners()) if owner is None]
@@ -94,7 +94,7 @@ class CatchUp:
 
     def has_batch(self, position: int) -> bool:
         """Whether a share that this worker stands in for may have a batch at this step. Only after ``prepare_vote``."""
-        own = own_reader(self._courier)
+        own = own_reader(self._comm)
         items = [Item(share, position, 0, self._parts_of(share)) for share in self._able]
         return any(
             not self._able[item.share] or (self._holder_of(item) == own and self._batch(item) is not None)
@@ -108,10 +108,10 @@ class CatchUp:
         """Return this worker's batch of the next round, if it has one."""
         self._find_able()
         self.rewind_random()
-        self._random_at_draw = self._random_at_draw or random_state.capture(self._courier.device)
+        self._random_at_draw = self._random_at_draw or random_state.capture(self._comm.device)
         is_padding = self.padding > self.ledger.rounds(self._holder_of)
         self.padding, self.draws = max(0, self.padding - 1), self.draws + 1
-        item = None if is_padding else self.ledger.next_round(self._holder_of).get(own_reader(self._courier))
+        item = None if is_padding else self.ledger.next_round(self._holder_of).get(own_reader(self._comm))
         self.is_running = bool(self.ledger.owed)
         return item, None if item is None else self._batch(item)
 
@@ -134,7 +134,7 @@ class CatchUp:
             self._stream.recent = None
 
     def _owners(self) -> list[str | None]:
-        return self._readers[0].shares.owners(self._courier)
+        return self._readers[0].shares.owners(self._comm)
 
     def _parts_of(self, share: int) -> int:
         sizes = self._readers[0].sizes if len(self._readers) == 1 else None
@@ -146,20 +146,20 @@ class CatchUp:
         return all(sizes is None or sizes[share] <= sizes[own] for sizes, own in sized)
 
     def _find_able(self) -> None:
-        courier, sharers = self._courier, self._courier.layout.batch_sharers
-        while (members := courier.job.members) != self._able_among:
+        comm, sharers = self._comm, self._comm.layout.batch_sharers
+        while (members := comm.job.members) != self._able_among:
             self._able_among, self._able = members, {}
             if orphans := self.lost_shares():
                 own = [share for share in orphans if self._fits(share) and self._can_read(share)]
-                reports = courier.share("the takeover of lost workers' data", own)
+                reports = comm.all_gather_object("the takeover of lost workers' data", own)
                 groups = [reports[first : first + sharers] for first in range(0, len(reports), sharers)]
-                by_reader = list(zip(readers_of(courier), groups, strict=True))
+                by_reader = list(zip(readers_of(comm), groups, strict=True))
                 self._able = {
                     share: [reader for reader, group in by_reader if all(share in each for each in group)]
                     for share in orphans
                 }
             self._cursors = {key: each for key, each in self._cursors.items() if key[0] in self._able}
-        self.ledger.keep_only(readers_of(courier))
+        self.ledger.keep_only(readers_of(comm))
 
     def _holder_of(self, item: Item) -> str:
         """Worker 0 comes first, as it logs the step's values."""

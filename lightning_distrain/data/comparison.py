@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.fingerprint import checksum, leaves, outline, spaced
 from lightning_distrain.data.indexed import SeedingIndex
 from lightning_distrain.errors import ConfigurationError
@@ -26,21 +26,21 @@ _REMEDY = (
 )
 
 
-def check_same_data(loader: DataLoader[Any], courier: Courier) -> None:
+def check_same_data(loader: DataLoader[Any], comm: Communicator) -> None:
     """Raise if an index means different samples on the workers. Every worker must call it.
 
     Samples are loaded only if the data sets' attributes differ, which they may for a harmless reason such as a path.
     """
-    if courier.world_size == 1:
+    if comm.world_size == 1:
         return
     subsets, outlines = zip(
-        *courier.share(_LABEL, (list(_subsets(loader.dataset)), outline(loader.dataset))), strict=True
+        *comm.all_gather_object(_LABEL, (list(_subsets(loader.dataset)), outline(loader.dataset))), strict=True
     )
     if (rank := _first_other(subsets)) is not None:
         _refuse(f"worker {rank} has another subset of it than worker 0")
     if _first_other(outlines) is None:
         return
-    by_worker = courier.share(_LABEL, _describe_samples(loader))
+    by_worker = comm.all_gather_object(_LABEL, _describe_samples(loader))
     for rank, theirs in enumerate(by_worker):
         pairs = list(zip(by_worker[0], theirs, strict=False))
         # A few may differ by chance, through an augmentation with a generator of its own that is rarely applied.

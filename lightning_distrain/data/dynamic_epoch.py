@@ -4,29 +4,29 @@ from typing import Any
 
 from lightning_distrain.data import place as places
 from lightning_distrain.data.batch import Batch, copy_containers
-from lightning_distrain.data.batch_queue import Tickets
+from lightning_distrain.data.batch_queue import BatchQueue
 from lightning_distrain.data.epoch import Epoch
 from lightning_distrain.data.reader import Reader
 from lightning_distrain.data.sampler import ShardSampler
 from lightning_distrain.engine.engine import Replica
 
 
-class DealtEpoch(Epoch):
+class DynamicEpoch(Epoch):
     """``position`` counts the batches of all workers.
 
     With ``steps``, the loop passes through every position, and gets a stand-in where the batch is another worker's. So
     all workers' counters, schedulers and callbacks go through the same values. Without, it gets only its own batches.
     """
 
-    def __init__(self, replica: Replica, reader: Reader, number: int, tickets: Tickets, steps: int | None) -> None:
+    def __init__(self, replica: Replica, reader: Reader, number: int, queue: BatchQueue, steps: int | None) -> None:
         super().__init__(replica, [reader], number)
         shards = reader.shards
         assert shards is not None
-        self.tickets, self._steps = tickets, steps
+        self.queue, self._steps = queue, steps
         self._sampler: ShardSampler = shards
         self._is_resumed = False
         self._drawn: list[int] = []
-        shards.tickets = tickets
+        shards.queue = queue
 
     @property
     def is_resumed(self) -> bool:
@@ -37,51 +37,51 @@ class DealtEpoch(Epoch):
         return False
 
     def place(self, is_for_joiner: bool) -> dict[str, Any]:
-        return super().place(is_for_joiner) | {"tickets": self.tickets.place() if is_for_joiner else {}}
+        return super().place(is_for_joiner) | {"tickets": self.queue.place() if is_for_joiner else {}}
 
     def has_more(self, lookahead: bool = False) -> bool:
         return self.has_own_batch() if self._steps is None else self.position < self._steps
 
     def draw(self) -> Any:
-        if self.has_own_batch() and (self._steps is None or self.tickets.claimed[0] == self.position):
-            batch, self.position = self._take(), self.tickets.claimed.popleft()
+        if self.has_own_batch() and (self._steps is None or self.queue.claimed[0] == self.position):
+            batch, self.position = self._take(), self.queue.claimed.popleft()
             self._drawn.append(self.position)
         else:
             # Reading the loader again for a stand-in would end the pass that is under way.
             batch = Batch(copy_containers(self.stand_in() if self._next is None else self._next.data), 0)
         if self._steps is not None:
-            self._replica.reducer.agree_on_requests([{"requests": self.tickets.take_requests(self.position)}])
+            self._replica.reducer.agree_on_requests([{"requests": self.queue.take_requests(self.position)}])
         self.position += 1
         return self._announce(batch)
 
-    def give_back(self) -> Tickets:
+    def give_back(self) -> BatchQueue:
         """After a mere look at some batches. They are still this worker's to train on."""
-        self.tickets.claimed.extendleft(reversed(self._drawn))
-        return self.tickets
+        self.queue.claimed.extendleft(reversed(self._drawn))
+        return self.queue
 
     def close(self) -> None:
         super().close()
-        if self._sampler.tickets is self.tickets:
-            self._sampler.tickets = None
+        if self._sampler.queue is self.queue:
+            self._sampler.queue = None
 
     def state(self) -> dict[str, Any]:
         """``items`` is for a run that deals in another way: no sample before it is left."""
-        tickets, size = self.tickets.state(), self._sampler.items_per_batch
-        first_open = self.position if self._steps is not None else min([*tickets["claimed"], self.position])
-        return super().state() | {"items": first_open * size, "exhausted": False, "tickets": tickets | {"size": size}}
+        queue, size = self.queue.state(), self._sampler.items_per_batch
+        first_open = self.position if self._steps is not None else min([*queue["claimed"], self.position])
+        return super().state() | {"items": first_open * size, "exhausted": False, "tickets": queue | {"size": size}}
 
     def resume(self, states: list[dict[str, Any]]) -> None:
         size, self._is_resumed = self._sampler.items_per_batch, True
         places.restore(self._readers, states[0], states[0], is_same_pass=True)
         if states[0].get("is_for_joiner"):
             self.position = self._first_position = states[0]["position"]
-            self.tickets.join(states[0]["tickets"])
+            self.queue.join(states[0]["tickets"])
             return
         self.position = self._first_position = min(state["items"] or 0 for state in states) // size
         if self._steps is None and states[0].get("tickets", {}).get("size") == size:
-            self.tickets.resume([state["tickets"] for state in states])
+            self.queue.resume([state["tickets"] for state in states])
         else:
-            self.tickets.start_from([], self.position)
+            self.queue.start_from([], self.position)
 
     def skip(self, steps: int) -> None:
         self.resume([{"items": steps * self._sampler.items_per_batch}])
@@ -90,6 +90,6 @@ class DealtEpoch(Epoch):
         self.skip(position)
 
 
-def new_tickets(replica: Replica, loader_key: str, window: int | None = None) -> Tickets:
-    job, timeout = replica.courier.job, replica.config.timeouts.collective
-    return Tickets(job, replica.occasion(loader_key), window or replica.accumulation, timeout, replica.reducer)
+def new_batch_queue(replica: Replica, loader_key: str, window: int | None = None) -> BatchQueue:
+    job, timeout = replica.comm.job, replica.config.timeouts.collective
+    return BatchQueue(job, replica.store_key(loader_key), window or replica.accumulation, timeout, replica.reducer)

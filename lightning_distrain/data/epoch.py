@@ -48,7 +48,7 @@ class Epoch:
         self.position = 0
         self.reads_ahead = False
         """Whether the loop draws batches before it has trained on the last, so that it can take no stand-in."""
-        self._replica, self._courier = replica, replica.courier
+        self._replica, self._comm = replica, replica.comm
         self._readers, self._number, self._combine, self._is_training = readers, number, combine, is_training
         self._loader, is_single = readers[0].loader, len(readers) == 1
         self._shards, self._stream = (readers[0].shards, readers[0].stream) if is_single else (None, None)
@@ -57,8 +57,8 @@ class Epoch:
         self.others = [OtherShares(each, self._pass) for each in readers]
         self.catch_up: CatchUp | None = None
         """Only in training, where workers can be lost and have their steps in common."""
-        if is_training and replica.keeper is not None and replica.servers is None:
-            self.catch_up = CatchUp(self._courier, readers, self._can_read, self._open_share)
+        if is_training and replica.recovery is not None and replica.servers is None:
+            self.catch_up = CatchUp(self._comm, readers, self._can_read, self._open_share)
         self._votes, self._is_recalling = Votes(replica), False
         self._counted = (
             self._shards is not None and has_exact_length(self._loader) and length_of(self._loader) is not None
@@ -172,7 +172,7 @@ class Epoch:
             items, owed = self._shards.rest(self._offset, owed, self.position - self._first_position)
         own = {
             "position": self.position,
-            "batch_sharers": self._courier.layout.batch_sharers,
+            "batch_sharers": self._comm.layout.batch_sharers,
             "share": shares.own,
             "shares": shares.count,
             "items": items,
@@ -181,7 +181,7 @@ class Epoch:
             "exhausted": self._exhausted,
             "random_at_start": self._random_at_start,
             "seed": self._seed,
-            "orders": None if self._courier.rank else places.orders_of(self._readers),
+            "orders": None if self._comm.rank else places.orders_of(self._readers),
         }
         return (self._before_lookahead or self._loaders_place()) | own | self._owing()
 
@@ -211,10 +211,10 @@ class Epoch:
                 self._stream.count_from(state["streams"][0], self.position)
             if self._stateful is not None and state["loader"] is not None:
                 self._stateful.load_state_dict(state["loader"])
-        elif self._courier.rank == 0:
+        elif self._comm.rank == 0:
             log.warning(
                 f"The checkpoint is from {len(states)} workers that sharded their data themselves, so its place in "
-                f"the epoch means nothing to {self._courier.world_size}. The epoch starts again."
+                f"the epoch means nothing to {self._comm.world_size}. The epoch starts again."
             )
         self._seed = None if self._resumed is None else self._resumed.get("seed")
         if is_joining:
@@ -248,14 +248,14 @@ class Epoch:
         replica.weights.note_batch(self, batch.size, batch.data)
         if not replica.is_evaluating:
             replica.snapshot.before_batch()
-        if replica.keeper is not None and self.catch_up is not None:
-            replica.keeper.deferral.note_draw(self.catch_up)
+        if replica.recovery is not None and self.catch_up is not None:
+            replica.recovery.deferral.note_draw(self.catch_up)
         return batch.data
 
     def _owing(self) -> dict[str, Any]:
         """What is held but not yet exchanged is in the checkpoint too, so it is not owed."""
         if self.catch_up is None:
-            return {"catch_up": None, "reports": [each.report() for each in self._readers if self._replica.keeper]}
+            return {"catch_up": None, "reports": [each.report() for each in self._readers if self._replica.recovery]}
         return {
             "catch_up": self.catch_up.state() | {"unshared": {}},
             "reports": [each.report() for each in self._readers],
@@ -276,7 +276,7 @@ class Epoch:
         return True
 
     def _vote_on_next_step(self) -> bool:
-        job, catch_up = self._courier.job, None if self.reads_ahead else self.catch_up
+        job, catch_up = self._comm.job, None if self.reads_ahead else self.catch_up
         while True:
             has_batch = self.has_own_batch()
             if catch_up is not None:
@@ -321,7 +321,7 @@ class Epoch:
 
     def _fetch(self) -> Batch | None:
         resumed, self._resumed = self._resumed, None
-        with self._courier.instruments.stopwatch.timing(Phase.DATA), ExitStack() as stack:
+        with self._comm.instruments.stopwatch.timing(Phase.DATA), ExitStack() as stack:
             if resumed is not None or self._batches is None:
                 # Only afterwards: a loader without worker processes may first read its sampler for its first batch.
                 stack.callback(self._reset_samplers)
@@ -401,7 +401,7 @@ class Epoch:
                 self._stateful.load_state_dict(saved)
             if None in firsts:
                 raise ConfigurationError(
-                    f"Worker {self._courier.rank}'s training loader gives no batch at all, while others have data. "
+                    f"Worker {self._comm.rank}'s training loader gives no batch at all, while others have data. "
                     "Every worker needs at least one."
                 )
             parts: list[Any] = [[each.data] for each in firsts if each is not None]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.fingerprint import outline
 from lightning_distrain.errors import ConfigurationError
 
@@ -40,7 +40,7 @@ def shards_for(dataset: Any, rank: int, workers: int) -> Any:
     return part
 
 
-def check_seeded(loader: Any, courier: Courier) -> None:
+def check_seeded(loader: Any, comm: Communicator) -> None:
     """Raise if the streams differ only by a shuffle without a seed, so that all would train on everything.
 
     Every worker must call it.
@@ -56,7 +56,10 @@ def check_seeded(loader: Any, courier: Courier) -> None:
                 outline(each) for value in sources for each in (value if isinstance(value, list) else [value])
             )
             own = zlib.crc32(repr(shards).encode())
-    if len(answers := set(courier.share("the comparison of a stream's shards", own))) == 1 and None not in answers:
+    if (
+        len(answers := set(comm.all_gather_object("the comparison of a stream's shards", own))) == 1
+        and None not in answers
+    ):
         raise ConfigurationError(
             "A Hugging Face stream is shuffled without a seed, so each worker would train on all of it in an order of "
             "its own. Pass one seed on all workers, as in shuffle(seed=0). If each worker has its own part, pass "

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.data.loader_workers import OutlastingStart
 from lightning_distrain.data.order import shared_order_for
 from lightning_distrain.data.sampler import ShardSampler
@@ -114,10 +114,10 @@ def seeded_for_rank(worker_init_fn: Any, rank: int) -> Any:
     return partial(worker_init_fn.func, rank=rank) if is_lightnings else worker_init_fn
 
 
-def seeded_alike(worker_init_fn: Any, courier: Courier) -> Any:
+def seeded_alike(worker_init_fn: Any, comm: Communicator) -> Any:
     """Lightning seeds a loader's processes by the worker's rank. Workers that share a batch need the same seeds."""
-    is_shared = courier.layout.batch_sharers > 1
-    return seeded_for_rank(worker_init_fn, Shares.of_founders(courier).own or 0) if is_shared else worker_init_fn
+    is_shared = comm.layout.batch_sharers > 1
+    return seeded_for_rank(worker_init_fn, Shares.of_founders(comm).own or 0) if is_shared else worker_init_fn
 
 
 def distributed_sampler_of(loader: object) -> DistributedSampler[Any] | None:
@@ -127,7 +127,7 @@ def distributed_sampler_of(loader: object) -> DistributedSampler[Any] | None:
 
 def sharded(
     loader: Any,
-    courier: Courier,
+    comm: Communicator,
     shares: Shares,
     seed: int | None = None,
     by_batch: bool = False,
@@ -139,7 +139,9 @@ def sharded(
     ``whole``: it has the length of one process's, and tickets will say which batches are this worker's.
     ``global_batch``: a step has so many items. No batch grows for that, so there may be more shares than workers.
     """
-    proposals = courier.share("the set-up of a loader", (seed or torch.initial_seed(), length_of(loader.dataset)))
+    proposals = comm.all_gather_object(
+        "the set-up of a loader", (seed or torch.initial_seed(), length_of(loader.dataset))
+    )
     seed, lengths = proposals[0][0], [length for _, length in proposals]
     if len(set(lengths)) > 1:
         raise ConfigurationError(
@@ -152,12 +154,12 @@ def sharded(
     rank, workers = (0, 1) if whole else (shares.own or 0, shares.count)
     shards = ShardSampler(source, rank, workers, seed, batch_size or 1, batch_size is not None and batches.drop_last)
     shards.is_whole, shards.yields_batches = whole, batches is not None and batch_size is None
-    _agree_on_batch_sizes(shards, courier, shares)
+    _agree_on_batch_sizes(shards, comm, shares)
     if global_batch is not None and not whole:
         count = max(workers, -(-global_batch // min(shards.sizes)))
         shards.sizes = tuple(len(range(share, global_batch, count)) for share in range(count))
         shards.items_per_batch = shards.sizes[rank]
-    shards.shared_order = shared_order_for(source, seed, courier)
+    shards.shared_order = shared_order_for(source, seed, comm)
     if batches is None or batch_size is not None:
         return with_sampler(loader, shards, shards.items_per_batch)
     return altered(loader, sampler=shards, batch_sampler=shards)
@@ -169,10 +171,10 @@ def sizes_by_share(sizes: Sequence[int], owned: Sequence[int | None], count: int
     return tuple(known.get(share, min(sizes)) for share in range(count))
 
 
-def _agree_on_batch_sizes(shards: ShardSampler, courier: Courier, shares: Shares) -> None:
+def _agree_on_batch_sizes(shards: ShardSampler, comm: Communicator, shares: Shares) -> None:
     own = shards.items_per_batch, shards.drop_last, shares.own
-    sizes, drops, owned = zip(*courier.share("the comparison of batch sizes", own), strict=True)
-    sharers = courier.layout.batch_sharers
+    sizes, drops, owned = zip(*comm.all_gather_object("the comparison of batch sizes", own), strict=True)
+    sharers = comm.layout.batch_sharers
     if len(set(drops)) > 1:
         problem = f"drop_last differs between the workers ({list(drops)})"
     elif len(set(sizes)) > 1 and shards.is_whole:

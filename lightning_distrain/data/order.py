@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import RandomSampler, SequentialSampler
 
 from lightning_distrain.comm import wire
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.fingerprint import leaves, plain
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.rng import random_state
@@ -56,8 +56,8 @@ def seeded_order(sampler: Iterable[Any], entropy: list[int], variant: tuple[int,
 class SharedOrder:
     """Sends worker 0's order to the others in each pass, for a sampler whose order does not follow from the seed."""
 
-    def __init__(self, sampler: Any, courier: Courier) -> None:
-        self._sampler, self._courier = sampler, courier
+    def __init__(self, sampler: Any, comm: Communicator) -> None:
+        self._sampler, self._comm = sampler, comm
         self._first_part: list[Any] | None = None
 
     def follow(self, own: Iterator[Any], is_same_pass: bool) -> Iterator[Any]:
@@ -68,7 +68,7 @@ class SharedOrder:
                 part, own = self._first_part, itertools.islice(own, length, None)
             else:
                 message = wire.dumps(plain(list(itertools.islice(own, length))))
-                part = wire.loads(self._courier.broadcast_bytes("the order of a loader's samples", message, 0))
+                part = wire.loads(self._comm.broadcast_bytes("the order of a loader's samples", message, 0))
                 self._first_part = part if number == 0 else self._first_part
             yield from part
             if len(part) < length:
@@ -98,16 +98,16 @@ def load_generator_states(sampler: Any, states: list[str]) -> None:
         _set_state(generator, json.loads(text))
 
 
-def shared_order_for(sampler: Any, seed: int, courier: Courier) -> SharedOrder | None:
+def shared_order_for(sampler: Any, seed: int, comm: Communicator) -> SharedOrder | None:
     """Return None if the sampler gives one order on all workers by itself. Every worker must call it."""
-    if courier.job.founding.world_size == 1:
+    if comm.job.founding.world_size == 1:
         return None
-    starts = courier.share(_LABEL, [_checksum(order) for order in _two_orders(sampler, seed, ITEMS_PER_DRAW)])
+    starts = comm.all_gather_object(_LABEL, [_checksum(order) for order in _two_orders(sampler, seed, ITEMS_PER_DRAW)])
     if len({each for pair in starts for each in pair}) <= 1:
         return None
     length = _length_of_part(sampler)
     orders = [order for order in _two_orders(sampler, seed, length) if len(order) < length]
-    contents = courier.share(_LABEL, [_checksum(sorted(set(map(repr, _indices(order))))) for order in orders])
+    contents = comm.all_gather_object(_LABEL, [_checksum(sorted(set(map(repr, _indices(order))))) for order in orders])
     is_each_fixed = all(len(set(pair)) == 1 for pair in contents)
     if is_each_fixed and len({pair[0] for pair in contents}) > 1:
         raise ConfigurationError(
@@ -116,7 +116,7 @@ def shared_order_for(sampler: Any, seed: int, courier: Courier) -> SharedOrder |
             "call seed_everything before that.",
             on_all_workers=True,
         )
-    return SharedOrder(sampler, courier)
+    return SharedOrder(sampler, comm)
 
 
 def _two_orders(sampler: Any, seed: int, length: int) -> list[list[Any]]:

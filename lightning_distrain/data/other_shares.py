@@ -130,7 +130,7 @@ class OtherShares:
         return self._seeded(twin, share)
 
     def _remade(self, share: int) -> Any:
-        reader, job = self._reader, self._reader.courier.job
+        reader, job = self._reader, self._reader.comm.job
         assert reader.remake is not None
         with reader.showing(share), job.alone(), random_state.preserved():
             loader = reader.remake()

@@ -18,15 +18,15 @@ def own_of(states: list[dict[str, Any]], readers: list[Reader]) -> dict[str, Any
 
     A share that had no worker gets a place from which it is read again up to the step that the others had reached.
     """
-    first, reader, courier = states[0], readers[0], readers[0].courier
-    sharers = courier.layout.batch_sharers
+    first, reader, comm = states[0], readers[0], readers[0].comm
+    sharers = comm.layout.batch_sharers
     _adopt_streams(readers, first)  # A stream's shares depend on how it is split.
     if (first.get("shares", len(states) // sharers), first["batch_sharers"]) != (reader.shares.count, sharers):
         before = [sum(report["sizes"] or ()) for report in first.get("reports", ())]
         has_same_steps = before == [None if each.shards is None else each.shards.items_per_step for each in readers]
         return for_any_share(first) if len(readers) > 1 and has_same_steps else None
     own = [each for rank, each in enumerate(states) if each.get("share", rank // sharers) == reader.shares.own]
-    return own[courier.rank % len(own)] if own and reader.shares.own is not None else for_any_share(first)
+    return own[comm.rank % len(own)] if own and reader.shares.own is not None else for_any_share(first)
 
 
 def for_any_share(place: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.data.loader import batch_size_of_loader, distributed_sampler_of, is_indexed, length_of
 from lightning_distrain.data.reader import Reader
 from lightning_distrain.data.shares import Shares
@@ -12,8 +12,8 @@ from lightning_distrain.data.shares import Shares
 class Plan:
     """Any loader that we split keeps it on fewer workers, and an indexed one on more workers too."""
 
-    def __init__(self, courier: Courier) -> None:
-        self._courier, self._founders = courier, Shares.of_founders(courier)
+    def __init__(self, comm: Communicator) -> None:
+        self._comm, self._founders = comm, Shares.of_founders(comm)
         self.workers = self._founders.count
         """The number of workers that the run began with."""
         self._batches: dict[int | None, int] = {}
@@ -49,7 +49,7 @@ class Plan:
 
         Every worker must call it.
         """
-        saved, count = self._courier.share("the plan of the run", saved)[0], self._founders.count
+        saved, count = self._comm.all_gather_object("the plan of the run", saved)[0], self._founders.count
         self._accumulation = accumulation
         if not saved or not (saved["batches"] or saved["sizes"]) or saved["accumulation"] != accumulation:
             return

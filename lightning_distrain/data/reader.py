@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.data import starts
 from lightning_distrain.data.batch import Batch, Pass
 from lightning_distrain.data.comparison import check_same_data
@@ -32,22 +32,22 @@ from lightning_distrain.rng import random_state
 from lightning_distrain.rng.worker_random import WorkerRandom
 
 
-def shared_out(loader: Any, courier: Courier, shares: Shares, shard: bool, **options: Any) -> Any:
+def shared_out(loader: Any, comm: Communicator, shares: Shares, shard: bool, **options: Any) -> Any:
     """Return a loader of this worker's share of an indexed data set, or any other loader as it is."""
     if not is_indexed(loader) or shards_of(loader) is not None:
         return loader
     if (sampler := distributed_sampler_of(loader)) is not None:
-        job, sharers = courier.job, courier.layout.batch_sharers
-        if getattr(sampler, "num_replicas", None) in (courier.place.data_size, job.founding.world_size // sharers):
-            check_same_data(loader, courier)
-            has_changed = Shares.of_present(courier).made_by is not None or sampler.num_replicas != shares.count
+        job, sharers = comm.job, comm.layout.batch_sharers
+        if getattr(sampler, "num_replicas", None) in (comm.place.data_size, job.founding.world_size // sharers):
+            check_same_data(loader, comm)
+            has_changed = Shares.of_present(comm).made_by is not None or sampler.num_replicas != shares.count
             if type(sampler) is DistributedSampler and has_changed:
                 deal_among(sampler, shares.own or 0, shares.count)
         return loader
     if not shard:
         return loader
-    share = sharded(loader, courier, shares, **options)
-    check_same_data(loader, courier)
+    share = sharded(loader, comm, shares, **options)
+    check_same_data(loader, comm)
     return share
 
 
@@ -57,7 +57,7 @@ class Reader:
     def __init__(
         self,
         loader: Any,
-        courier: Courier,
+        comm: Communicator,
         random: WorkerRandom,
         shard: bool,
         name: str,
@@ -68,8 +68,8 @@ class Reader:
 
         ``name`` is the same on all workers. ``users_shares``: if the user's code has seen other ranks than ``shares``.
         """
-        self.loader, self.shards, self.name, self.courier = loader, shards_of(loader), name, courier
-        self.stream = None if is_indexed(loader) else StreamSource(loader, courier, random, shares, may_split=shard)
+        self.loader, self.shards, self.name, self.comm = loader, shards_of(loader), name, comm
+        self.stream = None if is_indexed(loader) else StreamSource(loader, comm, random, shares, may_split=shard)
         self.longest: int | None = None
         """The most batches that any worker has in a pass, if the workers have agreed on that."""
         self.remake: Callable[[], Any] | None = None
@@ -119,14 +119,14 @@ class Reader:
 
     def showing(self, share: int | None = None) -> AbstractContextManager[None]:
         """Inside the block, the user's code sees the rank that goes with the share."""
-        job, sharers, shares = self.courier.job, self.courier.layout.batch_sharers, self.shares
+        job, sharers, shares = self.comm.job, self.comm.layout.batch_sharers, self.shares
         if job.members is None or not self.is_split_by_user:
             return nullcontext()
         share = (shares.own or 0) if share is None else share
         return job.showing(share * sharers + job.founding.rank % sharers, shares.count * sharers)
 
     def open(self, current: Pass) -> Iterator[Batch]:
-        if self.courier.job.members is None or self.shards is not None:
+        if self.comm.job.members is None or self.shards is not None:
             return self._open(current)
         if self.shares.own is None:
             return iter(())
@@ -155,7 +155,7 @@ class Reader:
         """Divide the next pass anew. For asynchronous workers, who cannot stand in for each other within a pass."""
         if self.is_split_by_user or self.shards is not None:
             return
-        self._shares = shares = Shares.of_present(self.courier)
+        self._shares = shares = Shares.of_present(self.comm)
         if self.stream is not None:
             self.stream.shares = shares
         elif (sampler := distributed_sampler_of(self.loader)) is not None:

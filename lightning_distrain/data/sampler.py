@@ -45,7 +45,7 @@ class ShardSampler(Sampler[Any]):
         """It has one process's length, however many workers there are."""
         self.stand_in = False
         """Yield the epoch's first batch: something to run on for a worker whose shard is empty."""
-        self.tickets: Iterable[int] | None = None
+        self.queue: Iterable[int] | None = None
         """Yield the batches of these numbers, which ascend, instead of a fixed share."""
 
     @property
@@ -91,8 +91,8 @@ class ShardSampler(Sampler[Any]):
             return filter(None, [list(itertools.islice(order, self.items_per_batch))])
         if self.shared_order is not None:
             order = self.shared_order.follow(order, self.is_same_pass)
-        if self.tickets is not None:
-            return self._pick(order, self.tickets)
+        if self.queue is not None:
+            return self._pick(order, self.queue)
         owed, start = set(self.owed), self.offset + len(self.owed)
         return self._deal((item for place, item in enumerate(order) if place >= start or place in owed), tail)
 
@@ -108,10 +108,10 @@ class ShardSampler(Sampler[Any]):
         """Return ``offset`` and ``owed`` after so many more steps."""
         return offset + steps * self.items_per_step, owed[max(0, steps) * self.items_per_step :]
 
-    def _pick(self, order: Iterator[Any], tickets: Iterable[int]) -> Iterator[list[Any]]:
+    def _pick(self, order: Iterator[Any], queue: Iterable[int]) -> Iterator[list[Any]]:
         size, passed = self.items_per_batch, 0
-        for ticket in tickets:
-            skipped, passed = (ticket - passed) * size, ticket + 1
+        for index in queue:
+            skipped, passed = (index - passed) * size, index + 1
             batch = list(itertools.islice(order, skipped, skipped + size))
             if batch and (len(batch) == size or not self.drop_last):
                 yield batch

@@ -6,7 +6,7 @@ replaces, and the division stays the same however the workers change.
 
 from dataclasses import dataclass
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 
 
 @dataclass(frozen=True)
@@ -18,33 +18,33 @@ class Shares:
     """Those workers' ids, if the division goes by the ranks that they had then."""
 
     @classmethod
-    def of_founders(cls, courier: Courier) -> "Shares":
-        place = courier.layout.place(courier.job.founding)
+    def of_founders(cls, comm: Communicator) -> "Shares":
+        place = comm.layout.place(comm.job.founding)
         return cls(place.data_size, place.data_rank)
 
     @classmethod
-    def of_present(cls, courier: Courier) -> "Shares":
+    def of_present(cls, comm: Communicator) -> "Shares":
         """Return one share for each worker that is there now, by its present rank."""
-        job = courier.job
+        job = comm.job
         if job.is_detached or job.slots in (None, list(range(job.founding.world_size))):
-            return cls.of_founders(courier)
-        return cls(len(ids := readers_of(courier)), ids.index(own_reader(courier)), tuple(ids))
+            return cls.of_founders(comm)
+        return cls(len(ids := readers_of(comm)), ids.index(own_reader(comm)), tuple(ids))
 
-    def owners(self, courier: Courier) -> list[str | None]:
+    def owners(self, comm: Communicator) -> list[str | None]:
         """Return each share's worker, or None where that is lost. Only for a job whose workers can change."""
-        ids, sharers = readers_of(courier), courier.layout.batch_sharers
+        ids, sharers = readers_of(comm), comm.layout.batch_sharers
         if self.made_by is not None:
             return [each if each in ids else None for each in self.made_by]
-        by_share = {slot // sharers: each for slot, each in zip((courier.job.slots or [])[::sharers], ids, strict=True)}
+        by_share = {slot // sharers: each for slot, each in zip((comm.job.slots or [])[::sharers], ids, strict=True)}
         return [by_share.get(share) for share in range(self.count)]
 
 
-def readers_of(courier: Courier) -> list[str]:
+def readers_of(comm: Communicator) -> list[str]:
     """Return the ids of the present workers. Of those that share their batches, only the first counts."""
-    return (courier.job.members or [])[:: courier.layout.batch_sharers]
+    return (comm.job.members or [])[:: comm.layout.batch_sharers]
 
 
-def own_reader(courier: Courier) -> str:
+def own_reader(comm: Communicator) -> str:
     """Return the one of ``readers_of`` that stands for this worker."""
-    members = courier.job.members or []
-    return readers_of(courier)[members.index(courier.job.worker_id) // courier.layout.batch_sharers]
+    members = comm.job.members or []
+    return readers_of(comm)[members.index(comm.job.worker_id) // comm.layout.batch_sharers]

@@ -48,13 +48,13 @@ def load_order(loader: Any, order: dict[str, Any]) -> None:
 
 
 def post_outline(reader: "Reader") -> None:
-    job = reader.courier.job
-    if job.members is not None and not job.is_detached and Shares.of_present(reader.courier).made_by is None:
-        reader.courier.job.notes.post(_key(reader, "outline", reader.shares.own), outline_of(reader.loader))
+    job = reader.comm.job
+    if job.members is not None and not job.is_detached and Shares.of_present(reader.comm).made_by is None:
+        reader.comm.job.notes.post(_key(reader, "outline", reader.shares.own), outline_of(reader.loader))
 
 
 def post_start(reader: "Reader", current: Pass, order: dict[str, Any], first: Batch | None) -> None:
-    if reader.courier.job.is_detached:
+    if reader.comm.job.is_detached:
         return
     note = {
         "number": current.number,
@@ -66,12 +66,12 @@ def post_start(reader: "Reader", current: Pass, order: dict[str, Any], first: Ba
         "batch_size": batch_size_of_loader(reader.loader),
         "checksum": checksum_of(first),
     }
-    reader.courier.job.notes.post(_key(reader, "start", reader.shares.own), note)
+    reader.comm.job.notes.post(_key(reader, "start", reader.shares.own), note)
 
 
 def start_of(reader: "Reader", share: int | None) -> dict[str, Any] | None:
     """Return the latest note of that share's start, if it is of the same division of the data."""
-    note, made_by = reader.courier.job.notes.read(_key(reader, "start", share)), reader.shares.made_by
+    note, made_by = reader.comm.job.notes.read(_key(reader, "start", share)), reader.shares.made_by
     return note if note is not None and note["made_by"] == (made_by and list(made_by)) else None
 
 
@@ -88,16 +88,18 @@ def take_over_start(reader: "Reader", number: int) -> int | None:
 
 def longest_with_lost(reader: "Reader", longest: int) -> int:
     """Return the most batches of any share, given that of the present workers. A lost worker's may have been more."""
-    job, key = reader.courier.job, _key(reader, "length", None)
-    if job.members is not None and None in reader.shares.owners(reader.courier):
-        return max(reader.courier.share("the agreement on a loader's length", max(longest, job.notes.read(key) or 0)))
+    job, key = reader.comm.job, _key(reader, "length", None)
+    if job.members is not None and None in reader.shares.owners(reader.comm):
+        return max(
+            reader.comm.all_gather_object("the agreement on a loader's length", max(longest, job.notes.read(key) or 0))
+        )
     job.notes.keep(key, longest)
     return longest
 
 
 def founders_outlines(reader: "Reader") -> list[int | None]:
-    count = reader.courier.layout.place(reader.courier.job.founding).data_size
-    return [reader.courier.job.notes.read(_key(reader, "outline", share)) for share in range(count)]
+    count = reader.comm.layout.place(reader.comm.job.founding).data_size
+    return [reader.comm.job.notes.read(_key(reader, "outline", share)) for share in range(count)]
 
 
 def is_known_to_differ(reader: "Reader") -> bool:
@@ -131,13 +133,13 @@ def known_notes(reader: "Reader") -> list[list[Any]]:
     if reader.shards is not None:
         return []
     keys = [(kind, share) for kind in _KINDS for share in range(reader.shares.count)]
-    notes = [[kind, share, reader.courier.job.notes.read(_key(reader, kind, share))] for kind, share in keys]
+    notes = [[kind, share, reader.comm.job.notes.read(_key(reader, kind, share))] for kind, share in keys]
     return [each for each in notes if each[-1] is not None]
 
 
 def keep_notes(reader: "Reader", notes: list[list[Any]]) -> None:
     for kind, share, note in notes:
-        reader.courier.job.notes.keep(_key(reader, kind, share), note)
+        reader.comm.job.notes.keep(_key(reader, kind, share), note)
 
 
 def _key(reader: "Reader", kind: str, share: int | None) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.data import hugging_face
 from lightning_distrain.data import stream_comparison as comparison
 from lightning_distrain.data.batch import Batch, Pass
@@ -33,11 +33,11 @@ class StreamSource:
     keeps its turns, and the workers go on comparing what they have read.
     """
 
-    def __init__(self, loader: Any, courier: Courier, random: WorkerRandom, shares: Shares, may_split: bool) -> None:
+    def __init__(self, loader: Any, comm: Communicator, random: WorkerRandom, shares: Shares, may_split: bool) -> None:
         """``shares`` are those to split it into."""
-        self._courier, self.shares = courier, shares
+        self._comm, self.shares = comm, shares
         self._batch_size = batch_size_of_loader(loader)
-        has_peers = max(shares.count, Shares.of_founders(courier).count) > 1
+        has_peers = max(shares.count, Shares.of_founders(comm).count) > 1
         self.split: str | None = None if may_split and has_peers else OWN
         """How the stream is split. None until the workers have compared theirs."""
         self.sizes = (self.batch_size,) * shares.count
@@ -111,7 +111,7 @@ class StreamSource:
         reading = self._reading(Pass(seed_from_state()), None)
         (first, _), (again, rest) = (probe(copy_of(self._loader), reading) for _ in range(2))
         is_repeatable = bool(first and again) and first[0].checksums == again[0].checksums
-        if all(self._courier.share(comparison.LABEL, is_repeatable)):
+        if all(self._comm.all_gather_object(comparison.LABEL, is_repeatable)):
             is_alike = self._starts_alike(again)
             self._decide(comparison.read_start(again, rest) if is_alike else None)
         elif not is_repeatable:
@@ -119,14 +119,14 @@ class StreamSource:
 
     def compare(self, current: Pass) -> None:
         """Decide the split, if that is still open, from the start of this pass. Every worker must call it."""
-        if self.split is not None or self._courier.job.is_detached:
+        if self.split is not None or self._comm.job.is_detached:
             return
         reading, twin = self._reading(current, None), copy_of(self._loader)
         self._units, self._is_open = Units(self._loader, reading), True
         first = list(itertools.islice(self._units, 1))
         self._ahead.extend(first)
         if not self._starts_alike(first):
-            hugging_face.check_seeded(self._loader, self._courier)
+            hugging_face.check_seeded(self._loader, self._comm)
             self._decide(None)
             return
         # The comparison goes on in a copy, if that is seen to be independent, so that the stream keeps its place.
@@ -228,18 +228,18 @@ class StreamSource:
 
         Single samples can be dealt as an indexed data set's are, but cost more to pass from a loader's processes.
         """
-        loader, courier = self._loader, self._courier
+        loader, comm = self._loader, self._comm
         can = self._batch_size is not None and yields_what_it_collates(loader) and not is_stateful(loader)
         own = self.batch_size, can, can and not loader.num_workers and not loader.pin_memory, length_of(loader)
-        reports = courier.share(comparison.LABEL, (*own, self.shares.own))
+        reports = comm.all_gather_object(comparison.LABEL, (*own, self.shares.own))
         sizes, able, cheap, lengths, owned = zip(*reports, strict=True)
         self.sizes = sizes_by_share(sizes, owned, self.shares.count)
         self._by_sample = all(cheap) or (all(able) and len(set(sizes)) > 1)
         return None not in lengths
 
     def _starts_alike(self, first: list[Unit]) -> bool:
-        is_alike = comparison.start_alike(first, self._courier)
-        return is_alike and not (self._courier.place.data_size == 1 and self.differs_from_lost())
+        is_alike = comparison.start_alike(first, self._comm)
+        return is_alike and not (self._comm.place.data_size == 1 and self.differs_from_lost())
 
     def _decide(self, start: list[Unit] | None) -> None:
         """``start`` is None if the workers' first samples differ."""
@@ -247,9 +247,9 @@ class StreamSource:
             self.split = OWN
         else:
             self.split, self._name = comparison.decide(
-                self._loader, start, self._courier, self._by_sample, self.shares.count
+                self._loader, start, self._comm, self._by_sample, self.shares.count
             )
-        if self.split != OWN and self._courier.rank == 0:
+        if self.split != OWN and self._comm.rank == 0:
             how = "by its shards" if self.split == BY_SHARDS else "in turns"
             log.info(f"A loader's stream is the same on all workers, so they share it out {how}.")
 
@@ -336,7 +336,7 @@ class StreamSource:
             )
             if (step % _STEPS_PER_CHECK == 0 or not is_full) and not self._is_twin:
                 place = f"{self._name}/{current.number}/{self._passes[current.number]}/{checked}/{step}/{sum(sizes)}"
-                comparison.check_still_same(self._courier, place, digest)
+                comparison.check_still_same(self._comm, place, digest)
                 checked, digest = self._count, 0
             tail = Tail.EVEN if is_full else current.tail()
             turn = partial(self._turn, taken if is_full or not self._drops_last else [], units, self._count, tail)

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.data import hugging_face
 from lightning_distrain.data.loader import batch_size_of_loader, seeded_for_rank
 from lightning_distrain.data.stream_units import Reading, Unit, copy_of, probe
@@ -19,10 +19,10 @@ _MOST_SAMPLES, _MOST_BYTES = 1024, 64 << 20
 _PROBED_SAMPLES = 16
 
 
-def start_alike(first: list[Unit], courier: Courier) -> bool:
+def start_alike(first: list[Unit], comm: Communicator) -> bool:
     """Whether all workers' streams have the same first sample. Every worker must call it."""
     own = _digest(first[0].checksums[0]) if first and any(first[0].checksums) else None
-    firsts = courier.share(LABEL, own)
+    firsts = comm.all_gather_object(LABEL, own)
     return len(set(firsts)) == 1 and None not in firsts
 
 
@@ -36,14 +36,14 @@ def read_start(read: list[Unit], units: Iterator[Unit]) -> list[Unit]:
     return read
 
 
-def decide(loader: Any, start: list[Unit], courier: Courier, by_sample: bool, shares: int) -> tuple[str, str]:
+def decide(loader: Any, start: list[Unit], comm: Communicator, by_sample: bool, shares: int) -> tuple[str, str]:
     """Return how to split a stream that starts alike on all workers, and a name for it. Every worker must call it."""
     batching = getattr(loader, "num_workers", 0) or 1, None if by_sample else batch_size_of_loader(loader)
     samples = [sample for unit in start for sample in unit.checksums]
     # One sample over and over, as in a test of speed, does not show whether the workers have the same stream.
     is_constant = len(samples) > 1 and all(each == samples[0] for each in samples)
     own = _digest(samples), batching, hugging_face.hash_if_shardable(loader, shares), uuid.uuid4().hex
-    windows, batchings, hashes, names = zip(*courier.share(LABEL, own), strict=True)
+    windows, batchings, hashes, names = zip(*comm.all_gather_object(LABEL, own), strict=True)
     if len(set(windows)) == 1 and len(set(batchings)) == 1:
         if is_constant:
             return OWN, ""
@@ -58,11 +58,9 @@ def decide(loader: Any, start: list[Unit], courier: Courier, by_sample: bool, sh
     return OWN, ""
 
 
-def check_still_same(courier: Courier, place: str, digest: int) -> None:
+def check_still_same(comm: Communicator, place: str, digest: int) -> None:
     """Raise if another worker has read other samples at this place. It waits for no other worker."""
-    if not courier.job.is_detached and courier.job.noticeboard.first_note(f"stream/{place}", str(digest)) != str(
-        digest
-    ):
+    if not comm.job.is_detached and comm.job.store.first_note(f"stream/{place}", str(digest)) != str(digest):
         raise ConfigurationError(
             "A stream began with the same samples on all workers, so each has kept only its turns, but now the streams "
             "differ. If each worker has its own part, pass use_distributed_sampler=False. If the stream shuffles or "

@@ -13,7 +13,7 @@ class Votes:
 
     def __init__(self, replica: "Replica") -> None:
         self._replica = replica
-        self._occasion: str | None = None
+        self._store_key: str | None = None
         self._ends: dict[str, int] = {}
         """For each subject, the step for which no worker had a batch."""
 
@@ -27,19 +27,19 @@ class Votes:
         return step < self._ends.get(subject, math.inf)
 
     def state(self) -> dict[str, Any]:
-        return {"occasion": self._occasion, "ends": dict(self._ends)}
+        return {"occasion": self._store_key, "ends": dict(self._ends)}
 
     def load(self, state: dict[str, Any]) -> None:
-        self._occasion, self._ends = state["occasion"], dict(state["ends"])
+        self._store_key, self._ends = state["occasion"], dict(state["ends"])
 
     def _anyone_has(self, subject: str, step: int, has_batch: bool) -> bool:
-        replica, job = self._replica, self._replica.courier.job
+        replica, job = self._replica, self._replica.comm.job
         if not replica.steps_alone:
-            return any(replica.courier.share("the vote on the epoch's end", has_batch))
+            return any(replica.comm.all_gather_object("the vote on the epoch's end", has_batch))
         if replica.servers is not None:
             return has_batch
-        self._occasion = self._occasion or replica.occasion("epoch")
+        self._store_key = self._store_key or replica.store_key("epoch")
         # A worker that has run out may have batches again once it stands in for a lost one.
-        occasion = f"{self._occasion}{subject}/{zlib.crc32(repr(job.members).encode())}"
+        store_key = f"{self._store_key}{subject}/{zlib.crc32(repr(job.members).encode())}"
         seconds = replica.config.timeouts.collective
-        return job.persist(lambda: job.noticeboard.anyone_has(occasion, step, has_batch, seconds))
+        return job.retry_on_reconfigure(lambda: job.store.anyone_has(store_key, step, has_batch, seconds))

@@ -15,11 +15,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_distrain.averaging import consistency
-from lightning_distrain.averaging.averager import AllReduce
+from lightning_distrain.averaging.averager import Averager
 from lightning_distrain.averaging.topology import connect
 from lightning_distrain.checkpoint.registry import StateRegistry
 from lightning_distrain.comm import agreement
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.config import DistributedConfig, compressor_for
 from lightning_distrain.data.plan import Plan
@@ -29,19 +29,19 @@ from lightning_distrain.engine import summary
 from lightning_distrain.engine.observer import Observer
 from lightning_distrain.engine.tuning import Tuning
 from lightning_distrain.gradients.buffers import Buffers
-from lightning_distrain.gradients.group import Lane, Pass
+from lightning_distrain.gradients.group import GradientGroup, Pass
 from lightning_distrain.gradients.hooks import BackwardHooks, after_this_backward, inside_backward
-from lightning_distrain.gradients.optimizer_step import Update
+from lightning_distrain.gradients.optimizer_step import OptimizerStep
 from lightning_distrain.gradients.reducer import Reducer
 from lightning_distrain.gradients.registry import ParameterRegistry
 from lightning_distrain.gradients.skipping import BufferSnapshot
 from lightning_distrain.local_sgd.asynchronous.servers import Servers
 from lightning_distrain.local_sgd.asynchronous.staleness import Staleness
-from lightning_distrain.local_sgd.local_sgd import LocalPhase
+from lightning_distrain.local_sgd.local_sgd import LocalSGD
 from lightning_distrain.log import log
 from lightning_distrain.membership.elastic.job import ElasticJob
-from lightning_distrain.recovery.loop import LoopKeeper
-from lightning_distrain.recovery.manager import Keeper
+from lightning_distrain.recovery.loop import LoopRecovery
+from lightning_distrain.recovery.manager import RecoveryManager
 from lightning_distrain.replica import optimizer_methods
 from lightning_distrain.replica.optimizer_states import OptimizerStates
 from lightning_distrain.rng.worker_random import WorkerRandom
@@ -60,44 +60,44 @@ class Replica:
     def __init__(
         self,
         config: DistributedConfig,
-        courier: Courier,
+        comm: Communicator,
         micro_batches: int | None = None,
         is_hand_written: bool = True,
     ) -> None:
         """``micro_batches`` replaces ``gradient_accumulation_steps`` where the caller counts the windows itself."""
-        self.config, self.courier = config, courier
+        self.config, self.comm = config, comm
         self.in_force = config
         """With what ``auto_tune`` has chosen."""
         self.observer = self._observer_class(self)
-        self.weights = courier.step_watcher = BatchWeights()
-        self.random = WorkerRandom(courier)
+        self.weights = comm.step_watcher = BatchWeights()
+        self.random = WorkerRandom(comm)
         self.readers: WeakValueDictionary[int, Reader] = WeakValueDictionary()
         """The training loaders, by a number that is the same on all workers."""
         self.scaler: torch.amp.GradScaler | None = None
-        self.updates: dict[Optimizer, Update] = {}
+        self.updates: dict[Optimizer, OptimizerStep] = {}
         self.did_update = False
         self.activity = 0
         """Grows with every backward pass and every optimizer step."""
         self.loader_batch_sizes: list[int | None] = []
-        self.plan = Plan(courier)
-        self.saved_state = StateRegistry(courier, self.random)
+        self.plan = Plan(comm)
+        self.saved_state = StateRegistry(comm, self.random)
         self.accumulation = config.gradient_accumulation_steps or 1
         """For the summary."""
         self._micro_batches = micro_batches or self.accumulation
         self.settings = agreement.shared_settings(config)
         """What all workers must have alike. One that joins later is compared with it too."""
-        agreement.check_same_settings(courier, self.settings)
+        agreement.check_same_settings(comm, self.settings)
         self.snapshot = BufferSnapshot(lambda: self.reducer.buffers.tensors())
-        self.name: str = courier.share(START, uuid.uuid4().hex)[0]
-        self.occasions: Counter[str] = Counter()
+        self.name: str = comm.all_gather_object(START, uuid.uuid4().hex)[0]
+        self.store_key_counts: Counter[str] = Counter()
         self.epochs: list[Epoch] = []
         """Those that are under way."""
         self.raw_bytes = 0
         """What this worker would have sent for its gradients in a plain all-reduce."""
         self._bytes_of_old_links = 0
-        courier.transact(self._assemble)
-        self.keeper = Keeper(self, courier.job) if isinstance(courier.job, ElasticJob) else None
-        self.loop = LoopKeeper(self, self.keeper) if self.keeper is not None and is_hand_written else None
+        comm.run_atomic(self._assemble)
+        self.recovery = RecoveryManager(self, comm.job) if isinstance(comm.job, ElasticJob) else None
+        self.loop = LoopRecovery(self, self.recovery) if self.recovery is not None and is_hand_written else None
         self.is_evaluating = False
         """A loop over evaluation data is under way, so a forward pass does not mean that training goes on."""
         self._unsynchronised: Counter[nn.Module] = Counter()
@@ -107,17 +107,17 @@ class Replica:
         self._closed = self.has_started = self._is_stepping = False
 
     @property
-    def peers(self) -> Courier:
+    def peers(self) -> Communicator:
         """The workers that hold the same parameters."""
-        return self.courier
+        return self.comm
 
     @property
     def modules(self) -> list[nn.Module]:
         return self._registry.modules
 
     @property
-    def lanes(self) -> list[Lane]:
-        return self._registry.lanes
+    def groups(self) -> list[GradientGroup]:
+        return self._registry.groups
 
     @property
     def sent_bytes(self) -> int:
@@ -142,24 +142,24 @@ class Replica:
             return self.servers.job_step
         return next((update.updates for update in self.updates.values()), 0)
 
-    def occasion(self, kind: str) -> str:
+    def store_key(self, kind: str) -> str:
         """A new key in the job's store, the same on all workers that have asked for this kind as often."""
-        self.occasions[kind] += 1
-        return f"{self.name}/{kind}/{self.occasions[kind]}"
+        self.store_key_counts[kind] += 1
+        return f"{self.name}/{kind}/{self.store_key_counts[kind]}"
 
     def reconnect(self) -> None:
         """Among other workers. Every worker must call it."""
         sent = self.sent_bytes
-        self._link, team = connect(self.config, self.peers)
-        link = self._link if self.local is None or team is None else self.local.reconnect(self._link, team)
-        for lane in self.lanes:
-            lane.sync.reconnect(link)
+        self._link, subgroup = connect(self.config, self.peers)
+        link = self._link if self.local is None or subgroup is None else self.local.reconnect(self._link, subgroup)
+        for group in self.groups:
+            group.averager.reconnect(link)
         self.reducer.reconnect(link)
         self._bytes_of_old_links += sent - self.sent_bytes
 
     def require_same(self, subject: str, lines: list[str]) -> None:
         """Raise unless all workers pass the same ``lines``."""
-        agreement.check_same_settings(self.courier, lines, f"the comparison of {subject}")
+        agreement.check_same_settings(self.comm, lines, f"the comparison of {subject}")
         if not self.has_started and not self.activity:
             self.settings += lines
 
@@ -184,14 +184,14 @@ class Replica:
     def add_optimizer(self, optimizer: Optimizer) -> None:
         optimizer_methods.check_not_taken(optimizer)
         self.require_same("an optimizer's settings", agreement.optimizer_settings(optimizer))
-        sync = AllReduce(self._link, compressor_for(self.in_force), self.config.compression_schedule)
-        update = self._new_update(Lane(sync, optimizer, self._micro_batches))
-        self._registry.add_lane(update.lane)
+        averager = Averager(self._link, compressor_for(self.in_force), self.config.compression_schedule)
+        update = self._new_update(GradientGroup(averager, optimizer, self._micro_batches))
+        self._registry.add_group(update.group)
         if (local := self.local) is not None:
-            local.add_lane(update.lane)
+            local.add_group(update.group)
             local.follow_counters()
-            update.phase = local
-        update.plan = None if self.keeper is None or self.servers is not None else self.plan
+            update.local = local
+        update.plan = None if self.recovery is None or self.servers is not None else self.plan
         update.tuned = None if self.tuning is None else self.tuning.choice
         self.updates[optimizer] = update
         update.check_optimizer()
@@ -200,20 +200,20 @@ class Replica:
 
     def remove_optimizer(self, optimizer: Optimizer) -> None:
         if self.local is not None:
-            self.local.remove_lane(self.updates[optimizer].lane)
+            self.local.remove_group(self.updates[optimizer].group)
         self._patches.pop(optimizer).close()
-        self._registry.remove_lane(self.updates.pop(optimizer).lane)
+        self._registry.remove_group(self.updates.pop(optimizer).group)
 
     def scaled_step(self, optimizer: Optimizer, step: Callable[[], Any], closure: Callable[[], Any] | None) -> Any:
         """Runs ``step``, which goes through a ``GradScaler`` or a precision plugin, unless the window goes on."""
         update = self.updates[optimizer]
 
         def step_if_due() -> Any:
-            if not update.lane.is_due:
+            if not update.group.is_due:
                 return update.hold(closure)
             if closure is None:
                 update.ensure_averaged()
-                if not update.lane.is_due:
+                if not update.group.is_due:
                     return update.hold()
                 if self.scaler is not None and not update.gradients():
                     return update.step_through(lambda: None)  # The scaler would raise.
@@ -227,23 +227,23 @@ class Replica:
             consistency.make_equal(self.peers, newcomers, "the broadcast of new parameters")
         self.states.restore_loaded()
 
-    def show_agreed_weights(self) -> None:
+    def swap_in_averaged(self) -> None:
         """Under local steps. They stay in the model until training goes on. Every worker must call it."""
         if self.local is not None and not self._closed:
             self.refresh()
             with self.observer.outside_steps():
-                self.local.show()
+                self.local.swap_in()
 
-    def use_own_weights(self) -> None:
+    def swap_out_averaged(self) -> None:
         """Training goes on."""
         if self.local is not None:
             if self.states.are_loaded:
                 self.refresh()
-            self.local.hide()
+            self.local.swap_out()
 
     def sync_parameters(self) -> None:
         if self.steps_alone:
-            self.show_agreed_weights()
+            self.swap_in_averaged()
             return
         for module in self.modules:
             self._make_equal(module)
@@ -259,12 +259,12 @@ class Replica:
 
     def hold(self) -> None:
         """Ends a micro-batch of a window that the caller counts."""
-        for lane in self._registry.lanes:
-            lane.hold()
+        for group in self._registry.groups:
+            group.hold()
         self.did_update = False
 
     def trains(self, module: nn.Module) -> bool:
-        return any(lane.optimizer for lane in self._registry.lanes_of([module]))
+        return any(group.optimizer for group in self._registry.groups_of([module]))
 
     def after_forward(self, output: object) -> None:
         self._hooks.watch_output(output)
@@ -276,7 +276,7 @@ class Replica:
 
     def backward(self, run: Callable[[], None], gain: float = 1.0, has_loss: bool = True) -> bool:
         """Runs a backward pass. Returns whether gradients were exchanged."""
-        if self.courier.job.is_detached:
+        if self.comm.job.is_detached:
             run()
             return False
         self.recover()
@@ -292,9 +292,9 @@ class Replica:
         """Checks that every option has something to act on, and says what is in force."""
         self.refresh()
         if not self.has_started:
-            summary.check_options_apply(self.config, self._registry.lanes, self.loader_batch_sizes)
+            summary.check_options_apply(self.config, self._registry.groups, self.loader_batch_sizes)
             self.has_started = True
-            if self.courier.rank == 0 and not self.courier.job.is_detached:
+            if self.comm.rank == 0 and not self.comm.job.is_detached:
                 log.info(summary.describe(self))
             if self.tuning is not None:
                 self.tuning.start()
@@ -315,24 +315,26 @@ class Replica:
             if self.local is not None:
                 self.local.close()
             self._link.close()
-            if self.keeper is not None:
-                self.keeper.close()
+            if self.recovery is not None:
+                self.recovery.close()
 
     def _assemble(self) -> None:
-        self._link, team = connect(self.config, self.peers)
+        self._link, subgroup = connect(self.config, self.peers)
         self._hooks = BackwardHooks(self._begin_from_hook, self._take_gradient)
-        self._registry = self._registry_class(Lane(AllReduce(self._link), None), self._hooks)
+        self._registry = self._registry_class(GradientGroup(Averager(self._link), None), self._hooks)
         self.reducer = Reducer(self._link, Buffers(self.peers), self._registry, self.config.find_unused_parameters)
-        self.local = None if team is None else LocalPhase(self.config, self._link, team, self.reducer, self._registry)
+        self.local = (
+            None if subgroup is None else LocalSGD(self.config, self._link, subgroup, self.reducer, self._registry)
+        )
 
     def _check_model(self, module: nn.Module) -> None:
-        consistency.check_same_model(self.courier, module)
+        consistency.check_same_model(self.comm, module)
 
     def _make_equal(self, module: nn.Module) -> None:
-        consistency.broadcast_module(self.courier, module)
+        consistency.broadcast_module(self.comm, module)
 
-    def _new_update(self, lane: Lane) -> Update:
-        return Update(lane, self.config, self.courier, self._average, self.snapshot)
+    def _new_update(self, group: GradientGroup) -> OptimizerStep:
+        return OptimizerStep(group, self.config, self.comm, self._average, self.snapshot)
 
     def _is_without_data(self) -> bool:
         return self.weights.is_stand_in
@@ -340,7 +342,7 @@ class Replica:
     def _take_gradient(self, parameter: torch.Tensor) -> None:
         self.reducer.take_gradient(parameter)
 
-    def _step(self, update: Update, closure: Callable[[], Any] | None, step: Callable[[], Any]) -> Any:
+    def _step(self, update: OptimizerStep, closure: Callable[[], Any] | None, step: Callable[[], Any]) -> Any:
         is_outermost, self._is_stepping = not self._is_stepping, True
         counted = update.updates + update.skipped
         try:
@@ -349,21 +351,21 @@ class Replica:
                 self.refresh()
                 self.local.before_step()
             self.observer.note_work()
-            if self.keeper is not None and is_outermost:
-                self.keeper.deferral.before_step(update.lane)
+            if self.recovery is not None and is_outermost:
+                self.recovery.deferral.before_step(update.group)
             result = step()
-            if self.keeper is not None and is_outermost:
-                self.keeper.deferral.after_step(update.lane)
+            if self.recovery is not None and is_outermost:
+                self.recovery.deferral.after_step(update.group)
             if is_outermost:
-                self._end_step(update.lane if update.updates + update.skipped != counted else None)
+                self._end_step(update.group if update.updates + update.skipped != counted else None)
             return result
         finally:
             self.did_update, self._is_stepping = update.did_update, not is_outermost
             self.activity += 1
-            if self.loop is not None and is_outermost and not update.lane.is_deferred:
+            if self.loop is not None and is_outermost and not update.group.is_deferred:
                 self.loop.note_step()
 
-    def _end_step(self, updated: Lane | None) -> None:
+    def _end_step(self, updated: GradientGroup | None) -> None:
         self.observer.note_step(updated)
         if updated is not None and self.tuning is not None:
             self.tuning.after_step()
@@ -372,20 +374,20 @@ class Replica:
         self.start()
         self.observer.note_work(Phase.BACKWARD)
         self._hooks.run_last()
-        if self.keeper is not None:
+        if self.recovery is not None:
             self.reducer.agree_on_losses()
-            self.keeper.deferral.mark_lanes()
-        lanes = self._registry.lanes
-        any_due = any(lane.is_due for lane in lanes if lane.optimizer is not None) or not self.updates
-        blocked = self._registry.lanes_of(self._unsynchronised) if weight is not None else ()
+            self.recovery.deferral.mark_groups()
+        groups = self._registry.groups
+        any_due = any(group.is_due for group in groups if group.optimizer is not None) or not self.updates
+        blocked = self._registry.groups_of(self._unsynchronised) if weight is not None else ()
 
-        def exchanged(lane: Lane) -> bool:
-            return lane not in blocked and (any_due if lane.optimizer is None else lane.is_due)
+        def exchanged(group: GradientGroup) -> bool:
+            return group not in blocked and (any_due if group.optimizer is None else group.is_due)
 
-        scale = 1.0 if self.scaler is None else float(self.scaler.scale(torch.ones((), device=self.courier.device)))
-        self.reducer.begin(Pass(weight, scale, 0.0 if self._is_without_data() else gain), lanes, exchanged)
+        scale = 1.0 if self.scaler is None else float(self.scaler.scale(torch.ones((), device=self.comm.device)))
+        self.reducer.begin(Pass(weight, scale, 0.0 if self._is_without_data() else gain), groups, exchanged)
 
-    def _finish(self, demanded: Collection[Lane] = ()) -> bool:
+    def _finish(self, demanded: Collection[GradientGroup] = ()) -> bool:
         self.activity += 1
         self.weights.note_backward()
         self.snapshot.note_backward()
@@ -393,18 +395,18 @@ class Replica:
             self.observer.note_work()
             exchanged = self.reducer.finish(demanded)
         workers = self.peers.world_size
-        self.raw_bytes += sum(lane.dense_bytes for lane in self.lanes) * 2 * (workers - 1) // workers
+        self.raw_bytes += sum(group.dense_bytes for group in self.groups) * 2 * (workers - 1) // workers
         if not self.updates:
-            self._end_step(self.lanes[-1] if exchanged else None)
+            self._end_step(self.groups[-1] if exchanged else None)
         return exchanged
 
-    def _average(self, lane: Lane) -> None:
-        if not self.courier.job.is_detached:
+    def _average(self, group: GradientGroup) -> None:
+        if not self.comm.job.is_detached:
             self._begin(weight=None)
-            self._finish(demanded=[lane])
+            self._finish(demanded=[group])
 
     def _begin_from_hook(self) -> None:
-        if self.weights.is_in_step and not self.reducer.is_open and not self.courier.job.is_detached:
+        if self.weights.is_in_step and not self.reducer.is_open and not self.comm.job.is_detached:
             self._begin(self.weights.current)
             after_this_backward(self._finish_from_hook)
 

@@ -36,7 +36,7 @@ def run_pipeline(replica: Replica, inputs: Any, targets: Any) -> Tensor:
 
 def prepare_for_training(replica: Replica) -> None:
     """Put the model in the state that a training step starts from, and remember its buffers."""
-    replica.use_own_weights()
+    replica.swap_out_averaged()
     if replica.has_started:
         replica.refresh()  # A new parameter gets worker 0's values before it is used.
     replica.snapshot.before_forward()

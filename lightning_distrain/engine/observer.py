@@ -12,7 +12,7 @@ from torch.optim import LBFGS
 from lightning_distrain.averaging.norms import total_norm
 from lightning_distrain.averaging.plan import plan_buckets
 from lightning_distrain.comm.stopwatch import Phase
-from lightning_distrain.gradients.group import Lane
+from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.launch.command import sweep_number
 from lightning_distrain.local_sgd.switch import has_plain_state
 from lightning_distrain.log import log
@@ -36,7 +36,7 @@ class Observer:
     """A step is an update of the busiest optimizer, with all of its micro-batches. No call here waits for a worker."""
 
     def __init__(self, replica: "Replica") -> None:
-        self.meter = Meter(replica.courier)
+        self.meter = Meter(replica.comm)
         self.profile: Profile | None = None
         self.loggers: Callable[[], Sequence[Any]] = tuple
         self.log_every = _DEFAULT_LOG_EVERY
@@ -47,8 +47,8 @@ class Observer:
         self._replica, self._settings = replica, replica.config.telemetry
         self._steps: int = 0
         self._saw_forward = False
-        self._leader: Lane | None = None
-        self._updated_since_leader: list[Lane] = []
+        self._leader: GradientGroup | None = None
+        self._updated_since_leader: list[GradientGroup] = []
         self._codecs: Codecs | None = None
         self._bytes_before: int | None = None
         self._bytes_at_close: int | None = None
@@ -56,7 +56,7 @@ class Observer:
         self._folder = self._settings.make_folder(sweep_number())
         if self._folder is not None:
             self.enable_profiling()
-            replica.courier.job.farewells.append(self.close)
+            replica.comm.job.end_callbacks.append(self.close)
 
     def enable_profiling(self) -> None:
         self.profile = self.profile or Profile(self.meter)
@@ -67,13 +67,13 @@ class Observer:
         self.meter.enter(phase)
 
     def outside_steps(self) -> AbstractContextManager[None]:
-        return self._replica.courier.instruments.stopwatch.aside()
+        return self._replica.comm.instruments.stopwatch.aside()
 
     def note_forward(self) -> None:
         self._saw_forward = True
         self.note_work()
 
-    def note_step(self, updated: Lane | None) -> None:
+    def note_step(self, updated: GradientGroup | None) -> None:
         """None for a micro-batch that was held."""
         replica = self._replica
         if updated is not None and self._leads(updated):
@@ -87,22 +87,26 @@ class Observer:
         self._saw_forward = False
 
     def metrics(self) -> TrainingMetrics:
-        replica, job = self._replica, self._replica.courier.job
+        replica, job = self._replica, self._replica.comm.job
         if self._bytes_at_close is None:
             self.meter.catch_up()
-        syncs = [lane.sync for lane in replica.lanes]
-        syncs += [route.sync for route in replica.local.routes.values()] if replica.local is not None else []
-        norms = [lane.norms for lane in replica.lanes if lane.norms is not None]
+        averagers = [group.averager for group in replica.groups]
+        averagers += (
+            [policy.averager for policy in replica.local.policies.values()] if replica.local is not None else []
+        )
+        norms = [group.norms for group in replica.groups if group.norms is not None]
         before, after = (math.hypot(*(float(pair[side]) for pair in norms)) if norms else None for side in (0, 1))
         sent = self._bytes_on_link() if self._bytes_at_close is None else self._bytes_at_close
         return read_metrics(
             self.meter,
-            replica.courier.rank,
+            replica.comm.rank,
             bytes_raw=replica.raw_bytes,
             bytes_sent=0 if self._bytes_before is None else sent - self._bytes_before,
             grad_norm_before=before,
             grad_norm_after=after,
-            residual_norm=float(total_norm((each, 1.0) for sync in syncs for each in sync.feedback.residuals.values())),
+            residual_norm=float(
+                total_norm((each, 1.0) for averager in averagers for each in averager.feedback.residuals.values())
+            ),
             learning_rate=next((update.applied_rate for update in replica.updates.values()), None),
             mean_staleness=0.0 if replica.staleness is None else replica.staleness.mean,
             failures=job.failures,
@@ -112,36 +116,36 @@ class Observer:
     def report(self) -> ProfilingReport | None:
         if self.profile is None:
             return None
-        courier, spans = self._replica.courier, self._spans_at_close
+        comm, spans = self._replica.comm, self._spans_at_close
         with self.outside_steps():
             if spans is None:
                 self.meter.catch_up()
-                spans = list(courier.instruments.stopwatch.spans)
-            return diagnose(self.profile, self.situation(), Timeline(courier.rank, self.meter.own_card.host, spans))
+                spans = list(comm.instruments.stopwatch.spans)
+            return diagnose(self.profile, self.situation(), Timeline(comm.rank, self.meter.own_stats.host, spans))
 
     def situation(self) -> Situation:
         replica, updates = self._replica, list(self._replica.updates.values())
-        *owned, spare = replica.lanes
-        trained = [each for lane in replica.lanes for each in lane.parameters.values() if each.requires_grad]
-        if (codecs := Codecs(trained, replica.courier.device)).shapes != getattr(self._codecs, "shapes", None):
+        *owned, spare = replica.groups
+        trained = [each for group in replica.groups for each in group.parameters.values() if each.requires_grad]
+        if (codecs := Codecs(trained, replica.comm.device)).shapes != getattr(self._codecs, "shapes", None):
             self._codecs = codecs
         assert self._codecs is not None
         is_ordinary = bool(updates) and not any(
-            isinstance(update.optimizer, LBFGS) or update.lane.borrowed for update in updates
+            isinstance(update.optimizer, LBFGS) or update.group.borrowed for update in updates
         )
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        busy = torch.get_num_threads() if replica.courier.device.type == "cpu" else 1
+        busy = torch.get_num_threads() if replica.comm.device.type == "cpu" else 1
         return Situation(
             config=replica.config,
             in_force=replica.in_force,
-            compressor=updates[0].lane.sync.compressor if updates else None,
+            compressor=updates[0].group.averager.compressor if updates else None,
             codecs=self._codecs,
             tail_share=self._tail_share(),
             micro_batches=replica.accumulation,
             batch_size=next(iter(replica.loader_batch_sizes), None),
             loader_workers=self.loader_workers,
-            spare_cores=max(0, cores // replica.courier.job.placement.local_size - busy),
-            loader_cpu_share=replica.courier.instruments.stopwatch.loader_cpu_share,
+            spare_cores=max(0, cores // replica.comm.job.placement.local_size - busy),
+            loader_cpu_share=replica.comm.instruments.stopwatch.loader_cpu_share,
             may_compress=is_ordinary,
             may_step_alone=is_ordinary
             and len(owned) == 1
@@ -153,13 +157,13 @@ class Observer:
         """The figures stay as they are now."""
         if self._bytes_at_close is not None:
             return
-        courier = self._replica.courier
+        comm = self._replica.comm
         self.meter.pause()
         self.meter.catch_up()
-        self._bytes_at_close, self._spans_at_close = self._bytes_on_link(), list(courier.instruments.stopwatch.spans)
-        if self.close in courier.job.farewells:
-            courier.job.farewells.remove(self.close)
-        if self._folder is not None and courier.rank == 0 and self._steps and (report := self.report()) is not None:
+        self._bytes_at_close, self._spans_at_close = self._bytes_on_link(), list(comm.instruments.stopwatch.spans)
+        if self.close in comm.job.end_callbacks:
+            comm.job.end_callbacks.remove(self.close)
+        if self._folder is not None and comm.rank == 0 and self._steps and (report := self.report()) is not None:
             try:
                 log.info(f"{report}\n\nThe profile is {report.save(self._folder)}")
             except OSError as error:
@@ -168,18 +172,18 @@ class Observer:
     def _samples(self) -> int:
         return self._replica.weights.samples
 
-    def _leads(self, lane: Lane) -> bool:
+    def _leads(self, group: GradientGroup) -> bool:
         """An optimizer that updates twice while the leader rests takes its place."""
-        if self._leader is None or lane is self._leader or lane in self._updated_since_leader:
-            self._leader, self._updated_since_leader = lane, []
+        if self._leader is None or group is self._leader or group in self._updated_since_leader:
+            self._leader, self._updated_since_leader = group, []
         else:
-            self._updated_since_leader.append(lane)
-        return lane is self._leader
+            self._updated_since_leader.append(group)
+        return group is self._leader
 
     def _log_if_due(self) -> None:
         wanted, replica = self._settings.log_every, self._replica
         every = self.log_every if wanted is None else wanted
-        if not every or self._steps % every or replica.courier.rank or not ((loggers := self.loggers()) or wanted):
+        if not every or self._steps % every or replica.comm.rank or not ((loggers := self.loggers()) or wanted):
             return
         figures = self.metrics().as_dict()
         for logger in loggers:
@@ -189,15 +193,15 @@ class Observer:
             log.info(" ".join(f"{name}={value:.6g}" for name, value in figures.items() if "/" not in name))
 
     def _bytes_on_link(self) -> int:
-        instruments = self._replica.courier.instruments
+        instruments = self._replica.comm.instruments
         return instruments.traffic.bytes_sent - instruments.bytes_within_hosts
 
     def _tail_share(self) -> float:
         """The last bucket is ready only when backward ends. The one before is taken to be half sent by then."""
-        lane = self._replica.lanes[0]
-        names = sorted(lane.active, key=lambda name: -lane.sync.order.get(name, 0))[::-1]
+        group = self._replica.groups[0]
+        names = sorted(group.active, key=lambda name: -group.averager.order.get(name, 0))[::-1]
         sizes = [
-            sum(lane.active[name].nbytes for name in bucket)
-            for bucket in plan_buckets({name: lane.active[name] for name in names}, None)
+            sum(group.active[name].nbytes for name in bucket)
+            for bucket in plan_buckets({name: group.active[name] for name in names}, None)
         ]
         return (sizes[-1] + sum(sizes[-2:-1]) / 2) / sum(sizes) if any(sizes) else 1.0

@@ -7,33 +7,33 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_distrain.averaging import consistency
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.engine.engine import Replica
 from lightning_distrain.engine.split_observer import SplitObserver
 from lightning_distrain.errors import ReplicaError
 from lightning_distrain.gradients.buffers import Buffers
-from lightning_distrain.gradients.group import Lane
+from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.gradients.hooks import after_this_backward
-from lightning_distrain.gradients.optimizer_step import Update
+from lightning_distrain.gradients.optimizer_step import OptimizerStep
 from lightning_distrain.gradients.registry import ParameterRegistry, parameters_of
 from lightning_distrain.model_parallel.base import Parts, refusal
-from lightning_distrain.model_parallel.optimizer_step import SplitUpdate
+from lightning_distrain.model_parallel.optimizer_step import SplitOptimizerStep
 from lightning_distrain.model_parallel.shard_spec import Piece, piece_of
 from lightning_distrain.model_parallel.splitting import parts_of, split
 from lightning_distrain.replica.split_states import SplitStates
 
 
-def replica_for(config: DistributedConfig, courier: Courier, *args: Any, **kwargs: Any) -> Replica:
-    return (Replica if courier.mesh is None else SplitReplica)(config, courier, *args, **kwargs)
+def replica_for(config: DistributedConfig, comm: Communicator, *args: Any, **kwargs: Any) -> Replica:
+    return (Replica if comm.mesh is None else SplitReplica)(config, comm, *args, **kwargs)
 
 
-def share_parts(courier: Courier, parts: Parts) -> None:
+def share_parts(comm: Communicator, parts: Parts) -> None:
     """Gives every replica the values of the first."""
-    assert courier.mesh is not None
+    assert comm.mesh is not None
     parts.rest()
     tensors = [*map(piece_of, parts.named.values()), *(each for each in parts.module.buffers() if not each.is_sparse)]
-    consistency.make_equal(courier.mesh.peers, tensors)
+    consistency.make_equal(comm.mesh.peers, tensors)
 
 
 class _PieceRegistry(ParameterRegistry):
@@ -58,15 +58,15 @@ class SplitReplica(Replica):
     _registry: _PieceRegistry
     _registry_class, _observer_class, _states_class = _PieceRegistry, SplitObserver, SplitStates
 
-    def __init__(self, config: DistributedConfig, courier: Courier, *args: Any, **kwargs: Any) -> None:
-        assert courier.mesh is not None
-        self._mesh, self.group, self._has_loss = courier.mesh, courier.mesh.group, True
+    def __init__(self, config: DistributedConfig, comm: Communicator, *args: Any, **kwargs: Any) -> None:
+        assert comm.mesh is not None
+        self._mesh, self.group, self._has_loss = comm.mesh, comm.mesh.group, True
         self._group_buffers = Buffers(self.group)
         self._arrived: set[Tensor] = set()
-        super().__init__(config, courier, *args, **kwargs)
+        super().__init__(config, comm, *args, **kwargs)
 
     @property
-    def peers(self) -> Courier:
+    def peers(self) -> Communicator:
         return self._mesh.peers
 
     @property
@@ -74,7 +74,7 @@ class SplitReplica(Replica):
         return list(filter(None, map(parts_of, self.modules)))
 
     def add_module(self, module: nn.Module) -> None:
-        parts = split(module, self.courier, self.config.model_parallel)
+        parts = split(module, self.comm, self.config.model_parallel)
         for optimizer in self.updates:
             parts.adopt(optimizer)
         super().add_module(module)
@@ -99,21 +99,21 @@ class SplitReplica(Replica):
     def _make_equal(self, module: nn.Module) -> None:
         parts = parts_of(module)
         assert parts is not None
-        share_parts(self.courier, parts)
+        share_parts(self.comm, parts)
 
     def _check_model(self, module: nn.Module) -> None:
         """That was done before the split."""
 
-    def _new_update(self, lane: Lane) -> Update:
-        return SplitUpdate(lane, self)
+    def _new_update(self, group: GradientGroup) -> OptimizerStep:
+        return SplitOptimizerStep(group, self)
 
     def _watch_buffers(self) -> None:
         """Only under sharding do a group's workers see different samples."""
-        self._group_buffers.watch(self.modules if self.courier.layout.kind == "sharded" else [])
+        self._group_buffers.watch(self.modules if self.comm.layout.kind == "sharded" else [])
 
     def _check_optimizers(self) -> None:
         known = {each for parts in self.parts for each in parts.named.values()}
-        for optimizer in self.updates if self.courier.layout.kind != "tensor" else ():
+        for optimizer in self.updates if self.comm.layout.kind != "tensor" else ():
             if not known.issuperset(parameters_of(optimizer)):
                 raise refusal(
                     f"{type(optimizer).__name__} has a parameter that is in no model that was set up, so nothing "
@@ -130,13 +130,15 @@ class SplitReplica(Replica):
 
     def _begin(self, weight: float | None, gain: float = 1.0) -> None:
         self.start()
-        reports = self.group.share("the start of a backward pass", (weight, weight is not None and self._has_loss))
+        reports = self.group.all_gather_object(
+            "the start of a backward pass", (weight, weight is not None and self._has_loss)
+        )
         if len({has_pass for _, has_pass in reports}) > 1:
             raise ReplicaError(
                 f"Only some of the workers {list(self.group.ranks)} run a backward pass, but they hold one replica "
                 "together. To leave a batch out, run it with set_batch_weight(0)."
             )
-        weights = [each or 0.0 for each, _ in reports[:: self.courier.layout.batch_sharers]]
+        weights = [each or 0.0 for each, _ in reports[:: self.comm.layout.batch_sharers]]
         for parts in self.parts:
             parts.begin_backward(0.0 if self.weights.is_stand_in else (weight or 0.0) / (sum(weights) or 1.0))
         for piece in self._registry.pieces.values():
@@ -147,7 +149,7 @@ class SplitReplica(Replica):
 
     def _is_without_data(self) -> bool:
         """Under sharding, the gradient also has the samples of the group's other workers."""
-        return self.courier.layout.kind != "sharded" and self.weights.is_stand_in
+        return self.comm.layout.kind != "sharded" and self.weights.is_stand_in
 
     def _take_gradient(self, parameter: Tensor) -> None:
         self._arrived.add(parameter)
@@ -155,14 +157,14 @@ class SplitReplica(Replica):
             parts.note_gradient(parameter)
         super()._take_gradient(parameter)
 
-    def _finish(self, demanded: Collection[Lane] = ()) -> bool:
+    def _finish(self, demanded: Collection[GradientGroup] = ()) -> bool:
         # Converting a module, even to the device that it is on, takes a DTensor's hooks away.
         for parameter in self._registry.pieces:
             if parameter.grad is not None and parameter not in self._arrived:
                 self._take_gradient(parameter)
         for parts in self.parts:
             parts.end_backward()
-        reports = self.group.share(
+        reports = self.group.all_gather_object(
             "the end of a backward pass", (self._group_buffers.newly_changed(), self.weights.share)
         )
         source = next((rank for rank, (_, weight) in enumerate(reports) if weight), 0)

@@ -18,7 +18,7 @@ class SplitObserver(Observer):
         """Without what rests on the cost model, which is for whole replicas."""
         if (report := super().report()) is None:
             return None
-        layout, kept = self._replica.courier.layout, ("data", "memory")
+        layout, kept = self._replica.comm.layout, ("data", "memory")
         return replace(
             report,
             setting=f"{layout.kind} in groups of {layout.group_size}; {report.setting}" if report.steps else "",
@@ -28,4 +28,4 @@ class SplitObserver(Observer):
         )
 
     def _samples(self) -> int:
-        return super()._samples() // self._replica.courier.layout.batch_sharers
+        return super()._samples() // self._replica.comm.layout.batch_sharers

@@ -12,8 +12,8 @@ from lightning_distrain.config import (
     takes_local_steps,
 )
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.gradients.group import Lane
-from lightning_distrain.gradients.optimizer_step import Update
+from lightning_distrain.gradients.group import GradientGroup
+from lightning_distrain.gradients.optimizer_step import OptimizerStep
 from lightning_distrain.log import log
 
 if TYPE_CHECKING:
@@ -35,9 +35,11 @@ def options_of_a_step(config: DistributedConfig) -> str:
     return ", ".join(name for name, used in in_use.items() if used)
 
 
-def check_options_apply(config: DistributedConfig, lanes: list[Lane], loader_batch_sizes: list[int | None]) -> None:
+def check_options_apply(
+    config: DistributedConfig, groups: list[GradientGroup], loader_batch_sizes: list[int | None]
+) -> None:
     options = options_of_a_step(config)
-    *owned, spare = lanes
+    *owned, spare = groups
     if options and not owned:
         raise ConfigurationError(
             f"{options} cannot take effect: no optimizer was set up before the first backward pass. "
@@ -45,7 +47,7 @@ def check_options_apply(config: DistributedConfig, lanes: list[Lane], loader_bat
             on_all_workers=True,
         )
     left_out = [name for name, parameter in spare.parameters.items() if parameter.requires_grad]
-    if options and left_out and spare.sync.courier.job.placement.rank == 0:
+    if options and left_out and spare.averager.comm.job.placement.rank == 0:
         log.warning(
             f"{len(left_out)} trainable parameter(s), first {left_out[0]}, are in no optimizer that was set up. "
             + (
@@ -63,17 +65,17 @@ def check_options_apply(config: DistributedConfig, lanes: list[Lane], loader_bat
 
 
 def describe(replica: "Replica") -> str:
-    config, courier, updates = replica.in_force, replica.courier, list(replica.updates.values())
+    config, comm, updates = replica.in_force, replica.comm, list(replica.updates.values())
     batch_sizes, accumulation = replica.loader_batch_sizes, replica.accumulation
     shards = next((reader.shards for reader in replica.readers.values()), None)
     sizes_by_worker = () if shards is None else shards.sizes
-    workers, hosts = courier.world_size, courier.job.placement.num_hosts
-    lines = {"workers": f"{workers} on {hosts} host{'s' * (hosts > 1)} ({courier.device.type}, {courier.transport})"}
+    workers, hosts = comm.world_size, comm.job.placement.num_hosts
+    lines = {"workers": f"{workers} on {hosts} host{'s' * (hosts > 1)} ({comm.device.type}, {comm.transport_name})"}
 
-    place, unit = courier.place, "worker" if courier.layout.batch_sharers == 1 else "replica"
-    if courier.mesh is not None:
+    place, unit = comm.place, "worker" if comm.layout.batch_sharers == 1 else "replica"
+    if comm.mesh is not None:
         lines["parallelism"] = f"{place.replicas} replica{'s' * (place.replicas > 1)}, "
-        lines["parallelism"] += f"{courier.layout.kind} over {place.parts} worker{'s' * (place.parts > 1)}"
+        lines["parallelism"] += f"{comm.layout.kind} over {place.parts} worker{'s' * (place.parts > 1)}"
 
     readers = place.data_size
     factors = f"{readers} {unit}{'s' * (readers > 1)}" + f" x {accumulation} micro-batches" * (accumulation > 1)
@@ -87,7 +89,7 @@ def describe(replica: "Replica") -> str:
         lines["global batch"] = f"one batch x {factors}"
 
     multiplier = rate_multiplier(config, replica.plan.workers)
-    rates = [rate for update in updates for rate in update.lane.rates() if rate is not None]
+    rates = [rate for update in updates for rate in update.group.rates() if rate is not None]
     if distinct := list(dict.fromkeys(rates)):
         text = ", ".join(f"{rate * multiplier:.3g}" for rate in distinct[:4]) + ", ..." * (len(distinct) > 4)
         text += f" (the optimizer's x {multiplier:.3g})" * (multiplier != 1)
@@ -99,10 +101,10 @@ def describe(replica: "Replica") -> str:
         lines["recovery"] = f"goes on with {config.min_workers} or more workers"
     lines |= _synchronisation(config, updates, place.replicas, hosts)
 
-    compressor = updates[0].lane.sync.compressor if updates else None
+    compressor = updates[0].group.averager.compressor if updates else None
     lines["compression"] = "off" if compressor is None else f"{compressor!r} with error feedback"
     if compressor is not None:
-        tensors = [tensor for update in updates for tensor in update.lane.parameters.values()]
+        tensors = [tensor for update in updates for tensor in update.group.parameters.values()]
         covered = sum(tensor.numel() for tensor in tensors if is_compressed(tensor, compressor))
         lines["compression"] += f", on {covered / max(1, sum(tensor.numel() for tensor in tensors)):.0%} of the entries"
     schedule = config.compression_schedule
@@ -118,7 +120,9 @@ def describe(replica: "Replica") -> str:
     return "\n".join(["distrain", *(f"  {name:<14}{text}" for name, text in lines.items())])
 
 
-def _synchronisation(config: DistributedConfig, updates: list[Update], workers: int, hosts: int) -> dict[str, str]:
+def _synchronisation(
+    config: DistributedConfig, updates: list[OptimizerStep], workers: int, hosts: int
+) -> dict[str, str]:
     lines, settings = {}, config.local_steps
     if config.sync_strategy != "all_reduce":
         lines["exchange"] = config.sync_strategy

@@ -29,20 +29,20 @@ class Tuning:
         """Values for the fields that the user has left unset."""
         self._replica, self._meter = replica, replica.observer.meter
         self._watch = tuner.Watch(self._meter)
-        self._members = replica.courier.job.members
+        self._members = replica.comm.job.members
         self._was_unsure = False
         self._at_start: Cluster | None = None
         """Until the first steps are timed."""
 
     def start(self) -> None:
         """On a slow link, the steps that are needed to choose would otherwise take the longest of all."""
-        replica, courier = self._replica, self._replica.courier
+        replica, comm = self._replica, self._replica.comm
         has_begun = any(update.updates or update.skipped for update in replica.updates.values())
-        if has_begun or courier.job.is_detached or self.choice is not None or not leaves_compression(replica.config):
+        if has_begun or comm.job.is_detached or self.choice is not None or not leaves_compression(replica.config):
             return
         with replica.observer.outside_steps():
-            self._at_start = courier.transact(lambda: measure_link(courier, self._model_bytes()))
-            self._members = courier.job.members
+            self._at_start = comm.run_atomic(lambda: measure_link(comm, self._model_bytes()))
+            self._members = comm.job.members
             is_slow = tuner.should_start_compressed(self._model_bytes(), self._at_start)
             if is_slow and replica.observer.situation().may_compress:
                 self._put_in_force({"gradient_compression": True}, is_loaded=False)
@@ -54,9 +54,9 @@ class Tuning:
                 self._meet()
             reducer.agreed.discard(TUNE)
             reducer.requests.discard(TUNE)
-        elif replica.courier.rank == 0 and self._meter.totals.steps >= tuner.FIRST_STEPS:
-            has_regrouped = replica.courier.job.members != self._members
-            if self._is_first or has_regrouped or self._watch.is_due():
+        elif replica.comm.rank == 0 and self._meter.totals.steps >= tuner.FIRST_STEPS:
+            has_other_members = replica.comm.job.members != self._members
+            if self._is_first or has_other_members or self._watch.is_due():
                 reducer.requests.add(TUNE)
 
     def restore(self, choice: dict[str, Any] | None) -> None:
@@ -74,11 +74,11 @@ class Tuning:
         return self.choice is None or self._at_start is not None
 
     def _model_bytes(self) -> int:
-        parameters = (each for lane in self._replica.lanes for each in lane.parameters.values())
+        parameters = (each for group in self._replica.groups for each in group.parameters.values())
         return sum(each.nbytes for each in parameters if each.requires_grad)
 
     def _meet(self) -> None:
-        replica, courier = self._replica, self._replica.courier
+        replica, comm = self._replica, self._replica.comm
         if replica.local is not None:
             replica.local.settle()  # Or the measurement would share the link with a fragment.
         self._meter.catch_up()
@@ -86,11 +86,11 @@ class Tuning:
 
         def measure() -> Any:
             # A worker that has joined since then has no such figure, but then the members differ for all.
-            known = self._at_start if courier.job.members == self._members else None
-            cluster = known or measure_link(courier, self._model_bytes())
-            return cluster, courier.share(_LABEL, [self._typical_step(), situation.may_step_alone])
+            known = self._at_start if comm.job.members == self._members else None
+            cluster = known or measure_link(comm, self._model_bytes())
+            return cluster, comm.all_gather_object(_LABEL, [self._typical_step(), situation.may_step_alone])
 
-        cluster, answers = courier.transact(measure)
+        cluster, answers = comm.run_atomic(measure)
         seconds, steps = time.monotonic() - started, [Totals(*step) for step, _ in answers]
         situation = replace(situation, may_step_alone=all(may for _, may in answers))
         mean = Totals(*(sum(column) / len(steps) for column in zip(*steps, strict=True)))
@@ -123,14 +123,14 @@ class Tuning:
             }
 
         # The others may not have timed the codecs, which takes a moment that they would only spend waiting.
-        decision = courier.transact(lambda: courier.share(_LABEL, None if courier.rank else decide())[0])
+        decision = comm.run_atomic(lambda: comm.all_gather_object(_LABEL, None if comm.rank else decide())[0])
         has_changed, is_first = decision["choice"] is not None, self._is_first
         self._at_start = None
         if has_changed:
             self._put_in_force(decision["choice"], is_loaded=False)
-            if courier.rank == 0:
+            if comm.rank == 0:
                 log.info(decision["why"])
-        self._was_unsure, self._members = decision["is_unsure"], courier.job.members
+        self._was_unsure, self._members = decision["is_unsure"], comm.job.members
         pause = tuner.pause_after(seconds, is_first, self._was_unsure, decision["is_gentlest"])
         self._watch.note_measurement(pause, decision["transfer"], has_changed)
 
@@ -156,9 +156,11 @@ class Tuning:
         for update in replica.updates.values():
             update.tuned = choice
         if repr(compressor := compressor_for(config)) != repr(compressor_for(earlier)):
-            syncs = [update.lane.sync for update in replica.updates.values()]
-            for sync in syncs + [route.sync for route in (replica.local.routes.values() if replica.local else ())]:
-                sync.use(compressor)
+            averagers = [update.group.averager for update in replica.updates.values()]
+            for averager in averagers + [
+                policy.averager for policy in (replica.local.policies.values() if replica.local else ())
+            ]:
+                averager.use(compressor)
         if replica.local is not None:
             replica.local.reconfigure(config, is_loaded)
         if config != earlier and replica.observer.profile is not None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.patching import replace_on_class
 
 
@@ -16,9 +16,9 @@ class Gather:
     """A metric's ``dist_sync_fn``. torchmetrics calls it for each element of a list state, and the workers' lists may
     differ in length; so the call for the first element sends the whole list."""
 
-    def __init__(self, name: str, metric: Metric, courier: Courier) -> None:
+    def __init__(self, name: str, metric: Metric, comm: Communicator) -> None:
         self._label = f"the synchronisation of the metric {name!r}"
-        self._metric, self._courier = metric, courier
+        self._metric, self._comm = metric, comm
         self._already_sent = 0
 
     def __call__(self, tensor: Tensor, group: Any = None) -> list[Tensor]:
@@ -27,8 +27,8 @@ class Gather:
             return []
         lists = (state for state in self._metric.metric_state.values() if isinstance(state, list))
         own = next((state for state in lists if state and state[0] is tensor), [tensor])
-        by_rank = self._courier.share_among_active(self._label, own)
-        gathered = [each for rank, each in by_rank.items() if rank % self._courier.layout.batch_sharers == 0]
+        by_rank = self._comm.all_gather_among_active(self._label, own)
+        gathered = [each for rank, each in by_rank.items() if rank % self._comm.layout.batch_sharers == 0]
         self._already_sent = len(own) - 1
         parts = [part.to(tensor.device) for tensors in gathered for part in tensors]
         if tensor.shape == (0,) or len(own) == 1:
@@ -42,23 +42,23 @@ class Gather:
         return type(None), ()
 
 
-def route_metrics(module: nn.Module, courier: Courier, undo: ExitStack | None = None) -> None:
+def route_metrics(module: nn.Module, comm: Communicator, undo: ExitStack | None = None) -> None:
     for name, metric in module.named_modules():
         if isinstance(metric, Metric) and metric.dist_sync_fn is None and metric.process_group is None:
-            metric.dist_sync_fn = Gather(name, metric, courier)
+            metric.dist_sync_fn = Gather(name, metric, comm)
             if undo is not None:
                 undo.callback(setattr, metric, "dist_sync_fn", None)
 
 
-def route_other_metrics(courier: Courier) -> None:
-    """Send the collectives of metrics outside any module through ``courier`` too, until the job ends."""
-    job = courier.job
+def route_other_metrics(comm: Communicator) -> None:
+    """Send the collectives of metrics outside any module through ``comm`` too, until the job ends."""
+    job = comm.job
 
     def sync(original: Callable[..., None], metric: Metric, gather: Any = gather_all_tensors, **options: Any) -> None:
         if gather is gather_all_tensors and (options.get("process_group") or metric.process_group) is None:
-            gather = Gather(type(metric).__name__, metric, courier)
+            gather = Gather(type(metric).__name__, metric, comm)
         # As one transaction, so that all of a metric's states come from the same workers.
-        job.persist(lambda: original(metric, gather, **options))
+        job.retry_on_reconfigure(lambda: original(metric, gather, **options))
 
     if Metric not in job.patches:
         job.patches[Metric] = replace_on_class(Metric, "_sync_dist", sync)

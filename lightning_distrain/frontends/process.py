@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.in_step import watch_torch_collectives
 from lightning_distrain.engine.engine import Replica
 from lightning_distrain.frontends.metrics import route_other_metrics
@@ -15,21 +15,21 @@ from lightning_distrain.patching import replace_on_class
 from lightning_distrain.rng.worker_random import agree_on_seeds
 
 
-def prepare(courier: Courier) -> None:
+def prepare(comm: Communicator) -> None:
     """Every worker must call it. What it changes in other libraries is undone when the job ends."""
-    agree_on_seeds(courier)
-    route_other_metrics(courier)
-    watch_torch_collectives(courier)
-    _watch_compiled_modules(courier)
+    agree_on_seeds(comm)
+    route_other_metrics(comm)
+    watch_torch_collectives(comm)
+    _watch_compiled_modules(comm)
 
 
 def check_progress_at_end(replica: Replica) -> None:
     """Have the job fail if a hand-written loop, whose end we do not see, was skipping its steps by then."""
     check = weakref.WeakMethod(replica.check_progress)
-    replica.courier.job.farewells.append(lambda: (check() or (lambda: None))())
+    replica.comm.job.end_callbacks.append(lambda: (check() or (lambda: None))())
 
 
-def _watch_compiled_modules(courier: Courier) -> None:
+def _watch_compiled_modules(comm: Communicator) -> None:
     """Our wrapper cannot change the generators from inside a compiled graph, so that is done around the graph."""
     from torch._dynamo.eval_frame import OptimizedModule  # It takes a moment, which every optimizer spends anyway.
 
@@ -44,5 +44,5 @@ def _watch_compiled_modules(courier: Courier) -> None:
         with replica.random.forward():
             return original(module, *args, **kwargs)
 
-    if OptimizedModule not in courier.job.patches:
-        courier.job.patches[OptimizedModule] = replace_on_class(OptimizedModule, "__call__", call)
+    if OptimizedModule not in comm.job.patches:
+        comm.job.patches[OptimizedModule] = replace_on_class(OptimizedModule, "__call__", call)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from lightning_distrain.averaging.consistency import broadcast_tensors
 from lightning_distrain.comm import wire
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 
 
 class Buffers:
@@ -14,8 +14,8 @@ class Buffers:
     Buffers outside the ``state_dict`` are caches, which may rightly differ, and are left alone.
     """
 
-    def __init__(self, courier: Courier) -> None:
-        self._courier = courier
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
         self._places: list[tuple[nn.Module, str]] = []
         self._changing: list[int] = []
         self._constant: list[int] = []
@@ -23,10 +23,10 @@ class Buffers:
         self._lengths: list[int] = []
         self._to_report: list[int] = []
 
-    def reconnect(self, courier: Courier) -> None:
+    def reconnect(self, comm: Communicator) -> None:
         """The workers may differ on which buffers are changing, so each reports its own again."""
         self._to_report = sorted({*self._changing, *self.newly_changed()})
-        self._courier, self._changing, self._constant = courier, [], list(range(len(self._places)))
+        self._comm, self._changing, self._constant = comm, [], list(range(len(self._places)))
         self.take_copy()
 
     def watch(self, modules: list[nn.Module]) -> None:
@@ -40,7 +40,7 @@ class Buffers:
         return list(map(self._buffer, range(len(self._places))))
 
     def take_copy(self) -> None:
-        if self._constant and self._courier.world_size > 1:
+        if self._constant and self._comm.world_size > 1:
             parts = self._constant_bytes()
             self._copy, self._lengths = torch.cat(parts), [len(part) for part in parts]
         else:
@@ -63,16 +63,14 @@ class Buffers:
             self._constant = [index for index in self._constant if index not in changed]
             self.take_copy()
         if self._changing:
-            broadcast_tensors(
-                self._courier, "the broadcast of buffers", list(map(self._buffer, self._changing)), source
-            )
+            broadcast_tensors(self._comm, "the broadcast of buffers", list(map(self._buffer, self._changing)), source)
 
     def _buffer(self, index: int) -> Tensor:
         buffer = getattr(*self._places[index], None)
         return torch.empty(0) if buffer is None else buffer
 
     def _constant_bytes(self) -> list[Tensor]:
-        return [wire.as_bytes(self._buffer(index)).to(self._courier.device) for index in self._constant]
+        return [wire.as_bytes(self._buffer(index)).to(self._comm.device) for index in self._constant]
 
 
 def persistent_buffers(modules: list[nn.Module]) -> dict[str, Tensor]:

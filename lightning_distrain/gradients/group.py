@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_distrain.averaging.averager import AllReduce, Exchange, Report
+from lightning_distrain.averaging.averager import Averager, Exchange, Report
 from lightning_distrain.averaging.norms import total_norm
 from lightning_distrain.compression import working_dtype
 from lightning_distrain.errors import CheckpointError, ReplicaError
@@ -32,16 +32,16 @@ class Pass:
         return (self.weight or 0.0) * self.gain / self.loss_scale
 
 
-class Lane:
+class GradientGroup:
     """Each optimizer has a lane, as each has its own window and residuals. One more takes the other parameters."""
 
-    def __init__(self, sync: AllReduce, optimizer: Optimizer | None, micro_batches: int = 1) -> None:
-        self.sync = sync
+    def __init__(self, averager: Averager, optimizer: Optimizer | None, micro_batches: int = 1) -> None:
+        self.averager = averager
         self.optimizer = optimizer
         self.parameters: dict[str, Tensor] = {}
         self.borrowed: list[str] = []
         """The optimizer's parameters that are in a later optimizer's lane."""
-        self.local = LocalGradients(sync.feedback)
+        self.local = LocalGradients(averager.feedback)
         self.micro_batches = micro_batches
         self.micro_batch = 0
         self.is_deferred = False
@@ -84,12 +84,12 @@ class Lane:
         self.catch_up()
         self.local.begin_pass(self.active)
         self.weight = self.local.total_weight(backward.weight)
-        self.exchange = Exchange(self.sync, self.active, self.weight) if exchanged and self.active else None
+        self.exchange = Exchange(self.averager, self.active, self.weight) if exchanged and self.active else None
 
     def offer_again(self) -> None:
         """The pass's gradients are still in ``.grad``, whatever became of their exchange."""
         assert self.exchange is not None
-        arrivals, self.exchange = self.exchange.arrivals, Exchange(self.sync, self.active, self.weight)
+        arrivals, self.exchange = self.exchange.arrivals, Exchange(self.averager, self.active, self.weight)
         for name in dict.fromkeys([*arrivals, *self.active]):
             self.offer(name, self.active[name].grad)
 
@@ -138,7 +138,7 @@ class Lane:
 
     def check_all_used(self, reports: list[Report]) -> None:
         assert self.exchange is not None
-        for rank, report in zip(self.sync.courier.ranks, reports, strict=True):
+        for rank, report in zip(self.averager.comm.ranks, reports, strict=True):
             missing = self.exchange.missing(report)
             if missing and report.get("weight"):
                 names = [name for name in self.active if name in missing]
@@ -146,7 +146,7 @@ class Lane:
                 raise ReplicaError(
                     f"Worker {rank} has no gradient for {', '.join(names[:5])}{more}, and find_unused_parameters is "
                     "false. Use or freeze them, or leave that option out.",
-                    on_all_workers=self.sync.courier.is_whole_job,
+                    on_all_workers=self.averager.comm.is_whole_job,
                 )
 
     def end(self) -> None:
@@ -155,7 +155,7 @@ class Lane:
             self.local.end_local_pass(self.active, self._pass.weight, self._pass.factor)
             self.is_averaged &= not self.active or self._pass.weight is None
             return
-        updates = self.sync.updates
+        updates = self.averager.updates
         is_sampled = self.optimizer is not None and (self.norms is None or (updates + 1) % SAMPLING_STEPS == 0)
         own_norm = total_norm(exchange.offers) if is_sampled else None
         means = exchange.read(self._spare)
@@ -174,7 +174,7 @@ class Lane:
 
     def forget(self, names: set[str]) -> None:
         """Drop the unsent gradients of parameters that have been replaced."""
-        self.sync.forget(names)
+        self.averager.forget(names)
         self.local.forget(names)
 
     def hold(self) -> None:
@@ -184,7 +184,7 @@ class Lane:
 
     def close_window(self, applied: bool) -> None:
         if applied:
-            self.sync.feedback.commit()
+            self.averager.feedback.commit()
         self.local.close_window()
         self.steps += 1
         self.micro_batch = 0

@@ -12,14 +12,14 @@ from torch.optim import LBFGS, Optimizer
 from lightning_distrain.averaging.consistency import DRIFT_CHECK_INTERVAL, broadcast_tensors, check_drift
 from lightning_distrain.averaging.norms import sums_are_finite
 from lightning_distrain.comm.agreement import check_same_clipping
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.config import DistributedConfig, rate_multiplier
 from lightning_distrain.data.plan import Plan
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.gradients.group import Lane
+from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.gradients.registry import inner_optimizers, parameters_of
 from lightning_distrain.gradients.skipping import BufferSnapshot, SkipCounter
-from lightning_distrain.local_sgd.local_sgd import LocalPhase
+from lightning_distrain.local_sgd.local_sgd import LocalSGD
 from lightning_distrain.log import log
 
 
@@ -27,23 +27,23 @@ class _StepRefused(Exception):
     """Leaves ``optimizer.step`` from inside its closure, before it has changed anything."""
 
 
-class Update:
+class OptimizerStep:
     """Stands in for ``optimizer.step``. The optimizer's own ``lr`` is multiplied only while the step runs, so
     schedulers and checkpoints never see the multiplied rate."""
 
     def __init__(
         self,
-        lane: Lane,
+        group: GradientGroup,
         config: DistributedConfig,
-        courier: Courier,
-        average: Callable[[Lane], None],
+        comm: Communicator,
+        average: Callable[[GradientGroup], None],
         snapshot: BufferSnapshot,
     ) -> None:
-        assert lane.optimizer is not None
-        self.lane = lane
-        self.optimizer: Optimizer = lane.optimizer
+        assert group.optimizer is not None
+        self.group = group
+        self.optimizer: Optimizer = group.optimizer
         self.skipped = 0
-        self.skips = SkipCounter(lambda: self._team.is_whole_job)
+        self.skips = SkipCounter(lambda: self._subgroup.is_whole_job)
         self.did_update = False
         self.clipping: str | None = None
         """How the loop itself last clipped this optimizer's gradient, for the workers to compare."""
@@ -51,33 +51,33 @@ class Update:
         """The first parameter group's, in the last update."""
         self.tuned: dict[str, Any] | None = None
         """What ``auto_tune`` has chosen, for checkpoints."""
-        self._config, self._courier, self._average = config, courier, average
+        self._config, self._comm, self._average = config, comm, average
         self._own_rates: list[tuple[dict[str, Any], Any]] = []
         self._reached, self._snapshot = False, snapshot
-        self.phase: LocalPhase | None = None
+        self.local: LocalSGD | None = None
         self.plan: Plan | None = None
         """Where the global batch stays the same when the workers change."""
 
     @property
     def updates(self) -> int:
-        return self.lane.sync.updates
+        return self.group.averager.updates
 
     @updates.setter
     def updates(self, count: int) -> None:
-        self.lane.sync.updates = count
+        self.group.averager.updates = count
 
     @property
     def multiplier(self) -> float:
         """Of the next update."""
         warmup = min(1.0, (self.updates + 1) / max(1, self._config.warmup_steps))
-        local = 1.0 if self.phase is None else self.phase.rate_scale(self.optimizer)
-        replicas = self._courier.place.data_size if self.plan is None else self.plan.workers
+        local = 1.0 if self.local is None else self.local.rate_scale(self.optimizer)
+        replicas = self._comm.place.data_size if self.plan is None else self.plan.workers
         return rate_multiplier(self._config, replicas) * warmup * local
 
     @property
-    def _team(self) -> Courier:
+    def _subgroup(self) -> Communicator:
         """The workers that share this step's gradient."""
-        return self.lane.sync.courier
+        return self.group.averager.comm
 
     @contextmanager
     def applied_rates(self) -> Iterator[None]:
@@ -91,7 +91,7 @@ class Update:
         closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
         self._reached = True
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # Or a scheduler warns after a held step.
-        if not self.lane.is_due:
+        if not self.group.is_due:
             return self.hold(closure)
         if closure is None and not self._admit():
             return self._skip()
@@ -112,7 +112,7 @@ class Update:
         try:
             with self.applied_rates():
                 result = original(*args, **kwargs)
-                self.applied_rate = self.lane.rates()[0]
+                self.applied_rate = self.group.rates()[0]
         except _StepRefused:
             self._skip()
             return losses[0]
@@ -130,17 +130,17 @@ class Update:
     def hold(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self.lane.hold()
-        self.lane.micro_batch += not self.lane.is_deferred
-        self.lane.steps += 1
+        self.group.hold()
+        self.group.micro_batch += not self.group.is_deferred
+        self.group.steps += 1
         self.did_update = False
         return loss
 
     def ensure_averaged(self) -> None:
         """For a worker that skipped backward, or ran it only under ``no_sync``."""
-        self.lane.catch_up()
-        if not self.lane.is_averaged:
-            self._average(self.lane)
+        self.group.catch_up()
+        if not self.group.is_averaged:
+            self._average(self.group)
 
     def gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in parameters_of(self.optimizer) if parameter.grad is not None]
@@ -149,18 +149,18 @@ class Update:
     def _admit(self) -> bool:
         """Whether there is a finite gradient to apply; if so, it is clipped. The team answers alike."""
         self.ensure_averaged()
-        if self.lane.is_deferred:
+        if self.group.is_deferred:
             return False
-        if self.lane.borrowed and (self.lane.micro_batches > 1 or self.lane.sync.compresses):
+        if self.group.borrowed and (self.group.micro_batches > 1 or self.group.averager.compresses):
             raise ConfigurationError(
-                f"{self.lane.borrowed[0]} is stepped by two optimizers, so its residual or accumulated gradient has no "
-                "one step to go with. Give it to one, or do without compression and accumulation.",
+                f"{self.group.borrowed[0]} is stepped by two optimizers, so its residual or accumulated gradient has "
+                "no one step to go with. Give it to one, or do without compression and accumulation.",
                 on_all_workers=True,
             )
         gradients = self.gradients()
-        if (had_pass := self.lane.had_pass) is not None:
-            self.lane.had_pass = None
-            self._courier.job.persist(lambda: self._follow_edits(had_pass, gradients))
+        if (had_pass := self.group.had_pass) is not None:
+            self.group.had_pass = None
+            self._comm.job.retry_on_reconfigure(lambda: self._follow_edits(had_pass, gradients))
         return self._clip(gradients)
 
     def _clip(self, gradients: list[Tensor]) -> bool:
@@ -184,50 +184,50 @@ class Update:
     def _follow_edits(self, had_pass: bool, gradients: list[Tensor]) -> None:
         """A worker that skipped backward got its gradients only now, after the loop's own clipping has run."""
         label = "the step after a skipped backward pass"
-        edits = self._team.share(label, self.lane.local.is_changed() if had_pass else None)
+        edits = self._subgroup.all_gather_object(label, self.group.local.is_changed() if had_pass else None)
         source = next((rank for rank, is_edited in enumerate(edits) if is_edited is not None), 0)
         if edits[source]:
             values = [grad._values() if grad.is_sparse else grad for grad in gradients]
-            broadcast_tensors(self._team, label, values, source)
+            broadcast_tensors(self._subgroup, label, values, source)
 
     def _commit(self) -> None:
-        self.lane.close_window(applied=True)
+        self.group.close_window(applied=True)
         self.updates += 1
         self.did_update = True
         self.skips.reset()
         self._snapshot.end_step()
         if self.updates == 1 or self.updates % DRIFT_CHECK_INTERVAL == 0:
-            self._courier.job.persist(self._check_replicas)
-        if self.phase is not None:
-            self.phase.after_step(self.lane, applied=True)
+            self._comm.job.retry_on_reconfigure(self._check_replicas)
+        if self.local is not None:
+            self.local.after_step(self.group, applied=True)
 
     def _check_replicas(self) -> None:
-        check_same_clipping(self._team, self.clipping)
-        check_drift(self._team, self.lane.parameters, self.updates)
+        check_same_clipping(self._subgroup, self.clipping)
+        check_drift(self._subgroup, self.group.parameters, self.updates)
 
     def _skip(self) -> None:
-        if self.lane.is_deferred:
+        if self.group.is_deferred:
             self.hold()
             return
-        self.lane.close_window(applied=False)
+        self.group.close_window(applied=False)
         self._snapshot.restore(only_if_spoilt=not self.gradients())
         self._snapshot.end_step()
         if self.gradients():
             self.skipped += 1
-            self.skips.note(self.lane.loss_scale, self._cause_of_skip())
-            if self._team.rank == 0 and (self.skipped <= 10 or self.skipped % 100 == 0):
-                who = "All workers skip" if self._team.is_whole_job else f"Worker {self._courier.rank} skips"
+            self.skips.note(self.group.loss_scale, self._cause_of_skip())
+            if self._subgroup.rank == 0 and (self.skipped <= 10 or self.skipped % 100 == 0):
+                who = "All workers skip" if self._subgroup.is_whole_job else f"Worker {self._comm.rank} skips"
                 log.warning(
                     f"{who} a step of {type(self.optimizer).__name__} after {self.updates} update(s): "
                     f"the gradient is not finite ({self.skipped} skipped so far)."
                 )
-        self.did_update = self.phase is not None and self.phase.counts_skipped_steps
+        self.did_update = self.local is not None and self.local.counts_skipped_steps
         self.updates += self.did_update
-        if self.phase is not None:
-            self.phase.after_step(self.lane, applied=False)
+        if self.local is not None:
+            self.local.after_step(self.group, applied=False)
 
     def _cause_of_skip(self) -> str:
-        gradients = ((name, each.grad) for name, each in self.lane.parameters.items() if each.grad is not None)
+        gradients = ((name, each.grad) for name, each in self.group.parameters.items() if each.grad is not None)
         name = next((name for name, grad in gradients if not values_for_norm(grad).isfinite().all()), "the model")
         return f"the gradient of {name} is not finite"
 
@@ -246,22 +246,24 @@ class Update:
 
     def _mean_loss(self, loss: Tensor | None) -> Tensor:
         """LBFGS decides from the loss how often to run the closure, so all workers need the same one."""
-        weight = 0.0 if loss is None else self.lane.weight
+        weight = 0.0 if loss is None else self.group.weight
         own = weight, float(loss.detach()) if loss is not None and weight else 0.0
-        pairs = self._courier.job.persist(lambda: self._team.share("the mean of the loss", own))
+        pairs = self._comm.job.retry_on_reconfigure(
+            lambda: self._subgroup.all_gather_object("the mean of the loss", own)
+        )
         total = sum(weight for weight, _ in pairs)
         return torch.tensor(sum(weight * value for weight, value in pairs) / (total or 1.0), dtype=torch.float64)
 
     def check_optimizer(self) -> None:
         config, name = self._config, type(self.optimizer).__name__
         changes_rate = config.lr_scaling != "none" or config.warmup_steps or config.local_steps.inner_lr_scale
-        if changes_rate and None in self.lane.rates():
+        if changes_rate and None in self.group.rates():
             raise ConfigurationError(
                 f"lr_scaling, warmup_steps and inner_lr_scale multiply a parameter group's 'lr', but {name} has none.",
                 on_all_workers=True,
             )
         accumulates = (config.gradient_accumulation_steps or 1) > 1
-        if isinstance(self.optimizer, LBFGS) and (self.lane.sync.compresses or accumulates):
+        if isinstance(self.optimizer, LBFGS) and (self.group.averager.compresses or accumulates):
             raise ConfigurationError(
                 "LBFGS needs the exact gradient each time that it runs its closure, "
                 "so it does not work with compression or gradient accumulation.",

@@ -12,10 +12,10 @@ from lightning_distrain.averaging.averager import Report
 from lightning_distrain.averaging.buckets import LABEL
 from lightning_distrain.averaging.consistency import raise_different_names
 from lightning_distrain.averaging.link import Link
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.errors import Interrupted, ReplicaError
 from lightning_distrain.gradients.buffers import Buffers
-from lightning_distrain.gradients.group import Lane, Pass
+from lightning_distrain.gradients.group import GradientGroup, Pass
 from lightning_distrain.gradients.registry import ParameterRegistry
 from lightning_distrain.log import log
 from lightning_distrain.membership.job_store import describe_places
@@ -28,35 +28,35 @@ class Reducer:
         self.agreed: set[str] = set()
         self.relink(link, buffers, carries_requests=True)
         self._registry, self._find_unused_parameters = registry, find_unused_parameters
-        self._lanes: list[Lane] = []
-        self._exchanging: list[Lane] = []
+        self._groups: list[GradientGroup] = []
+        self._exchanging: list[GradientGroup] = []
         self._pass: Pass | None = None
         self._arrived: list[Tensor] = []
         self._awaited = 1
         self._arrival = threading.RLock()
         """Autograd has a thread for each device."""
         self._warned_of_rates = False
-        self.on_shared: Callable[[Courier], None] = lambda _: None
+        self.on_shared: Callable[[Communicator], None] = lambda _: None
         """Told that the work so far has reached all of that courier's workers."""
         self.is_deferred: Callable[[], bool] = lambda: False
         """Asked before each attempt at an exchange: whether a lost worker's batches have to come first."""
         self.saw_gradient = False
         self.saw_forward = False
-        self.starts_before_header = link.courier.backend != "gloo"
+        self.starts_before_header = link.comm.backend != "gloo"
 
     @property
     def is_open(self) -> bool:
         return self._pass is not None
 
     def relink(self, link: Link, buffers: Buffers, carries_requests: bool) -> None:
-        self._link, self._courier, self.buffers = link, link.courier, buffers
+        self._link, self._comm, self.buffers = link, link.comm, buffers
         self._carries_requests = carries_requests
         self._is_interrupted = True
-        self.is_alone = link.courier.world_size == 1
+        self.is_alone = link.comm.world_size == 1
         """Then no transfer could overlap with backward, and it is faster to take all gradients at its end."""
 
     def reconnect(self, link: Link) -> None:
-        self.buffers.reconnect(link.courier)
+        self.buffers.reconnect(link.comm)
         self.relink(link, self.buffers, self._carries_requests)
 
     def agree_on_requests(self, headers: list[dict[str, Any]]) -> None:
@@ -65,15 +65,15 @@ class Reducer:
 
     def agree_on_losses(self) -> None:
         """After a regrouping, make sure that all workers have had it, so that they may act on it."""
-        if self._courier.wide.is_whole_job and not self._courier.job.is_settled:
-            self._courier.wide.barrier("the agreement on who is lost")
+        if self._comm.wide.is_whole_job and not self._comm.job.is_settled:
+            self._comm.wide.barrier("the agreement on who is lost")
 
-    def begin(self, backward: Pass, lanes: list[Lane], exchanged: Callable[[Lane], bool]) -> None:
-        self._pass, self._lanes, self.saw_gradient, self._is_interrupted = backward, lanes, False, False
+    def begin(self, backward: Pass, groups: list[GradientGroup], exchanged: Callable[[GradientGroup], bool]) -> None:
+        self._pass, self._groups, self.saw_gradient, self._is_interrupted = backward, groups, False, False
         self._arrived, self._awaited = [], 1
-        for lane in lanes:
-            lane.begin(backward, exchanged(lane))
-        self._exchanging = [lane for lane in lanes if lane.exchange is not None]
+        for group in groups:
+            group.begin(backward, exchanged(group))
+        self._exchanging = [group for group in groups if group.exchange is not None]
 
     def take_gradient(self, parameter: Tensor) -> None:
         """The caches are cold between the model's operations, so this only takes note until a bucket may be full."""
@@ -88,7 +88,7 @@ class Reducer:
                     self._start_ready()
 
     @torch.no_grad()
-    def finish(self, demanded: Collection[Lane] = ()) -> bool:
+    def finish(self, demanded: Collection[GradientGroup] = ()) -> bool:
         """Leaves the averages in ``.grad``, and returns whether there were any.
 
         A ``demanded`` lane is exchanged even if the pass did not reach it.
@@ -100,11 +100,11 @@ class Reducer:
             self.abandon()
             raise
         self._pass = None
-        for lane in self._lanes:
-            if lane.exchange is None or lane in averaged:
-                lane.end()
+        for group in self._groups:
+            if group.exchange is None or group in averaged:
+                group.end()
             else:
-                lane.end_untouched()
+                group.end_untouched()
         return bool(averaged)
 
     @torch.no_grad()
@@ -112,80 +112,80 @@ class Reducer:
         """Puts the gradients back as they were before the pass."""
         if self._pass is not None:
             self._pass = None
-            for lane in self._lanes:
-                if lane.exchange is not None:
-                    lane.exchange.abandon()
-                lane.end_untouched()
+            for group in self._groups:
+                if group.exchange is not None:
+                    group.exchange.abandon()
+                group.end_untouched()
 
     def _offer_arrived(self) -> None:
         arrived, self._arrived = self._arrived, []
         for parameter in arrived:
             if (place := self._registry.place_of(parameter)) is not None:
-                lane, name = place
-                if lane.exchange is not None and name in lane.active:
-                    lane.offer(name, lane.active[name].grad)
+                group, name = place
+                if group.exchange is not None and name in group.active:
+                    group.offer(name, group.active[name].grad)
 
     def _start_ready(self) -> None:
         # One order on every worker: a lane's buckets start only after all those of the lanes before it.
         try:
-            for lane in self._exchanging if not self._is_interrupted else ():
-                if lane.exchange is not None and (awaited := lane.exchange.start_ready()):
+            for group in self._exchanging if not self._is_interrupted else ():
+                if group.exchange is not None and (awaited := group.exchange.start_ready()):
                     self._awaited = 1 if self._link.needs_polling else awaited
                     break
         except Interrupted:
             self._is_interrupted = True  # Backward goes on, and the exchange is repeated after it.
 
-    def _settle(self, demanded: Collection[Lane]) -> list[Lane]:
+    def _settle(self, demanded: Collection[GradientGroup]) -> list[GradientGroup]:
         assert self._pass is not None
-        if (outcome := self._courier.job.persist(lambda: self._attempt(demanded))) is None:
-            for lane in self._exchanging:
-                lane.exchange = None  # The regrouping has ended its transfers, and the pass becomes a local one.
+        if (outcome := self._comm.job.retry_on_reconfigure(lambda: self._attempt(demanded))) is None:
+            for group in self._exchanging:
+                group.exchange = None  # The regrouping has ended its transfers, and the pass becomes a local one.
             return []
         averaged, headers = outcome
         self.saw_forward &= self._pass.weight is None
         self.agree_on_requests(headers)
-        self.on_shared(self._courier)
+        self.on_shared(self._comm)
         return averaged
 
-    def _attempt(self, demanded: Collection[Lane]) -> tuple[list[Lane], list[dict[str, Any]]] | None:
+    def _attempt(self, demanded: Collection[GradientGroup]) -> tuple[list[GradientGroup], list[dict[str, Any]]] | None:
         self.agree_on_losses()
         if self._is_interrupted and self.is_deferred():
             return None
-        return self._courier.wide.commit(lambda: self._exchange(demanded), is_step=True)
+        return self._comm.wide.commit(lambda: self._exchange(demanded), is_step=True)
 
-    def _exchange(self, demanded: Collection[Lane]) -> tuple[list[Lane], list[dict[str, Any]]]:
+    def _exchange(self, demanded: Collection[GradientGroup]) -> tuple[list[GradientGroup], list[dict[str, Any]]]:
         assert self._pass is not None
-        for lane in self._exchanging if self.is_alone or self._is_interrupted else ():
-            lane.offer_again()
+        for group in self._exchanging if self.is_alone or self._is_interrupted else ():
+            group.offer_again()
         all_headers = self._share_header(demanded)
-        headers, touched = self._courier.own_of(all_headers), []
-        for index, lane in enumerate(self._exchanging):
+        headers, touched = self._comm.own_of(all_headers), []
+        for index, group in enumerate(self._exchanging):
             if not all(header["lanes"][index].get("untouched") for header in all_headers):
-                touched.append((lane, [header["lanes"][index] for header in headers]))
+                touched.append((group, [header["lanes"][index] for header in headers]))
 
-        for lane, reports in touched:
-            assert lane.exchange is not None
-            lane.exchange.start_rest(reports)
-        for lane in self._exchanging:
-            assert lane.exchange is not None
-            if any(lane is each for each, _ in touched):
-                lane.exchange.wait(self._pass.loss_scale)
+        for group, reports in touched:
+            assert group.exchange is not None
+            group.exchange.start_rest(reports)
+        for group in self._exchanging:
+            assert group.exchange is not None
+            if any(group is each for each, _ in touched):
+                group.exchange.wait(self._pass.loss_scale)
             else:
-                lane.exchange.discard()
+                group.exchange.discard()
         is_mixed = len({"forward" in header for header in headers}) > 1
-        for lane, reports in touched:
-            lane.had_pass = self._pass.weight is not None if is_mixed else None
+        for group, reports in touched:
+            group.had_pass = self._pass.weight is not None if is_mixed else None
             if not self._find_unused_parameters:
-                lane.check_all_used(reports)
-            self.equalise_rates(lane, reports, self._courier)
+                group.check_all_used(reports)
+            self.equalise_rates(group, reports, self._comm)
         source = next((rank for rank, header in enumerate(headers) if not header.get("no_data")), 0)
         self.buffers.synchronise([header.get("buffers", []) for header in headers], source)
-        return [lane for lane, _ in touched], all_headers
+        return [group for group, _ in touched], all_headers
 
-    def _share_header(self, demanded: Collection[Lane]) -> list[dict[str, Any]]:
+    def _share_header(self, demanded: Collection[GradientGroup]) -> list[dict[str, Any]]:
         assert self._pass is not None
         header: dict[str, Any] = {
-            "lanes": [lane.report(lane in demanded, self.starts_before_header) for lane in self._exchanging],
+            "lanes": [group.report(group in demanded, self.starts_before_header) for group in self._exchanging],
             "buffers": self.buffers.newly_changed(),
             "abandoned": len(self._link.abandoned),
             "no_data": not self._pass.factor,
@@ -195,7 +195,7 @@ class Reducer:
         if self._pass.weight is not None:
             header["forward"] = self.saw_forward
         body = json.dumps(header, separators=(",", ":")).encode()
-        headers = [json.loads(body or b"") for body in self._courier.wide.post(LABEL, body)]
+        headers = [json.loads(body or b"") for body in self._comm.wide.post(LABEL, body)]
         self._check_same_parameters(headers)
         self._check_same_step(headers)
         self._check_same_abandoned(headers)
@@ -206,7 +206,7 @@ class Reducer:
         counts = [header.get("abandoned", 0) for header in headers]
         if len(set(counts)) > 1:
             raise ReplicaError(
-                f"A backward pass raised on worker {self._courier.wide.ranks[counts.index(max(counts))]} after some of "
+                f"A backward pass raised on worker {self._comm.wide.ranks[counts.index(max(counts))]} after some of "
                 "its gradients had left, and not at the same point on the others. Training cannot go on after that "
                 "error is caught.",
                 on_all_workers=True,
@@ -223,7 +223,7 @@ class Reducer:
             ]
             raise ReplicaError(
                 f"The workers' backward passes do not belong together: "
-                f"{describe_places(places, self._courier.wide.ranks)}. Every worker must call step. "
+                f"{describe_places(places, self._comm.wide.ranks)}. Every worker must call step. "
                 "For a gradient that only one worker wants, use torch.autograd.grad.",
                 on_all_workers=True,
             )
@@ -231,16 +231,16 @@ class Reducer:
     def _check_same_parameters(self, headers: list[dict[str, Any]]) -> None:
         trainable = [[report.get("names") for report in header["lanes"]] for header in headers]
         if any(names != trainable[0] for names in trainable):
-            raise_different_names(self._courier.wide, {name for lane in self._exchanging for name in lane.active})
+            raise_different_names(self._comm.wide, {name for group in self._exchanging for name in group.active})
 
-    def equalise_rates(self, lane: Lane, reports: list[Report], courier: Courier) -> None:
+    def equalise_rates(self, group: GradientGroup, reports: list[Report], comm: Communicator) -> None:
         """A scheduler that is stepped with a metric of its own worker would pull the replicas apart."""
-        if lane.optimizer is None or len({report["rates"] for report in reports}) == 1:
+        if group.optimizer is None or len({report["rates"] for report in reports}) == 1:
             return
-        rates = courier.share("the agreement on learning rates", lane.rates())[0]
-        for group, rate in zip(lane.optimizer.param_groups, rates, strict=True):
-            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
-        if not self._warned_of_rates and courier.job.placement.rank == 0:
+        rates = comm.all_gather_object("the agreement on learning rates", group.rates())[0]
+        for each, rate in zip(group.optimizer.param_groups, rates, strict=True):
+            each["lr"] = each["lr"].fill_(rate) if isinstance(each["lr"], Tensor) else rate
+        if not self._warned_of_rates and comm.job.placement.rank == 0:
             log.warning(
                 "The workers' learning rates differ, so all take worker 0's. "
                 "Step schedulers on every worker, with metrics that are reduced over all of them."

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_distrain.gradients.group import Lane
+from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.gradients.hooks import BackwardHooks
 
 
@@ -24,8 +24,8 @@ class ParameterRegistry:
     A tied parameter has its first name. One that several optimizers have goes with the last to be set up.
     """
 
-    def __init__(self, spare_lane: Lane, hooks: BackwardHooks) -> None:
-        self.lanes = [spare_lane]
+    def __init__(self, spare_group: GradientGroup, hooks: BackwardHooks) -> None:
+        self.groups = [spare_group]
         """The optimizers' lanes in the order of their set-up, then the one for parameters that no optimizer has."""
         self.on_replaced: Callable[[set[str]], bool] = lambda _: True
         """Drops whatever else is kept under these names, and returns whether they may be used again."""
@@ -34,8 +34,8 @@ class ParameterRegistry:
         self._modules_seen = 0
         self._names: dict[Tensor, str] = {}
         self._taken: set[str] = set()
-        self._lane_of: dict[Tensor, Lane] = {}
-        self._lanes_of_module: dict[nn.Module, set[Lane]] = {}
+        self._group_of: dict[Tensor, GradientGroup] = {}
+        self._groups_of_module: dict[nn.Module, set[GradientGroup]] = {}
         self._identities: list[list[int]] | None = None
 
     @property
@@ -57,27 +57,27 @@ class ParameterRegistry:
             del self._names[parameter]
             self._hooks.forget_parameter(parameter)
         self._identities = None
-        optimizers = [lane.optimizer for lane in self.lanes if lane.optimizer is not None]
+        optimizers = [group.optimizer for group in self.groups if group.optimizer is not None]
         return [each for each in optimizers if kept.isdisjoint(parameters_of(each)) and gone & set(parameters_of(each))]
 
-    def add_lane(self, lane: Lane) -> None:
-        self.lanes = [*self.lanes[:-1], lane, self.lanes[-1]]
+    def add_group(self, group: GradientGroup) -> None:
+        self.groups = [*self.groups[:-1], group, self.groups[-1]]
         self._identities = None
 
-    def remove_lane(self, lane: Lane) -> None:
-        self.lanes = [each for each in self.lanes if each is not lane]
+    def remove_group(self, group: GradientGroup) -> None:
+        self.groups = [each for each in self.groups if each is not group]
         self._identities = None
 
-    def place_of(self, parameter: Tensor) -> tuple[Lane, str] | None:
-        lane = self._lane_of.get(parameter)
-        return None if lane is None else (lane, self._names[parameter])
+    def place_of(self, parameter: Tensor) -> tuple[GradientGroup, str] | None:
+        group = self._group_of.get(parameter)
+        return None if group is None else (group, self._names[parameter])
 
-    def lanes_of(self, modules: Iterable[nn.Module]) -> set[Lane]:
-        return {lane for module in modules for lane in self._lanes_of_module.get(module, ())}
+    def groups_of(self, modules: Iterable[nn.Module]) -> set[GradientGroup]:
+        return {group for module in modules for group in self._groups_of_module.get(module, ())}
 
     def refresh(self) -> list[Tensor]:
         """Deals the parameters out again if an optimizer has changed. Returns those that were not known before."""
-        owned = [(lane, lane.optimizer) for lane in self.lanes if lane.optimizer is not None]
+        owned = [(group, group.optimizer) for group in self.groups if group.optimizer is not None]
         # No id can be reused, because `_names` keeps these parameters alive.
         identities = [list(map(id, parameters_of(optimizer))) for _, optimizer in owned]
         if identities == self._identities:
@@ -85,20 +85,22 @@ class ParameterRegistry:
         self._drop_replaced([optimizer for _, optimizer in owned])
         known = len(self._names)
         self._name_module_parameters()
-        owners: dict[Tensor, Lane] = {}
-        for number, (lane, optimizer) in enumerate(owned):
+        owners: dict[Tensor, GradientGroup] = {}
+        for number, (group, optimizer) in enumerate(owned):
             for index, parameter in enumerate(parameters_of(optimizer)):
                 self._name(parameter, f"optimizer{number}:{index}")
-                owners[parameter] = lane
-        self._lane_of = {parameter: owners.get(parameter, self.lanes[-1]) for parameter in self._names}
-        for lane in self.lanes:
-            lane.parameters = {
-                name: self._exchanged_for(entry) for entry, name in self._names.items() if self._lane_of[entry] is lane
+                owners[parameter] = group
+        self._group_of = {parameter: owners.get(parameter, self.groups[-1]) for parameter in self._names}
+        for group in self.groups:
+            group.parameters = {
+                name: self._exchanged_for(entry)
+                for entry, name in self._names.items()
+                if self._group_of[entry] is group
             }
-        for lane, optimizer in owned:
-            lane.borrowed = [self._names[entry] for entry in parameters_of(optimizer) if owners[entry] is not lane]
-        self._lanes_of_module = {
-            module: {self._lane_of[each] for each in self._parameters_in(module).values()} for module in self._prefixes
+        for group, optimizer in owned:
+            group.borrowed = [self._names[entry] for entry in parameters_of(optimizer) if owners[entry] is not group]
+        self._groups_of_module = {
+            module: {self._group_of[each] for each in self._parameters_in(module).values()} for module in self._prefixes
         }
         self._identities = identities
         return list(map(self._exchanged_for, list(self._names)[known:]))
@@ -111,8 +113,8 @@ class ParameterRegistry:
         names = {self._names.pop(each) for each in replaced}
         for parameter in replaced:
             self._hooks.forget_parameter(parameter)
-        for lane in self.lanes if names else ():
-            lane.forget(names)
+        for group in self.groups if names else ():
+            group.forget(names)
         if names and self.on_replaced(names):
             self._taken -= names
 

@@ -5,33 +5,33 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_distrain.averaging.averager import AllReduce
+from lightning_distrain.averaging.averager import Averager
 from lightning_distrain.compression import working_dtype
-from lightning_distrain.gradients.group import Lane
+from lightning_distrain.gradients.group import GradientGroup
 
 
 def on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
-def own_residuals(sync: AllReduce) -> dict[str, Any]:
-    return {"residuals": on_cpu(sync.feedback.residuals), "residual_share": sync.link.residual_share}
+def own_residuals(averager: Averager) -> dict[str, Any]:
+    return {"residuals": on_cpu(averager.feedback.residuals), "residual_share": averager.link.residual_share}
 
 
 def restore_residuals(
-    sync: AllReduce, workers: list[dict[str, Any]], warm_starts: Mapping[str, Tensor], lane: Lane
+    averager: Averager, workers: list[dict[str, Any]], warm_starts: Mapping[str, Tensor], group: GradientGroup
 ) -> None:
     """``workers`` has each worker's ``own_residuals``, or nothing."""
     residuals: dict[str, Tensor] = {}
-    if [worker["residual_share"] for worker in workers] == sync.link.residual_shares:
-        residuals = workers[sync.courier.place.replica]["residuals"]
-    elif sync.link.residual_share:
+    if [worker["residual_share"] for worker in workers] == averager.link.residual_shares:
+        residuals = workers[averager.comm.place.replica]["residuals"]
+    elif averager.link.residual_share:
         for worker in workers:
             for name, tensor in worker["residuals"].items():
                 residuals[name] = residuals.get(name, 0) + tensor * (worker["residual_share"] / len(workers))
     fitting = {
         name: tensor.to(parameter.device, working_dtype(parameter.dtype), copy=True)
         for name, tensor in warm_starts.items()
-        if (parameter := lane.parameters.get(name)) is not None and tensor.shape[1] == parameter.shape[1:].numel()
+        if (parameter := group.parameters.get(name)) is not None and tensor.shape[1] == parameter.shape[1:].numel()
     }
-    sync.feedback.load(lane.placed(residuals), fitting)
+    averager.feedback.load(group.placed(residuals), fitting)

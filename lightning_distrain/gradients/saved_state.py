@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.compression import Compressor, built_in_compressor, describe_compressor
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CheckpointError, ConfigurationError
 from lightning_distrain.gradients.accumulation import add
-from lightning_distrain.gradients.optimizer_step import Update
+from lightning_distrain.gradients.optimizer_step import OptimizerStep
 from lightning_distrain.gradients.residuals import on_cpu, own_residuals, restore_residuals
 from lightning_distrain.log import log
 
@@ -42,30 +42,30 @@ def saved_compressor(description: Mapping[str, Any]) -> Compressor:
         ) from None
 
 
-def replicated_state(update: Update) -> dict[str, Any]:
-    sync = update.lane.sync
+def replicated_state(update: OptimizerStep) -> dict[str, Any]:
+    averager = update.group.averager
     return {
         "format_version": FORMAT_VERSION,
         "updates": update.updates,
         "skipped": update.skipped,
-        "compressor": None if sync.compressor is None else describe_compressor(sync.compressor),
+        "compressor": None if averager.compressor is None else describe_compressor(averager.compressor),
         "tuned": update.tuned,
-        "order": list(sync.order),
-        "total_weight": sync.unit,
-        "warm_starts": on_cpu(sync.feedback.warm_starts),
+        "order": list(averager.order),
+        "total_weight": averager.unit,
+        "warm_starts": on_cpu(averager.feedback.warm_starts),
     }
 
 
-def whole_state(update: Update, courier: Courier) -> dict[str, Any]:
+def whole_state(update: OptimizerStep, comm: Communicator) -> dict[str, Any]:
     """Every worker must call it. Only worker 0's result has ``workers``."""
-    lane = update.lane
-    own = own_residuals(lane.sync) | {
-        "held": on_cpu(lane.local.held),
-        "held_weight": lane.local.held_weight,
-        "micro_batch": lane.micro_batch,
-        "rounding": [list(lane.sync.order), lane.sync.unit],
+    group = update.group
+    own = own_residuals(group.averager) | {
+        "held": on_cpu(group.local.held),
+        "held_weight": group.local.held_weight,
+        "micro_batch": group.micro_batch,
+        "rounding": [list(group.averager.order), group.averager.unit],
     }
-    workers = courier.collect("the collection of residuals for a checkpoint", own)
+    workers = comm.gather_object("the collection of residuals for a checkpoint", own)
     return replicated_state(update) | ({} if workers is None else {"workers": workers})
 
 
@@ -74,25 +74,25 @@ def without_workers(saved: Mapping[str, Any]) -> dict[str, Any]:
     return {key: part for key, part in saved.items() if key not in ("workers", "local_steps")}
 
 
-def restore(update: Update, state: Mapping[str, Any], config: DistributedConfig, courier: Courier) -> None:
-    lane = update.lane
-    compressor = lane.sync.compressor
+def restore(update: OptimizerStep, state: Mapping[str, Any], config: DistributedConfig, comm: Communicator) -> None:
+    group = update.group
+    compressor = group.averager.compressor
     wants_default = config.gradient_compression and config.compressor is None and config.compression_threshold is None
     if wants_default and "name" in (state["compressor"] or {}):
         compressor = saved_compressor(state["compressor"])
     workers = state.get("workers", [])
-    if not workers and state["compressor"] is not None and courier.rank == 0:
+    if not workers and state["compressor"] is not None and comm.rank == 0:
         log.warning("The optimizer's state was saved without the compression residuals, which start from zero.")
-    own = _own_window(workers, courier.rank, courier.world_size)
-    held = lane.placed(own["held"])
+    own = _own_window(workers, comm.rank, comm.world_size)
+    held = group.placed(own["held"])
 
-    lane.close_window(applied=False)
-    restore_residuals(lane.sync, workers, state["warm_starts"], lane)
+    group.close_window(applied=False)
+    restore_residuals(group.averager, workers, state["warm_starts"], group)
     # Under local steps these differ between teams.
     order, total_weight = own.get("rounding", (state["order"], state["total_weight"]))
-    lane.sync.restore(order, total_weight, compressor)
-    lane.local.held, lane.local.held_weight = held, own["held_weight"]
-    lane.micro_batch = own["micro_batch"]
+    group.averager.restore(order, total_weight, compressor)
+    group.local.held, group.local.held_weight = held, own["held_weight"]
+    group.micro_batch = own["micro_batch"]
 
 
 def _own_window(workers: list[dict[str, Any]], rank: int, world_size: int) -> dict[str, Any]:

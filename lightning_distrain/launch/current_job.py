@@ -130,7 +130,7 @@ def report_failure(error: BaseException) -> None:
         job.note_failure(error)
         job.failed = True
         if not isinstance(error, CommunicationError):
-            job.noticeboard.post_failure(error)
+            job.store.post_failure(error)
     on_all_workers = isinstance(error, DistrainError) and error.on_all_workers
     if job is not None and not job.speaks_for_host and (on_all_workers or isinstance(error, KeyboardInterrupt)):
         return

@@ -62,13 +62,13 @@ class Supervisor:
     ) -> None:
         """``start(variables)`` starts a worker. ``prepare`` is told that another start may come."""
         self._recovery, self._start_process, self._prepare = recovery, start, prepare
-        self._desk = None
+        self._server = None
         # Hosts that share a machine share the first one's desk.
         if placement.node_rank == 0 or not network.is_own_address(placement.address):
             with suppress(*[ConfigurationError] if placement.node_rank else []):
                 listener = network.listen(placement)
                 placement = replace(placement, port=listener.getsockname()[1])
-                self._desk = rendezvous_server.open_desk(listener, placement, _GRACE_SECONDS)
+                self._server = rendezvous_server.serve(listener, placement, _GRACE_SECONDS)
         self._placement = placement
         self._workers: list[_Worker] = []
         self._is_stopping = False
@@ -101,7 +101,7 @@ class Supervisor:
             for worker in self._workers:
                 worker.process.kill()
                 worker.process.wait()
-            self._desk = None
+            self._server = None
             self._folder.cleanup()
 
     def _start(self, placement: Placement, restarts: int) -> _Worker:
@@ -116,7 +116,9 @@ class Supervisor:
         return [worker for worker in self._workers if worker.process.poll() is None]
 
     def _note(self) -> Note | None:
-        note = note_at(self._placement.address, self._placement.port) if self._desk is None else read_note(self._desk)
+        note = (
+            note_at(self._placement.address, self._placement.port) if self._server is None else read_note(self._server)
+        )
         if note and (self._last_note is None or note.view.generation >= self._last_note.view.generation):
             self._last_note = note
         return self._last_note
@@ -124,17 +126,17 @@ class Supervisor:
     def _follow_verdict(self) -> None:
         """The job was divided, and the other half is further on. This host's workers start again, and join that."""
         if (
-            self._desk is None
+            self._server is None
             or self._is_stopping
-            or (winner := read_note(self._desk, rendezvous_server.VERDICT)) is None
+            or (winner := read_note(self._server, rendezvous_server.VERDICT)) is None
         ):
             return
         print("The other half of the job is further on, so this host's workers join it.", file=sys.stderr, flush=True)
         for worker in self._workers:
             worker.process.kill()
             worker.process.wait()
-        rendezvous_server.write_note(self._desk, winner)
-        self._desk.delete_key(rendezvous_server.VERDICT)
+        rendezvous_server.write_note(self._server, winner)
+        self._server.delete_key(rendezvous_server.VERDICT)
         self._last_note = winner
         self._workers = [self._start(worker.placement, worker.restarts) for worker in self._workers]
 

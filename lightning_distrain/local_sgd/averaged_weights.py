@@ -5,41 +5,41 @@ from collections.abc import Callable, Iterable, Mapping
 from torch import Tensor
 
 from lightning_distrain.averaging.consistency import average_differing, checksums
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 
 _LABEL = "the averaging of the workers' weights"
 
 
-class AgreedWeights:
+class AveragedWeights:
     """So a validation or a checkpoint sees the same weights on every worker, and does not change the run."""
 
-    def __init__(self, courier: Courier, tensors: Callable[[], dict[str, Tensor]]) -> None:
-        self.is_shown = False
+    def __init__(self, comm: Communicator, tensors: Callable[[], dict[str, Tensor]]) -> None:
+        self.is_swapped_in = False
         self.own: dict[str, Tensor] = {}
         """While shown: this worker's values of the tensors that differ between workers."""
         self.sums: dict[str, int] = {}
         """While shown: checksums, by which we see what the user has changed since."""
-        self._courier, self._tensors = courier, tensors
+        self._comm, self._tensors = comm, tensors
 
-    def is_shown_everywhere(self) -> bool:
+    def is_swapped_in_everywhere(self) -> bool:
         """Every worker must ask."""
-        return all(self._courier.share(_LABEL, self.is_shown and not self._edited(self._tensors())))
+        return all(self._comm.all_gather_object(_LABEL, self.is_swapped_in and not self._edited(self._tensors())))
 
-    def show(self) -> None:
+    def swap_in(self) -> None:
         """Every worker must call it, with its own weights in the model."""
         tensors = self._tensors()
-        self.own = average_differing(self._courier, _LABEL, tensors)
-        self.is_shown, self.sums = True, checksums(tensors)
+        self.own = average_differing(self._comm, _LABEL, tensors)
+        self.is_swapped_in, self.sums = True, checksums(tensors)
 
-    def hide(self) -> set[str]:
+    def swap_out(self) -> set[str]:
         """Needs no other worker. Returns the names whose values the user has changed, which stay as they are."""
-        if not self.is_shown:
+        if not self.is_swapped_in:
             return set()
         tensors = self._tensors()
         edited = self._edited(tensors)
         for name in self.own.keys() & tensors.keys() - edited:
             tensors[name].data.copy_(self.own[name])
-        self.is_shown, self.own, self.sums = False, {}, {}
+        self.is_swapped_in, self.own, self.sums = False, {}, {}
         return edited
 
     def forget(self, names: Iterable[str]) -> None:
@@ -50,7 +50,7 @@ class AgreedWeights:
 
     def load(self, own: Mapping[str, Tensor], sums: Mapping[str, int]) -> None:
         """From a checkpoint, whose agreed weights are in the model."""
-        self.is_shown = True
+        self.is_swapped_in = True
         self.own |= own
         self.sums |= sums
 

@@ -7,41 +7,46 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_distrain.averaging.averager import AllReduce
+from lightning_distrain.averaging.averager import Averager
 from lightning_distrain.averaging.consistency import broadcast_tensors
 from lightning_distrain.averaging.link import Link
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.compression import working_dtype
 from lightning_distrain.config import DistributedConfig, compressor_for, takes_local_steps
 from lightning_distrain.gradients.buffers import Buffers, persistent_buffers
-from lightning_distrain.gradients.group import Lane
+from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.gradients.reducer import Reducer
 from lightning_distrain.gradients.registry import ParameterRegistry
 from lightning_distrain.local_sgd import switch, weight_copies
 from lightning_distrain.local_sgd.anchors import Anchors, watch_loading
-from lightning_distrain.local_sgd.asynchronous.policy import Pushes
+from lightning_distrain.local_sgd.asynchronous.policy import AsyncLocalSGD
 from lightning_distrain.local_sgd.asynchronous.servers import Servers
-from lightning_distrain.local_sgd.averaged_weights import AgreedWeights
+from lightning_distrain.local_sgd.averaged_weights import AveragedWeights
 from lightning_distrain.local_sgd.outer import OuterRule
-from lightning_distrain.local_sgd.policy import Route
-from lightning_distrain.local_sgd.streaming_diloco import Periods
+from lightning_distrain.local_sgd.policy import SyncPolicy
+from lightning_distrain.local_sgd.streaming_diloco import StreamingDiLoCo
 
 
-class LocalPhase:
+class LocalSGD:
     """In it, the lanes and the reducer work as ever, but among this worker's *team*: itself, or its host."""
 
     def __init__(
-        self, config: DistributedConfig, link: Link, team: Courier, reducer: Reducer, registry: ParameterRegistry
+        self,
+        config: DistributedConfig,
+        link: Link,
+        subgroup: Communicator,
+        reducer: Reducer,
+        registry: ParameterRegistry,
     ) -> None:
         self.is_on = False
-        self.routes: dict[Lane, Route] = {}
+        self.policies: dict[GradientGroup, SyncPolicy] = {}
         self.anchors = Anchors()
-        self.agreed = AgreedWeights(link.courier, self._tensors)
-        self.team = team
-        self.servers = _servers_for(config, link.courier)
+        self.averaged = AveragedWeights(link.comm, self._tensors)
+        self.subgroup = subgroup
+        self.servers = _servers_for(config, link.comm)
         self._config, self._reducer, self._registry = config, reducer, registry
-        self._job_link, self._team_link = link, Link(team, two_rounds=False)
+        self._job_link, self._subgroup_link = link, Link(subgroup, two_rounds=False)
         self._watches: dict[nn.Module, ExitStack] = {}
         self.weight_copies: Callable[[], dict[str, Tensor]] = dict
         """Returns the copies of the weights that are kept outside the model, such as a callback's running average."""
@@ -53,24 +58,24 @@ class LocalPhase:
         return self.is_on and self.servers is None
 
     def rate_scale(self, optimizer: Optimizer) -> float:
-        return self._config.local_steps.rate_scale(optimizer, len(self.team.teams)) if self.is_on else 1.0
+        return self._config.local_steps.rate_scale(optimizer, len(self.subgroup.subgroups)) if self.is_on else 1.0
 
-    def reconnect(self, link: Link, team: Courier) -> Link:
+    def reconnect(self, link: Link, subgroup: Communicator) -> Link:
         """Among other workers. Returns the link that gradients take."""
-        self.team, self._job_link, self._team_link = team, link, Link(team, two_rounds=False)
-        earlier, servers = self.servers, _servers_for(self._config, link.courier)
-        for route in self.routes.values():
-            route.sync.reconnect(link)
+        self.subgroup, self._job_link, self._subgroup_link = subgroup, link, Link(subgroup, two_rounds=False)
+        earlier, servers = self.servers, _servers_for(self._config, link.comm)
+        for policy in self.policies.values():
+            policy.averager.reconnect(link)
         if earlier is not None and servers is not None:
-            for route in self.routes.values():
+            for policy in self.policies.values():
                 # It may be a checkpoint's. No push can come before the collective that follows.
-                servers.shard.use(route.sync.compressor)
-            servers.job_step = self._take_freshest_anchors(link.courier, earlier.job_step)
+                servers.shard.use(policy.averager.compressor)
+            servers.job_step = self._take_freshest_anchors(link.comm, earlier.job_step)
             self.servers = servers
-            for route in self.routes.values():
-                assert isinstance(route, Pushes)
-                route.change_servers(servers)
-        return self._team_link if self.is_on else link
+            for policy in self.policies.values():
+                assert isinstance(policy, AsyncLocalSGD)
+                policy.change_servers(servers)
+        return self._subgroup_link if self.is_on else link
 
     def reconfigure(self, config: DistributedConfig, is_loaded: bool) -> None:
         """Between two steps, on every worker. ``is_loaded``: a checkpoint is about to replace the state anyway."""
@@ -78,16 +83,18 @@ class LocalPhase:
         if (earlier.sync_frequency or 1, earlier.local_steps) != (config.sync_frequency or 1, config.local_steps):
             self.settle()
             if self.is_on and not is_loaded:
-                courier, routes = self._job_link.courier, self.routes.values()
+                comm, policies = self._job_link.comm, self.policies.values()
                 switch.make_weights_equal(
-                    courier, [each for each in routes if isinstance(each, Periods)], self._tensors()
+                    comm, [each for each in policies if isinstance(each, StreamingDiLoCo)], self._tensors()
                 )
-                for lane in self.routes if not takes_local_steps(config) else ():
-                    assert lane.optimizer is not None
-                    switch.make_states_equal(courier, lane.optimizer)
+                for group in self.policies if not takes_local_steps(config) else ():
+                    assert group.optimizer is not None
+                    switch.make_states_equal(comm, group.optimizer)
             self.anchors.clear()
-            for lane, route in self.routes.items():
-                self.routes[lane] = Periods(lane, route.sync, self.anchors, config, self._reducer, self._buffers)
+            for group, policy in self.policies.items():
+                self.policies[group] = StreamingDiLoCo(
+                    group, policy.averager, self.anchors, config, self._reducer, self._buffers
+                )
         self.follow_counters()
 
     def add_module(self, module: nn.Module) -> None:
@@ -97,103 +104,103 @@ class LocalPhase:
     def remove_module(self, module: nn.Module) -> None:
         self._watches.pop(module).close()
 
-    def add_lane(self, lane: Lane) -> None:
+    def add_group(self, group: GradientGroup) -> None:
         config = self._config
-        sync = AllReduce(self._job_link, compressor_for(config), config.compression_schedule)
+        averager = Averager(self._job_link, compressor_for(config), config.compression_schedule)
         if self.servers is None:
-            self.routes[lane] = Periods(lane, sync, self.anchors, config, self._reducer, self._buffers)
+            self.policies[group] = StreamingDiLoCo(group, averager, self.anchors, config, self._reducer, self._buffers)
         else:
-            self.routes[lane] = pushes = Pushes(lane, sync, self.anchors, config, self.servers)
-            pushes.counts_for_job = len(self.routes) == 1
+            self.policies[group] = pushes = AsyncLocalSGD(group, averager, self.anchors, config, self.servers)
+            pushes.counts_for_job = len(self.policies) == 1
 
-    def remove_lane(self, lane: Lane) -> None:
+    def remove_group(self, group: GradientGroup) -> None:
         """Every worker must call it. The agreed values of its parameters stay."""
-        self.show()
-        self.agreed.forget(lane.parameters)
-        self.anchors.drop(lane.parameters)
-        del self.routes[lane]
+        self.swap_in()
+        self.averaged.forget(group.parameters)
+        self.anchors.drop(group.parameters)
+        del self.policies[group]
 
     def _forget(self, names: set[str]) -> bool:
         """Drop the state of replaced parameters. Returns False if asynchronous servers still have it."""
-        for route in self.routes.values():
-            if isinstance(route, Periods):
-                route.forget(names)
-        self.agreed.forget(names)
+        for policy in self.policies.values():
+            if isinstance(policy, StreamingDiLoCo):
+                policy.forget(names)
+        self.averaged.forget(names)
         self.anchors.drop(names)
         return self.servers is None
 
     def follow_counters(self) -> None:
         """It begins when an optimizer has applied ``local_steps.start`` updates."""
-        lanes = self._registry.lanes
-        is_on = max(lane.sync.updates for lane in lanes) >= self._config.local_steps.start
+        groups = self._registry.groups
+        is_on = max(group.averager.updates for group in groups) >= self._config.local_steps.start
         is_on &= takes_local_steps(self._config)
-        link = self._team_link if is_on else self._job_link
-        for lane in lanes:
-            lane.sync.relink(link, compresses=not is_on)
+        link = self._subgroup_link if is_on else self._job_link
+        for group in groups:
+            group.averager.relink(link, compresses=not is_on)
         if is_on != self.is_on:
             self.is_on = is_on
-            self._reducer.relink(link, Buffers(link.courier), carries_requests=not is_on)
+            self._reducer.relink(link, Buffers(link.comm), carries_requests=not is_on)
             self._reducer.buffers.watch(self._registry.modules)
 
     def before_step(self) -> None:
-        self.hide()
-        for lane in self.routes if self.is_on else ():
-            self.anchors.take(lane.parameters)
+        self.swap_out()
+        for group in self.policies if self.is_on else ():
+            self.anchors.take(group.parameters)
 
-    def after_step(self, lane: Lane, applied: bool) -> None:
+    def after_step(self, group: GradientGroup, applied: bool) -> None:
         if self.is_on:
             with self._job_link.stopwatch.timing(Phase.ENCODING):
-                self.routes[lane].after_step(applied)
+                self.policies[group].after_step(applied)
         else:
             self.follow_counters()
 
-    def show(self) -> None:
+    def swap_in(self) -> None:
         """Puts the agreed weights in the model, until training goes on. Every worker must call it."""
-        if self.is_on and not self._job_link.courier.job.is_detached:
-            self._job_link.courier.job.persist(self._show)
+        if self.is_on and not self._job_link.comm.job.is_detached:
+            self._job_link.comm.job.retry_on_reconfigure(self._swap_in)
 
-    def _show(self) -> None:
-        if not self.agreed.is_shown:
+    def _swap_in(self) -> None:
+        if not self.averaged.is_swapped_in:
             # Before this worker rests in a collective, so that its last push is within the bound on staleness.
             self.settle()
         with nullcontext() if self.servers is None else self.servers.resting():
-            is_shown = self.agreed.is_shown_everywhere()
-        if is_shown:
+            is_swapped_in = self.averaged.is_swapped_in_everywhere()
+        if is_swapped_in:
             return
-        self.hide()
+        self.swap_out()
         self.settle()
         if self.servers is not None:
             self._pull_all(self.servers)
-        self.agreed.show()
-        frozen = {name: each for name, each in self._all_parameters().items() if name not in self.agreed.sums}
-        weight_copies.average(self._job_link.courier, frozen | self.weight_copies())
+        self.averaged.swap_in()
+        frozen = {name: each for name, each in self._all_parameters().items() if name not in self.averaged.sums}
+        weight_copies.average(self._job_link.comm, frozen | self.weight_copies())
         if self.servers is not None:
-            self.agreed.own.clear()
+            self.averaged.own.clear()
             self.anchors.clear()
 
-    def hide(self) -> None:
+    def swap_out(self) -> None:
         """Training goes on."""
-        edited = self.agreed.hide()
-        for route in self.routes.values() if edited else ():
-            if not edited.isdisjoint(route.parameters):
-                route.note_replaced_weights()
+        edited = self.averaged.swap_out()
+        for policy in self.policies.values() if edited else ():
+            if not edited.isdisjoint(policy.parameters):
+                policy.note_replaced_weights()
 
     def close(self) -> None:
         for module in list(self._watches):
             self.remove_module(module)
-        self._team_link.close()
+        self._subgroup_link.close()
         while self.servers is not None and self.servers.is_open:
             self.servers.close()
 
     def settle(self) -> None:
-        for route in self.routes.values():
-            route.settle()
+        for policy in self.policies.values():
+            policy.settle()
 
     def _note_loading(self) -> None:
         """While the agreed weights are shown, checksums tell whether the loaded ones are any different."""
-        for route in self.routes.values() if not self.agreed.is_shown else ():
-            if route.parameters:
-                route.note_replaced_weights()
+        for policy in self.policies.values() if not self.averaged.is_swapped_in else ():
+            if policy.parameters:
+                policy.note_replaced_weights()
 
     @torch.no_grad()
     def _pull_all(self, servers: Servers) -> None:
@@ -205,15 +212,15 @@ class LocalPhase:
                 self.anchors.move(name, parameters[name], step, sent=torch.zeros_like(step))
 
     @torch.no_grad()
-    def _take_freshest_anchors(self, courier: Courier, job_step: float) -> float:
+    def _take_freshest_anchors(self, comm: Communicator, job_step: float) -> float:
         """A lost server's shard is gone, but the worker that pulled last has it. Each keeps its unpushed changes."""
         label, parameters = "the search for the freshest weights", self._parameters()
-        offers = courier.share(label, (job_step if courier.job.has_state else -1.0, list(parameters)))
+        offers = comm.all_gather_object(label, (job_step if comm.job.has_state else -1.0, list(parameters)))
         source = max(range(len(offers)), key=lambda rank: offers[rank][0])
         named = self._all_parameters()
         own = {name: self.anchors.get(name, named[name].data) for name in offers[source][1]}
         fresh = {name: anchor.to(working_dtype(anchor.dtype), copy=True) for name, anchor in own.items()}
-        broadcast_tensors(courier, label, list(fresh.values()), source)
+        broadcast_tensors(comm, label, list(fresh.values()), source)
         for name, anchor in fresh.items():
             if name in self.anchors:
                 step = anchor - self.anchors[name]
@@ -223,7 +230,7 @@ class LocalPhase:
         return float(offers[source][0])
 
     def _all_parameters(self) -> dict[str, Tensor]:
-        return {name: each for lane in self._registry.lanes for name, each in lane.parameters.items()}
+        return {name: each for group in self._registry.groups for name, each in group.parameters.items()}
 
     def _parameters(self) -> dict[str, Tensor]:
         named = self._all_parameters().items()
@@ -236,7 +243,7 @@ class LocalPhase:
         return {**self._parameters(), **self._buffers()}
 
 
-def _servers_for(config: DistributedConfig, courier: Courier) -> Servers | None:
+def _servers_for(config: DistributedConfig, comm: Communicator) -> Servers | None:
     if config.sync_strategy != "asynchronous":
         return None
-    return Servers(courier, config, OuterRule(config.local_steps.outer_lr, config.local_steps.outer_momentum))
+    return Servers(comm, config, OuterRule(config.local_steps.outer_lr, config.local_steps.outer_momentum))

@@ -5,17 +5,17 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_distrain.averaging.averager import AllReduce
+from lightning_distrain.averaging.averager import Averager
 from lightning_distrain.averaging.norms import sums_are_finite
 from lightning_distrain.config import DistributedConfig
-from lightning_distrain.gradients.group import Lane
+from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.local_sgd.anchors import Anchors
 from lightning_distrain.log import log
 
 
-class Route(ABC):
-    def __init__(self, lane: Lane, sync: AllReduce, anchors: Anchors, config: DistributedConfig) -> None:
-        self.lane, self.sync = lane, sync
+class SyncPolicy(ABC):
+    def __init__(self, group: GradientGroup, averager: Averager, anchors: Anchors, config: DistributedConfig) -> None:
+        self.group, self.averager = group, averager
         self.steps = 0
         """The local steps that count towards the period."""
         self._anchors = anchors
@@ -24,7 +24,7 @@ class Route(ABC):
     @property
     def parameters(self) -> dict[str, Tensor]:
         """Those that take local steps."""
-        return {name: parameter for name, parameter in self.lane.parameters.items() if name in self._anchors}
+        return {name: parameter for name, parameter in self.group.parameters.items() if name in self._anchors}
 
     @abstractmethod
     def after_step(self, applied: bool) -> None: ...
@@ -58,7 +58,7 @@ class Route(ABC):
         if sums_are_finite(changes.values()):
             return changes, True
         log.warning(
-            f"The weights of worker {self.sync.courier.rank} are not finite after {self.steps} local step(s). "
+            f"The weights of worker {self.averager.comm.rank} are not finite after {self.steps} local step(s). "
             "It goes back to the agreed ones, and its steps since then are lost."
         )
         for name, parameter in parameters.items():

@@ -11,21 +11,21 @@ import torch
 from torch import Tensor
 
 from lightning_distrain.averaging import consistency
-from lightning_distrain.averaging.averager import AllReduce
+from lightning_distrain.averaging.averager import Averager
 from lightning_distrain.averaging.round import inputs_of
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import Interrupted
-from lightning_distrain.gradients.group import Lane
+from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.gradients.reducer import Reducer
 from lightning_distrain.gradients.residuals import on_cpu
 from lightning_distrain.local_sgd.anchors import Anchors
-from lightning_distrain.local_sgd.fragment_sync import Voyage
+from lightning_distrain.local_sgd.fragment_sync import FragmentSync
 from lightning_distrain.local_sgd.outer import OuterRule
-from lightning_distrain.local_sgd.policy import Route
+from lightning_distrain.local_sgd.policy import SyncPolicy
 
 
 @dataclass
-class _Flight:
+class _PendingFragment:
     """One fragment, from when it leaves until it is merged. Checkpoints store the fields by these names."""
 
     due: int
@@ -35,20 +35,20 @@ class _Flight:
     starts_afresh: bool = False
 
 
-class Periods(Route):
+class StreamingDiLoCo(SyncPolicy):
     """A step counts on every worker, also on one that skipped it, so all reach each exchange together."""
 
     def __init__(
         self,
-        lane: Lane,
-        sync: AllReduce,
+        group: GradientGroup,
+        averager: Averager,
         anchors: Anchors,
         config: DistributedConfig,
         reducer: Reducer,
         buffers: Callable[[], dict[str, Tensor]],
     ) -> None:
-        super().__init__(lane, sync, anchors, config)
-        self._courier, self._reducer, self._buffers = sync.courier, reducer, buffers
+        super().__init__(group, averager, anchors, config)
+        self._comm, self._reducer, self._buffers = averager.comm, reducer, buffers
         self._rule = OuterRule(config.local_steps.outer_lr, config.local_steps.outer_momentum)
         count = config.local_steps.fragments
         self._leaving = {(index + 1) * self._period // count % self._period: index for index in range(count)}
@@ -58,131 +58,135 @@ class Periods(Route):
         self._names: list[str] = []
         self._fragments: list[list[str]] = []
         self._wants_fresh_start = False
-        self._flight: _Flight | None = None
-        self._voyage: Voyage | None = None
+        self._pending: _PendingFragment | None = None
+        self._transfer: FragmentSync | None = None
 
     @torch.no_grad()
     def after_step(self, applied: bool) -> None:
         self.steps += 1
         if applied:
-            self._weights = [weight + self.lane.weight for weight in self._weights]
+            self._weights = [weight + self.group.weight for weight in self._weights]
         with suppress(Interrupted):
-            self.sync.link.poll()
-        if self._flight is not None and self._flight.due <= self.steps:
-            self._merge(self._flight)
+            self.averager.link.poll()
+        if self._pending is not None and self._pending.due <= self.steps:
+            self._merge(self._pending)
         if (fragment := self._leaving.get(self.steps % self._period)) is not None:
-            flight = self._send(fragment)
+            pending = self._send(fragment)
             if not self._overlap:
-                self._merge(flight)
+                self._merge(pending)
 
     @torch.no_grad()
     def settle(self) -> None:
         """The fragment is still merged only when it is due."""
-        if (voyage := self._voyage) is not None:
-            self._receive(voyage)
+        if (transfer := self._transfer) is not None:
+            self._receive(transfer)
 
     @torch.no_grad()
     def hand_back(self) -> None:
         """Leaves all of this worker's changes in its weights: none in flight, and none in a residual."""
-        if self._flight is not None:
-            self._merge(self._flight)
+        if self._pending is not None:
+            self._merge(self._pending)
         self._changes(self.parameters)  # Weights that have overflowed must not get into the mean.
-        for name, residual in self.sync.feedback.residuals.items():
-            self.lane.parameters[name].data.add_(residual, alpha=self.sync.link.residual_share)
-        self.sync.feedback.load({}, self.sync.feedback.warm_starts)
+        for name, residual in self.averager.feedback.residuals.items():
+            self.group.parameters[name].data.add_(residual, alpha=self.averager.link.residual_share)
+        self.averager.feedback.load({}, self.averager.feedback.warm_starts)
 
     def forget(self, names: set[str]) -> None:
         """Drop the outer momentum and the unmerged changes of parameters that have been replaced."""
         self.settle()
-        self.sync.forget(names)
+        self.averager.forget(names)
         for name in names:
             self._velocities.pop(name, None)
-            if self._flight is not None:
-                self._flight.sent.pop(name, None)
-                self._flight.means.pop(name, None)
+            if self._pending is not None:
+                self._pending.sent.pop(name, None)
+                self._pending.means.pop(name, None)
 
     def note_replaced_weights(self) -> None:
         self._wants_fresh_start = True
 
     def outer_state(self) -> dict[str, Any]:
-        flight = self._flight
+        pending = self._pending
         return {
             "steps": self.steps,
             "anchors": on_cpu({name: self._anchors[name] for name in self.parameters}),
             "velocities": on_cpu(self._velocities),
-            "flight": flight and vars(flight) | {"sent": {}, "means": on_cpu(flight.means)},
+            "flight": pending and vars(pending) | {"sent": {}, "means": on_cpu(pending.means)},
         }
 
     def own_state(self) -> dict[str, Any]:
-        sent = on_cpu(self._flight.sent) if self._flight else {}
+        sent = on_cpu(self._pending.sent) if self._pending else {}
         return {"weights": list(self._weights), "sent": sent, "wants_fresh_start": self._wants_fresh_start}
 
     def restore(self, outer: dict[str, Any], own: dict[str, Any] | None) -> None:
-        self.steps, self._velocities = outer["steps"], self.lane.placed(outer["velocities"])
-        self._weights, self._wants_fresh_start, self._flight = [0.0] * len(self._weights), False, None
+        self.steps, self._velocities = outer["steps"], self.group.placed(outer["velocities"])
+        self._weights, self._wants_fresh_start, self._pending = [0.0] * len(self._weights), False, None
         if own is not None:
-            self._anchors.update(self.lane.placed(outer["anchors"]))
+            self._anchors.update(self.group.placed(outer["anchors"]))
             self._weights, self._wants_fresh_start = list(own["weights"]), own["wants_fresh_start"]
-            if (flight := outer["flight"]) is not None:
-                tensors = {"sent": self.lane.placed(own["sent"]), "means": self.lane.placed(flight["means"])}
-                self._flight = _Flight(**(flight | tensors))
+            if (pending := outer["flight"]) is not None:
+                tensors = {"sent": self.group.placed(own["sent"]), "means": self.group.placed(pending["means"])}
+                self._pending = _PendingFragment(**(pending | tensors))
 
-    def _send(self, fragment: int) -> _Flight:
+    def _send(self, fragment: int) -> _PendingFragment:
         all_parameters = self.parameters
         is_new = list(all_parameters) != self._names
         if is_new:
             self._names, self._fragments = list(all_parameters), _cut(all_parameters, len(self._weights))
         parameters = {name: all_parameters[name] for name in self._fragments[fragment]}
-        likes = {name: self._anchors[name] for name in parameters}
+        templates = {name: self._anchors[name] for name in parameters}
         changes, are_usable = self._changes(parameters)
         weight, self._weights[fragment] = self._weights[fragment] * are_usable, 0.0
         number = (self.steps - 1) // self._period
         checks_drift = number % max(1, consistency.DRIFT_CHECK_INTERVAL // self._period) == 0
         header = {
             "weight": weight,
-            "anchors": zlib.crc32(repr(consistency.checksums(likes)).encode()) if checks_drift else 0,
-            "rates": self.lane.rates_checksum(),
+            "anchors": zlib.crc32(repr(consistency.checksums(templates)).encode()) if checks_drift else 0,
+            "rates": self.group.rates_checksum(),
             # Momentum and residuals would go on moving a parameter that has been frozen.
             "afresh": self._wants_fresh_start or not all(each.requires_grad for each in all_parameters.values()),
             "requests": sorted(self._reducer.requests),
         }
-        self.sync.updates = self.lane.sync.updates - 1
-        self._flight = _Flight(self.steps + self._overlap, fragment == len(self._weights) - 1, changes)
+        self.averager.updates = self.group.averager.updates - 1
+        self._pending = _PendingFragment(self.steps + self._overlap, fragment == len(self._weights) - 1, changes)
         label = f"the exchange of weight changes after local step {self.steps}"
-        self._voyage = Voyage(self.sync, label, header, self._names, likes, inputs_of(changes, weight, number))
-        self._voyage.depart(checks_names=is_new or not self._overlap)
-        return self._flight
+        self._transfer = FragmentSync(
+            self.averager, label, header, self._names, templates, inputs_of(changes, weight, number)
+        )
+        self._transfer.start(checks_names=is_new or not self._overlap)
+        return self._pending
 
-    def _receive(self, voyage: Voyage) -> None:
-        flight = self._flight
-        assert flight is not None
-        headers, flight.means = voyage.arrive()
-        self._voyage = None
-        self._reducer.on_shared(self._courier)
-        flight.starts_afresh = any(header["afresh"] for header in headers)
-        self.sync.feedback.commit()
+    def _receive(self, transfer: FragmentSync) -> None:
+        pending = self._pending
+        assert pending is not None
+        headers, pending.means = transfer.wait()
+        self._transfer = None
+        self._reducer.on_shared(self._comm)
+        pending.starts_afresh = any(header["afresh"] for header in headers)
+        self.averager.feedback.commit()
         self._reducer.agree_on_requests(headers)
-        headers = self._courier.own_of(headers)
-        self._reducer.equalise_rates(self.lane, headers, self._courier)
-        if not flight.starts_afresh and len({header["anchors"] for header in headers}) > 1:
-            anchors = {name: self._anchors[name] for name in flight.sent}
-            self._courier.job.persist(lambda: consistency.check_drift(self._courier, anchors, self.lane.sync.updates))
+        headers = self._comm.own_of(headers)
+        self._reducer.equalise_rates(self.group, headers, self._comm)
+        if not pending.starts_afresh and len({header["anchors"] for header in headers}) > 1:
+            anchors = {name: self._anchors[name] for name in pending.sent}
+            self._comm.job.retry_on_reconfigure(
+                lambda: consistency.check_drift(self._comm, anchors, self.group.averager.updates)
+            )
 
-    def _merge(self, flight: _Flight) -> None:
+    def _merge(self, pending: _PendingFragment) -> None:
         self.settle()
-        self._flight, parameters = None, self.parameters
-        if flight.starts_afresh:
-            consistency.average_differing(self._courier, "the averaging of replaced weights", parameters)
+        self._pending, parameters = None, self.parameters
+        if pending.starts_afresh:
+            consistency.average_differing(self._comm, "the averaging of replaced weights", parameters)
             self._anchors.drop(parameters)
-            self.sync.feedback.load({}, {})
+            self.averager.feedback.load({}, {})
             self._velocities, self._wants_fresh_start, self._weights = {}, False, [0.0] * len(self._weights)
-        for name in flight.means.keys() & parameters.keys() if not flight.starts_afresh else ():
-            step, velocity = self._rule.step(flight.means[name], self._velocities.pop(name, None))
+        for name in pending.means.keys() & parameters.keys() if not pending.starts_afresh else ():
+            step, velocity = self._rule.step(pending.means[name], self._velocities.pop(name, None))
             if velocity is not None:
                 self._velocities[name] = velocity
-            self._anchors.move(name, parameters[name], step, flight.sent[name] if self._overlap else None)
-        if flight.ends_period and (buffers := self._buffers()):
-            consistency.average_differing(self._courier, "the averaging of buffers", buffers)
+            self._anchors.move(name, parameters[name], step, pending.sent[name] if self._overlap else None)
+        if pending.ends_period and (buffers := self._buffers()):
+            consistency.average_differing(self._comm, "the averaging of buffers", buffers)
 
 
 def _cut(parameters: Mapping[str, Tensor], count: int) -> list[list[str]]:

@@ -11,30 +11,30 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_distrain.averaging.consistency import average_differing
 from lightning_distrain.comm import wire
-from lightning_distrain.comm.communicator import Courier
-from lightning_distrain.local_sgd.streaming_diloco import Periods
+from lightning_distrain.comm.communicator import Communicator
+from lightning_distrain.local_sgd.streaming_diloco import StreamingDiLoCo
 
 _LABEL = "the change of the local steps' period"
 
 
 @torch.no_grad()
-def make_weights_equal(courier: Courier, routes: Iterable[Periods], tensors: dict[str, Tensor]) -> None:
+def make_weights_equal(comm: Communicator, policies: Iterable[StreamingDiLoCo], tensors: dict[str, Tensor]) -> None:
     """They become the workers' exact mean, with all that compression has held back. Every worker must call it."""
-    for route in routes:
-        route.hand_back()
-    courier.job.persist(lambda: average_differing(courier, _LABEL, tensors))
+    for policy in policies:
+        policy.hand_back()
+    comm.job.retry_on_reconfigure(lambda: average_differing(comm, _LABEL, tensors))
 
 
-def make_states_equal(courier: Courier, optimizer: Optimizer) -> None:
+def make_states_equal(comm: Communicator, optimizer: Optimizer) -> None:
     """Every worker gets worker 0's, as when a checkpoint of local steps is resumed without them."""
     own = type(optimizer).state_dict(optimizer)
 
     def first() -> bytes:
-        data = b"" if courier.rank else wire.dumps((own["state"], list(map(_statistics, optimizer.param_groups))))
-        return courier.broadcast_bytes(_LABEL, data, source=0)
+        data = b"" if comm.rank else wire.dumps((own["state"], list(map(_statistics, optimizer.param_groups))))
+        return comm.broadcast_bytes(_LABEL, data, source=0)
 
-    data = courier.job.persist(first)
-    if courier.rank:
+    data = comm.job.retry_on_reconfigure(first)
+    if comm.rank:
         states, statistics = wire.loads(data)
         groups = optimizer.param_groups  # Loading would replace them, and the loop may hold on to one.
         type(optimizer).load_state_dict(optimizer, own | {"state": states})
@@ -42,7 +42,7 @@ def make_states_equal(courier: Courier, optimizer: Optimizer) -> None:
         for group, numbered, entries in zip(groups, own["param_groups"], statistics, strict=True):
             for parameter, number in zip(group["params"], numbered["params"], strict=True):
                 _undo_casts(optimizer.state.get(parameter, {}), states.get(number, {}))
-            group.update(tree_map_only(Tensor, partial(Tensor.to, device=courier.device), entries))
+            group.update(tree_map_only(Tensor, partial(Tensor.to, device=comm.device), entries))
 
 
 def has_plain_state(optimizer: Optimizer) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 from lightning_distrain.averaging.consistency import average_differing
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 
 _LABEL = "the averaging of copies of the weights"
 
@@ -36,12 +36,12 @@ def find(models: Iterable[nn.Module], candidates: Mapping[str, object]) -> dict[
     return found
 
 
-def average(courier: Courier, tensors: Mapping[str, Tensor]) -> None:
+def average(comm: Communicator, tensors: Mapping[str, Tensor]) -> None:
     """Replace each tensor that all workers have by its mean over them. Every worker must call it."""
-    counts = courier.share(_LABEL, len(tensors))
+    counts = comm.all_gather_object(_LABEL, len(tensors))
     if all(counts):
-        common = set(tensors).intersection(*courier.share(_LABEL, set(tensors)))
-        average_differing(courier, _LABEL, {name: tensors[name] for name in sorted(common)})
+        common = set(tensors).intersection(*comm.all_gather_object(_LABEL, set(tensors)))
+        average_differing(comm, _LABEL, {name: tensors[name] for name in sorted(common)})
 
 
 def _tensors_in(candidate: object) -> list[Tensor]:

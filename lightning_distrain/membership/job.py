@@ -21,7 +21,7 @@ from lightning_distrain.config import Timeouts
 from lightning_distrain.errors import CommunicationError, ConfigurationError, DistrainError
 from lightning_distrain.launch import command, siblings
 from lightning_distrain.membership import network, rendezvous
-from lightning_distrain.membership.job_store import Noticeboard
+from lightning_distrain.membership.job_store import JobStore
 from lightning_distrain.membership.notes import Notes
 from lightning_distrain.membership.placement import Placement
 
@@ -30,7 +30,7 @@ Result = TypeVar("Result")
 # Our own deadline, which can say who was waiting, must come before the backend's.
 _BACKEND_SLACK_SECONDS = 10
 
-Teams = tuple[tuple[int, ...], ...]
+Subgroups = tuple[tuple[int, ...], ...]
 """All ranks, in parts that communicate only among themselves."""
 
 
@@ -41,7 +41,7 @@ class Job:
         self.placement_listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
         self.alarm = threading.Event()
         """Set when a worker is lost and the present groups are given up. The next ones have an alarm of their own."""
-        self.term_cleanups: list[Callable[[], None]] = []
+        self.generation_cleanups: list[Callable[[], None]] = []
         """Run when the present groups are given up."""
         self.is_detached = False
         """This worker answers its collectives by itself, as a joiner does until its first step with the others."""
@@ -49,7 +49,7 @@ class Job:
         """This worker in ``members``."""
         self.has_state = True
         """False for a worker that joins later, until another has handed its training state over."""
-        self.noticeboard = Noticeboard(None, placement)
+        self.store = JobStore(None, placement)
         self.notes = Notes()
         self.failed = False
         """An exception has ended this worker's part, so the others cannot finish theirs."""
@@ -62,16 +62,16 @@ class Job:
         self.connected = False
         self.shared_memories: dict[dist.ProcessGroup, Any] = {}
         """For each group that has asked: its shared memory, which ends with the job, or why it has none."""
-        self.lasting_memories: dict[dist.ProcessGroup, Any] = {}
+        self.persistent_memories: dict[dist.ProcessGroup, Any] = {}
         """The same for the groups inside a replica, which outlast a regrouping."""
-        self.lasting_alarm = threading.Event()
+        self.persistent_alarm = threading.Event()
         """Theirs, which is never set."""
         self.meshes: dict[object, Any] = {}
         self.first_rebuilders: list[weakref.WeakMethod[Callable[[], None]]] = []
         """Run by all workers together after a regrouping, before anything else."""
         self.patches: dict[object, Callable[[], None]] = {}
         """For each part of another library that has been changed for this job, what undoes that at the job's end."""
-        self.farewells: list[Callable[[], None]] = []
+        self.end_callbacks: list[Callable[[], None]] = []
         """Run at the job's end, while its groups still exist."""
         self.long_wait_listeners: list[Callable[[bool], None]] = []
         """Told when a control message has begun to wait long for the other workers, and when that is over."""
@@ -79,8 +79,8 @@ class Job:
         self._siblings: siblings.Siblings | None = None
         self._owns_default_group = False
         self._groups: list[dist.ProcessGroup] = []
-        self._shared_groups: dict[tuple[str, str, float, Teams], dist.ProcessGroup | None] = {}
-        self._free_groups: dict[tuple[str, float, Teams], list[dist.ProcessGroup | None]] = defaultdict(list)
+        self._shared_groups: dict[tuple[str, str, float, Subgroups], dist.ProcessGroup | None] = {}
+        self._free_groups: dict[tuple[str, float, Subgroups], list[dist.ProcessGroup | None]] = defaultdict(list)
         self._replaced_variables: dict[str, str | None] = {}
 
     @property
@@ -134,12 +134,12 @@ class Job:
     def note_failure(self, error: BaseException) -> None:
         """Called, perhaps more than once, with the exception that ends this worker."""
 
-    def persist(self, call: Callable[[], Result]) -> Result:
+    def retry_on_reconfigure(self, call: Callable[[], Result]) -> Result:
         """Starts ``call`` again whenever the workers regroup in one of its collectives."""
         return call()
 
     def guard(self, wait: Callable[[], Result]) -> Result:
-        """For waiting on other workers outside any collective. Only inside ``persist``."""
+        """For waiting on other workers outside any collective. Only inside ``retry_on_reconfigure``."""
         return wait()
 
     def lost(self, message: str, alarm: threading.Event) -> CommunicationError:
@@ -179,39 +179,43 @@ class Job:
             store, interface = rendezvous.meet(self.placement, self._listener, timeouts.startup)
             self._choose_interface(interface)
             self._make_default_group(store, backend, device, timeouts)
-        self.noticeboard = Noticeboard(store, self.placement)
+        self.store = JobStore(store, self.placement)
         self.connected = True
 
-    def shared_group(self, purpose: str, backend: str, timeout: float, teams: Teams) -> dist.ProcessGroup | None:
+    def shared_group(
+        self, purpose: str, backend: str, timeout: float, subgroups: Subgroups
+    ) -> dist.ProcessGroup | None:
         """A group for all of this process's executors, so that a loop over many Trainers leaks no sockets."""
-        key = (purpose, backend, timeout, teams)
+        key = (purpose, backend, timeout, subgroups)
         if key not in self._shared_groups:
-            self._shared_groups[key] = self.lease_group(backend, timeout, teams)
+            self._shared_groups[key] = self.lease_group(backend, timeout, subgroups)
         return self._shared_groups[key]
 
-    def lease_group(self, backend: str, timeout: float, teams: Teams) -> dist.ProcessGroup | None:
+    def lease_group(self, backend: str, timeout: float, subgroups: Subgroups) -> dist.ProcessGroup | None:
         """A group of this worker's team that nobody else uses; None if it is alone there.
 
         Every worker of the job must ask at the same point.
         """
         if self.is_detached:
             return None
-        if free := self._free_groups[backend, timeout, teams]:
+        if free := self._free_groups[backend, timeout, subgroups]:
             return free.pop()
-        return self._own_of_new_groups(backend, timeout, tuple(team for team in teams if len(team) > 1))
+        return self._own_of_new_groups(backend, timeout, tuple(subgroup for subgroup in subgroups if len(subgroup) > 1))
 
-    def lasting_group(self, backend: str, teams: Teams, timeout: float) -> dist.ProcessGroup:
+    def persistent_group(self, backend: str, subgroups: Subgroups, timeout: float) -> dist.ProcessGroup:
         """For torch's use inside a replica, even one of a single worker. Every worker must ask at the same point."""
-        group = self._own_of_new_groups(backend, timeout, teams)
+        group = self._own_of_new_groups(backend, timeout, subgroups)
         assert group is not None
         return group
 
-    def release_group(self, group: dist.ProcessGroup | None, backend: str, timeout: float, teams: Teams) -> None:
-        self._free_groups[backend, timeout, teams].append(group)
+    def release_group(
+        self, group: dist.ProcessGroup | None, backend: str, timeout: float, subgroups: Subgroups
+    ) -> None:
+        self._free_groups[backend, timeout, subgroups].append(group)
 
     def end(self) -> str | None:
         """Leaves the job and waits for the workers that this process started. Returns a failure among them."""
-        failure = self._say_farewells()
+        failure = self._run_end_callbacks()
         while self.patches:
             self.patches.popitem()[1]()
         if self.failed and self._siblings:
@@ -228,7 +232,7 @@ class Job:
                     dist.destroy_process_group(owned)
         self.connected = False
         self._forget_groups()
-        _close(self.lasting_memories)
+        _close(self.persistent_memories)
         self.meshes.clear()
         for name, value in self._replaced_variables.items():
             os.environ.pop(name, None)
@@ -236,18 +240,18 @@ class Job:
         lost = self._siblings.wait() if self._siblings and not self.failed else None
         return failure or lost
 
-    def _say_farewells(self) -> str | None:
+    def _run_end_callbacks(self) -> str | None:
         failure = None
-        while self.farewells:
+        while self.end_callbacks:
             try:
-                self.farewells.pop()()
+                self.end_callbacks.pop()()
             except DistrainError as error:
                 failure = str(error)
         return failure
 
-    def _own_of_new_groups(self, backend: str, timeout: float, teams: Teams) -> dist.ProcessGroup | None:
+    def _own_of_new_groups(self, backend: str, timeout: float, subgroups: Subgroups) -> dist.ProcessGroup | None:
         own, limit = None, timedelta(seconds=timeout + (_BACKEND_SLACK_SECONDS if backend == "gloo" else 0))
-        for ranks in teams:
+        for ranks in subgroups:
             try:
                 group = self._making(partial(_new_group, list(ranks), limit, backend))
             except RuntimeError as error:

@@ -23,7 +23,7 @@ Memos = dict[str, tuple[int, dict[str, str]]]
 """By subject: a version, and the entries of the store that go with it."""
 
 
-class Recourse(NamedTuple):
+class ElasticStoreState(NamedTuple):
     """What a board needs in a job whose store is replaced when workers are lost."""
 
     alarm: threading.Event
@@ -32,18 +32,20 @@ class Recourse(NamedTuple):
     memos: Memos
 
 
-class Noticeboard:
+class JobStore:
     """Notes are a best effort: the store's host may be the worker that died or froze."""
 
-    def __init__(self, store: dist.Store | None, placement: Placement, recourse: Recourse | None = None) -> None:
-        self._store, self._placement, self._recourse = store, placement, recourse
-        self._slots = list(range(placement.world_size)) if recourse is None else recourse.slots
-        self._alarm = threading.Event() if recourse is None else recourse.alarm
-        self.memos: Memos = {} if recourse is None else recourse.memos
+    def __init__(
+        self, store: dist.Store | None, placement: Placement, elastic: ElasticStoreState | None = None
+    ) -> None:
+        self._store, self._placement, self._elastic = store, placement, elastic
+        self._slots = list(range(placement.world_size)) if elastic is None else elastic.slots
+        self._alarm = threading.Event() if elastic is None else elastic.alarm
+        self.memos: Memos = {} if elastic is None else elastic.memos
 
     def remember(self, subject: str, version: int, entries: dict[str, str]) -> None:
         """What this worker knows to be in the store, and must be in the next one."""
-        if self._recourse is not None:
+        if self._elastic is not None:
             self.memos.pop(subject, None)
             self.memos[subject] = version, entries
             if len(self.memos) > _MEMOS_KEPT:
@@ -69,11 +71,11 @@ class Noticeboard:
 
     def post_failure(self, error: BaseException) -> None:
         note = f"Worker {self._placement.rank} failed with {type(error).__name__}: {first_line(error)[:500]}"
-        if self._recourse is None:
+        if self._elastic is None:
             self._ask(lambda store: store.compare_set("failure", "", note))
 
     def first_failure(self) -> str | None:
-        if self._recourse is not None:
+        if self._elastic is not None:
             return None
         return self._ask(lambda store: _read(store, "failure"))
 
@@ -98,37 +100,37 @@ class Noticeboard:
     def has_flag(self, name: str) -> bool:
         return bool(self._ask(lambda store: _read(store, f"flag/{name}")))
 
-    def all_come(self, occasion: str, seconds: float) -> bool:
+    def all_come(self, store_key: str, seconds: float) -> bool:
         """Whether every worker asks this within ``seconds`` of the first. All who ask get the same answer.
 
         It is no collective, so the workers that never ask are not disturbed, whatever they are waiting in.
         """
-        verdict, deadline = f"occasion/{occasion}/verdict", time.monotonic() + seconds
+        verdict, deadline = f"occasion/{store_key}/verdict", time.monotonic() + seconds
         if self._store is None or self._placement.world_size == 1:
             return True
 
         def ask(store: dist.Store) -> str:
-            is_last = store.add(f"occasion/{occasion}/count", 1) == self._placement.world_size
+            is_last = store.add(f"occasion/{store_key}/count", 1) == self._placement.world_size
             while not is_last and not store.check([verdict]) and time.monotonic() < deadline:
                 time.sleep(0.01)
             return store.compare_set(verdict, "", "yes" if is_last else "no").decode()
 
-        answer = self.insist("the agreement to stop", ask, seconds + _VERDICT_SECONDS)
+        answer = self.require("the agreement to stop", ask, seconds + _VERDICT_SECONDS)
         self.remember(verdict, 0, {verdict: answer})
         return answer == "yes"
 
-    def anyone_has(self, occasion: str, item: int, has_it: bool, seconds: float) -> bool:
+    def anyone_has(self, store_key: str, item: int, has_it: bool, seconds: float) -> bool:
         """Whether any worker has an item of this number. Each asks of one after another, but only those that have run
         out wait for an answer."""
         own, deadline = self._slots[self._placement.rank], time.monotonic() + seconds
-        key = f"{occasion}/{'has' if has_it else 'ended'}/{own}"
+        key = f"{store_key}/{'has' if has_it else 'ended'}/{own}"
         self.remember(key, item, {key: str(item)})
 
         def ask(store: dist.Store) -> str:
             store.set(key, str(item))
             while not has_it:
-                have_all_ended = store.check([f"{occasion}/ended/{slot}" for slot in self._slots])
-                if any(int(_read(store, f"{occasion}/has/{slot}") or -1) >= item for slot in self._slots):
+                have_all_ended = store.check([f"{store_key}/ended/{slot}" for slot in self._slots])
+                if any(int(_read(store, f"{store_key}/has/{slot}") or -1) >= item for slot in self._slots):
                     break
                 if have_all_ended:
                     return "no"
@@ -136,22 +138,22 @@ class Noticeboard:
                     raise RuntimeError
             return "yes"
 
-        return self.insist("its wait for the others to end the epoch", ask, seconds) == "yes"
+        return self.require("its wait for the others to end the epoch", ask, seconds) == "yes"
 
-    def insist(self, label: str, question: Callable[[dist.Store], str], seconds: float) -> str:
-        """For an answer that the worker cannot do without. Only inside the job's ``persist``."""
+    def require(self, label: str, question: Callable[[dist.Store], str], seconds: float) -> str:
+        """For an answer that the worker cannot do without. Only inside the job's ``retry_on_reconfigure``."""
 
         def wait() -> str:
             start = time.monotonic()
             if (answer := self._ask(question, seconds)) is not None:
                 return answer
-            is_loss = self._recourse is not None and time.monotonic() - start < seconds
+            is_loss = self._elastic is not None and time.monotonic() - start < seconds
             raise (Interrupted if is_loss else CommunicationError)(
                 f"Worker {self._placement.rank} could not finish {label}. "
                 + (self.first_failure() or f"A worker has ended, or did not answer within {seconds:g} s.")
             )
 
-        return wait() if self._recourse is None else self._recourse.guard(wait)
+        return wait() if self._elastic is None else self._elastic.guard(wait)
 
     def _ask(self, question: Callable[[dist.Store], object], seconds: float = _PATIENCE_SECONDS) -> str | None:
         """In a thread, because a frozen store blocks its clients past their time-out."""

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_distrain.averaging import consistency
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.mesh import DIMENSIONS, Mesh
 from lightning_distrain.config.model_parallel import ModelParallel
 from lightning_distrain.errors import ConfigurationError, ReplicaError
@@ -59,20 +59,20 @@ def without_views(module: nn.Module, inputs: object, output: Any) -> Any:
 class Parts(ABC):
     """This worker's part of one module. The module stays split for as long as it lives."""
 
-    def __init__(self, module: nn.Module, courier: Courier, settings: ModelParallel) -> None:
-        self.module, self.courier, self.settings = module, courier, settings
+    def __init__(self, module: nn.Module, comm: Communicator, settings: ModelParallel) -> None:
+        self.module, self.comm, self.settings = module, comm, settings
         self._depth = self._passes = 0
         self._during_pass = ExitStack()
         self._check_dtensors()
-        consistency.check_same_model(courier, module, may_be_meta=True)
+        consistency.check_same_model(comm, module, may_be_meta=True)
         state = itertools.chain(module.parameters(), module.buffers())
         whole = [each for each in state if not (each.is_meta or each.is_sparse or isinstance(each, DTensor))]
         consistency.make_equal(self.mesh.group, whole)
 
         earlier = dict(module.named_parameters())
         self._split()
-        self._unset = meta.materialise(module, courier)
-        module.to(courier.device)
+        self._unset = meta.materialise(module, comm)
+        module.to(comm.device)
         self.named = dict(module.named_parameters())
         """Also while ``fully_shard`` has put whole ones in their place."""
         self._successors = WeakTensorKeyDictionary(
@@ -87,8 +87,8 @@ class Parts(ABC):
 
     @property
     def mesh(self) -> Mesh:
-        assert self.courier.mesh is not None
-        return self.courier.mesh
+        assert self.comm.mesh is not None
+        return self.comm.mesh
 
     @abstractmethod
     def _split(self) -> None: ...
@@ -148,7 +148,7 @@ class Parts(ABC):
 
     def _begin_forward(self, inputs: object) -> None:
         """The workers compute one function together, so they need the same batch and the same random numbers."""
-        group, device = self.mesh.group, self.courier.device
+        group, device = self.mesh.group, self.comm.device
         tensors = [each for each in tree_leaves(inputs) if type(each) is Tensor and not each.is_sparse]
         self._passes += 1
         is_checked = self._passes <= _FIRST_CHECKS or self._passes % consistency.DRIFT_CHECK_INTERVAL == 0
@@ -158,7 +158,7 @@ class Parts(ABC):
         generators += [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
         label = "a forward pass" + " without gradients" * (not torch.is_grad_enabled())
         batches, randoms = zip(
-            *group.share(label, (batch, zlib.crc32(torch.cat(generators).numpy().tobytes()))), strict=True
+            *group.all_gather_object(label, (batch, zlib.crc32(torch.cat(generators).numpy().tobytes()))), strict=True
         )
         if len(set(batches)) > 1:
             raise ReplicaError(
@@ -166,7 +166,7 @@ class Parts(ABC):
                 "out by executor.mesh_place.data_rank, not by rank, and give all workers one seed (seed_everything)."
             )
         if len(set(randoms)) > 1:
-            first = group.share("the agreement on random numbers", random_state.capture(device))[0]
+            first = group.all_gather_object("the agreement on random numbers", random_state.capture(device))[0]
             random_state.restore(first, device)
 
     def _check_values(self) -> None:

@@ -16,27 +16,29 @@ from torch.distributed.tensor import DTensor
 
 from lightning_distrain.checkpoint import files
 from lightning_distrain.comm import wire
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.errors import CheckpointError
 from lightning_distrain.model_parallel import joining
 from lightning_distrain.model_parallel.folder import FORMAT_VERSION, INDEX, REFERENCE, check_whole
-from lightning_distrain.model_parallel.shard_spec import cut_of, local_of
+from lightning_distrain.model_parallel.shard_spec import local_of, spec_of
 
 
-def write_folder(state: dict[str, Any], path: Path, courier: Courier) -> None:
+def write_folder(state: dict[str, Any], path: Path, comm: Communicator) -> None:
     """Every worker must call it, and those of the first replica write. The folder appears whole or not at all."""
-    assert courier.mesh is not None
-    path, draft = courier.share("the place of a checkpoint", (path.absolute(), files.new_draft(path.absolute())))[0]
-    chunks = _Chunks(courier.mesh.group)
-    if courier.place.replica == 0:
-        state = chunks.set_aside(joining.with_holders(state, courier))
-    outline = joining.join(state, courier)
+    assert comm.mesh is not None
+    path, draft = comm.all_gather_object(
+        "the place of a checkpoint", (path.absolute(), files.new_draft(path.absolute()))
+    )[0]
+    chunks = _Chunks(comm.mesh.group)
+    if comm.place.replica == 0:
+        state = chunks.set_aside(joining.with_holders(state, comm))
+    outline = joining.join(state, comm)
     report: Any = []
     try:
-        report = chunks.write(draft) if courier.place.replica == 0 and courier.job.may_write else []
+        report = chunks.write(draft) if comm.place.replica == 0 and comm.job.may_write else []
     except Exception as error:
-        report = f"Worker {courier.rank}: {type(error).__name__}: {error}"
-    reports = courier.collect("the writing of a checkpoint's parts", report) or []
+        report = f"Worker {comm.rank}: {type(error).__name__}: {error}"
+    reports = comm.gather_object("the writing of a checkpoint's parts", report) or []
 
     def finish() -> None:
         try:
@@ -46,19 +48,19 @@ def write_folder(state: dict[str, Any], path: Path, courier: Courier) -> None:
             check_whole(draft, tensors)
             _write_torchs_index(draft, tensors)
             index = {"format_version": FORMAT_VERSION, "state": outline, "tensors": tensors}
-            files.replace_file(index, draft / INDEX, courier)
+            files.replace_file(index, draft / INDEX, comm)
             _put_in_place(draft, path)
         finally:
             for abandoned in files.drafts_of(path):
                 shutil.rmtree(abandoned, ignore_errors=True)
 
-    files.write_on_first(path, finish, courier, courier.rank == 0)
+    files.write_on_first(path, finish, comm, comm.rank == 0)
 
 
 class _Chunks(dcp.DefaultSavePlanner):
     """The tensors that this worker is to write."""
 
-    def __init__(self, group: Courier) -> None:
+    def __init__(self, group: Communicator) -> None:
         super().__init__()
         self._group, self._part, self._keys = group, group.rank, set[str]()
         self._items: dict[MetadataIndex, tuple[dcp.WriteItem, Tensor]] = {}
@@ -69,7 +71,7 @@ class _Chunks(dcp.DefaultSavePlanner):
         def change(node: Any, at: joining.Path) -> Any:
             if isinstance(node, joining.Own):
                 # The stages that share a tied weight each have an entry for it, and the first one's counts.
-                lists = self._group.share("the entries of a checkpoint", list(node))[: self._part]
+                lists = self._group.all_gather_object("the entries of a checkpoint", list(node))[: self._part]
                 own = {key: each for key, each in node.items() if not any(key in earlier for earlier in lists)}
                 return joining.Own(self.set_aside(own, at, is_own=True))
             if isinstance(node, joining.Held):
@@ -94,11 +96,11 @@ class _Chunks(dcp.DefaultSavePlanner):
             key += "'"
         self._keys.add(key)
         tensor = joining.settled(tensor) if isinstance(tensor, DTensor) else tensor.detach()
-        cut, local = cut_of(tensor), local_of(tensor).detach()
-        if holder == self._part or (cut.dim is not None and local.numel()):
-            starts = torch.Size(cut.start if dim == cut.dim else 0 for dim in range(local.dim()))
+        spec, local = spec_of(tensor), local_of(tensor).detach()
+        if holder == self._part or (spec.dim is not None and local.numel()):
+            starts = torch.Size(spec.start if dim == spec.dim else 0 for dim in range(local.dim()))
             chunk = dcp.ChunkStorageMetadata(starts, local.shape)
-            data = TensorWriteData(chunk, TensorProperties(local.dtype), torch.Size(cut.shape))
+            data = TensorWriteData(chunk, TensorProperties(local.dtype), torch.Size(spec.shape))
             index = MetadataIndex(key, starts)
             self._items[index] = dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data), local
         return REFERENCE + key

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
-from lightning_distrain.comm.communicator import Courier
-from lightning_distrain.model_parallel.shard_spec import cut_of, local_of
+from lightning_distrain.comm.communicator import Communicator
+from lightning_distrain.model_parallel.shard_spec import local_of, spec_of
 
 Path = tuple[Any, ...]
 
@@ -43,12 +43,12 @@ def settled(tensor: DTensor) -> DTensor:
     return tensor.redistribute(placements=[Replicate()]) if tensor.placements[0].is_partial() else tensor
 
 
-def with_holders(state: Any, courier: Courier) -> Any:
+def with_holders(state: Any, comm: Communicator) -> Any:
     """Marks what only some stages of a pipeline have: tensors that are empty on the others, and optimizers' entries.
 
     It goes by what is there, as the user may have converted the tensors or called ``state_dict`` themselves.
     """
-    if courier.layout.kind != "pipeline" or courier.mesh is None:
+    if comm.layout.kind != "pipeline" or comm.mesh is None:
         return state
     is_empty: dict[str, bool] = {}
 
@@ -58,7 +58,7 @@ def with_holders(state: Any, courier: Courier) -> Any:
         return node
 
     state = mapped(_with_own_entries(state), note, Own | Tensor)
-    stages = courier.mesh.group.share("the comparison of the stages' state", is_empty)
+    stages = comm.mesh.group.all_gather_object("the comparison of the stages' state", is_empty)
 
     def mark(node: Any, path: Path) -> Any:
         empties = [each.get(repr(path)) for each in stages]
@@ -80,30 +80,30 @@ def _with_own_entries(node: Any) -> Any:
 
 
 @torch.no_grad()
-def join(state: Any, courier: Courier) -> Any:
+def join(state: Any, comm: Communicator) -> Any:
     """Every worker must call it, and only worker 0's result is whole. Tensors go to its CPU one at a time."""
-    assert courier.mesh is not None
-    group = courier.mesh.group
+    assert comm.mesh is not None
+    group = comm.mesh.group
 
     def collect(node: Any, path: Path) -> Any:
         label = f"the collection of {'.'.join(map(str, path))}"
         if isinstance(node, Own):
-            keys = group.share(label, list(node))
+            keys = group.all_gather_object(label, list(node))
             entries = {
-                key: (group.collect(label, node[key] if rank == group.rank else None) or [None] * len(keys))[rank]
+                key: (group.gather_object(label, node[key] if rank == group.rank else None) or [None] * len(keys))[rank]
                 for rank, its in enumerate(keys)
                 for key in its
             }
             return dict(sorted(entries.items(), key=lambda entry: (isinstance(entry[0], str), entry[0])))
         if isinstance(node, DTensor):
-            cut = cut_of(node := settled(node))
-            if cut.dim is None:
+            spec = spec_of(node := settled(node))
+            if spec.dim is None:
                 return local_of(node).cpu()
-            shards = group.collect(label, local_of(node).detach().cpu())
-            return None if shards is None else torch.cat(shards, cut.dim)
-        copies = group.collect(label, node.tensor.detach().cpu() if node.holder == group.rank else None)
+            shards = group.gather_object(label, local_of(node).detach().cpu())
+            return None if shards is None else torch.cat(shards, spec.dim)
+        copies = group.gather_object(label, node.tensor.detach().cpu() if node.holder == group.rank else None)
         return None if copies is None else copies[node.holder]
 
-    whole = mapped(with_holders(state, courier), collect, Own | Held | DTensor) if courier.place.replica == 0 else state
-    courier.barrier("the collection of a split model")
+    whole = mapped(with_holders(state, comm), collect, Own | Held | DTensor) if comm.place.replica == 0 else state
+    comm.barrier("the collection of a split model")
     return whole

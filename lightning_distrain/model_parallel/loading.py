@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_distrain.model_parallel.folder import Stored, fetched
-from lightning_distrain.model_parallel.shard_spec import cut_of, like
+from lightning_distrain.model_parallel.shard_spec import like, spec_of
 
 
 def accept_whole_state(module: nn.Module) -> None:
@@ -18,16 +18,16 @@ def accept_whole_state(module: nn.Module) -> None:
 
 def part_of(parameter: Tensor, value: Any) -> Any:
     """Anything but a whole tensor of the parameter's shape stays as it is."""
-    cut = cut_of(parameter)
-    if isinstance(value, DTensor) or not isinstance(value, Tensor | Stored) or tuple(value.shape) != cut.shape:
+    spec = spec_of(parameter)
+    if isinstance(value, DTensor) or not isinstance(value, Tensor | Stored) or tuple(value.shape) != spec.shape:
         return fetched(value)
-    part = cut.take(value)
+    part = spec.take(value)
     return like(parameter, part.to(parameter.device)) if isinstance(parameter, DTensor) else part
 
 
 def part_of_state(parameter: Tensor, state: Mapping[str, Any]) -> dict[str, Any]:
     """Of what an optimizer keeps for one parameter."""
-    return {} if cut_of(parameter).is_foreign else {key: part_of(parameter, value) for key, value in state.items()}
+    return {} if spec_of(parameter).is_foreign else {key: part_of(parameter, value) for key, value in state.items()}
 
 
 def part_of_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[str, Any]:

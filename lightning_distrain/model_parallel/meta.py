@@ -6,14 +6,14 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from lightning_distrain.comm.communicator import Courier
-from lightning_distrain.model_parallel.shard_spec import STAGE_CUT, cut_of, like, local_of
+from lightning_distrain.comm.communicator import Communicator
+from lightning_distrain.model_parallel.shard_spec import STAGE_SPEC, like, local_of, spec_of
 
 _RESETS = ("reset_parameters", "_reset_parameters")
 
 
 @torch.no_grad()
-def materialise(module: nn.Module, courier: Courier) -> list[str]:
+def materialise(module: nn.Module, comm: Communicator) -> list[str]:
     """Returns the names that no ``reset_parameters`` has set.
 
     Each layer is initialised whole, on the CPU, and cut. So the values do not depend on the layout, and any initialiser
@@ -25,13 +25,13 @@ def materialise(module: nn.Module, courier: Courier) -> list[str]:
     if not blank:
         return []
     for tensor in blank.values():
-        local = torch.empty_like(local_of(tensor), device=courier.device)
+        local = torch.empty_like(local_of(tensor), device=comm.device)
         _raw(local).fill_(_marker(_raw(local)))
         real = like(tensor, local)
         real = nn.Parameter(real, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else real
-        vars(real).update({key: value for key, value in vars(tensor).items() if key == STAGE_CUT})
+        vars(real).update({key: value for key, value in vars(tensor).items() if key == STAGE_SPEC})
         torch.utils.swap_tensors(tensor, real)  # Tied parameters stay tied.
-    seed = courier.share("the seed of the initial weights", int(torch.randint(2**62, (), device="cpu")))[0]
+    seed = comm.all_gather_object("the seed of the initial weights", int(torch.randint(2**62, (), device="cpu")))[0]
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(seed)
         _reset(module, set(blank.values()))
@@ -68,15 +68,15 @@ def _reset(module: nn.Module, blank: set[Tensor]) -> None:
     ]
     if blank.isdisjoint(tensor for *_, tensor in places):
         return
-    wholes = {tensor: torch.empty(cut_of(tensor).shape, dtype=tensor.dtype) for *_, tensor in places}
+    wholes = {tensor: torch.empty(spec_of(tensor).shape, dtype=tensor.dtype) for *_, tensor in places}
     for table, key, tensor in places:
-        cut_of(tensor).put(_raw(local_of(tensor)), _raw(wholes[tensor]))
+        spec_of(tensor).put(_raw(local_of(tensor)), _raw(wholes[tensor]))
         table[key] = wholes[tensor]  # type: ignore[assignment]
     try:
         reset()
         for table, key, tensor in places:
             if tensor in blank:
-                _raw(local_of(tensor)).copy_(cut_of(tensor).take(_raw(cast(Tensor, table[key]))))
+                _raw(local_of(tensor)).copy_(spec_of(tensor).take(_raw(cast(Tensor, table[key]))))
     finally:
         for table, key, tensor in places:
             table[key] = tensor  # type: ignore[assignment]

@@ -12,29 +12,29 @@ from torch.optim import LBFGS, Adafactor
 
 from lightning_distrain.averaging import consistency
 from lightning_distrain.config import takes_local_steps
-from lightning_distrain.gradients.group import Lane
-from lightning_distrain.gradients.optimizer_step import Update, values_for_norm
+from lightning_distrain.gradients.group import GradientGroup
+from lightning_distrain.gradients.optimizer_step import OptimizerStep, values_for_norm
 from lightning_distrain.gradients.registry import parameters_of
 from lightning_distrain.model_parallel.base import refusal
-from lightning_distrain.model_parallel.relayout import cuts_of
-from lightning_distrain.model_parallel.shard_spec import cut_of, local_of
+from lightning_distrain.model_parallel.relayout import specs_of
+from lightning_distrain.model_parallel.shard_spec import local_of, spec_of
 
 if TYPE_CHECKING:
     from lightning_distrain.engine.split_engine import SplitReplica
 
 
-class SplitUpdate(Update):
-    def __init__(self, lane: Lane, replica: "SplitReplica") -> None:
-        super().__init__(lane, replica.config, replica.courier, replica._average, replica.snapshot)
+class SplitOptimizerStep(OptimizerStep):
+    def __init__(self, group: GradientGroup, replica: "SplitReplica") -> None:
+        super().__init__(group, replica.config, replica.comm, replica._average, replica.snapshot)
         self.last_norm: float | None = None
         self._replica, self._group = replica, replica.group
         self._during_step = ExitStack()
 
     def step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        is_due = self.lane.is_due
+        is_due = self.group.is_due
         with self._during_step:
             result = super().step(original, *args, **kwargs)
-        if is_due and not self.lane.is_deferred:
+        if is_due and not self.group.is_deferred:
             self._keep_shared_equal()
         return result
 
@@ -47,11 +47,11 @@ class SplitUpdate(Update):
         counted = [
             values_for_norm(local)
             for parameter in parameters_of(self.optimizer)
-            if parameter.grad is not None and cut_of(parameter).counts_on(self._group.rank)
+            if parameter.grad is not None and spec_of(parameter).counts_on(self._group.rank)
             if (local := local_of(parameter.grad)).numel()
         ]
         own = float(torch.nn.utils.get_total_norm(counted, order)) if counted else None
-        norms = [each for each in self._group.share("the norm of the gradient", own) if each is not None]
+        norms = [each for each in self._group.all_gather_object("the norm of the gradient", own) if each is not None]
         return float(torch.tensor(norms, dtype=torch.float64, device="cpu").norm(order)) if norms else None
 
     @torch.no_grad()
@@ -71,7 +71,7 @@ class SplitUpdate(Update):
     def check_optimizer(self) -> None:
         if isinstance(self.optimizer, LBFGS):
             raise refusal("LBFGS works on all parameters as one vector, so it does not work with a split model.")
-        if isinstance(self.optimizer, Adafactor) and self._courier.layout.kind != "pipeline":
+        if isinstance(self.optimizer, Adafactor) and self._comm.layout.kind != "pipeline":
             raise refusal("torch's Adafactor does not work on sharded or tensor-parallel parameters.")
         super().check_optimizer()
 
@@ -82,7 +82,7 @@ class SplitUpdate(Update):
         if self.last_norm is None or not math.isfinite(self.last_norm):
             return False
         for parameter in parameters_of(self.optimizer):
-            if cut_of(parameter).is_foreign:
+            if spec_of(parameter).is_foreign:
                 parameter.grad = None
         # An optimizer may take split and whole parameters in one call.
         self._during_step.enter_context(implicit_replication())
@@ -91,20 +91,20 @@ class SplitUpdate(Update):
     @torch.no_grad()
     def _keep_shared_equal(self) -> None:
         """Of what several of the group's workers hold. Each one's peers would compress or merge it in their own way."""
-        is_exact = self.lane.sync.compressor is None and not takes_local_steps(self._config)
+        is_exact = self.group.averager.compressor is None and not takes_local_steps(self._config)
         is_check_due = self.did_update and (self.updates == 1 or self.updates % consistency.DRIFT_CHECK_INTERVAL == 0)
         if is_exact and not is_check_due:
             return
-        cuts = cuts_of(self.lane)
+        specs = specs_of(self.group)
         shared = {
-            name: each for name, each in self.lane.parameters.items() if each.requires_grad and cuts[name].is_shared
+            name: each for name, each in self.group.parameters.items() if each.requires_grad and specs[name].is_shared
         }
-        on_all = {name: each for name, each in shared.items() if cuts[name].holders is None}
+        on_all = {name: each for name, each in shared.items() if specs[name].holders is None}
         if is_exact:
             consistency.check_drift(self._group, on_all, self.updates)
             return
         label = "the broadcast of weights that are not split"
         consistency.broadcast_tensors(self._group, label, list(on_all.values()), source=0)
         for name in (name for name in shared if name not in on_all):
-            tied = shared[name].new_empty(cuts[name].shape) if cuts[name].is_foreign else shared[name]
-            consistency.broadcast_tensors(self._group, label, [tied], cuts[name].source)
+            tied = shared[name].new_empty(specs[name].shape) if specs[name].is_foreign else shared[name]
+            consistency.broadcast_tensors(self._group, label, [tied], specs[name].source)

@@ -18,7 +18,7 @@ from lightning_distrain.log import log
 from lightning_distrain.model_parallel import schedule
 from lightning_distrain.model_parallel.base import Parts, modules_named, refusal
 from lightning_distrain.model_parallel.losses import MicroBatch, SummedLoss, WholeLoss
-from lightning_distrain.model_parallel.shard_spec import STAGE_CUT, Cut, cut_of
+from lightning_distrain.model_parallel.shard_spec import STAGE_SPEC, ShardSpec, spec_of
 from lightning_distrain.model_parallel.stages import Trace
 from lightning_distrain.patching import replace_method
 from lightning_distrain.rng import random_state
@@ -39,7 +39,7 @@ class PipelineParts(Parts):
         call = (tuple(inputs), {}) if isinstance(inputs, tuple | list) else call
         if not torch.is_grad_enabled():
             return self._loss(self._model(*call[0], **call[1]), targets)
-        watcher, device = self.courier.step_watcher, self.courier.device
+        watcher, device = self.comm.step_watcher, self.comm.device
         weights = watcher if isinstance(watcher, BatchWeights) else BatchWeights()
         trained: list[Tensor] = [each for each in self._model.parameters() if each.requires_grad]
         # A loss that is a mean over anything but samples cannot be put together from the micro-batches' losses.
@@ -80,7 +80,7 @@ class PipelineParts(Parts):
             return value, [self._gradient(parameter, alias.grad) for parameter, alias in weights.items()]
 
     def _split(self) -> None:
-        if self.courier.device.type != "cpu" and self.courier.backend == "gloo":
+        if self.comm.device.type != "cpu" and self.comm.backend == "gloo":
             raise refusal("gloo cannot send GPU tensors between a pipeline's stages. Use backend='gpu' or 'mixed'.")
         self._loss = _find_loss(self.settings.loss)
         self._points: dict[str, nn.Module] = {}
@@ -94,13 +94,13 @@ class PipelineParts(Parts):
         self._traces: dict[object, Trace] = {}
         self._is_tracing = self._has_warned = False
         for parameter, stages in self._holders().items():
-            cut = Cut(tuple(parameter.shape), holders=stages, is_foreign=self.mesh.group.rank not in stages)
-            if cut.is_foreign:
+            spec = ShardSpec(tuple(parameter.shape), holders=stages, is_foreign=self.mesh.group.rank not in stages)
+            if spec.is_foreign:
                 parameter.data = parameter.new_empty((0, *parameter.shape[1:]))
-            setattr(parameter, STAGE_CUT, cut)
+            setattr(parameter, STAGE_SPEC, spec)
         replace_method(self._model, "forward", self._forward)
         for name, each in self._model.named_modules():
-            if each is not self._model and any(cut_of(own).is_foreign for own in each.parameters(recurse=False)):
+            if each is not self._model and any(spec_of(own).is_foreign for own in each.parameters(recurse=False)):
                 each.register_forward_pre_hook(partial(self._refuse_call, name))
 
     def __deepcopy__(self, memo: object) -> None:
@@ -124,7 +124,7 @@ class PipelineParts(Parts):
             return
         buffers, label = list(map(self._model.get_buffer, names)), "the broadcast of the stages' buffers"
         changed = [index for index, old in zip(own, before, strict=True) if not torch.equal(buffers[index], old)]
-        for stage, indices in enumerate(self.mesh.group.share(label, changed)):
+        for stage, indices in enumerate(self.mesh.group.all_gather_object(label, changed)):
             if shared := [names[index] for index in indices if len(trace.buffer_stages[names[index]]) > 1]:
                 raise refusal(f"The buffer {shared[0]} changes in forward, so only one stage can use it.")
             broadcast_tensors(self.mesh.group, label, [buffers[index] for index in indices], stage)
@@ -170,7 +170,7 @@ class PipelineParts(Parts):
         with self.forward_pass(inputs):
             trace = self._trace(inputs)
             with self._running(trace):
-                return schedule.infer(self.mesh, trace, inputs, self.courier.device)
+                return schedule.infer(self.mesh, trace, inputs, self.comm.device)
 
     def _micro_batches(self, inputs: Inputs, targets: Any) -> list[MicroBatch]:
         """All have one shape. The last is filled up with repeated samples, which the loss does not see."""
@@ -191,7 +191,7 @@ class PipelineParts(Parts):
 
     def _trace(self, inputs: Inputs) -> Trace:
         leaves, structure = tree_flatten(inputs)
-        device_type = self.courier.device.type
+        device_type = self.comm.device.type
         key = (
             structure,
             *((each.shape, each.dtype) if isinstance(each, Tensor) else each for each in leaves),
@@ -203,11 +203,11 @@ class PipelineParts(Parts):
         if key not in self._traces:
             self._is_tracing = True
             try:
-                with random_state.preserved(self.courier.device):
+                with random_state.preserved(self.comm.device):
                     self._traces[key] = Trace(self._model, self._points, self.mesh.group.rank, inputs)
             finally:
                 self._is_tracing = False
-            if len(self._traces) == _KEPT_TRACES + 1 and not self._has_warned and self.courier.rank == 0:
+            if len(self._traces) == _KEPT_TRACES + 1 and not self._has_warned and self.comm.rank == 0:
                 self._has_warned = True
                 log.warning(
                     f"The pipeline has been traced over {_KEPT_TRACES} times, which is slow. It is traced for each "
@@ -220,7 +220,7 @@ class PipelineParts(Parts):
     @contextmanager
     def _own_random_numbers(self) -> Iterator[None]:
         """Stages draw unlike amounts, but the generators that make their next batch must stay alike."""
-        seed, device = int(torch.randint(2**62, (), device="cpu")) + self.mesh.group.rank, self.courier.device
+        seed, device = int(torch.randint(2**62, (), device="cpu")) + self.mesh.group.rank, self.comm.device
         with random_state.preserved(device):
             torch.default_generator.manual_seed(seed)
             if device.type != "cpu":
@@ -229,12 +229,12 @@ class PipelineParts(Parts):
 
     def _gradient(self, parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
         """A weight that is tied across stages gets the sum of theirs."""
-        cut = cut_of(parameter)
-        if cut.is_shared:
-            total = parameter.new_zeros(cut.shape) if gradient is None else gradient.contiguous()
-            self.mesh.channel.all_reduce(total, "the sum of a tied weight's gradients").wait()
+        spec = spec_of(parameter)
+        if spec.is_shared:
+            total = parameter.new_zeros(spec.shape) if gradient is None else gradient.contiguous()
+            self.mesh.transport.all_reduce(total, "the sum of a tied weight's gradients").wait()
             gradient = total
-        return torch.empty_like(parameter) if cut.is_foreign else gradient
+        return torch.empty_like(parameter) if spec.is_foreign else gradient
 
 
 class _HandOver(torch.autograd.Function):

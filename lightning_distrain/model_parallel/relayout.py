@@ -6,29 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.errors import CheckpointError
-from lightning_distrain.gradients.group import Lane
+from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.model_parallel.folder import fetched
-from lightning_distrain.model_parallel.shard_spec import Cut, Piece, cut_of
+from lightning_distrain.model_parallel.shard_spec import Piece, ShardSpec, spec_of
 
 
-def signature(courier: Courier, cuts: dict[str, Cut]) -> list[Any]:
+def signature(comm: Communicator, specs: dict[str, ShardSpec]) -> list[Any]:
     """Equal for two jobs whose workers hold the same parts. Checkpoints store it."""
-    ways = [(name, cut.shape, cut.dim, cut.holders) for name, cut in cuts.items()]
-    return [courier.layout.kind, courier.layout.group_size, zlib.crc32(repr(ways).encode())]
+    ways = [(name, spec.shape, spec.dim, spec.holders) for name, spec in specs.items()]
+    return [comm.layout.kind, comm.layout.group_size, zlib.crc32(repr(ways).encode())]
 
 
-def cuts_of(lane: Lane) -> dict[str, Cut]:
-    return {name: cut_of(each.whole if isinstance(each, Piece) else each) for name, each in lane.parameters.items()}
+def specs_of(group: GradientGroup) -> dict[str, ShardSpec]:
+    return {name: spec_of(each.whole if isinstance(each, Piece) else each) for name, each in group.parameters.items()}
 
 
-def fitted(saved: dict[str, Any], lane: Lane, courier: Courier) -> dict[str, Any]:
-    if "parts" not in saved and courier.mesh is None:
+def fitted(saved: dict[str, Any], group: GradientGroup, comm: Communicator) -> dict[str, Any]:
+    if "parts" not in saved and comm.mesh is None:
         return saved
-    cuts, part = cuts_of(lane), courier.place.part
+    specs, part = specs_of(group), comm.place.part
     parts = [each for _, each in sorted(saved.get("parts", {0: saved}).items())]
-    if saved.get("layout") == signature(courier, cuts):
+    if saved.get("layout") == signature(comm, specs):
         own: dict[str, Any] = fetched(parts[part])
         return own
 
@@ -38,7 +38,7 @@ def fitted(saved: dict[str, Any], lane: Lane, courier: Courier) -> dict[str, Any
         for key in path:
             tables = [each[key] for each in tables]
         names = dict.fromkeys(name for table in tables for name in table)
-        return {name: _recut(name, tables, parts, cuts) for name in names}
+        return {name: _reshard(name, tables, parts, specs) for name in names}
 
     def replicas(*path: Any) -> list[dict[str, Any]]:
         workers = parts[0][path[0]]["workers"] if path else parts[0]["workers"]
@@ -61,13 +61,15 @@ def fitted(saved: dict[str, Any], lane: Lane, courier: Courier) -> dict[str, Any
     return state
 
 
-def _recut(name: str, tables: list[dict[str, Any]], parts: list[dict[str, Any]], cuts: dict[str, Cut]) -> Tensor:
+def _reshard(
+    name: str, tables: list[dict[str, Any]], parts: list[dict[str, Any]], specs: dict[str, ShardSpec]
+) -> Tensor:
     whole = None
     for table, part in zip(tables, parts, strict=True):
         if name not in table:
             continue
         shape, dim, start, counts = part["cuts"][name] if "cuts" in part else (table[name].shape, None, 0, True)
-        if name not in cuts or cuts[name].shape != tuple(shape):
+        if name not in specs or specs[name].shape != tuple(shape):
             raise CheckpointError(
                 f"The checkpoint has unsent gradients or changes for {name} {list(shape)}, "
                 "but the optimizer has no such parameter."
@@ -75,5 +77,5 @@ def _recut(name: str, tables: list[dict[str, Any]], parts: list[dict[str, Any]],
         whole = torch.zeros(shape, dtype=table[name].dtype) if whole is None else whole
         if counts:
             value = fetched(table[name])
-            Cut(tuple(shape), dim, start, 0 if dim is None else value.shape[dim]).put(value, whole)
-    return cuts[name].take(whole)
+            ShardSpec(tuple(shape), dim, start, 0 if dim is None else value.shape[dim]).put(value, whole)
+    return specs[name].take(whole)

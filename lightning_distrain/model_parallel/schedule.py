@@ -34,7 +34,7 @@ def train(
     with torch.autocast(device.type, enabled=False):
         _run(mesh, trace, forward, len(batches), has_backward=True, is_interleaved=not isinstance(loss, WholeLoss))
     shared: Tensor = (
-        group.share("the pipeline's loss", loss.total)[-1] if not group.job.is_detached else torch.zeros(())
+        group.all_gather_object("the pipeline's loss", loss.total)[-1] if not group.job.is_detached else torch.zeros(())
     )
     return shared.to(device)
 
@@ -53,7 +53,7 @@ def infer(mesh: Mesh, trace: Trace, inputs: tuple[Any, Any], device: torch.devic
     _run(mesh, trace, forward, 1, has_backward=False, is_interleaved=False)
     for each in results:
         if isinstance(each, Tensor):
-            mesh.channel.broadcast(
+            mesh.transport.broadcast(
                 each.view(-1).view(torch.uint8), group.world_size - 1, "the pipeline's output"
             ).wait()
     return trace.output_of(results)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
-STAGE_CUT = "_distrain_cut"
+STAGE_SPEC = "_distrain_cut"
 
 
-class Cut(NamedTuple):
+class ShardSpec(NamedTuple):
     shape: tuple[int, ...]
     """Of the whole."""
     dim: int | None = None
@@ -45,16 +45,16 @@ class Cut(NamedTuple):
             (whole if self.dim is None else whole.narrow(self.dim, self.start, self.length)).copy_(part)
 
 
-def cut_of(tensor: Tensor) -> Cut:
+def spec_of(tensor: Tensor) -> ShardSpec:
     shape = tuple(tensor.shape)
     if not isinstance(tensor, DTensor):
-        return getattr(tensor, STAGE_CUT, None) or Cut(shape)
+        return getattr(tensor, STAGE_SPEC, None) or ShardSpec(shape)
     placement, mesh = tensor.placements[0], tensor.device_mesh
     if not isinstance(placement, Shard):
-        return Cut(shape)
+        return ShardSpec(shape)
     dim = placement.dim % len(shape)
     start = min(shape[dim], -(-shape[dim] // mesh.size()) * mesh.get_local_rank())
-    return Cut(shape, dim, start, local_of(tensor).shape[dim])
+    return ShardSpec(shape, dim, start, local_of(tensor).shape[dim])
 
 
 def local_of(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forwar
 
 from lightning_distrain.compression.workspace import Recycler
 from lightning_distrain.model_parallel.base import Parts, modules_named, refusal, without_views
-from lightning_distrain.model_parallel.shard_spec import cut_of, local_of
+from lightning_distrain.model_parallel.shard_spec import local_of, spec_of
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _LARGE_LAYER = 1 << 20
@@ -157,8 +157,8 @@ class _Block:
         for index, place in self.places if before else ():
             shard, whole, (values, was_trained) = self._shards[index], getattr(*place), before[index]
             if whole is not shard and whole.dtype == shard.dtype:
-                cut, local = cut_of(shard), local_of(shard)
-                now = whole.narrow(cut.dim, cut.start, cut.length)
+                spec, local = spec_of(shard), local_of(shard)
+                now = whole.narrow(spec.dim, spec.start, spec.length)
                 torch.where(now == values, local, now, out=local)
             if whole.requires_grad != was_trained:
                 shard.requires_grad_(whole.requires_grad)
@@ -197,16 +197,16 @@ class _Block:
         mesh, label = self._parts.mesh, f"the gathering of {self._name}"
         if not self._is_serving:
             mesh.ask(label, self._service)
-        mesh.channel.gather_shards(whole, shard, label).wait()
+        mesh.transport.gather_shards(whole, shard, label).wait()
 
     def _scatter(self, shard: Tensor, whole: Tensor) -> None:
         mesh, label = self._parts.mesh, f"the sum of the gradients of {self._name}"
-        self.used.update(*mesh.group.share(f"{label} [{len(whole)}]", sorted(self.used)))
+        self.used.update(*mesh.group.all_gather_object(f"{label} [{len(whole)}]", sorted(self.used)))
         if share := self._parts.share:
             whole.mul_(share)
         else:
             whole.zero_()  # Not even a stand-in batch's NaN may count.
-        mesh.channel.sum_shards(
+        mesh.transport.sum_shards(
             shard, whole, partial(self._parts.pool.take, len(whole), whole.dtype, whole.device), label
         )
 

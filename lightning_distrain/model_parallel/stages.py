@@ -17,7 +17,7 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from lightning_distrain.model_parallel.base import refusal
-from lightning_distrain.model_parallel.shard_spec import cut_of
+from lightning_distrain.model_parallel.shard_spec import spec_of
 
 
 class Trace:
@@ -110,7 +110,7 @@ class Trace:
             if stages and self._kind(node) == InputKind.BUFFER:
                 self.buffer_stages[self._specs[node.name].target or ""] = stages
             elif stages and self._kind(node) == InputKind.PARAMETER:
-                holders = cut_of(self._state(node)).holders or ()
+                holders = spec_of(self._state(node)).holders or ()
                 if strangers := stages - set(holders):
                     raise refusal(
                         f"{self._specs[node.name].target} is used in stage {min(strangers)}, but is defined in stage "
@@ -160,9 +160,9 @@ def _other_generators() -> object:
 @contextmanager
 def _with_whole_shapes(module: nn.Module) -> Iterator[None]:
     """Other stages' parameters get their shapes back, but no memory."""
-    foreign = {each: (each.data, each.grad) for each in module.parameters() if cut_of(each).is_foreign}
+    foreign = {each: (each.data, each.grad) for each in module.parameters() if spec_of(each).is_foreign}
     for parameter, (empty, _) in foreign.items():
-        parameter.grad, parameter.data = None, empty.new_zeros(()).expand(cut_of(parameter).shape)
+        parameter.grad, parameter.data = None, empty.new_zeros(()).expand(spec_of(parameter).shape)
     try:
         yield
     finally:

@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 
 from lightning_distrain.errors import ReplicaError
 from lightning_distrain.model_parallel.base import Parts, modules_named, refusal, without_views
-from lightning_distrain.model_parallel.shard_spec import cut_of
+from lightning_distrain.model_parallel.shard_spec import spec_of
 
 _CHECKED_PASSES, _ROUNDING = 3, 0.05
 _STYLES: dict[str, Callable[[], ParallelStyle]] = {
@@ -42,7 +42,7 @@ class TensorParts(Parts):
             for name, grad in whole.items()
             if grad is not None and not grad.is_sparse
         }
-        first, *others = self.mesh.group.share("the comparison of unsplit gradients", own)
+        first, *others = self.mesh.group.all_gather_object("the comparison of unsplit gradients", own)
         for name, (norm, total) in first.items():
             pairs = [other.get(name, (0.0, 0.0)) for other in others]
             if any(max(abs(norm - its), abs(total - its_total)) > _ROUNDING * norm + 1e-9 for its, its_total in pairs):
@@ -68,8 +68,8 @@ class TensorParts(Parts):
         for name, (layer, style) in styles.items():
             # Between two layers, torch takes the parts of a plain tensor to be equal.
             is_uneven = isinstance(style, ColwiseParallel) and not style.output_layouts[0].is_replicate()
-            if is_uneven and (cut := cut_of(layer.get_parameter("weight"))).shape[cut.dim or 0] % size:
-                raise refusal(f"{name} has {cut.shape[cut.dim or 0]} outputs, which {size} workers do not divide.")
+            if is_uneven and (spec := spec_of(layer.get_parameter("weight"))).shape[spec.dim or 0] % size:
+                raise refusal(f"{name} has {spec.shape[spec.dim or 0]} outputs, which {size} workers do not divide.")
         self._watch_forward()
 
     def _styles(self) -> dict[str, tuple[nn.Module, ParallelStyle]]:

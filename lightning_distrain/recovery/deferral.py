@@ -9,7 +9,7 @@ from torch.optim import LBFGS
 
 from lightning_distrain.data.catch_up import CatchUp
 from lightning_distrain.errors import ReplicaError
-from lightning_distrain.gradients.group import Lane
+from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.log import log
 from lightning_distrain.recovery.bookkeeping import Bookkeeping
 
@@ -36,7 +36,7 @@ class Deferral:
         """Of the epochs that the current step has batches from."""
         self._has_stepped = self._has_held = False
         self._warnings: set[str] = set()
-        replica.reducer.is_deferred = self.mark_lanes
+        replica.reducer.is_deferred = self.mark_groups
 
     @property
     def can_hold(self) -> bool:
@@ -52,35 +52,35 @@ class Deferral:
             self._drawn, self._has_stepped = [], False
         if catch_up not in self._drawn:
             self._drawn.append(catch_up)
-        self.mark_lanes()
+        self.mark_groups()
 
-    def mark_lanes(self) -> bool:
+    def mark_groups(self) -> bool:
         """Tell the lanes whether their step has to wait, and return that."""
         drawn = [each for each in self._drawn if not each.is_closed]
         is_deferred = any(each.owes or each.is_flushing for each in drawn) and self.can_hold
-        for lane in self._replica.lanes:
-            lane.is_deferred = is_deferred
+        for group in self._replica.groups:
+            group.is_deferred = is_deferred
         return is_deferred
 
-    def before_step(self, lane: Lane) -> None:
+    def before_step(self, group: GradientGroup) -> None:
         if self.is_inside_backward:
-            lane.is_deferred = False
-        elif not lane.is_averaged:
-            self.mark_lanes()
+            group.is_deferred = False
+        elif not group.is_averaged:
+            self.mark_groups()
 
-    def after_step(self, lane: Lane) -> None:
-        assert self._replica.keeper is not None
-        self._replica.keeper.note_progress()
+    def after_step(self, group: GradientGroup) -> None:
+        assert self._replica.recovery is not None
+        self._replica.recovery.note_progress()
         if self.is_inside_backward:
             return
         if not self._has_stepped:
             for catch_up in self._drawn:
-                catch_up.end_window(begins=lane.is_deferred and not catch_up.is_closed)
-        self._has_stepped, self._has_held = True, self._has_held or lane.is_deferred
-        if lane.is_deferred and self._replica.loop is not None:
+                catch_up.end_window(begins=group.is_deferred and not catch_up.is_closed)
+        self._has_stepped, self._has_held = True, self._has_held or group.is_deferred
+        if group.is_deferred and self._replica.loop is not None:
             self._warn_once(_MORE_BATCHES)
-        self.bookkeeping.note_step(is_held=lane.is_deferred)
-        if self._has_held and any(rate is not None and rate < 0 for rate in lane.rates()):
+        self.bookkeeping.note_step(is_held=group.is_deferred)
+        if self._has_held and any(rate is not None and rate < 0 for rate in group.rates()):
             raise ReplicaError(
                 "The learning rate has become negative. After a worker is lost the loop runs more than once for each "
                 "step, so keep the counter that the rate follows in the state that is given to restore.",
@@ -88,6 +88,6 @@ class Deferral:
             )
 
     def _warn_once(self, message: str) -> None:
-        if message not in self._warnings and self._replica.courier.rank == 0:
+        if message not in self._warnings and self._replica.comm.rank == 0:
             log.warning(message)
         self._warnings.add(message)

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.fingerprint import outline
 from lightning_distrain.data.loader import is_indexed, length_of, shards_of
 from lightning_distrain.data.reader import Reader
@@ -23,13 +23,15 @@ _OF_THE_HOST = ("batch_size", "num_workers", "node_rank", "local_rank", "device"
 class Identity:
     """Facts about the job, by name. A fact that differs among the founders is each worker's own, and is not kept."""
 
-    def __init__(self, courier: Courier) -> None:
-        self._courier = courier
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
         self._facts: dict[str, str] = {}
 
     def agree_on(self, facts: dict[str, str]) -> None:
         """Every worker must call it."""
-        reports = [facts] if self._courier.job.is_detached else self._courier.share("the description of the job", facts)
+        reports = (
+            [facts] if self._comm.job.is_detached else self._comm.all_gather_object("the description of the job", facts)
+        )
         self._facts = {name: value for name, value in facts.items() if all(each.get(name) == value for each in reports)}
 
     def text(self, settings: list[str], reports: dict[int, dict[str, Any]]) -> str:

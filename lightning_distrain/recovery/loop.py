@@ -19,7 +19,7 @@ from lightning_distrain.recovery import heal
 from lightning_distrain.recovery.bookkeeping import group_settings, load_group_settings
 from lightning_distrain.recovery.loop_checkpoints import KEY, LoopCheckpoints
 from lightning_distrain.recovery.loop_state import LoopState
-from lightning_distrain.recovery.manager import ADMIT, STOP, Keeper
+from lightning_distrain.recovery.manager import ADMIT, STOP, RecoveryManager
 from lightning_distrain.recovery.stop_flag import POLL_SECONDS, StopFlag
 
 if TYPE_CHECKING:
@@ -31,15 +31,15 @@ _MEETING_SECONDS = 5.0
 _LINE_TO_ADD = 'fabric.strategy.restore({"model": model, "optimizer": optimizer, "loader": loader, "epoch": 0})'
 
 
-def restore_loop(loop: "LoopKeeper | None", entries: dict[str, Any]) -> bool:
+def restore_loop(loop: "LoopRecovery | None", entries: dict[str, Any]) -> bool:
     """Without ``min_workers`` there is no ``loop``, and nothing to restore from."""
     if not isinstance(entries, dict):
         raise ConfigurationError(f"restore takes a dictionary, got {type(entries).__name__}.", on_all_workers=True)
     return loop is not None and loop.restore(entries)
 
 
-class LoopKeeper:
-    def __init__(self, replica: "Replica", keeper: Keeper) -> None:
+class LoopRecovery:
+    def __init__(self, replica: "Replica", recovery: RecoveryManager) -> None:
         self.steps = 0
         """The calls of ``optimizer.step``."""
         self.wants_checkpoint = False
@@ -49,7 +49,7 @@ class LoopKeeper:
         """The loaders that are in a pass that may be training."""
         self.trained: set[int] = set()
         """The numbers of those that a step has been taken in."""
-        self._replica, self._keeper, self._job = replica, keeper, keeper.job
+        self._replica, self._recovery, self._job = replica, recovery, recovery.job
         self.state: LoopState | None = None
         self._restores = 0
         self._has_begun = False
@@ -58,12 +58,12 @@ class LoopKeeper:
         self._early_loaders: weakref.WeakSet[WorkerLoader] = weakref.WeakSet()
         self._unclaimed: dict[int, dict[str, Any]] = {}
         """The places of loaders that the script sets up only inside its loop."""
-        self.checkpoints, self._flag = LoopCheckpoints(replica, self), StopFlag(keeper.job, replica.name)
+        self.checkpoints, self._flag = LoopCheckpoints(replica, self), StopFlag(recovery.job, replica.name)
         self._met_in: str | None = None
-        keeper.job.on_failure = self.checkpoints.rescue
+        recovery.job.on_failure = self.checkpoints.rescue
         # Before any loader is set up, because a loader's length follows from the plan.
-        folder = keeper.job.take_resume_folder()
-        self._newest = newest_checkpoint(replica.courier, folder, KEY) if folder else None
+        folder = recovery.job.take_resume_folder()
+        self._newest = newest_checkpoint(replica.comm, folder, KEY) if folder else None
         replica.plan.agree_on(
             files.load(self._newest, mmap=True)[saved_state.KEY].get("plan") if self._newest else None,
             replica.accumulation,
@@ -74,18 +74,18 @@ class LoopKeeper:
         self.state = LoopState(entries, replica.modules, list(replica.updates), self.loaders)
         self.state.check()
         replica.saved_state.front_end = self.checkpoints.state_dict
-        self._keeper.deferral.bookkeeping.state = self.state
+        self._recovery.deferral.bookkeeping.state = self.state
         self._restores += 1
         job.setup_answers.is_paused = True
-        self._keeper.describe_job({"calls of restore": self._restores})
+        self._recovery.describe_job({"calls of restore": self._restores})
         if not job.has_state:
-            self._load(saved := self._keeper.enter())
+            self._load(saved := self._recovery.enter())
             job.setup_answers.forget_loaded()
             heal.restore(replica, saved["replica"])
             self.wants_checkpoint = saved[KEY]["wants_checkpoint"]
         elif (path := self._newest) is not None:
             self._newest = None
-            if replica.courier.rank == 0:
+            if replica.comm.rank == 0:
                 log.info(f"Resuming from {path}")
             self._load(files.load(path))
             replica.refresh()
@@ -104,7 +104,7 @@ class LoopKeeper:
         self.has_just_stepped = True
         self.trained.update(self.running)
         self.checkpoints.note_pass_end(None)
-        self._keeper.checkpoints.note_weights()
+        self._recovery.checkpoints.note_weights()
 
     @property
     def is_meeting_due(self) -> bool:
@@ -112,7 +112,7 @@ class LoopKeeper:
 
     def listen(self) -> None:
         if self.state is not None:
-            self._keeper.listen()
+            self._recovery.listen()
 
     def before_pass(self, loader: "WorkerLoader") -> bool:
         """Before a pass that may be training. Returns False if it was over when the loaded state was taken."""
@@ -125,7 +125,7 @@ class LoopKeeper:
             return False
         self._go_on_from_loaded()
         if not self.running:
-            self._keeper.deferral.bookkeeping.begin_pass()
+            self._recovery.deferral.bookkeeping.begin_pass()
         return True
 
     def is_training(self, number: int) -> bool:
@@ -134,17 +134,17 @@ class LoopKeeper:
 
     def has_batch(self, number: int, epoch: "Epoch", has_more: Callable[[], bool], has_trained: bool) -> bool:
         """Whether a synchronous pass goes on, with a batch of this worker's or of a lost one. Workers may join here."""
-        keeper, catch_up = self._keeper, epoch.catch_up
+        recovery, catch_up = self._recovery, epoch.catch_up
         assert catch_up is not None
         if not has_trained and not self.is_training(number):
             return has_more()
-        keeper.deferral.bookkeeping.before_batch()
+        recovery.deferral.bookkeeping.before_batch()
         # Inside the loop's own accumulation window, `.grad` holds what no saved state has.
         is_boundary = (self.has_just_stepped or not self._replica.updates) and self.is_training(number)
         if has_trained and epoch.reads_ahead and (lost := catch_up.lost_shares()):
-            keeper.give_up(lost, ", because the loop reads ahead of the batch that it trains on")
+            recovery.give_up(lost, ", because the loop reads ahead of the batch that it trains on")
             self._stop()
-        if has_trained and not keeper.deferral.can_hold:
+        if has_trained and not recovery.deferral.can_hold:
             catch_up.flush()
         if not catch_up.is_running:
             if is_boundary:
@@ -158,15 +158,15 @@ class LoopKeeper:
         if catch_up.is_running:
             self.listen()
             catch_up.rewind_random()
-            if not keeper.find_readers(catch_up):
+            if not recovery.find_readers(catch_up):
                 self._stop()
         return catch_up.is_running
 
     def end_pass(self, loader: "WorkerLoader", has_trained: bool) -> None:
         if has_trained:
-            self._keeper.deferral.bookkeeping.undo_held_step()
+            self._recovery.deferral.bookkeeping.undo_held_step()
             self.checkpoints.note_pass_end(loader)
-            self._keeper.checkpoints.note_weights()
+            self._recovery.checkpoints.note_weights()
         self.running.pop(loader.number, None)
 
     def before_forward(self) -> None:
@@ -184,21 +184,21 @@ class LoopKeeper:
     def between_steps(self) -> None:
         """Every worker comes here at the same step."""
         self.listen()
-        if self._keeper.must_stop():
+        if self._recovery.must_stop():
             self._stop()
         if self.wants_checkpoint and self.has_just_stepped:
             self._save()
 
     def admit(self) -> None:
-        self._keeper.admit()
+        self._recovery.admit()
 
     def meet(self, has_batch: bool) -> bool:
         """Asynchronous workers have no step in common, so they wait for each other. Returns whether any has a batch."""
         replica, reducer = self._replica, self._replica.reducer
-        replica.show_agreed_weights()
+        replica.swap_in_averaged()
         heard = {number: loader.announcements_heard() for number, loader in self.running.items()}
         own = {"requests": sorted(reducer.requests), "steps": self.steps, "has_batch": has_batch, "heard": heard}
-        reports = replica.courier.share("the meeting of the asynchronous workers", own)
+        reports = replica.comm.all_gather_object("the meeting of the asynchronous workers", own)
         reducer.agree_on_requests(reports)
         self.steps, self.has_just_stepped = max(report["steps"] for report in reports), True
         for number, loader in self.running.items():
@@ -209,32 +209,36 @@ class LoopKeeper:
         return goes_on
 
     def give_up_in_evaluation(self, shares: list[int]) -> NoReturn:
-        self._keeper.give_up(shares)
+        self._recovery.give_up(shares)
         if self._replica.job_step and self._can_save():
             self._stop()
         raise CommunicationError(self._job.ending or "", on_all_workers=True)
 
-    def heed_signal(self, occasion: str, started: float) -> None:
+    def heed_signal(self, store_key: str, started: float) -> None:
         """Before a batch of an evaluation: stop there if a worker has had a signal and all are in this evaluation."""
         job, reducer = self._job, self._replica.reducer
-        if self.state is None or occasion == self._met_in or time.monotonic() - started < POLL_SECONDS:
+        if self.state is None or store_key == self._met_in or time.monotonic() - started < POLL_SECONDS:
             return
         if not self._has_begun or not (STOP in reducer.requests | reducer.agreed or self._flag.is_raised()):
             return
-        self._met_in = occasion
+        self._met_in = store_key
         if (
-            job.persist(lambda: job.noticeboard.all_come(occasion, _MEETING_SECONDS + POLL_SECONDS))
+            job.retry_on_reconfigure(lambda: job.store.all_come(store_key, _MEETING_SECONDS + POLL_SECONDS))
             and self._can_save()
         ):
             reducer.agree_on_requests([{"requests": [STOP]}])
-            if self._keeper.must_stop():
+            if self._recovery.must_stop():
                 self._stop()
 
     def _can_save(self) -> bool:
-        return all(self._replica.courier.share("the agreement to stop", self._keeper.checkpoints.has_trained_weights))
+        return all(
+            self._replica.comm.all_gather_object(
+                "the agreement to stop", self._recovery.checkpoints.has_trained_weights
+            )
+        )
 
     def _note_signal(self, number: int) -> None:
-        self._keeper.note_signal(is_for_all=number != signal.SIGTERM)
+        self._recovery.note_signal(is_for_all=number != signal.SIGTERM)
         self._flag.raise_it()
         if self.state is not None and not self.running and not self._job.is_committing:
             self.checkpoints.save_after_pass()  # The script may never draw another batch.
@@ -247,8 +251,8 @@ class LoopKeeper:
     def _stop(self) -> NoReturn:
         path = self._save()
         if self._job.ending is not None:
-            raise self._keeper.failure(path, self.checkpoints.folder)
-        if self._replica.courier.rank == 0:
+            raise self._recovery.failure(path, self.checkpoints.folder)
+        if self._replica.comm.rank == 0:
             log.warning(f"Stopped by a signal. The checkpoint is {path}")
         raise SystemExit(STOPPED_STATUS)
 
@@ -269,7 +273,7 @@ class LoopKeeper:
             )
         if not self._job.has_state:
             self._job.turn_away("This worker cannot join, because the script does not call restore(state).")
-        if self._replica.courier.rank == 0:
+        if self._replica.comm.rank == 0:
             log.warning(f"Workers that are lost will not be replaced. To allow that, add a line such as {_LINE_TO_ADD}")
 
     def _load(self, saved: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from lightning_distrain.recovery.bookkeeping import copied, group_settings
 if TYPE_CHECKING:
     from lightning_distrain.engine.engine import Replica
     from lightning_distrain.frontends.plain.loader import WorkerLoader
-    from lightning_distrain.recovery.loop import LoopKeeper
+    from lightning_distrain.recovery.loop import LoopRecovery
 
 KEY = "distrain_loop"
 _PREFIX = "recovery-step="
@@ -28,14 +28,14 @@ class LoopCheckpoints:
     """Between two training passes, the state is that at the end of the earlier one. A resume then repeats what the
     script does after a pass, such as its evaluation and the step of a scheduler."""
 
-    def __init__(self, replica: "Replica", loop: "LoopKeeper") -> None:
-        assert replica.keeper is not None
-        self._replica, self._loop, self._keeper = replica, loop, replica.keeper
+    def __init__(self, replica: "Replica", loop: "LoopRecovery") -> None:
+        assert replica.recovery is not None
+        self._replica, self._loop, self._recovery = replica, loop, replica.recovery
         self._ended: _EndOfPass | None = None
 
     @property
     def folder(self) -> str:
-        return self._keeper.job.recovery.folder or str(Path.cwd())
+        return self._recovery.job.recovery.folder or str(Path.cwd())
 
     def note_pass_end(self, loader: "WorkerLoader | None") -> None:
         """None: training goes on, so the last pass's end is no longer needed."""
@@ -45,11 +45,11 @@ class LoopCheckpoints:
 
     def save(self) -> str:
         """Every worker must call it."""
-        replica, job = self._replica, self._keeper.job
+        replica, job = self._replica, self._recovery.job
         folder, name = Folder(self.folder), f"{_PREFIX}{self._loop.steps}.ckpt"
 
         def write(checkpoint: dict[str, Any]) -> None:
-            folder.write(name, checkpoint, replica.courier)
+            folder.write(name, checkpoint, replica.comm)
             if job.recovery.folder is not None and job.view.has_quorum:
                 folder.keep_latest(_PREFIX)
 
@@ -58,26 +58,26 @@ class LoopCheckpoints:
                 self.state_dict(Scope.CHECKPOINT) | {saved_state.KEY: replica.saved_state.own_entry()}
             )
             path = folder.url_of(name)
-            if files.write_on_first(path, lambda: write(checkpoint), replica.courier, not replica.courier.rank):
-                self._keeper.checkpoints.keep_copies(path, (self._loop.steps, 0), KEY)
+            if files.write_on_first(path, lambda: write(checkpoint), replica.comm, not replica.comm.rank):
+                self._recovery.checkpoints.keep_copies(path, (self._loop.steps, 0), KEY)
 
-        job.persist(save)
+        job.retry_on_reconfigure(save)
         return folder.url_of(name)
 
     def rescue(self) -> None:
         """Only with ``restore``, which alone can resume from it."""
         is_evaluating = self._replica.is_evaluating or not any(each.training for each in self._replica.modules)
-        if self._loop.state is not None and (self._keeper.checkpoints.has_trained_weights or not is_evaluating):
-            stepped = self._keeper.deferral.bookkeeping.complete_step()
+        if self._loop.state is not None and (self._recovery.checkpoints.has_trained_weights or not is_evaluating):
+            stepped = self._recovery.deferral.bookkeeping.complete_step()
             if stepped and (ended := self._ended) is not None:  # The exception has ended the pass.
                 entries = (ended.entries or {}) | stepped
                 self._ended = _EndOfPass(ended.loader, entries, group_settings(self._replica.updates))
-            self._keeper.checkpoints.rescue(self.folder)
+            self._recovery.checkpoints.rescue(self.folder)
 
     def save_after_pass(self) -> None:
         """By worker 0 alone, if a training pass has ended and its weights are still in the model."""
-        own, job = self._keeper.checkpoints, self._keeper.job
-        if self._replica.courier.mesh is not None or job.is_detached:
+        own, job = self._recovery.checkpoints, self._recovery.job
+        if self._replica.comm.mesh is not None or job.is_detached:
             return
         if self._ended is not None and not job.placement.rank and not job.is_stopping and own.has_trained_weights:
             own.write(self.folder, _PREFIX)
@@ -85,7 +85,7 @@ class LoopCheckpoints:
     def _entries(self) -> dict[str, Any] | None:
         if self._loop.state is None:
             return None
-        counters = self._keeper.deferral.bookkeeping.counters_at_boundary() if self._loop.running else {}
+        counters = self._recovery.deferral.bookkeeping.counters_at_boundary() if self._loop.running else {}
         return self._loop.state.state_dict() | counters
 
     def state_dict(self, scope: Scope) -> dict[str, Any]:

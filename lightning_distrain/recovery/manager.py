@@ -10,7 +10,7 @@ import torch
 
 from lightning_distrain.checkpoint import files
 from lightning_distrain.checkpoint.registry import Scope
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.data.catch_up import CatchUp
 from lightning_distrain.errors import CheckpointError, CommunicationError
 from lightning_distrain.launch.siblings import STOPPED_STATUS
@@ -35,15 +35,15 @@ _POLL_SECONDS = 0.05
 _HANDOVER = "the handover to a worker that joins"
 
 
-class Keeper:
+class RecoveryManager:
     """Stopping and admitting travel as requests in the exchange. So all workers act on them at the same step, and no
     step votes on them."""
 
     def __init__(self, replica: "Replica", job: ElasticJob) -> None:
-        self.job, self._replica, self._courier = job, replica, replica.courier
+        self.job, self._replica, self._comm = job, replica, replica.comm
         self._reducer = replica.reducer
         self._is_signalled = self._must_all_stop = self._is_published = False
-        self.identity = Identity(self._courier)
+        self.identity = Identity(self._comm)
         self._reducer.on_shared = self._note_shared
         job.rebuilders.append(self._rebuild)
         replica.saved_state.register("plan", lambda _: replica.plan.state())
@@ -73,7 +73,7 @@ class Keeper:
         if not self._is_published:
             self.job.notes.keep(_IDENTITY, self.identity.text(self._replica.settings, self._reports()))
             self._is_published = True
-        self.job.council.on_knock = self._note_knock
+        self.job.quorum.on_join_request = self._note_join_request
         self._request_stop_if_ending()
         self.note_progress()
 
@@ -86,10 +86,10 @@ class Keeper:
         if STOP not in agreed:
             return False
         own = self._is_signalled, self._must_all_stop
-        told, for_all = zip(*self._courier.share("the agreement to stop", own), strict=True)
-        groups = self._courier.layout.groups(len(told))
+        told, for_all = zip(*self._comm.all_gather_object("the agreement to stop", own), strict=True)
+        groups = self._comm.layout.groups(len(told))
         signalled = [any(told[rank] for rank in group) for group in groups for _ in group]
-        is_signalled = signalled[self._courier.rank]
+        is_signalled = signalled[self._comm.rank]
         if job.ending is not None or any(for_all) or signalled.count(False) < job.min_workers:
             job.is_stopping = True
             return True
@@ -105,8 +105,8 @@ class Keeper:
     def failure(self, checkpoint: object, folder: str) -> CommunicationError:
         """Return the error that ends a job which has saved ``checkpoint``, unless the other half has that folder."""
         if self.job.claims.is_lost:
-            own = None if self._courier.rank else self.checkpoints.write(folder, f"half{self.job.view.name}-step=")
-            checkpoint = self._courier.share("the writing of a checkpoint", own)[0]
+            own = None if self._comm.rank else self.checkpoints.write(folder, f"half{self.job.view.name}-step=")
+            checkpoint = self._comm.all_gather_object("the writing of a checkpoint", own)[0]
         return CommunicationError(f"{self.job.ending} The checkpoint is {checkpoint}", on_all_workers=True)
 
     def find_readers(self, catch_up: CatchUp) -> bool:
@@ -117,8 +117,10 @@ class Keeper:
         job, started = self.job, time.monotonic()
         patience = 0.0 if self._replica.saved_state.front_end is None else job.replacement_patience
         while shares := catch_up.unreadable():
-            has_knock, is_over = ADMIT in self._reducer.requests, time.monotonic() - started >= patience
-            reports = self._courier.share("the wait for a replacement", (has_knock, is_over, self._is_signalled))
+            has_join_request, is_over = ADMIT in self._reducer.requests, time.monotonic() - started >= patience
+            reports = self._comm.all_gather_object(
+                "the wait for a replacement", (has_join_request, is_over, self._is_signalled)
+            )
             if any(is_signalled for *_, is_signalled in reports):
                 job.is_stopping = True
                 return False
@@ -146,12 +148,12 @@ class Keeper:
         self._replica.observer.meter.pause()
         if (local := self._replica.local) is not None and local.servers is None:
             local.settle()
-        knocks = self.job.take_knocks() if self._courier.rank == 0 else []
+        join_requests = self.job.take_join_requests() if self._comm.rank == 0 else []
         self._reducer.requests.discard(ADMIT)
         self._reducer.agreed.discard(ADMIT)
-        if self._courier.share("the admission of workers", bool(knocks))[0] and self.job.ending is None:
-            self.job.admit(knocks)
-            self.job.persist(lambda: self._hand_over(has_state=True))
+        if self._comm.all_gather_object("the admission of workers", bool(join_requests))[0] and self.job.ending is None:
+            self.job.admit(join_requests)
+            self.job.retry_on_reconfigure(lambda: self._hand_over(has_state=True))
 
     def enter(self) -> dict[str, Any]:
         """Joins the running job. Returns the state of a worker in it, and stays detached until its first step."""
@@ -160,7 +162,7 @@ class Keeper:
         if difference := self.identity.difference(self._replica.settings, dict(self._replica.readers), theirs):
             self.job.turn_away(f"This worker cannot join: {difference}.")
         self.job.enter()
-        data = self.job.persist(lambda: self._hand_over(has_state=False))
+        data = self.job.retry_on_reconfigure(lambda: self._hand_over(has_state=False))
         self.job.set_detached(True)
         try:
             state = files.load(io.BytesIO(data or b""))
@@ -176,8 +178,8 @@ class Keeper:
 
     def _hand_over(self, has_state: bool) -> bytes | None:
         """A worker on the same host is the nearest, and under hierarchical local steps has the same weights."""
-        job, courier = self.job, self._courier
-        holders = [rank for rank, has in enumerate(courier.share(_HANDOVER, has_state)) if has]
+        job, comm = self.job, self._comm
+        holders = [rank for rank, has in enumerate(comm.all_gather_object(_HANDOVER, has_state)) if has]
         if not holders:
             raise CommunicationError("All workers that had the training state are lost.", on_all_workers=True)
         hosts = [member.host for member in job.view.members]
@@ -186,8 +188,8 @@ class Keeper:
             for rank, host in enumerate(hosts)
             if rank not in holders
         }
-        data = self._encode() if courier.rank in sources.values() else b""
-        return courier.deliver(_HANDOVER, data, sources)
+        data = self._encode() if comm.rank in sources.values() else b""
+        return comm.send_recv(_HANDOVER, data, sources)
 
     def _encode(self) -> bytes:
         """By this worker alone. A failure must cost the newcomer, not this worker."""
@@ -200,8 +202,8 @@ class Keeper:
         return buffer.getvalue()
 
     def _rebuild(self) -> None:
-        self.job.noticeboard.carry_over(lambda value: self._courier.share("the regrouping", value))
-        if self.job.view.divisions and self._courier.share("the regrouping", self.job.claims.is_lost)[0]:
+        self.job.store.carry_over(lambda value: self._comm.all_gather_object("the regrouping", value))
+        if self.job.view.divisions and self._comm.all_gather_object("the regrouping", self.job.claims.is_lost)[0]:
             self.job.concede()
         self._replica.reconnect()
         self._request_stop_if_ending()
@@ -213,10 +215,10 @@ class Keeper:
         if self.job.ending is not None:
             self._reducer.requests.add(STOP)
 
-    def _note_knock(self) -> None:
+    def _note_join_request(self) -> None:
         self._reducer.requests.add(ADMIT)
 
-    def _note_shared(self, courier: Courier) -> None:
-        for epoch in self._replica.epochs if courier.wide.is_whole_job else ():
+    def _note_shared(self, comm: Communicator) -> None:
+        for epoch in self._replica.epochs if comm.wide.is_whole_job else ():
             if epoch.catch_up is not None:
                 epoch.catch_up.note_shared(is_applied=self._replica.steps_alone or not self._replica.updates)

@@ -34,7 +34,7 @@ class OwnCheckpoints:
         return self._replica.steps_alone or self._probe is None or torch.equal(self._probe, self._probed())
 
     def note_weights(self) -> None:
-        if self._replica.courier.mesh is None:
+        if self._replica.comm.mesh is None:
             self._probe = self._probed()
 
     def keep_copies(self, path: object, progress: object, key: str, own: dict[str, Any] | None = None) -> None:
@@ -42,21 +42,21 @@ class OwnCheckpoints:
 
         Every worker must call it. ``own`` is the front end's state, if it has been taken already. None of it is sent.
         """
-        courier, job = self._replica.courier, self._job
-        if job.recovery.folder is None or courier.mesh is not None or job.is_detached:
+        comm, job = self._replica.comm, self._job
+        if job.recovery.folder is None or comm.mesh is not None or job.is_detached:
             return
         folder, name = Folder(job.recovery.folder), None
-        if courier.rank == 0:
+        if comm.rank == 0:
             name = folder.name_of(path) or self._copy(folder, progress, own)
-        name = courier.share("the copies of a checkpoint", name)[0]
-        if job.speaks_for_host and courier.rank and not _has(folder, name, key, progress):
+        name = comm.all_gather_object("the copies of a checkpoint", name)[0]
+        if job.speaks_for_host and comm.rank and not _has(folder, name, key, progress):
             self._copy(folder, progress, own)
 
     def rescue(self, url: str) -> None:
         """After an exception, save what has been learnt, in case that the same exception ends every worker in turn."""
         job = self._job
         is_first = job.connected and not job.is_detached and job.placement.rank == 0
-        is_due = is_first and self._replica.job_step and not job.is_stopping and self._replica.courier.mesh is None
+        is_due = is_first and self._replica.job_step and not job.is_stopping and self._replica.comm.mesh is None
         if is_due and (path := self.write(url, "failure-step=")):
             log.warning(f"The state before this worker's error is in the checkpoint {path}")
 
@@ -85,7 +85,7 @@ class OwnCheckpoints:
         return f"{prefix}{int(self._job.progress)}.ckpt" if progress == self._copied else None
 
     def _probed(self) -> Tensor:
-        trained = (each for lane in self._replica.lanes for each in lane.parameters.values() if each.requires_grad)
+        trained = (each for group in self._replica.groups for each in group.parameters.values() if each.requires_grad)
         return next(trained, torch.empty(0)).detach().flatten()[:_PROBED_VALUES].clone()
 
 

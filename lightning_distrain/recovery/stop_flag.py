@@ -14,11 +14,11 @@ class StopFlag:
 
     def raise_it(self) -> None:
         """It returns at once, so a signal handler may call it."""
-        self._job.noticeboard.raise_flag(self._name)
+        self._job.store.raise_flag(self._name)
 
     def is_raised(self) -> bool:
         """It asks the job's store only now and then, and is False in between."""
         if time.monotonic() - self._asked_at < POLL_SECONDS:
             return False
         self._asked_at = time.monotonic()
-        return self._job.noticeboard.has_flag(self._name)
+        return self._job.store.has_flag(self._name)

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.gradients import saved_state
-from lightning_distrain.gradients.optimizer_step import Update
+from lightning_distrain.gradients.optimizer_step import OptimizerStep
 from lightning_distrain.gradients.registry import inner_optimizers, parameters_of
 from lightning_distrain.patching import replace_method
 from lightning_distrain.replica.optimizer_states import OptimizerStates
@@ -35,7 +35,7 @@ def move_state_to_parameters(optimizer: Optimizer) -> None:
 
 
 def take_over(
-    optimizer: Optimizer, update: Update, states: OptimizerStates, run_step: Callable[..., Any], options: str
+    optimizer: Optimizer, update: OptimizerStep, states: OptimizerStates, run_step: Callable[..., Any], options: str
 ) -> ExitStack:
     """``run_step(update, closure, step)`` goes around each step. Closing the result gives the methods back.
 
@@ -56,7 +56,7 @@ def take_over(
             is_stepping = False
 
     def refuse_bypass(other: Optimizer, *_: object) -> None:
-        if is_stepping or update.lane.steps or getattr(other, _MARK, False):
+        if is_stepping or update.group.steps or getattr(other, _MARK, False):
             return
         if set(parameters_of(other)) & set(parameters_of(optimizer)):
             raise ConfigurationError(

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 from torch.optim import Optimizer
 
 from lightning_distrain.gradients import saved_state
-from lightning_distrain.gradients.optimizer_step import Update
-from lightning_distrain.local_sgd import saved_state as saved_phase
+from lightning_distrain.gradients.optimizer_step import OptimizerStep
+from lightning_distrain.local_sgd import saved_state as saved_local
 from lightning_distrain.model_parallel import relayout
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class OptimizerStates:
     def __init__(self, replica: "Replica") -> None:
         self._replica = replica
-        self._loaded: dict[Update, dict[str, Any]] = {}
+        self._loaded: dict[OptimizerStep, dict[str, Any]] = {}
 
     @property
     def are_loaded(self) -> bool:
@@ -48,12 +48,12 @@ class OptimizerStates:
         replica, local, update = self._replica, self._replica.local, self._replica.updates[optimizer]
         replica.observer.meter.pause()
         replica.refresh()
-        replica.show_agreed_weights()
-        if replica.courier.job.is_detached:
+        replica.swap_in_averaged()
+        if replica.comm.job.is_detached:
             return saved_state.replicated_state(update)
         whole = saved_state.whole_state(update, replica.peers)
         if local is not None and local.is_on:
-            whole["local_steps"] = saved_phase.save(replica, local, update)
+            whole["local_steps"] = saved_local.save(replica, local, update)
         if replica.loop is not None:
             replica.loop.note_checkpoint()
             whole["step_calls"] = replica.loop.steps
@@ -72,11 +72,11 @@ class OptimizerStates:
         replica, local = self._replica, self._replica.local
         while self._loaded:
             update, saved = self._loaded.popitem()
-            saved = relayout.fitted(saved, update.lane, replica.courier)
+            saved = relayout.fitted(saved, update.group, replica.comm)
             if replica.tuning is not None:
                 replica.tuning.restore(saved.get("tuned"))
             if local is not None:
                 local.follow_counters()
             saved_state.restore(update, saved, replica.config, replica.peers)
             if local is not None:
-                saved_phase.restore(replica, local, update, saved)
+                saved_local.restore(replica, local, update, saved)

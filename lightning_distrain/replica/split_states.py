@@ -15,18 +15,20 @@ from lightning_distrain.replica.optimizer_states import OptimizerStates
 
 class SplitStates(OptimizerStates):
     def with_ours(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        courier, lane = self._replica.courier, self._replica.updates[optimizer].lane
-        whole, part = self.whole(optimizer), courier.place.part
-        cuts = relayout.cuts_of(lane)
-        whole["cuts"] = {name: [list(cut.shape), cut.dim, cut.start, cut.counts_on(part)] for name, cut in cuts.items()}
+        comm, group = self._replica.comm, self._replica.updates[optimizer].group
+        whole, part = self.whole(optimizer), comm.place.part
+        specs = relayout.specs_of(group)
+        whole["cuts"] = {
+            name: [list(spec.shape), spec.dim, spec.start, spec.counts_on(part)] for name, spec in specs.items()
+        }
         ours: dict[str, Any] = {
             key: whole[key] for key in ("format_version", "updates", "skipped", "step_calls") if key in whole
         }
-        ours |= {"layout": relayout.signature(courier, cuts), "parts": joining.Own({part: whole})}
+        ours |= {"layout": relayout.signature(comm, specs), "parts": joining.Own({part: whole})}
         return saved | {saved_state.KEY: ours}
 
     def joined(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        whole: dict[str, Any] = joining.join(checkpoint, self._replica.courier)
+        whole: dict[str, Any] = joining.join(checkpoint, self._replica.comm)
         return whole
 
     def for_torch(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.rng import random_state, seeds
 
 
@@ -34,21 +34,21 @@ def advance() -> None:
     torch.empty((), dtype=torch.int64, device="cpu").random_()
 
 
-def agree_on_seeds(courier: Courier) -> None:
+def agree_on_seeds(comm: Communicator) -> None:
     """Seed the generators that the user has not seeded with one seed on all workers. Every worker must call it."""
-    if courier.job.founding.world_size == 1:
+    if comm.job.founding.world_size == 1:
         return
     own = {
         "torch": (seeds.is_torch_seeded(), seed_from_state()),
         "numpy": (seeds.is_numpy_seeded(), zlib.crc32(np.random.get_state(False)["state"]["key"].data)),
         "python": (seeds.is_python_seeded(), hash(random.getstate()[1])),
     }
-    reports = courier.share("the agreement on a seed", own)
+    reports = comm.all_gather_object("the agreement on a seed", own)
     seeded = {name for name in own if any(report[name][0] for report in reports)}
     differing = {name for name in own if len({report[name][1] for report in reports}) > 1}
     seed = reports[0]["torch"][1]
     # A GPU's generator has an automatic seed of its own.
-    if "torch" not in seeded and ("torch" in differing or courier.device.type != "cpu"):
+    if "torch" not in seeded and ("torch" in differing or comm.device.type != "cpu"):
         seeds.seed_torch(seed)
     if "numpy" in differing - seeded:
         seeds.seed_numpy(seed)
@@ -126,21 +126,21 @@ class WorkerRandom:
     Workers that hold one replica together get the same. A single worker draws from the global generators as ever.
     """
 
-    def __init__(self, courier: Courier) -> None:
+    def __init__(self, comm: Communicator) -> None:
         self.is_independent = True
         """False in a run that was resumed from a checkpoint of format 1, whose workers drew the same numbers."""
         self.forwards_that_drew = 0
         self.batch_share: int | None = None
         """The share that the current batch is from, if that is not this worker's own."""
-        self._courier, self._share = courier, courier.layout.place(courier.job.founding).data_rank
-        self._generators = PrivateGenerators(courier.device)
+        self._comm, self._share = comm, comm.layout.place(comm.job.founding).data_rank
+        self._generators = PrivateGenerators(comm.device)
         self._thread = threading.get_ident()
         self._is_inside = False
 
     @property
     def is_on(self) -> bool:
         """Off in other threads too, because the global generators are shared by all threads."""
-        has_peers = self._courier.job.founding.world_size > self._courier.layout.batch_sharers
+        has_peers = self._comm.job.founding.world_size > self._comm.layout.batch_sharers
         return self.is_independent and has_peers and threading.get_ident() == self._thread
 
     def own_seed(self, seed: int, *parts: object) -> int:
@@ -148,7 +148,7 @@ class WorkerRandom:
 
     def for_share(self, share: int) -> "WorkerRandom":
         """Return the numbers with which that share's own worker loads its batches."""
-        twin = WorkerRandom(self._courier)
+        twin = WorkerRandom(self._comm)
         twin.is_independent, twin._share = self.is_independent, share
         return twin
 
@@ -181,7 +181,7 @@ class WorkerRandom:
         """After workers have run unequal numbers of forward passes, of which ``draws`` drew here, move the global
         generator as far as on the worker that ran the most. Every worker must call it."""
         if self.is_on:
-            for _ in range(max(self._courier.share("the end of an evaluation", draws)) - draws):
+            for _ in range(max(self._comm.all_gather_object("the end of an evaluation", draws)) - draws):
                 advance()
 
     def _batch_seed(self) -> int:

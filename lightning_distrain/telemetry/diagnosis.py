@@ -11,7 +11,7 @@ from lightning_distrain.telemetry.profile import Profile, Stretch
 from lightning_distrain.telemetry.report import ProfilingReport
 from lightning_distrain.telemetry.situation import Situation
 from lightning_distrain.telemetry.trace import Timeline
-from lightning_distrain.telemetry.worker_stats import Card, Totals
+from lightning_distrain.telemetry.worker_stats import Totals, WorkerStats
 
 _LISTED_SHARE = 0.05
 _CAUSE_SHARE = 0.2
@@ -21,13 +21,13 @@ _MOST_UNEXPLAINED = 0.1
 
 def diagnose(profile: Profile, situation: Situation, own: Timeline) -> ProfilingReport:
     timelines = [own, *(Timeline(rank, host, list(spans)) for rank, host, spans in profile.timelines.values())]
-    overall, by_rank, cards = profile.overall, profile.by_rank, profile.cards
+    overall, by_rank, all_stats = profile.overall, profile.by_rank, profile.all_stats
     if not by_rank:
         return ProfilingReport(_timelines=timelines)
     steps = {rank: totals.per_step() for rank, totals in by_rank.items()}
     step, times = overall.totals.per_step(), _times_of(overall)
-    forecast = _forecast(overall, steps, cards, situation)
-    bottlenecks = _bottlenecks(times, steps, cards, forecast)
+    forecast = _forecast(overall, steps, all_stats, situation)
+    bottlenecks = _bottlenecks(times, steps, all_stats, forecast)
     causes = [each for each in bottlenecks if each.kind != "compute" and each.share >= _CAUSE_SHARE]
     has_link = len(steps) > 1 and overall.travel > 0
     return ProfilingReport(
@@ -39,7 +39,7 @@ def diagnose(profile: Profile, situation: Situation, own: Timeline) -> Profiling
         samples_per_second=sum(each.samples / each.seconds for each in steps.values()),
         hidden_share=max(0.0, 1 - overall.transfer / overall.travel) if has_link else None,
         link_gigabits=8e-9 * forecast.cluster.bytes_per_second if has_link else None,
-        workers=tuple(_worker(rank, steps[rank], cards[rank], times.transfer) for rank in steps),
+        workers=tuple(_worker(rank, steps[rank], all_stats[rank], times.transfer) for rank in steps),
         trend=tuple(map(_trend_point, profile.trend)),
         bottlenecks=tuple(bottlenecks),
         cause=causes[0] if causes else None,
@@ -59,13 +59,13 @@ def _times_of(stretch: Stretch) -> StepTimes:
     return _split(stretch.totals.per_step(), stretch.transfer / stretch.totals.steps)
 
 
-def _worker(rank: int, step: Totals, card: Card, transfer: float) -> WorkerProfile:
+def _worker(rank: int, step: Totals, stats: WorkerStats, transfer: float) -> WorkerProfile:
     return WorkerProfile(
         rank=rank,
-        host=card.host,
+        host=stats.host,
         times=_split(step, transfer),
         samples_per_second=step.samples / step.seconds,
-        memory_bytes=int(card.memory_bytes),
+        memory_bytes=int(stats.memory_bytes),
         utilization=step.compute / step.seconds,
     )
 
@@ -77,9 +77,11 @@ def _trend_point(stretch: Stretch) -> TrendPoint:
     )
 
 
-def _forecast(overall: Stretch, steps: dict[int, Totals], cards: dict[int, Card], situation: Situation) -> Forecast:
+def _forecast(
+    overall: Stretch, steps: dict[int, Totals], all_stats: dict[int, WorkerStats], situation: Situation
+) -> Forecast:
     step, times, workers = overall.totals.per_step(), _times_of(overall), len(steps)
-    hosts = len({card.node_rank for card in cards.values()})
+    hosts = len({stats.node_rank for stats in all_stats.values()})
     hosts = hosts if hosts > 1 else workers
     setting, workload = situation.setting(step, workers, hosts), situation.workload(step)
     sent = setting.link_bytes(workers, hosts) / setting.period * overall.totals.steps
@@ -100,7 +102,7 @@ def _forecast(overall: Stretch, steps: dict[int, Totals], cards: dict[int, Card]
 
 
 def _bottlenecks(
-    times: StepTimes, steps: dict[int, Totals], cards: dict[int, Card], forecast: Forecast
+    times: StepTimes, steps: dict[int, Totals], all_stats: dict[int, WorkerStats], forecast: Forecast
 ) -> list[Bottleneck]:
     """The step of a typical worker, in parts. What the slowest takes beyond that is its own doing."""
     slowest = max(steps, key=lambda rank: steps[rank].work)
@@ -124,14 +126,14 @@ def _bottlenecks(
         ),
         ("compute", compute - median(each.stalled for each in typical), "forward, backward and the optimizer", None),
         ("data", data, "waiting for the next batch", None),
-        ("memory", stalled, f"worker {short} on {cards[short].host} is short of memory, and stalls", short),
+        ("memory", stalled, f"worker {short} on {all_stats[short].host} is short of memory, and stalls", short),
     ]
     if is_slow:
         own = steps[slowest]
         part = "its loader" if own.data - data > own.compute - compute else "its compute"
         detail = (
-            f"worker {slowest} on {cards[slowest].host} takes {own.work / (data + compute):.1f} times as long as the "
-            f"others, because of {part}"
+            f"worker {slowest} on {all_stats[slowest].host} takes {own.work / (data + compute):.1f} times as long as "
+            f"the others, because of {part}"
         )
         lost = min(own.work - own.stalled - data - compute, median(each.blocked for each in others))
         parts.append(("slow_worker", lost, detail, slowest))

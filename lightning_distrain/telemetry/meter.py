@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.telemetry.resources import Stalls, memory_in_use
-from lightning_distrain.telemetry.worker_stats import Card, Totals, pack_timeline
+from lightning_distrain.telemetry.worker_stats import Totals, WorkerStats, pack_timeline
 
 SAMPLING_STEPS = 25
 """Memory and norms are read once in so many steps."""
@@ -20,7 +20,7 @@ _RECENT_STEPS = 20
 class Round(NamedTuple):
     """What all workers did between two of their cards, by rank."""
 
-    cards: dict[int, Card]
+    all_stats: dict[int, WorkerStats]
     totals: dict[int, Totals]
 
     @property
@@ -36,41 +36,41 @@ class Round(NamedTuple):
 class Meter:
     """Its memory depends on the number of workers, and not on that of the steps."""
 
-    def __init__(self, courier: Courier) -> None:
+    def __init__(self, comm: Communicator) -> None:
         self.totals = Totals()
         self.recent: deque[Totals] = deque([self.totals], maxlen=_RECENT_STEPS + 1)
         """``totals`` after each of the latest steps."""
-        self.cards: dict[int, Card] = {}
+        self.all_stats: dict[int, WorkerStats] = {}
         self.transfer_seconds = self.travel_seconds = self.waiting_seconds = 0.0
         """Of the steps that all workers have told of."""
         self.on_round: Callable[[Round], None] | None = None
         """Set while profiling."""
         self.token = secrets.randbits(63) + 1
-        self._courier, self._instruments = courier, courier.instruments
-        self._stopwatch = courier.instruments.stopwatch
+        self._comm, self._instruments = comm, comm.instruments
+        self._stopwatch = comm.instruments.stopwatch
         self._stopwatch.enter(Phase.OUTSIDE)
         self._stopwatch.read(wait=True)
         self._stopwatch.spans.clear()
-        self._host, self._memory = socket.gethostname(), memory_in_use(courier.device)
-        self._stalls = Stalls(courier.device)
+        self._host, self._memory = socket.gethostname(), memory_in_use(comm.device)
+        self._stalls = Stalls(comm.device)
         self._origin = self._reading(0, 0, 0)
         self._steps = 0
-        self._unread_cards: list[dict[int, bytes]] = []
+        self._unread_stats: list[dict[int, bytes]] = []
         self._last_received: dict[int, bytes] = {}
-        self._round_start: dict[int, Card] = {}
+        self._round_start: dict[int, WorkerStats] = {}
         self._publish()
 
     @property
-    def own_card(self) -> Card:
-        node_rank, is_profiling = self._courier.job.placement.node_rank, self.on_round is not None
-        return Card(self.token, node_rank, is_profiling, self._host, self._memory, self.totals)
+    def own_stats(self) -> WorkerStats:
+        node_rank, is_profiling = self._comm.job.placement.node_rank, self.on_round is not None
+        return WorkerStats(self.token, node_rank, is_profiling, self._host, self._memory, self.totals)
 
     @property
     def recent_step(self) -> Totals:
         return self.recent[-1].since(self.recent[0]).per_step()
 
     def enter(self, phase: Phase) -> None:
-        self._stopwatch.enter(Phase.OUTSIDE if self._courier.job.is_detached else phase)
+        self._stopwatch.enter(Phase.OUTSIDE if self._comm.job.is_detached else phase)
 
     def pause(self) -> None:
         """Until training goes on."""
@@ -80,35 +80,37 @@ class Meter:
         """Both count from the start."""
         self._steps += 1
         self._stopwatch.lap(partial(self._take_step, self._steps, samples, payload_bytes))
-        self._unread_cards.append(dict(self._instruments.cards.received))
+        self._unread_stats.append(dict(self._instruments.all_stats.received))
         # Many at once cost little more than one, whose code has left the caches.
-        if self._stopwatch.keeps_spans or len(self._unread_cards) >= SAMPLING_STEPS:
-            self.read_cards()
+        if self._stopwatch.keeps_spans or len(self._unread_stats) >= SAMPLING_STEPS:
+            self.read_stats()
 
     def catch_up(self) -> None:
         """Waits for this worker's GPU, but for no other worker."""
         self._stopwatch.read(wait=True)
-        self.read_cards()
+        self.read_stats()
 
-    def read_cards(self) -> None:
-        unread, self._unread_cards = self._unread_cards, []
-        for received in (*unread, dict(self._instruments.cards.received)):
-            self._take_cards(received)
+    def read_stats(self) -> None:
+        unread, self._unread_stats = self._unread_stats, []
+        for received in (*unread, dict(self._instruments.all_stats.received)):
+            self._take_stats(received)
 
-    def _take_cards(self, received: dict[int, bytes]) -> None:
+    def _take_stats(self, received: dict[int, bytes]) -> None:
         if received == self._last_received:
             return
         self._last_received = received
-        cards = {rank: card for rank in sorted(received) if (card := Card.unpack(received[rank])).token}
-        own = next((rank for rank, card in cards.items() if card.token == self.token), None)
+        all_stats = {rank: stats for rank in sorted(received) if (stats := WorkerStats.unpack(received[rank])).token}
+        own = next((rank for rank, stats in all_stats.items() if stats.token == self.token), None)
         if own is None:
             return
-        self.cards, start = cards, self._round_start
-        if [card.token for card in cards.values()] != [card.token for card in start.values()]:
-            self._round_start = cards
-        elif all(card.totals.steps > start[rank].totals.steps for rank, card in cards.items()):
-            self._round_start = cards
-            self._take_round(Round(cards, {r: card.totals.since(start[r].totals) for r, card in cards.items()}), own)
+        self.all_stats, start = all_stats, self._round_start
+        if [stats.token for stats in all_stats.values()] != [stats.token for stats in start.values()]:
+            self._round_start = all_stats
+        elif all(stats.totals.steps > start[rank].totals.steps for rank, stats in all_stats.items()):
+            self._round_start = all_stats
+            self._take_round(
+                Round(all_stats, {r: stats.totals.since(start[r].totals) for r, stats in all_stats.items()}), own
+            )
 
     def _take_round(self, latest: Round, own_rank: int) -> None:
         own = latest.totals[own_rank]
@@ -126,7 +128,7 @@ class Meter:
         self.totals = totals._replace(stalled=self._stalls.seconds) if self._stalls.seconds else totals
         self.recent.append(self.totals)
         if steps == 1 or steps % SAMPLING_STEPS == 0:
-            self._memory = memory_in_use(self._courier.device)
+            self._memory = memory_in_use(self._comm.device)
         self._publish()
 
     def _reading(self, steps: int, samples: int, payload_bytes: int) -> Totals:
@@ -135,9 +137,9 @@ class Meter:
         return Totals(steps, samples, data, compute + backward, encoding, blocked, backward, 0, travel, payload_bytes)
 
     def _publish(self) -> None:
-        card, watch, cards = self.own_card, self._stopwatch, self._instruments.cards
+        stats, watch, all_stats = self.own_stats, self._stopwatch, self._instruments.all_stats
         # One worker that profiles is enough for all to tell it more.
-        watch.keeps_spans = card.is_profiling or any(map(Card.says_profiling, cards.received.values()))
+        watch.keeps_spans = stats.is_profiling or any(map(WorkerStats.says_profiling, all_stats.received.values()))
         if watch.keeps_spans:
-            card = card._replace(timeline=pack_timeline(watch.spans, self.recent_step.seconds))
-        cards.own = card.pack()
+            stats = stats._replace(timeline=pack_timeline(watch.spans, self.recent_step.seconds))
+        all_stats.own = stats.pack()

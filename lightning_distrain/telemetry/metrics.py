@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from lightning_distrain.telemetry.meter import Meter
-from lightning_distrain.telemetry.worker_stats import Card
+from lightning_distrain.telemetry.worker_stats import WorkerStats
 
 _MOST_LOGGED_WORKERS = 16
 
@@ -61,13 +61,15 @@ class TrainingMetrics:
 def read_metrics(meter: Meter, rank: int, **others: Any) -> TrainingMetrics:
     """``others`` are the figures that are no matter of time."""
     own = meter.totals
-    cards = {number: card for number, card in meter.cards.items() if card.token != meter.token} | {rank: meter.own_card}
-    workers = tuple(_worker(number, cards[number]) for number in sorted(cards))
-    loads = [card.totals.per_step().work for card in cards.values() if card.totals.steps]
+    all_stats = {number: stats for number, stats in meter.all_stats.items() if stats.token != meter.token} | {
+        rank: meter.own_stats
+    }
+    workers = tuple(_worker(number, all_stats[number]) for number in sorted(all_stats))
+    loads = [stats.totals.per_step().work for stats in all_stats.values() if stats.totals.steps]
     # The latest steps, of which the others have not told yet, are taken to be like the earlier ones.
     told = meter.waiting_seconds + meter.transfer_seconds
     waiting = own.blocked * meter.waiting_seconds / told if told else 0.0
-    has_travelled = meter.travel_seconds > 0 and len(cards) > 1
+    has_travelled = meter.travel_seconds > 0 and len(all_stats) > 1
     return TrainingMetrics(
         steps=int(own.steps),
         total_step_seconds=own.seconds,
@@ -86,12 +88,12 @@ def read_metrics(meter: Meter, rank: int, **others: Any) -> TrainingMetrics:
     )
 
 
-def _worker(rank: int, card: Card) -> WorkerMetrics:
-    seconds = card.totals.seconds or 1.0
+def _worker(rank: int, stats: WorkerStats) -> WorkerMetrics:
+    seconds = stats.totals.seconds or 1.0
     return WorkerMetrics(
         rank=rank,
-        host=card.host,
-        memory_bytes=int(card.memory_bytes),
-        utilization=card.totals.compute / seconds,
-        samples_per_second=card.totals.samples / seconds,
+        host=stats.host,
+        memory_bytes=int(stats.memory_bytes),
+        utilization=stats.totals.compute / seconds,
+        samples_per_second=stats.totals.samples / seconds,
     )

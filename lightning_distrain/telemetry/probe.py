@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.telemetry.codecs import seconds_of
 from lightning_distrain.telemetry.costs import Cluster
 
@@ -16,18 +16,18 @@ _MOST_BYTES = 1 << 26
 _LONG_ENOUGH_SECONDS = 0.05
 
 
-def measure_link(courier: Courier, model_bytes: float) -> Cluster:
+def measure_link(comm: Communicator, model_bytes: float) -> Cluster:
     """Every worker must call it, and all get the same."""
-    workers = courier.world_size
+    workers = comm.world_size
     if workers == 1:
         return Cluster(1, 1, math.inf)
-    hosts = len(courier.hosts())
+    hosts = len(comm.hosts())
 
     def fastest(size: int, trials: int) -> float:
-        tensor = torch.zeros(size // 4, dtype=torch.float32, device=courier.device)
-        call = partial(courier.all_reduce, _LABEL, tensor, "sum")
+        tensor = torch.zeros(size // 4, dtype=torch.float32, device=comm.device)
+        call = partial(comm.all_reduce, _LABEL, tensor, "sum")
         # The worker that came last has waited for no other.
-        return float(min(courier.share(_LABEL, min(seconds_of(call, courier.device) for _ in range(trials)))))
+        return float(min(comm.all_gather_object(_LABEL, min(seconds_of(call, comm.device) for _ in range(trials)))))
 
     # It is two collectives: the announcement, and the data.
     empty, size = fastest(1 << 10, trials=5), _FIRST_BYTES
@@ -37,5 +37,5 @@ def measure_link(courier: Courier, model_bytes: float) -> Cluster:
     sent = 2 * size * (workers - 1) / workers
     rate = sent / max(seconds - empty, seconds / 2)
     return Cluster(
-        workers, hosts if hosts > 1 else workers, rate, empty / 2, is_one_host=courier.job.placement.num_hosts == 1
+        workers, hosts if hosts > 1 else workers, rate, empty / 2, is_one_host=comm.job.placement.num_hosts == 1
     )

@@ -6,7 +6,7 @@ from functools import reduce
 
 from lightning_distrain.comm.stopwatch import Span
 from lightning_distrain.telemetry.meter import Meter, Round
-from lightning_distrain.telemetry.worker_stats import Card, Totals, unpack_timeline
+from lightning_distrain.telemetry.worker_stats import Totals, WorkerStats, unpack_timeline
 
 WARM_UP_STEPS = 2
 _MOST_TREND_POINTS = 128
@@ -37,7 +37,7 @@ class Profile:
     def __init__(self, meter: Meter) -> None:
         self.overall = Stretch()
         self.by_rank: dict[int, Totals] = {}
-        self.cards: dict[int, Card] = {}
+        self.all_stats: dict[int, WorkerStats] = {}
         self.trend: list[Stretch] = []
         self.timelines: dict[int, tuple[int, str, deque[Span]]] = {}
         """The other workers', by token: the rank, the host and the spans."""
@@ -51,24 +51,26 @@ class Profile:
         self._first_step = self._meter.totals.steps + WARM_UP_STEPS
 
     def _take_round(self, latest: Round) -> None:
-        own = next(rank for rank, card in latest.cards.items() if card.token == self._meter.token)
-        if self.cards and [card.token for card in self.cards.values()] != [c.token for c in latest.cards.values()]:
+        own = next(rank for rank, stats in latest.all_stats.items() if stats.token == self._meter.token)
+        if self.all_stats and [stats.token for stats in self.all_stats.values()] != [
+            c.token for c in latest.all_stats.values()
+        ]:
             self.start_afresh()
         # Steps that still warm up stand only until there are better ones.
-        is_early = latest.cards[own].totals.steps - latest.totals[own].steps < self._first_step
+        is_early = latest.all_stats[own].totals.steps - latest.totals[own].steps < self._first_step
         if is_early or self._is_provisional:
             self.overall, self.by_rank = Stretch(), {}
-        self._is_provisional, self.cards = is_early, latest.cards
+        self._is_provisional, self.all_stats = is_early, latest.all_stats
 
         count = len(latest.totals)
         mean = Totals(*(value / count for value in reduce(Totals.plus, latest.totals.values())))
-        last_step = int(latest.cards[own].totals.steps)
+        last_step = int(latest.all_stats[own].totals.steps)
         stretch = Stretch(last_step, mean, latest.transfer * mean.steps, latest.travel * mean.steps, count)
         self.overall.add(stretch)
         for rank, totals in latest.totals.items():
             self.by_rank[rank] = self.by_rank.get(rank, Totals()).plus(totals)
         self._extend_trend(stretch)
-        self._extend_timelines({rank: card for rank, card in latest.cards.items() if rank != own})
+        self._extend_timelines({rank: stats for rank, stats in latest.all_stats.items() if rank != own})
 
     def _extend_trend(self, stretch: Stretch) -> None:
         if self.trend and self.trend[-1].totals.steps < self._steps_per_point:
@@ -79,11 +81,11 @@ class Profile:
             self._steps_per_point = self.trend[-1].totals.steps
         self.trend.append(stretch)
 
-    def _extend_timelines(self, cards: dict[int, Card]) -> None:
-        for rank, card in cards.items():
-            room = max(_FEWEST_SPANS, _KEPT_SPANS // (4 * len(cards)))
-            spans = self.timelines.pop(card.token)[2] if card.token in self.timelines else deque[Span](maxlen=room)
-            spans.extend(unpack_timeline(card.timeline, after=spans[-1].end if spans else 0.0))
-            self.timelines[card.token] = rank, card.host, spans
-        while len(self.timelines) > 2 * len(cards) + 2:
+    def _extend_timelines(self, all_stats: dict[int, WorkerStats]) -> None:
+        for rank, stats in all_stats.items():
+            room = max(_FEWEST_SPANS, _KEPT_SPANS // (4 * len(all_stats)))
+            spans = self.timelines.pop(stats.token)[2] if stats.token in self.timelines else deque[Span](maxlen=room)
+            spans.extend(unpack_timeline(stats.timeline, after=spans[-1].end if spans else 0.0))
+            self.timelines[stats.token] = rank, stats.host, spans
+        while len(self.timelines) > 2 * len(all_stats) + 2:
             del self.timelines[next(iter(self.timelines))]

@@ -113,5 +113,5 @@ class Watch:
         return totals.seconds >= self._due
 
     def _now(self) -> _Look:
-        self._meter.read_cards()
+        self._meter.read_stats()
         return _Look(self._meter.totals.seconds, self._meter.totals.steps, self._meter.transfer_seconds)

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Reversible
 from typing import NamedTuple
 
-from lightning_distrain.comm.instruments import CARD_BYTES
+from lightning_distrain.comm.instruments import STATS_BYTES
 from lightning_distrain.comm.stopwatch import Span
 
 
@@ -49,7 +49,7 @@ class Totals(NamedTuple):
 _HEAD = struct.Struct(f"<QI?32sd{len(Totals._fields)}d")
 _PROFILING_AT = struct.calcsize("<QI")
 _END = struct.Struct("<d")
-_MOST_SPANS = (CARD_BYTES - _HEAD.size - _END.size) // 4
+_MOST_SPANS = (STATS_BYTES - _HEAD.size - _END.size) // 4
 _SPANS = struct.Struct(f"<{_MOST_SPANS}I")
 _PHASE_BITS = 3
 _LONGEST_MICROSECONDS = (1 << 32 - _PHASE_BITS) - 1
@@ -57,7 +57,7 @@ _SHORTEST_SPAN_SHARE = 0.005
 _GAP_SECONDS = 1e-3
 
 
-class Card(NamedTuple):
+class WorkerStats(NamedTuple):
     token: int
     """Tells a worker from its replacement, and from another that takes its rank. 0: it has no figures."""
     node_rank: int
@@ -70,14 +70,14 @@ class Card(NamedTuple):
     def pack(self) -> bytes:
         host = self.host.encode(errors="replace")
         head = _HEAD.pack(self.token, self.node_rank, self.is_profiling, host, self.memory_bytes, *self.totals)
-        return (head + self.timeline).ljust(CARD_BYTES, b"\0")
+        return (head + self.timeline).ljust(STATS_BYTES, b"\0")
 
     @staticmethod
     def says_profiling(data: bytes) -> bool:
         return bool(data[_PROFILING_AT])
 
     @classmethod
-    def unpack(cls, data: bytes) -> "Card":
+    def unpack(cls, data: bytes) -> "WorkerStats":
         token, node_rank, is_profiling, host, memory, *totals = _HEAD.unpack_from(data)
         name = host.rstrip(b"\0").decode(errors="ignore")
         return cls(token, node_rank, is_profiling, name, memory, Totals(*totals), data[_HEAD.size :])

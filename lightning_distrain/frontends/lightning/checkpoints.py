@@ -9,40 +9,50 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_distrain.checkpoint import files
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.errors import CheckpointError
 from lightning_distrain.model_parallel import folder, joining
 
 
 def write_file(
-    checkpoint: dict[str, Any], path: Any, storage_options: Any, checkpoint_io: Any, rank: int, courier: Courier | None
+    checkpoint: dict[str, Any],
+    path: Any,
+    storage_options: Any,
+    checkpoint_io: Any,
+    rank: int,
+    comm: Communicator | None,
 ) -> bool:
     """By the strategy's ``CheckpointIO``, or atomically. Returns whether the file was written."""
-    if courier is not None and courier.mesh is not None:
-        checkpoint = joining.join(checkpoint, courier)
+    if comm is not None and comm.mesh is not None:
+        checkpoint = joining.join(checkpoint, comm)
 
     def write() -> None:
         if (local := _plain_path(path, checkpoint_io)) is not None and storage_options is None:
-            files.replace_file(checkpoint, local, courier)
+            files.replace_file(checkpoint, local, comm)
         else:
             checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
 
-    return files.write_on_first(path, write, courier, is_first=rank == 0)
+    return files.write_on_first(path, write, comm, is_first=rank == 0)
 
 
 def write_folder(
-    checkpoint: dict[str, Any], path: Any, storage_options: Any, checkpoint_io: Any, rank: int, courier: Courier | None
+    checkpoint: dict[str, Any],
+    path: Any,
+    storage_options: Any,
+    checkpoint_io: Any,
+    rank: int,
+    comm: Communicator | None,
 ) -> bool:
     from lightning_distrain.model_parallel import folder_writer
 
-    if (local := _plain_path(path, checkpoint_io)) is None or storage_options is not None or courier is None:
+    if (local := _plain_path(path, checkpoint_io)) is None or storage_options is not None or comm is None:
         raise CheckpointError(
             f"Could not write {path}: model_parallel.distributed_checkpoint needs running workers, a local path, "
             "and no CheckpointIO plugin or storage_options.",
             on_all_workers=True,
         )
-    folder_writer.write_folder(checkpoint, local, courier)
-    return courier.job.may_write
+    folder_writer.write_folder(checkpoint, local, comm)
+    return comm.job.may_write
 
 
 def read(path: Any, checkpoint_io: Any, weights_only: bool | None, parts: Collection[str] | None) -> Any:

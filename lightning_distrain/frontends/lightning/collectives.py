@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_distrain.comm import in_step, wire
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.errors import CommunicationError
 from lightning_distrain.frontends.lightning.patches import names
 from lightning_distrain.frontends.plain.executor import parse_reduction
@@ -25,8 +25,8 @@ _ALSO_SAFE: list[Any] = [argparse.Namespace, pathlib.PosixPath, pathlib.WindowsP
 class Collectives:
     """Each does nothing where there is no job: before launch, and in the notebook that waits for the workers."""
 
-    def __init__(self, courier: Callable[[], Courier | None]) -> None:
-        self._courier = courier
+    def __init__(self, comm: Callable[[], Communicator | None]) -> None:
+        self._comm = comm
         self._subject: str | None = None
         self._abstains = False
         self._muted = False
@@ -52,34 +52,34 @@ class Collectives:
             self._is_alone = False
 
     def barrier(self) -> None:
-        if courier := self._courier():
-            courier.barrier("barrier")
+        if comm := self._comm():
+            comm.barrier("barrier")
 
     def decide(self, decision: bool, unanimous: bool) -> bool:
-        courier = self._courier()
-        votes = courier.share_among_active("a joint decision", bool(decision)).values() if courier else [decision]
+        comm = self._comm()
+        votes = comm.all_gather_among_active("a joint decision", bool(decision)).values() if comm else [decision]
         return all(votes) if unanimous else any(votes)
 
     def broadcast(self, obj: Any, source: int) -> Any:
-        if not (courier := self._courier()):
+        if not (comm := self._comm()):
             return obj
-        source = parse_count("src", source, minimum=0, maximum=courier.world_size - 1)
-        if courier.world_size == 1:
+        source = parse_count("src", source, minimum=0, maximum=comm.world_size - 1)
+        if comm.world_size == 1:
             return obj
-        find = courier.follow(source)
+        find = comm.follow(source)
 
         def send() -> bytes:
-            return courier.broadcast_bytes("broadcast", _encode(obj) if courier.rank == find() else b"", find())
+            return comm.broadcast_bytes("broadcast", _encode(obj) if comm.rank == find() else b"", find())
 
-        if not (message := courier.job.persist(send)):
+        if not (message := comm.job.retry_on_reconfigure(send)):
             return obj  # A detached worker has no record of it.
         decoded = _decode(message)  # On the source too, so that all workers fail alike.
-        return obj if courier.rank == find() else _to_own_device(decoded, courier.device)
+        return obj if comm.rank == find() else _to_own_device(decoded, comm.device)
 
     def reduce(self, tensor: Any, group: Any, op: Any) -> Any:
         """In place, except for the mean of integers, which is a new tensor of floats."""
-        courier = self._courier()
-        if not isinstance(tensor, Tensor) or courier is None or self._muted:
+        comm = self._comm()
+        if not isinstance(tensor, Tensor) or comm is None or self._muted:
             return tensor
         if group not in (None, dist.group.WORLD):
             return names.sync_on_group(tensor, group, op)
@@ -87,18 +87,18 @@ class Collectives:
         if name == "mean" and not (tensor.is_floating_point() or tensor.is_complex()):
             tensor = tensor.to(torch.get_default_dtype())
         if self._subject is None:
-            return in_step.all_reduce(courier, tensor, name)
-        is_counted_twice = courier.rank % courier.layout.batch_sharers > 0
-        return courier.all_reduce(self._subject, tensor, name, self._abstains or is_counted_twice)
+            return in_step.all_reduce(comm, tensor, name)
+        is_counted_twice = comm.rank % comm.layout.batch_sharers > 0
+        return comm.all_reduce(self._subject, tensor, name, self._abstains or is_counted_twice)
 
     def all_gather(self, tensor: Tensor, group: Any, sync_grads: bool) -> Tensor:
         """One row for each worker with a batch. Tensors of unequal length are joined into one row, unpadded."""
-        courier = self._courier()
-        if courier is None:
+        comm = self._comm()
+        if comm is None:
             return tensor
         if group not in (None, dist.group.WORLD):
             return names.gather_on_group(tensor, group, sync_grads)
-        parts = in_step.all_gather(courier, tensor, may_abstain=True, sync_grads=sync_grads)
+        parts = in_step.all_gather(comm, tensor, may_abstain=True, sync_grads=sync_grads)
         shapes = [tuple(part.shape) for part in parts]
         if len(set(shapes)) == 1:
             return torch.stack(parts)

@@ -9,8 +9,8 @@ from lightning.fabric.utilities.rank_zero import rank_zero_only
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_distrain.comm.communicator import Courier
-from lightning_distrain.comm.fault_tolerant import courier_for, evict
+from lightning_distrain.comm.communicator import Communicator
+from lightning_distrain.comm.fault_tolerant import communicator_for, evict
 from lightning_distrain.config import DistributedConfig, resolve_config
 from lightning_distrain.engine.engine import Replica
 from lightning_distrain.errors import CheckpointError, ConfigurationError
@@ -58,16 +58,16 @@ class StrategyCore(Observed):
         check_lightning("lightning.fabric")
         self.config = resolve_config(config, **settings)
         self._num_nodes = 1
-        self._courier: Courier | None = None
+        self._comm: Communicator | None = None
         self._replica: Replica | None = None
-        self._collectives = Collectives(self._usable_courier)
+        self._collectives = Collectives(self._usable_comm)
 
     @property
     def executor(self) -> ParallelExecutor:
         """The job's communication, from the moment that the workers have started."""
-        if self._courier is None:
+        if self._comm is None:
             raise ConfigurationError("The executor exists only in a worker, after fit() or launch() has started it.")
-        return ParallelExecutor._around(self._courier, self.config)
+        return ParallelExecutor._around(self._comm, self.config)
 
     @property
     def device_mesh(self) -> DeviceMesh:
@@ -87,7 +87,7 @@ class StrategyCore(Observed):
     @property
     def is_global_zero(self) -> bool:
         """False for a worker that is about to join, whatever its rank: the job's worker 0 is another."""
-        return bool(self.global_rank == 0) and not (self._courier is not None and self._courier.job.is_detached)
+        return bool(self.global_rank == 0) and not (self._comm is not None and self._comm.job.is_detached)
 
     @property
     def job_step(self) -> float:
@@ -105,7 +105,7 @@ class StrategyCore(Observed):
 
     def handle_failure(self, rank: int) -> None:
         """Evicts that worker. It needs ``min_workers``, and any one worker may call it."""
-        evict(self.executor._courier, rank)
+        evict(self.executor._comm, rank)
 
     def get_gpu_count(self) -> int:
         """The job's workers that train on a GPU."""
@@ -154,9 +154,7 @@ class StrategyCore(Observed):
     @property
     def _place(self) -> MeshPlace:
         return (
-            layout_for(self.config, self._placement).place(self._placement)
-            if self._courier is None
-            else self._courier.place
+            layout_for(self.config, self._placement).place(self._placement) if self._comm is None else self._comm.place
         )
 
     @property
@@ -173,8 +171,8 @@ class StrategyCore(Observed):
         workers = placement.local_size if self.config.min_workers is None else placement.world_size
         return placement.started_by is None and workers > 1 and command.is_interactive()
 
-    def _usable_courier(self) -> Courier | None:
-        return self._courier if self._courier is not None and self._courier.job.connected else None
+    def _usable_comm(self) -> Communicator | None:
+        return self._comm if self._comm is not None and self._comm.job.connected else None
 
     def _observe(self, replica: Replica, loggers: Callable[[], Sequence[Any]]) -> None:
         replica.observer.loggers = loggers
@@ -218,26 +216,26 @@ class StrategyCore(Observed):
         self._num_nodes = placement.num_hosts
         _tell_lightning(self._placement.rank)
 
-    def _connect(self, loggers: Iterable[Any]) -> Courier:
+    def _connect(self, loggers: Iterable[Any]) -> Communicator:
         _tell_lightning(self._placement.rank)
         self.accelerator.setup_device(self.root_device)
         running = current_job.start_job(self._placement, self.config)
-        if self._courier is None or self._courier.job is not running:
-            self._courier = courier_for(running, self._backend, self.root_device, self.config)
-        process.prepare(self._courier)
+        if self._comm is None or self._comm.job is not running:
+            self._comm = communicator_for(running, self._backend, self.root_device, self.config)
+        process.prepare(self._comm)
         if isinstance(running, ElasticJob):
-            self._takeover = Takeover(self._courier, running, loggers)
-        return self._courier
+            self._takeover = Takeover(self._comm, running, loggers)
+        return self._comm
 
-    def _write(self, checkpoint: dict[str, Any], path: Any, storage_options: Any, courier: Courier | None) -> bool:
-        if self._splits and courier is None and self._courier is not None:
+    def _write(self, checkpoint: dict[str, Any], path: Any, storage_options: Any, comm: Communicator | None) -> bool:
+        if self._splits and comm is None and self._comm is not None:
             raise CheckpointError(
                 "A split model can be saved only by all workers together, and the others are not here."
             )
         write = (
             checkpoints.write_folder if self.config.model_parallel.distributed_checkpoint else checkpoints.write_file
         )
-        return write(checkpoint, path, storage_options, self.checkpoint_io, self.global_rank, courier)
+        return write(checkpoint, path, storage_options, self.checkpoint_io, self.global_rank, comm)
 
     def _run_forked(self, work: Callable[[], Any]) -> list[Any]:
         return notebook.run_forked(self._placement, self.config, work)

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from lightning_distrain.checkpoint.compiled_keys import with_keys_of
 from lightning_distrain.comm import agreement
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.data.loader import is_indexed
 from lightning_distrain.engine.engine import Replica
@@ -32,7 +32,7 @@ from lightning_distrain.frontends.plain.data_parallel import ReplicatedModule
 from lightning_distrain.frontends.plain.loader import WorkerLoader
 from lightning_distrain.gradients.saved_state import KEY
 from lightning_distrain.local_sgd import weight_copies
-from lightning_distrain.model_parallel.optimizer_step import SplitUpdate
+from lightning_distrain.model_parallel.optimizer_step import SplitOptimizerStep
 from lightning_distrain.patching import replace_method
 from lightning_distrain.recovery.loop import restore_loop
 
@@ -65,9 +65,9 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         return {"num_replicas": names.InjectedCount(self._place.data_size), "rank": self._place.data_rank}
 
     def setup_environment(self) -> None:
-        courier = self._connect(self._loggers)
-        if self._replica is None or self._replica.courier is not courier:
-            self._replica = replica_for(self.config, courier)
+        comm = self._connect(self._loggers)
+        if self._replica is None or self._replica.comm is not comm:
+            self._replica = replica_for(self.config, comm)
             self._replica.scaler = getattr(self.precision, "scaler", None)
             self._observe(self._replica, lambda: self._loggers)
             process.check_progress_at_end(self._replica)
@@ -77,7 +77,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         self._drop_abandoned_modules(replica)
         wrapper = ReplicatedModule(module, replica)
         self._wrappers.add(wrapper)
-        metrics.route_metrics(module, replica.courier)
+        metrics.route_metrics(module, replica.comm)
         return wrapper
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
@@ -136,7 +136,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
     ) -> Tensor:
         if not self._may_clip(optimizer, f"max_norm={float(max_norm):.7g}, norm_type={float(norm_type):g}"):
             return torch.zeros((), device=self.root_device)
-        if isinstance(update := self._training_replica().updates.get(optimizer), SplitUpdate):
+        if isinstance(update := self._training_replica().updates.get(optimizer), SplitOptimizerStep):
             norm = update.clip_norm(max_norm, float(norm_type)) or 0.0
             if error_if_nonfinite and not math.isfinite(norm):
                 raise RuntimeError(f"The gradient's norm is {norm}. To go on, pass error_if_nonfinite=False.")
@@ -146,7 +146,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
     def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
         if not self._may_clip(optimizer, f"clip_val={float(clip_val):.7g}"):
             return
-        if isinstance(update := self._training_replica().updates.get(optimizer), SplitUpdate):
+        if isinstance(update := self._training_replica().updates.get(optimizer), SplitOptimizerStep):
             update.clip_values(clip_val)
         else:
             super().clip_gradients_value(module, optimizer, clip_val)
@@ -165,21 +165,21 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: dict[str, Any] | None = None
     ) -> None:
         """A checkpoint with an optimizer in it also gets the residuals and random generators of every worker."""
-        courier = self._usable_courier()
-        save = partial(self._save, path, state, storage_options, filter, courier)
-        return save() if courier is None else courier.job.persist(save)
+        comm = self._usable_comm()
+        save = partial(self._save, path, state, storage_options, filter, comm)
+        return save() if comm is None else comm.job.retry_on_reconfigure(save)
 
     def _save(
-        self, path: Any, state: dict[str, Any], storage_options: Any, filter: Any, courier: Courier | None
+        self, path: Any, state: dict[str, Any], storage_options: Any, filter: Any, comm: Communicator | None
     ) -> None:
         replica = self._replica
-        if replica is not None and courier is not None:
+        if replica is not None and comm is not None:
             replica.observer.meter.pause()
-            replica.show_agreed_weights()
+            replica.swap_in_averaged()
             if replica.steps_alone and not self._splits:
-                weight_copies.average(courier, weight_copies.find(replica.modules, state))
+                weight_copies.average(comm, weight_copies.find(replica.modules, state))
         checkpoint = self._convert_stateful_objects_in_state(state, filter=filter or {})
-        if replica is not None and courier is not None:
+        if replica is not None and comm is not None:
             optimizers = {
                 key: entry for key, entry in state.items() if isinstance(entry, Optimizer) and entry in replica.updates
             }
@@ -187,7 +187,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
                 checkpoint[key] = replica.states.with_ours(optimizer, checkpoint.get(key, {}))
             if optimizers:
                 checkpoint[KEY] = replica.saved_state.own_entry()
-        self._write(checkpoint, path, storage_options, courier)
+        self._write(checkpoint, path, storage_options, comm)
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
@@ -211,8 +211,8 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
 
     def _read(self, read: Callable[[], dict[str, Any]], is_resume: bool) -> dict[str, Any]:
         checkpoint = read()
-        if is_resume and (courier := self._usable_courier()) is not None:
-            agreement.check_same_checkpoint(courier, agreement.describe_checkpoint(checkpoint))
+        if is_resume and (comm := self._usable_comm()) is not None:
+            agreement.check_same_checkpoint(comm, agreement.describe_checkpoint(checkpoint))
         return checkpoint
 
     def _split_keys(self, state: Any) -> list[str] | None:
@@ -255,10 +255,10 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
                 on_all_workers=True,
             )
         update = self._training_replica().updates.get(optimizer)
-        if update is not None and update.lane.is_due:
+        if update is not None and update.group.is_due:
             update.clipping = clipping
             update.ensure_averaged()
-        return update is None or (update.lane.is_due and (self._splits or bool(update.gradients())))
+        return update is None or (update.group.is_due and (self._splits or bool(update.gradients())))
 
     def _drop_abandoned_modules(self, replica: Replica) -> None:
         """A loop over many models must not keep them all. The workers vote, as their garbage is collected unevenly."""
@@ -266,7 +266,9 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
             return
         gc.collect()
         alive = {wrapper.module for wrapper in self._wrappers}
-        votes = replica.courier.share("the set-up of a module", [module in alive for module in replica.modules])
+        votes = replica.comm.all_gather_object(
+            "the set-up of a module", [module in alive for module in replica.modules]
+        )
         for module, *alive_by_rank in zip(replica.modules, *votes, strict=True):
             if not any(alive_by_rank):
                 replica.remove_module(module)

@@ -8,28 +8,30 @@ from typing import Any
 
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.frontends.lightning.patches import names
 from lightning_distrain.membership.elastic.job import ElasticJob
 
 
 class Takeover:
-    def __init__(self, courier: Courier, job: ElasticJob, loggers: Iterable[Any]) -> None:
+    def __init__(self, comm: Communicator, job: ElasticJob, loggers: Iterable[Any]) -> None:
         """Every worker must make one. Left to themselves, loggers would each take the next free version."""
         self._job = job
         self._loggers = [logger for logger in loggers if names.logger_kind(logger)]
         folders = [names.logger_folder(logger) for logger in self._loggers]
         if self._loggers:
-            for logger, folder in zip(self._loggers, courier.share("the loggers' folders", folders)[0], strict=False):
+            for logger, folder in zip(
+                self._loggers, comm.all_gather_object("the loggers' folders", folders)[0], strict=False
+            ):
                 names.set_logger_folder(logger, folder)
         job.claims.folders += [str(logger.log_dir) for logger in self._loggers]
-        self._is_first = courier.rank == 0
+        self._is_first = comm.rank == 0
         job.placement_listeners.append(weakref.WeakMethod(self._follow))
         self._follow()
 
     def _follow(self) -> None:
         job = self._job
-        is_cut_off = job.term is not None and (not job.view.has_quorum or job.claims.is_lost)
+        is_cut_off = job.generation is not None and (not job.view.has_quorum or job.claims.is_lost)
         rank_zero_only.rank = job.placement.rank or int(is_cut_off or job.is_detached)  # type: ignore[attr-defined]
         was_first, self._is_first = self._is_first, rank_zero_only.rank == 0  # type: ignore[attr-defined]
         for logger in self._loggers if self._is_first and not was_first else ():

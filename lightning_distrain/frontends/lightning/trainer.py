@@ -13,7 +13,7 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_distrain.checkpoint.compiled_keys import with_keys_of
 from lightning_distrain.comm import agreement
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.engine.forward import prepare_for_training
 from lightning_distrain.engine.split_engine import replica_for
@@ -75,18 +75,18 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
 
     def setup_environment(self) -> None:
         reset_seed()
-        courier, trainer = self._connect(self._trainer.loggers), self._trainer
+        comm, trainer = self._connect(self._trainer.loggers), self._trainer
         self._undo.close()
-        evaluation.adapt(trainer, courier, self._collectives, self._in_forked_predict, self._undo)
+        evaluation.adapt(trainer, comm, self._collectives, self._in_forked_predict, self._undo)
         self._is_model_ready, self._resumed = False, _NO_CHECKPOINT
         if self._splits:
-            adapt_to_split(trainer, courier, self._undo)
-        if courier.job.members is not None or courier.job.is_detached:
-            names.persist_saving(trainer, courier.job)
+            adapt_to_split(trainer, comm, self._undo)
+        if comm.job.members is not None or comm.job.is_detached:
+            names.retry_saving(trainer, comm.job)
         if trainer.state.fn == "fit":
             # With automatic optimization it is Lightning that counts the windows.
             micro_batches = 1 if trainer.lightning_module.automatic_optimization else None
-            self._replica = replica_for(self.config, courier, micro_batches, is_hand_written=False)
+            self._replica = replica_for(self.config, comm, micro_batches, is_hand_written=False)
             self._replica.scaler = getattr(self.precision_plugin, "scaler", None)
             self._observe(self._replica, lambda: trainer.loggers)
             # Outside training_step, as for a saliency map in a callback, a backward pass is the worker's own.
@@ -96,19 +96,19 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             self._fit = Fit(trainer, self._replica, self._collectives, self._undo)
 
     def setup(self, trainer: Trainer) -> None:
-        assert self._courier is not None
+        assert self._comm is not None
         assert self.model is not None
         self.accelerator.setup(trainer)
         fitting = trainer.state.fn == "fit"
-        if not self._courier.job.is_detached:
-            agreement.check_same_checkpoint(self._courier, self._resumed)
+        if not self._comm.job.is_detached:
+            agreement.check_same_checkpoint(self._comm, self._resumed)
         self._prepare_model()
-        metrics.route_metrics(self.model, self._courier, self._undo)
+        metrics.route_metrics(self.model, self._comm, self._undo)
         if fitting:
             self._training_replica().add_module(self.model)
             self.setup_optimizers(trainer)
         else:
-            evaluation.share_model(self._courier, self.model)
+            evaluation.share_model(self._comm, self.model)
         self.setup_precision_plugin()
         if fitting:
             names.optimizers_to_device(self.optimizers, self.root_device)
@@ -118,8 +118,8 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
 
     def model_to_device(self) -> None:
         assert self.model is not None
-        if self._splits and self._courier is not None:
-            split(self.model, self._courier, self.config.model_parallel)
+        if self._splits and self._comm is not None:
+            split(self.model, self._comm, self.config.model_parallel)
         else:
             self.model.to(self.root_device)
 
@@ -207,7 +207,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         return self._collectives.reduce(tensor, group, reduce_op)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        if self._fit is not None and self._usable_courier() is not None:
+        if self._fit is not None and self._usable_comm() is not None:
             self._fit.before_checkpoint()
         return super().lightning_module_state_dict()
 
@@ -216,17 +216,17 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         saved: dict[str, Any] = super().optimizer_state(optimizer)
         if self._replica is None or optimizer not in self._replica.updates:
             return saved
-        if self._usable_courier() is None:
+        if self._usable_comm() is None:
             return saved | {saved_state.KEY: saved_state.replicated_state(self._replica.updates[optimizer])}
         return self._replica.states.with_ours(optimizer, saved)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        courier = self._usable_courier()
-        if self._fit is not None and courier is not None and "optimizer_states" in checkpoint:
+        comm = self._usable_comm()
+        if self._fit is not None and comm is not None and "optimizer_states" in checkpoint:
             checkpoint[saved_state.KEY] = self._fit.replica.saved_state.own_entry()
-        is_written = self._write(checkpoint, filepath, storage_options, courier)
+        is_written = self._write(checkpoint, filepath, storage_options, comm)
         if self._fit is not None:
-            if is_written and courier is not None:
+            if is_written and comm is not None:
                 self._fit.state.keep_copies(filepath, checkpoint)
             self._fit.after_checkpoint(is_written)
 
@@ -271,11 +271,11 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         self._resolve_shape()
         self._launcher = Launcher(self._launch)  # type: ignore[assignment]
 
-    def _usable_courier(self) -> Courier | None:
+    def _usable_comm(self) -> Communicator | None:
         """After an exception the others may never come. A callback that saves a checkpoint then does so alone."""
         stopped_together = self._fit is not None and self._fit.stopped_together
         alone = self._trainer is not None and self._trainer.interrupted and not stopped_together
-        return None if alone else super()._usable_courier()
+        return None if alone else super()._usable_comm()
 
     def _launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
         check_lightning(names.package_of(trainer))
@@ -294,7 +294,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
 
         def work_and_report() -> forked.Outcome:
             self._in_forked_predict = trainer.state.fn == "predict"
-            return forked.outcome_of(trainer, work(), self.executor._courier, self._reports_to_notebook)
+            return forked.outcome_of(trainer, work(), self.executor._comm, self._reports_to_notebook)
 
         outcomes = self._run_forked(work_and_report)
         self._figures = outcomes[0].state["figures"] or self._figures

@@ -74,9 +74,9 @@ class DistributedDataParallel(ReplicatedModule, Observed):
             raise ConfigurationError(
                 "model_parallel.distributed_checkpoint is for Trainer and Fabric: a plain loop writes its own files."
             )
-        process.prepare(executor._courier)
-        module = module.to(executor.device) if executor._courier.mesh is None else module
-        super().__init__(module, replica_for(executor.config, executor._courier))
+        process.prepare(executor._comm)
+        module = module.to(executor.device) if executor._comm.mesh is None else module
+        super().__init__(module, replica_for(executor.config, executor._comm))
         process.check_progress_at_end(self._live)
         self.executor = executor
         self.config = executor.config
@@ -147,7 +147,7 @@ class DistributedDataParallel(ReplicatedModule, Observed):
 
     def handle_failure(self, rank: int) -> None:
         """Evicts that worker. It needs ``min_workers``, and any one worker may call it."""
-        evict(self._live.courier, rank)
+        evict(self._live.comm, rank)
 
     def pipeline_loss(self, inputs: Any, targets: Any) -> Tensor:
         """``model_parallel.loss`` of a pipelined module on this batch, on every stage. Run backward on it as usual."""
@@ -156,8 +156,8 @@ class DistributedDataParallel(ReplicatedModule, Observed):
     def whole_state_dict(self) -> dict[str, Any]:
         """The module's, as one process would have it. Every worker must call it. Save worker 0's result."""
         replica = self._live
-        replica.show_agreed_weights()
-        return replica.courier.job.persist(lambda: replica.states.joined(self.module.state_dict()))
+        replica.swap_in_averaged()
+        return replica.comm.job.retry_on_reconfigure(lambda: replica.states.joined(self.module.state_dict()))
 
     def training_state(self) -> dict[str, Any]:
         """What a resume needs besides the weights: the optimizers, residuals, loaders' places and random generators.
@@ -171,7 +171,7 @@ class DistributedDataParallel(ReplicatedModule, Observed):
             saved["optimizers"] = [replica.states.with_ours(each, each.state_dict()) for each in replica.updates]
             return replica.states.joined(saved | {"loaders": [loader.state_dict() for loader in self._loaders]})
 
-        return replica.courier.job.persist(collect)
+        return replica.comm.job.retry_on_reconfigure(collect)
 
     def load_training_state(self, state_dict: dict[str, Any]) -> None:
         """On every worker, after the same optimizers and loaders have been set up in the same order."""
@@ -179,7 +179,7 @@ class DistributedDataParallel(ReplicatedModule, Observed):
         state.check_format(saved)
         # Only the counts, because each worker may load what its own `training_state` gave it.
         counts = [each[state.KEY]["updates"] for each in saved["optimizers"]]
-        agreement.check_same_checkpoint(replica.courier, f"a state after {counts} updates")
+        agreement.check_same_checkpoint(replica.comm, f"a state after {counts} updates")
         parts: dict[str, list[Any]] = {"optimizers": list(replica.updates), "loaders": self._loaders}
         for kind, owners in parts.items():
             if len(saved[kind]) != len(owners):
@@ -211,7 +211,7 @@ def _route_through(scaler: torch.amp.GradScaler, replica: Replica) -> None:
         reached = False
 
     def unscale(original: Callable[..., None], optimizer: Optimizer) -> None:
-        if (own := replica.updates.get(optimizer)) is not None and own.lane.is_due:
+        if (own := replica.updates.get(optimizer)) is not None and own.group.is_due:
             own.ensure_averaged()
         original(optimizer)
 

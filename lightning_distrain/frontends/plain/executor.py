@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_distrain.comm import in_step
-from lightning_distrain.comm.communicator import Courier
-from lightning_distrain.comm.fault_tolerant import courier_for
+from lightning_distrain.comm.communicator import Communicator
+from lightning_distrain.comm.fault_tolerant import communicator_for
 from lightning_distrain.comm.handle import Handle
 from lightning_distrain.comm.instruments import Traffic
 from lightning_distrain.comm.transport import REDUCTIONS
@@ -25,7 +25,7 @@ from lightning_distrain.parsing import parse_choice, parse_count
 Result = TypeVar("Result")
 
 
-def connect(config: DistributedConfig) -> Courier:
+def connect(config: DistributedConfig) -> Communicator:
     """Joins the launcher's job, or starts ``config.num_workers`` workers, for a loop without Trainer or Fabric."""
     device_type = devices.default_device_type(config)
     backend = devices.torch_backend(config, device_type)
@@ -38,7 +38,7 @@ def connect(config: DistributedConfig) -> Courier:
     )  # A process that only supervises ends there, without a CUDA context.
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    return courier_for(running, backend, device, config)
+    return communicator_for(running, backend, device, config)
 
 
 def parse_reduction(op: object) -> str:
@@ -63,46 +63,46 @@ class ParallelExecutor:
 
     def __init__(self, config: DistributedConfig | Mapping[str, Any] | None = None) -> None:
         self.config = resolve_config(config)
-        self._courier = connect(self.config)
+        self._comm = connect(self.config)
 
     @classmethod
-    def _around(cls, courier: Courier, config: DistributedConfig) -> "ParallelExecutor":
+    def _around(cls, comm: Communicator, config: DistributedConfig) -> "ParallelExecutor":
         executor = cls.__new__(cls)
-        executor.config, executor._courier = config, courier
+        executor.config, executor._comm = config, comm
         return executor
 
     @property
     def rank(self) -> int:
-        return self._courier.job.shown[0]
+        return self._comm.job.shown[0]
 
     @property
     def world_size(self) -> int:
-        return self._courier.job.shown[1]
+        return self._comm.job.shown[1]
 
     @property
     def device(self) -> torch.device:
-        return self._courier.device
+        return self._comm.device
 
     @property
     def is_master(self) -> bool:
-        return self.rank == 0 and not self._courier.job.is_detached
+        return self.rank == 0 and not self._comm.job.is_detached
 
     @property
     def mesh_place(self) -> MeshPlace:
         """``replica`` of ``replicas``, ``part`` of ``parts``, and ``data_rank`` of ``data_size``."""
-        return self._courier.place
+        return self._comm.place
 
     @property
     def device_mesh(self) -> DeviceMesh:
         """The workers of this one's replica, along ``data_parallel``, ``tensor_parallel`` or ``pipeline_parallel``."""
-        if self._courier.mesh is None:
+        if self._comm.mesh is None:
             raise ConfigurationError("Under parallelism=data there is no device mesh: each worker has a whole model.")
-        return self._courier.mesh.device_mesh
+        return self._comm.mesh.device_mesh
 
     @property
     def traffic(self) -> Traffic:
         """The totals so far: ``collectives``, ``bytes_sent`` and ``seconds_waited``."""
-        return copy(self._courier.instruments.traffic)
+        return copy(self._comm.instruments.traffic)
 
     @overload
     def barrier(self, *, async_op: Literal[False] = False) -> None: ...
@@ -110,7 +110,7 @@ class ParallelExecutor:
     def barrier(self, *, async_op: Literal[True]) -> Handle[None]: ...
     def barrier(self, *, async_op: bool = False) -> Handle[None] | None:
         """Completes when every worker has called it."""
-        return self._run(lambda: self._courier.barrier("barrier"), None, async_op)
+        return self._run(lambda: self._comm.barrier("barrier"), None, async_op)
 
     @overload
     def all_reduce(self, tensor: Tensor, op: Any = "sum", *, async_op: Literal[False] = False) -> Tensor: ...
@@ -122,7 +122,7 @@ class ParallelExecutor:
         _check_dense(tensor)
         if name == "mean" and not (tensor.is_floating_point() or tensor.is_complex()):
             raise ConfigurationError(f"A mean does not fit in a tensor of {tensor.dtype}. Convert it to float first.")
-        return self._run(lambda: in_step.all_reduce(self._courier, tensor, name), tensor, async_op)
+        return self._run(lambda: in_step.all_reduce(self._comm, tensor, name), tensor, async_op)
 
     @overload
     def all_gather(self, tensor: Tensor, *, async_op: Literal[False] = False) -> list[Tensor]: ...
@@ -131,7 +131,7 @@ class ParallelExecutor:
     def all_gather(self, tensor: Tensor, *, async_op: bool = False) -> list[Tensor] | Handle[list[Tensor]]:
         """Every worker's tensor, in rank order. Their shapes may differ."""
         _check_dense(tensor)
-        return self._run(lambda: in_step.all_gather(self._courier, tensor), tensor, async_op)
+        return self._run(lambda: in_step.all_gather(self._comm, tensor), tensor, async_op)
 
     @overload
     def broadcast(self, tensor: Tensor, src: int = 0, *, async_op: Literal[False] = False) -> Tensor: ...
@@ -141,7 +141,7 @@ class ParallelExecutor:
         """Overwrites ``tensor`` with that of worker ``src``."""
         source = parse_count("src", src, minimum=0, maximum=self.world_size - 1)
         _check_dense(tensor)
-        return self._run(lambda: self._courier.broadcast("broadcast", tensor, source), tensor, async_op)
+        return self._run(lambda: self._comm.broadcast("broadcast", tensor, source), tensor, async_op)
 
     def _run(self, call: Callable[[], Result], tensor: Tensor | None, async_op: bool) -> Result | Handle[Result]:
         if not async_op:
@@ -155,7 +155,7 @@ class ParallelExecutor:
             with nullcontext() if stream is None else torch.cuda.stream(stream):
                 return call()
 
-        return Handle(self._courier.queue.submit(on_callers_stream))
+        return Handle(self._comm.queue.submit(on_callers_stream))
 
 
 def _check_dense(tensor: object) -> None:

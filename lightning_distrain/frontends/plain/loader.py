@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from lightning_distrain.data import starts
-from lightning_distrain.data.batch_queue import Tickets
+from lightning_distrain.data.batch_queue import BatchQueue
 from lightning_distrain.data.dealing import Tail
-from lightning_distrain.data.dynamic_epoch import DealtEpoch, new_tickets
+from lightning_distrain.data.dynamic_epoch import DynamicEpoch, new_batch_queue
 from lightning_distrain.data.epoch import Epoch
 from lightning_distrain.data.loader import (
     altered,
@@ -50,13 +50,11 @@ class WorkerLoader:
     ) -> None:
         """``heed_set_epoch`` is False under Fabric, which sets its own count of passes, from 0 after a resume too."""
         loader = resized(loader, replica.config.batch_size_per_worker)
-        shares, present = replica.plan.shares_for(loader), Shares.of_present(replica.courier)
+        shares, present = replica.plan.shares_for(loader), Shares.of_present(replica.comm)
         loader = shared_out(
-            loader, replica.courier, shares, shard, seed=seed, global_batch=replica.plan.global_batch(loader)
+            loader, replica.comm, shares, shard, seed=seed, global_batch=replica.plan.global_batch(loader)
         )
-        if (seeding := getattr(loader, "worker_init_fn", None)) is not (
-            alike := seeded_alike(seeding, replica.courier)
-        ):
+        if (seeding := getattr(loader, "worker_init_fn", None)) is not (alike := seeded_alike(seeding, replica.comm)):
             loader = altered(loader, worker_init_fn=alike)
         if replica.loop is not None:
             outlast_sigterm(loader)
@@ -64,9 +62,7 @@ class WorkerLoader:
         # Fabric copies these attributes to its own wrapper.
         vars(self).update({name: value for name, value in getattr(loader, "__dict__", {}).items() if name[0] != "_"})
         self._loader, self._replica = loader, replica
-        self._reader = Reader(
-            loader, replica.courier, replica.random, shard, replica.occasion("loader"), shares, present
-        )
+        self._reader = Reader(loader, replica.comm, replica.random, shard, replica.store_key("loader"), shares, present)
         self._shards = self._reader.shards
         self._next_number = 0
         self._heed_set_epoch = heed_set_epoch
@@ -74,8 +70,8 @@ class WorkerLoader:
         self._running: tuple[int, Epoch] | None = None
         self._is_between_epochs = True
         self._saved: dict[str, Any] | None = None
-        self.take_number(replica.occasions["loader"])
-        self._tickets: Tickets | None = None
+        self.take_number(replica.store_key_counts["loader"])
+        self._queue: BatchQueue | None = None
         """Of a pass that was only looked at."""
         self._loop = replica.loop
         if replica.loop is not None:
@@ -93,7 +89,7 @@ class WorkerLoader:
         return len(self._loader) if (length := self._reader.length()) is None else length
 
     def __iter__(self) -> Iterator[Any]:
-        is_training, loop, job = self._is_about_to_train(), self._loop, self._replica.courier.job
+        is_training, loop, job = self._is_about_to_train(), self._loop, self._replica.comm.job
         if loop is None or not is_training:
             yield from [self._any_batch()] if job.is_detached else self._pass(is_training)
             return
@@ -111,11 +107,11 @@ class WorkerLoader:
         self._replica.readers[number], self._reader.name = self._reader, self._key
 
     def announcements_heard(self) -> int:
-        return epoch.tickets.heard if self._running and isinstance(epoch := self._running[1], DealtEpoch) else 0
+        return epoch.queue.heard if self._running and isinstance(epoch := self._running[1], DynamicEpoch) else 0
 
     def note_meeting(self, heard: int) -> None:
-        if self._running and isinstance(epoch := self._running[1], DealtEpoch):
-            epoch.tickets.note_meeting(heard)
+        if self._running and isinstance(epoch := self._running[1], DynamicEpoch):
+            epoch.queue.note_meeting(heard)
 
     def state_between_passes(self) -> dict[str, Any]:
         """Return a ``state_dict`` from which the next pass begins. It needs no other worker."""
@@ -126,7 +122,7 @@ class WorkerLoader:
         if self._running is None:
             return self._saved or self.state_between_passes()
         number, epoch = self._running
-        places = [epoch.place(is_for_joiner)] if alone else self._replica.courier.share(_STATE, epoch.state())
+        places = [epoch.place(is_for_joiner)] if alone else self._replica.comm.all_gather_object(_STATE, epoch.state())
         return self._state(places) | {"epoch": number, "between_epochs": False}
 
     def _any_batch(self) -> Any:
@@ -142,7 +138,7 @@ class WorkerLoader:
         number, epoch = self._running = self._begin_epoch(is_training)
         # A stream that is still to be compared needs all workers anyway.
         if not is_training and (self._is_shared_out or self._reader.is_undecided):
-            replica.show_agreed_weights()
+            replica.swap_in_averaged()
         was_between, self._is_between_epochs = self._is_between_epochs, False
         activity, finished, resumed = replica.activity, False, epoch.is_resumed
         at_last_draw, began_ahead, draws = None, False, replica.random.forwards_that_drew
@@ -160,7 +156,7 @@ class WorkerLoader:
                 if replica.is_evaluating and self._loop is not None and replica.servers is None:
                     self._loop.heed_signal(f"{self._key}/stop/{number}", started)
                 if not replica.is_evaluating:
-                    replica.use_own_weights()
+                    replica.swap_out_averaged()
                 if replica.activity > activity:
                     replica.observer.note_work()
                 yield epoch.draw()
@@ -170,8 +166,8 @@ class WorkerLoader:
                 # Only a look at a batch, which must not move the place that a checkpoint stores.
                 self._running, self._saved, self._next_number = earlier, saved, number
                 self._is_between_epochs = was_between
-                if isinstance(epoch, DealtEpoch):
-                    self._tickets = epoch.give_back()
+                if isinstance(epoch, DynamicEpoch):
+                    self._queue = epoch.give_back()
                 raise
             if replica.activity > activity:
                 self._average_after_break(number)
@@ -181,12 +177,12 @@ class WorkerLoader:
             epoch.close()
         self._is_between_epochs = finished
         replica.observer.meter.pause()
-        if isinstance(epoch, DealtEpoch) or replica.activity > activity or resumed:
-            replica.show_agreed_weights()
-        if replica.activity == activity and not isinstance(epoch, DealtEpoch):
+        if isinstance(epoch, DynamicEpoch) or replica.activity > activity or resumed:
+            replica.swap_in_averaged()
+        if replica.activity == activity and not isinstance(epoch, DynamicEpoch):
             is_checked = finished and not resumed and self._loop is not None and self._is_read_by_all(number)
             if is_checked or self._shards_are_uneven(epoch.tail()):
-                replica.courier.idle_until_all_are()
+                replica.comm.idle_until_all_are()
                 yield from self._evaluate_lost_shares(epoch) if is_checked else ()
                 replica.random.level(replica.random.forwards_that_drew - draws)
 
@@ -196,11 +192,11 @@ class WorkerLoader:
             return True
         if not starts.is_split(self._reader):
             return False
-        job, owners = self._replica.courier.job, self._reader.shares.owners(self._replica.courier)
+        job, owners = self._replica.comm.job, self._reader.shares.owners(self._replica.comm)
         notes = [starts.start_of(self._reader, share) or {} for share, owner in enumerate(owners) if owner]
         have_begun = all(note.get("number") == number for note in notes)
         patience = self._replica.config.timeouts.collective / 2 if have_begun else _LATECOMERS_SECONDS
-        return job.persist(lambda: job.noticeboard.all_come(f"{self._key}/end/{number}", patience))
+        return job.retry_on_reconfigure(lambda: job.store.all_come(f"{self._key}/end/{number}", patience))
 
     def _evaluate_lost_shares(self, epoch: Epoch) -> Iterator[Any]:
         assert self._loop is not None
@@ -209,7 +205,7 @@ class WorkerLoader:
             if shares := lost.unreadable():
                 self._loop.give_up_in_evaluation(shares)
             yield from lost.take()
-            self._replica.courier.idle_until_all_are()
+            self._replica.comm.idle_until_all_are()
 
     def _average_after_break(self, number: int) -> None:
         """Under local steps, leave the averaged weights in the model, as the loop's end does.
@@ -217,16 +213,16 @@ class WorkerLoader:
         An exception on one worker closes the loop in the same way, and that worker must not start a collective. So the
         workers first meet in the store.
         """
-        replica, job = self._replica, self._replica.courier.job
+        replica, job = self._replica, self._replica.comm.job
         if not replica.steps_alone or not job.connected or job.failed or job.is_detached or sys.is_finalizing():
             return
         period = (replica.in_force.sync_frequency or 1) * replica.observer.meter.recent_step.seconds
         patience = min(_BREAK_PATIENCE_SECONDS + 2 * period, replica.config.timeouts.collective / 2)
-        if job.persist(lambda: job.noticeboard.all_come(f"{self._key}/break/{number}", patience)):
-            replica.show_agreed_weights()
+        if job.retry_on_reconfigure(lambda: job.store.all_come(f"{self._key}/break/{number}", patience)):
+            replica.swap_in_averaged()
         else:
             log.warning(
-                f"Worker {replica.courier.rank} has left a training loop, and not all others did within "
+                f"Worker {replica.comm.rank} has left a training loop, and not all others did within "
                 f"{patience:.0f} s. Its model has its own weights until sync_parameters() or a checkpoint."
             )
 
@@ -235,7 +231,7 @@ class WorkerLoader:
         if self._saved is not None:
             return self._saved
         own = None if self._running is None else self._running[1].state()
-        return self._state(self._replica.courier.share(_STATE, own))
+        return self._state(self._replica.comm.all_gather_object(_STATE, own))
 
     def _state(self, places: list[Any]) -> dict[str, Any]:
         number = self._next_number if self._running is None else self._running[0]
@@ -249,7 +245,7 @@ class WorkerLoader:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         saved_state.check_format(saved)
-        self._saved, self._running, self._tickets = saved, None, None
+        self._saved, self._running, self._queue = saved, None, None
 
     def _begin_epoch(self, is_training: bool) -> tuple[int, Epoch]:
         saved, self._saved = self._saved, None
@@ -267,9 +263,9 @@ class WorkerLoader:
         if self._replica.servers is not None and self._loop is not None:
             self._reader.share_among_present()
         if is_training and self._shards is not None and self._replica.servers is not None:
-            tickets, self._tickets = self._tickets, None
-            epoch: Epoch = DealtEpoch(
-                self._replica, self._reader, number, tickets or new_tickets(self._replica, self._key), None
+            queue, self._queue = self._queue, None
+            epoch: Epoch = DynamicEpoch(
+                self._replica, self._reader, number, queue or new_batch_queue(self._replica, self._key), None
             )
         else:
             epoch = Epoch(self._replica, [self._reader], number, is_training=is_training)
@@ -291,9 +287,9 @@ class WorkerLoader:
             return loop.has_batch(self.number, epoch, lambda: self._has_more(epoch, trained), trained)
         loop.listen()
         has_batch = self._has_more(epoch, trained)
-        if not (trained or isinstance(epoch, DealtEpoch) or loop.is_meeting_due):
+        if not (trained or isinstance(epoch, DynamicEpoch) or loop.is_meeting_due):
             return has_batch
-        has_news = isinstance(epoch, DealtEpoch) and epoch.tickets.heard > epoch.tickets.heeded
+        has_news = isinstance(epoch, DynamicEpoch) and epoch.queue.heard > epoch.queue.heeded
         if has_batch and (has_news or loop.is_meeting_due):
             loop.meet(has_batch)
         while not has_batch and loop.meet(has_batch):
@@ -326,7 +322,7 @@ class WorkerLoader:
 
     def _others_may_be_waiting(self, epoch: Epoch) -> bool:
         """A loop that breaks in the last step has gone further than the workers that had no batch for it."""
-        if isinstance(epoch, DealtEpoch):
+        if isinstance(epoch, DynamicEpoch):
             return False
         return (
             length_of(self._loader) is not None

@@ -6,33 +6,35 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_distrain.averaging.averager import AllReduce
+from lightning_distrain.averaging.averager import Averager
 from lightning_distrain.compression import working_dtype
 from lightning_distrain.config import DistributedConfig
-from lightning_distrain.gradients.group import Lane
+from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.local_sgd.anchors import Anchors
 from lightning_distrain.local_sgd.asynchronous.servers import Servers
-from lightning_distrain.local_sgd.policy import Route
+from lightning_distrain.local_sgd.policy import SyncPolicy
 
 _MOMENTA = ("velocities", "gathered")
 
 
-class _Flight(NamedTuple):
+class _PendingFragment(NamedTuple):
     due: int
     sent: dict[str, Tensor] | None
     pull: Callable[[], dict[str, Tensor]]
 
 
-class Pushes(Route):
+class AsyncLocalSGD(SyncPolicy):
     """Only applied steps count. Each push counts the same, whatever its batches' weights."""
 
-    def __init__(self, lane: Lane, sync: AllReduce, anchors: Anchors, config: DistributedConfig, servers: Servers):
-        super().__init__(lane, sync, anchors, config)
+    def __init__(
+        self, group: GradientGroup, averager: Averager, anchors: Anchors, config: DistributedConfig, servers: Servers
+    ):
+        super().__init__(group, averager, anchors, config)
         self.counts_for_job = False
         """Whether its steps are those that ``Servers.job_step`` adds up."""
         self._servers = servers
         self._unpushed = self._pushes = 0
-        self._flight: _Flight | None = None
+        self._pending: _PendingFragment | None = None
 
     @torch.no_grad()
     def after_step(self, applied: bool) -> None:
@@ -40,37 +42,37 @@ class Pushes(Route):
             return
         self.steps += 1
         self._unpushed += 1
-        self.sync.courier.job.persist(self._exchange_if_due)
+        self.averager.comm.job.retry_on_reconfigure(self._exchange_if_due)
 
     def change_servers(self, servers: Servers) -> None:
         """What was on its way to the old ones is still in the weights, and is pushed again."""
-        self._servers, self._flight, self._unpushed = servers, None, max(1, self._unpushed)
-        self.sync.feedback.load({}, {})
+        self._servers, self._pending, self._unpushed = servers, None, max(1, self._unpushed)
+        self.averager.feedback.load({}, {})
 
     @torch.no_grad()
     def settle(self) -> None:
         """Afterwards the servers have all of this worker's changes, the residuals too."""
         self._merge()
-        if self._unpushed or self.sync.feedback.residuals:
+        if self._unpushed or self.averager.feedback.residuals:
             self._push(exactly=True)
 
     def note_replaced_weights(self) -> None:
         self._merge(keep=False)
-        self._anchors.drop(self.lane.parameters)
-        self.sync.feedback.load({}, {})
+        self._anchors.drop(self.group.parameters)
+        self.averager.feedback.load({}, {})
 
     def outer_state(self) -> dict[str, Any]:
         """The shards' momenta as whole tensors, so that any number of workers can take them over."""
-        courier, label = self.sync.courier, "the collection of the servers' state"
+        comm, label = self.averager.comm, "the collection of the servers' state"
         own: dict[str, Any] = {}
-        for name in self.lane.parameters:
+        for name in self.group.parameters:
             if (outer := self._servers.shard.outer_if_any(name)) is not None:
                 own[name] = outer.velocity, outer.gathered, outer.count
         state: dict[str, Any] = {kind: {} for kind in (*_MOMENTA, "counts")}
         state |= {"steps": 0, "job_step": self._servers.job_step}
-        for owner, held in enumerate(courier.collect(label, own) or ()):
+        for owner, held in enumerate(comm.gather_object(label, own) or ()):
             for name, (*parts, state["counts"][name]) in held.items():
-                like = self.lane.parameters[name]
+                like = self.group.parameters[name]
                 piece = dict(self._servers.pieces(name, like))[owner]
                 for kind, part in zip(_MOMENTA, parts, strict=True):
                     if part is not None:
@@ -85,11 +87,11 @@ class Pushes(Route):
         self._unpushed = 0
         self.steps, self._pushes = (0, 0) if own is None else (own["steps"], own["pushes"])
         if self.counts_for_job:
-            self._servers.job_step = outer.get("job_step", self.lane.sync.updates)
-        self._servers.shard.use(self.sync.compressor)
-        for name, like in self.lane.parameters.items():
+            self._servers.job_step = outer.get("job_step", self.group.averager.updates)
+        self._servers.shard.use(self.averager.compressor)
+        for name, like in self.group.parameters.items():
             wholes = [outer.get(kind, {}).get(name) for kind in _MOMENTA]
-            piece = dict(self._servers.pieces(name, like)).get(self.sync.courier.rank)
+            piece = dict(self._servers.pieces(name, like)).get(self.averager.comm.rank)
             if piece is not None and any(whole is not None for whole in wholes):
                 dtype = working_dtype(like.dtype)
                 momentum = self._servers.shard.outer(name, torch.empty(piece.shape, dtype=dtype, device="meta"))
@@ -101,39 +103,41 @@ class Pushes(Route):
     def restore_together(self, outer: dict[str, Any], own: dict[str, Any] | None) -> None:
         def restore() -> None:
             self._merge(keep=False)
-            with self._servers.starting_over(self.lane.parameters):
+            with self._servers.starting_over(self.group.parameters):
                 self.restore(outer, own)
 
-        self.sync.courier.job.persist(restore)
+        self.averager.comm.job.retry_on_reconfigure(restore)
 
     def _exchange_if_due(self) -> None:
-        if self._flight is not None and self._flight.due <= self.steps:
+        if self._pending is not None and self._pending.due <= self.steps:
             self._merge()
         if self._unpushed >= self._period:
             self._push(exactly=False)
 
     def _push(self, exactly: bool) -> None:
-        feedback, waits = self.sync.feedback, exactly or not self._overlap
+        feedback, waits = self.averager.feedback, exactly or not self._overlap
         changes, _ = self._changes(self.parameters)
         unsent = changes if waits else {name: change.clone() for name, change in changes.items()}
         for name in unsent.keys() & feedback.residuals.keys():
             unsent[name].add_(feedback.residuals[name])
-        self.sync.updates = updates = max(0, self.lane.sync.updates - 1)
-        compressor = None if exactly else self.sync.compressor_in_force()
+        self.averager.updates = updates = max(0, self.group.averager.updates - 1)
+        compressor = None if exactly else self.averager.compressor_in_force()
         pull = self._servers.push(unsent, compressor, updates, self._pushes, self._unpushed * self.counts_for_job)
         feedback.residuals = {} if compressor is None else unsent
         self._pushes, self._unpushed = self._pushes + 1, 0
-        self._flight = _Flight(self.steps + self._overlap, None if waits else changes, pull)
+        self._pending = _PendingFragment(self.steps + self._overlap, None if waits else changes, pull)
         if waits:
             self._merge()
 
     def _merge(self, keep: bool = True) -> None:
-        flight, servers, self._flight = self._flight, self._servers, None
-        if flight is None:
+        pending, servers, self._pending = self._pending, self._servers, None
+        if pending is None:
             return
         if not keep:
-            self.sync.courier.job.persist(lambda: flight.pull() if servers is self._servers else None)
+            self.averager.comm.job.retry_on_reconfigure(lambda: pending.pull() if servers is self._servers else None)
             return
-        steps, parameters = flight.pull(), self.parameters
+        steps, parameters = pending.pull(), self.parameters
         for name in steps.keys() & parameters.keys():
-            self._anchors.move(name, parameters[name], steps[name], None if flight.sent is None else flight.sent[name])
+            self._anchors.move(
+                name, parameters[name], steps[name], None if pending.sent is None else pending.sent[name]
+            )

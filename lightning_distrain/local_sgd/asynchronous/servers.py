@@ -14,39 +14,39 @@ from torch import Tensor
 from lightning_distrain.averaging.pieces import Piece, deal
 from lightning_distrain.averaging.plan import is_compressed
 from lightning_distrain.comm import wire
-from lightning_distrain.comm.communicator import Courier
-from lightning_distrain.comm.rpc import Mail
+from lightning_distrain.comm.communicator import Communicator
+from lightning_distrain.comm.rpc import Rpc
 from lightning_distrain.compression import Compressor
 from lightning_distrain.compression.built_in import at_update
 from lightning_distrain.compression.feedback import take_payload
 from lightning_distrain.config import DistributedConfig, compressor_for
 from lightning_distrain.errors import Interrupted
 from lightning_distrain.local_sgd.asynchronous.shard import Shard
-from lightning_distrain.local_sgd.asynchronous.staleness import Gate, Staleness
+from lightning_distrain.local_sgd.asynchronous.staleness import Staleness, StalenessLimiter
 from lightning_distrain.local_sgd.outer import OuterRule
 
 _POLL_SECONDS = 0.01
 
 
 class Servers:
-    def __init__(self, courier: Courier, config: DistributedConfig, rule: OuterRule) -> None:
-        self._courier, self._size = courier, courier.world_size
+    def __init__(self, comm: Communicator, config: DistributedConfig, rule: OuterRule) -> None:
+        self._comm, self._size = comm, comm.world_size
         self.staleness = Staleness(0.0, 0, config.local_steps.staleness_limit(self._size))
         """As of this worker's last push or pull, like ``job_step``."""
         self._steps, self._steps_before = 0, 0.0
         self.shard = Shard(rule, self._size, compressor_for(config), config.compression_schedule)
-        self._gate = Gate(self._size, self.staleness.limit)
+        self._limiter = StalenessLimiter(self._size, self.staleness.limit)
         self.is_open, self._timeout = True, config.timeouts.collective
         self._is_failing = False
         self._exit, sys.exit = sys.exit, self._note_exit
-        self._mail = Mail(courier, config.timeouts.collective, self._answer)
-        courier.job.long_wait_listeners.append(self._rest)
-        courier.job.farewells.append(self.close)
-        courier.job.term_cleanups.append(self._abort)
+        self._rpc = Rpc(comm, config.timeouts.collective, self._answer)
+        comm.job.long_wait_listeners.append(self._rest)
+        comm.job.end_callbacks.append(self.close)
+        comm.job.generation_cleanups.append(self._abort)
 
     @property
     def bytes_sent(self) -> int:
-        return self._mail.bytes_sent
+        return self._rpc.bytes_sent
 
     @property
     def job_step(self) -> float:
@@ -76,23 +76,23 @@ class Servers:
                 payloads.setdefault(owner, {})[name] = entry
 
         def converse() -> dict[int, Any]:
-            self._note(self._mail.ask({0: ("admit", steps)})[0])
-            return self._mail.ask({owner: ("push", own, updates, number) for owner, own in payloads.items()})
+            self._note(self._rpc.ask({0: ("admit", steps)})[0])
+            return self._rpc.ask({owner: ("push", own, updates, number) for owner, own in payloads.items()})
 
-        future = self._mail.submit(converse)
-        return lambda: self._assemble(self._mail.wait(future, "a push to the servers"), changes, codecs)
+        future = self._rpc.submit(converse)
+        return lambda: self._assemble(self._rpc.wait(future, "a push to the servers"), changes, codecs)
 
-    def pull(self, likes: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def pull(self, templates: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """All that this worker has yet to get. Every worker must call it, after its last push has been answered."""
-        self._courier.barrier("the meeting of the asynchronous workers")
+        self._comm.barrier("the meeting of the asynchronous workers")
 
         def converse() -> dict[int, Any]:
             self._note(self._ask_for_figures())
-            return self._mail.ask(dict.fromkeys(range(self._size), ("pull",)))
+            return self._rpc.ask(dict.fromkeys(range(self._size), ("pull",)))
 
-        replies = self._mail.wait(self._mail.submit(converse), "a pull from the servers")
-        self._gate.level()
-        return self._assemble(replies, likes, {})
+        replies = self._rpc.wait(self._rpc.submit(converse), "a pull from the servers")
+        self._limiter.level()
+        return self._assemble(replies, templates, {})
 
     @contextmanager
     def resting(self) -> Iterator[None]:
@@ -100,7 +100,7 @@ class Servers:
         self._rest(True)
         questions, pushes, since = dict.fromkeys(range(self._size), ("activity",)), -1, time.monotonic()
         while time.monotonic() - since < self._timeout / 2:
-            latest = self._mail.wait(self._mail.submit(lambda: self._mail.ask(questions)), "its wait for the others")[0]
+            latest = self._rpc.wait(self._rpc.submit(lambda: self._rpc.ask(questions)), "its wait for the others")[0]
             if latest is None:
                 break
             pushes, since = latest, since if latest == pushes else time.monotonic()
@@ -112,12 +112,12 @@ class Servers:
     def starting_over(self, names: Iterable[str]) -> Iterator[None]:
         """Around the loading of a checkpoint, on every worker: no push from before or after it reaches a shard then."""
         with self.resting():
-            self._courier.barrier("the loading of a checkpoint")
-            self._note(self._mail.wait(self._mail.submit(self._ask_for_figures), "the loading of a checkpoint"))
+            self._comm.barrier("the loading of a checkpoint")
+            self._note(self._rpc.wait(self._rpc.submit(self._ask_for_figures), "the loading of a checkpoint"))
             self.shard.forget(names)
-            self._gate.level()
+            self._limiter.level()
             yield
-            self._courier.barrier("the end of the loading of a checkpoint")
+            self._comm.barrier("the end of the loading of a checkpoint")
 
     def pieces(self, name: str, like: Tensor) -> list[tuple[int, Piece]]:
         """Each with its owner."""
@@ -125,21 +125,21 @@ class Servers:
 
     def close(self) -> None:
         """It waits for the others, who may still need this worker's shard."""
-        job = self._courier.job
+        job = self._comm.job
         job.failed |= self._is_failing
         try:
-            job.persist(self._wait_for_all)
+            job.retry_on_reconfigure(self._wait_for_all)
             if self.is_open and not job.failed and not job.is_detached:
                 with suppress(Interrupted):
-                    self._mail.close()
+                    self._rpc.close()
                     self._withdraw()
         finally:
             self._abort()
 
     def _wait_for_all(self) -> None:
-        if self.is_open and not self._courier.job.failed and not self._courier.job.is_detached:
+        if self.is_open and not self._comm.job.failed and not self._comm.job.is_detached:
             with self.resting():
-                self._courier.barrier("the end of asynchronous training")
+                self._comm.barrier("the end of asynchronous training")
 
     def _note_exit(self, status: Any = None, /) -> NoReturn:
         """A worker that fails must not wait for the others at exit, but exit handlers are not told the status."""
@@ -149,20 +149,20 @@ class Servers:
     def _abort(self) -> None:
         if self.is_open:
             self._withdraw()
-            self._gate.open_to_all()
-            self._mail.abort()
+            self._limiter.open_to_all()
+            self._rpc.abort()
 
     def _withdraw(self) -> None:
-        self.is_open, job = False, self._courier.job
+        self.is_open, job = False, self._comm.job
         job.long_wait_listeners.remove(self._rest)
         if sys.exit == self._note_exit:
             sys.exit = self._exit
-        for calls, call in ((job.farewells, self.close), (job.term_cleanups, self._abort)):
+        for calls, call in ((job.end_callbacks, self.close), (job.generation_cleanups, self._abort)):
             if call in calls:
                 calls.remove(call)
 
     def _rest(self, is_resting: bool) -> None:
-        self._mail.submit(lambda: self._mail.ask({0: ("rest", is_resting)}))
+        self._rpc.submit(lambda: self._rpc.ask({0: ("rest", is_resting)}))
 
     def _answer(self, sender: int, request: tuple[Any, ...]) -> Any:
         match request:
@@ -171,24 +171,24 @@ class Servers:
             case ("pull",):
                 return self.shard.pull(sender)
             case ("activity",):
-                return self._gate.activity()
+                return self._limiter.activity()
             case ("admit", steps):
-                self._gate.admit(sender, steps)
+                self._limiter.admit(sender, steps)
             case ("rest", is_resting):
-                self._gate.rest(sender, is_resting)
-        return self._gate.figures()
+                self._limiter.rest(sender, is_resting)
+        return self._limiter.figures()
 
     def _ask_for_figures(self) -> Any:
-        return self._mail.ask({0: ("figures",)})[0]
+        return self._rpc.ask({0: ("figures",)})[0]
 
     def _note(self, figures: tuple[float, int, int]) -> None:
         mean, largest, self._steps = figures
         self.staleness = Staleness(mean, largest, self.staleness.limit)
 
     def _assemble(
-        self, replies: dict[int, Any], likes: Mapping[str, Tensor], codecs: Mapping[str, Compressor | None]
+        self, replies: dict[int, Any], templates: Mapping[str, Tensor], codecs: Mapping[str, Compressor | None]
     ) -> dict[str, Tensor]:
-        moves = {name: like.new_zeros(like.shape) for name, like in likes.items()}
+        moves = {name: like.new_zeros(like.shape) for name, like in templates.items()}
         for name, move in moves.items():
             for owner, piece in self.pieces(name, move):
                 if (payload := replies[owner].get(name)) is None:

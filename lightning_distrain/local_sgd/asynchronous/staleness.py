@@ -13,7 +13,7 @@ class Staleness:
     limit: int
 
 
-class Gate:
+class StalenessLimiter:
     """Every push passes it first. It runs on worker 0.
 
     A worker that waits in a collective is *resting*. It holds nobody up, or those whom it waits for could never come.

@@ -43,17 +43,17 @@ def arrive(placement: Placement, timeout: float) -> tuple[Member, dist.Store, No
 
 
 def _find_job(
-    placement: Placement, me: Member, has_own_desk: bool, replaces: bool, timeout: float
+    placement: Placement, me: Member, has_own_server: bool, replaces: bool, timeout: float
 ) -> tuple[Member, Note]:
     """``me`` with its address, and the view that it is a founder of or has to join."""
     deadline, first, own = time.monotonic() + timeout, None, None
     while time.monotonic() < deadline:
         try:
-            if has_own_desk and placement.node_rank:
-                own = own or rendezvous_server.visit(LOOPBACK, placement.port)
+            if has_own_server and placement.node_rank:
+                own = own or rendezvous_server.connect(LOOPBACK, placement.port)
             if own and (note := _checked_note(own.store, placement)) and me.id not in note.view.ids:
                 return me._replace(address=note.reached_at), note
-            if first is None and (first := rendezvous_server.visit(placement.address, placement.port)):
+            if first is None and (first := rendezvous_server.connect(placement.address, placement.port)):
                 me = me._replace(address=first.own_address)
                 _register(first, placement, me, replaces)
             if first and (found := _outcome(first.store, placement, me)):
@@ -75,7 +75,7 @@ def _find_job(
     )
 
 
-def _register(first: rendezvous_server.Visit, placement: Placement, me: Member, replaces: bool) -> None:
+def _register(first: rendezvous_server.Connection, placement: Placement, me: Member, replaces: bool) -> None:
     store = first.store
     if store.check(["founders"]) or store.check([rendezvous_server.NOTE]):
         return

@@ -29,7 +29,7 @@ def store_of(member: Member, timeout: timedelta = _FOR_EVER) -> dist.Store:
     return dist.TCPStore(member.address, member.port, timeout=timeout, wait_for_workers=False)
 
 
-class Peer:
+class HeartbeatMonitor:
     def __init__(self, member: Member, timeout: float, pause: Callable[[], float], on_news: Callable[[], None]) -> None:
         """``pause()`` is the time between two looks."""
         self.member = member
@@ -38,7 +38,7 @@ class Peer:
         self.silence = 0.0
         self.was_heard = True
         """Cleared by the owner, and set by each answer."""
-        self.knock: tuple[str, str] | None = None
+        self.join_request: tuple[str, str] | None = None
         """A key and a value to leave in its store."""
         self.outbox: deque[tuple[str, str]] = deque()
         """More of them, which are left there once."""
@@ -115,8 +115,8 @@ class Peer:
         store.set_timeout(_FOR_EVER)
         text = b""
         while self._watcher is threading.current_thread():
-            if self.knock is not None:
-                store.set(*self.knock)
+            if self.join_request is not None:
+                store.set(*self.join_request)
             for entry in (sent := list(self.outbox)):
                 store.set(*entry)
             earlier, text = text, store.get(RECORD)

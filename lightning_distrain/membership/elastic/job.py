@@ -14,26 +14,26 @@ import torch
 import torch.distributed as dist
 
 from lightning_distrain.config import DistributedConfig, Timeouts
-from lightning_distrain.errors import CommunicationError, ConfigurationError, Interrupted, Regrouped
+from lightning_distrain.errors import CommunicationError, ConfigurationError, Interrupted, Reconfigured
 from lightning_distrain.launch import siblings, supervisor
 from lightning_distrain.log import log
 from lightning_distrain.membership import network, rendezvous
 from lightning_distrain.membership.elastic import arrival, failures, process_groups, rendezvous_server, setup_answers
 from lightning_distrain.membership.elastic.claims import Claims
 from lightning_distrain.membership.elastic.heartbeat import store_of
-from lightning_distrain.membership.elastic.persistent_groups import LastingGroups
-from lightning_distrain.membership.elastic.publisher import Herald
-from lightning_distrain.membership.elastic.quorum_manager import Council, Term
+from lightning_distrain.membership.elastic.persistent_groups import PersistentGroups
+from lightning_distrain.membership.elastic.publisher import Publisher
+from lightning_distrain.membership.elastic.quorum_manager import Generation, QuorumManager
 from lightning_distrain.membership.elastic.shown_place import ShownPlace
 from lightning_distrain.membership.elastic.stored_notes import StoredNotes
 from lightning_distrain.membership.elastic.view import Member, View, describe_losses, why_ending
-from lightning_distrain.membership.job import Job, Teams
-from lightning_distrain.membership.job_store import Noticeboard, Recourse
+from lightning_distrain.membership.job import Job, Subgroups
+from lightning_distrain.membership.job_store import ElasticStoreState, JobStore
 from lightning_distrain.membership.layout import layout_for
 from lightning_distrain.membership.placement import Placement
 
 Result = TypeVar("Result")
-_MOST_FRUITLESS_TERMS = 4
+_MOST_FRUITLESS_GENERATIONS = 4
 _STRAY = "its replica has lost a worker"
 
 
@@ -42,16 +42,16 @@ class ElasticJob(Job):
     change at the same point of the program on all workers."""
 
     _note: rendezvous_server.Note
-    _herald: Herald
+    _publisher: Publisher
     notes: StoredNotes
 
     def __init__(self, placement: Placement, config: DistributedConfig) -> None:
         super().__init__(placement)
         assert config.min_workers is not None
         self.min_workers, self.recovery = config.min_workers, config.recovery
-        self.group_size, self._lasting = layout_for(config, placement).group_size, LastingGroups()
+        self.group_size, self._persistent = layout_for(config, placement).group_size, PersistentGroups()
         self._may_join = config.parallelism == "data"
-        self.term: Term | None = None
+        self.generation: Generation | None = None
         self.settled: View | None = None
         """The view of the last collective of all workers. Under local steps, only this is the same on all."""
         self.ending: str | None = None
@@ -62,9 +62,9 @@ class ElasticJob(Job):
         self._is_supervised = supervisor.SUPERVISED in os.environ
         self._lock = threading.RLock()
         self.is_committing = False
-        self._persisting = threading.local()
+        self._retrying = threading.local()
         self.is_stopping = self._has_looked = False
-        self._fruitless_terms = 0
+        self._fruitless_generations = 0
         self._last_error = ""
         self.progress = 0.0
         """The steps taken so far."""
@@ -77,23 +77,28 @@ class ElasticJob(Job):
 
     @property
     def view(self) -> View:
-        assert self.term is not None
-        return self.term.view
+        assert self.generation is not None
+        return self.generation.view
 
     @property
     def may_write(self) -> bool:
         """After a pause, this waits to hear whether the others have gone on without this worker."""
-        if self.term is None or self.is_detached or self._has_left or not (self.view.has_quorum or self.is_stopping):
+        if (
+            self.generation is None
+            or self.is_detached
+            or self._has_left
+            or not (self.view.has_quorum or self.is_stopping)
+        ):
             return False
-        return self.council.wait_until(self.council.is_informed, self._timeouts.collective)
+        return self.quorum.wait_until(self.quorum.is_informed, self._timeouts.collective)
 
     @property
     def is_settled(self) -> bool:
-        return self.term is not None and self.settled is self.term.view
+        return self.generation is not None and self.settled is self.generation.view
 
     @property
     def speaks_for_host(self) -> bool:
-        me = self.council.me if self.term is not None and self.has_state else None
+        me = self.quorum.me if self.generation is not None and self.has_state else None
         return me is None or me == next(member for member in self.view.members if member.host == me.host)
 
     @property
@@ -124,10 +129,10 @@ class ElasticJob(Job):
         self.ending = self.ending or cause
         self._note = self._note._replace(is_ending=True)
         if self.founding.world_size > 1:
-            self._herald.announce(self._note)
+            self._publisher.announce(self._note)
 
     def claim(self, path: object) -> bool:
-        latest = self.council.term if self.connected else None  # This worker may not have taken it up yet.
+        latest = self.quorum.generation if self.connected else None  # This worker may not have taken it up yet.
         return latest is None or self.claims.claim(latest.view, [os.path.dirname(str(path)) or "."])
 
     def concede(self) -> None:
@@ -145,8 +150,8 @@ class ElasticJob(Job):
         has_looked, self._has_looked = self._has_looked, True
         return None if has_looked or not self._is_founder else self.recovery.folder
 
-    def take_knocks(self) -> list[Member]:
-        return [member for member in self.council.take_knocks() if member.id not in self._note.lost]
+    def take_join_requests(self) -> list[Member]:
+        return [member for member in self.quorum.take_join_requests() if member.id not in self._note.lost]
 
     def start_workers(self) -> None:
         if not self._is_supervised:
@@ -161,21 +166,23 @@ class ElasticJob(Job):
         process_groups.quieten()
         self._export(process_groups.tame_watchdog())
         if self._listener is not None:
-            self._desk = rendezvous_server.open_desk(self._listener, self.founding, timeouts.startup)
+            self._server = rendezvous_server.serve(self._listener, self.founding, timeouts.startup)
         me, store, self._note = arrival.arrive(self.founding, timeouts.startup)
         if me.id not in self._note.view.ids and not self._may_join:
             raise ConfigurationError("A split replica cannot join a running job. Resume the job from a checkpoint.")
         self._choose_interface(network.interface_of(me.address))
         self.worker_id, self.setup_answers = me.id, setup_answers.SetupAnswers(store)
         heartbeat = self.recovery.heartbeat_timeout
-        self.council = Council(me, store, self.founding.world_size, heartbeat, self._quit, may_divide=self._may_join)
-        self.notes = StoredNotes(self.council, self._timeouts.collective)
-        self.council.start(self._note.view)
-        self._herald = Herald(me, self.founding.port, self._is_supervised, lambda: self.progress)
+        self.quorum = QuorumManager(
+            me, store, self.founding.world_size, heartbeat, self._quit, may_divide=self._may_join
+        )
+        self.notes = StoredNotes(self.quorum, self._timeouts.collective)
+        self.quorum.start(self._note.view)
+        self._publisher = Publisher(me, self.founding.port, self._is_supervised, lambda: self.progress)
         self.connected = True
         self._is_founder = me.id in self._note.view.ids
         if self._is_founder:
-            self._regroup()
+            self._reconfigure()
             self.settled = self.view
             return
         self._make_default_group(dist.HashStore(), "gloo", device, timeouts, Placement())
@@ -184,71 +191,73 @@ class ElasticJob(Job):
         self.set_detached(True)
         self.fetch_setup_answers()
 
-    def persist(self, call: Callable[[], Result]) -> Result:
-        if getattr(self._persisting, "is_on", False):
+    def retry_on_reconfigure(self, call: Callable[[], Result]) -> Result:
+        if getattr(self._retrying, "is_on", False):
             return call()
-        self._persisting.is_on = True
+        self._retrying.is_on = True
         try:
             while True:
                 try:
                     return call()
-                except Regrouped:
+                except Reconfigured:
                     continue
         finally:
-            self._persisting.is_on = False
+            self._retrying.is_on = False
 
-    def commit(self, team: Sequence[int], run: Callable[[], Result], vote: Callable[[], object] | None) -> Result:
-        """Raises ``Regrouped`` unless all survivors among ``team`` have the result. ``vote`` meets them afterwards: a
-        worker that gets past it knows that, and one that does not learns it from the council.
+    def commit(self, subgroup: Sequence[int], run: Callable[[], Result], vote: Callable[[], object] | None) -> Result:
+        """Run a collective, and raise ``Reconfigured`` unless all survivors in ``subgroup`` have its result.
 
+        ``vote`` meets them afterwards. A worker that gets past it knows that, and any other learns it from the quorum.
         Two workers can do without a vote: if both survive and only one has the result, the other leaves the job.
         """
         with self._lock:
             if self.is_committing or self.is_detached:
                 return run()
-            if self._has_left or (term := self.term) is None:
+            if self._has_left or (generation := self.generation) is None:
                 raise CommunicationError("The job has ended.")
-            key, number, is_whole_job = ",".join(map(str, team)), None, len(team) == self.placement.world_size
+            key, number, is_whole_job = ",".join(map(str, subgroup)), None, len(subgroup) == self.placement.world_size
             self.is_committing, started = True, time.monotonic()
             try:
-                if term.alarm.is_set():
+                if generation.alarm.is_set():
                     raise Interrupted("")
                 result = run()
-                if len(team) > 1:
-                    if (number := self.council.note_result(term, key)) is None:
+                if len(subgroup) > 1:
+                    if (number := self.quorum.note_result(generation, key)) is None:
                         raise Interrupted("")
                     if vote is not None:
                         vote()
             except Interrupted as error:
                 self._last_error = str(error) or self._last_error
-                results = self._next_term(term).view.results
-                counts = [results[each].get(key, 0) for rank in team if (each := term.view.ids[rank]) in results]
-                if vote is None and max(counts) > term.results.get(key, 0):
+                results = self._next_generation(generation).view.results
+                counts = [
+                    results[each].get(key, 0) for rank in subgroup if (each := generation.view.ids[rank]) in results
+                ]
+                if vote is None and max(counts) > generation.results.get(key, 0):
                     self._quit(True, "it has missed a step that the other worker has taken")
                 if number is None or min(counts) < number:
                     failures = self.failures
-                    self._regroup()
+                    self._reconfigure()
                     self.recovery_seconds += (time.monotonic() - started) * (self.failures > failures)
-                    raise Regrouped from None
+                    raise Reconfigured from None
             finally:
                 self.is_committing = False
             if is_whole_job:
-                self.settled, self._fruitless_terms = term.view, 0
+                self.settled, self._fruitless_generations = generation.view, 0
             return result
 
     def guard(self, wait: Callable[[], Result]) -> Result:
         return self.commit((), wait, lambda: None)
 
-    def lasting_group(self, backend: str, teams: Teams, timeout: float) -> dist.ProcessGroup:
-        self._groups.remove(group := super().lasting_group(backend, teams, timeout))
-        self._lasting.add(group)
+    def persistent_group(self, backend: str, subgroups: Subgroups, timeout: float) -> dist.ProcessGroup:
+        self._groups.remove(group := super().persistent_group(backend, subgroups, timeout))
+        self._persistent.add(group)
         return group
 
     def lost(self, message: str, alarm: threading.Event) -> CommunicationError:
-        if alarm is self.lasting_alarm:
+        if alarm is self.persistent_alarm:
             self._quit(True, _STRAY)
-        if (term := self.term) is not None and term.alarm is alarm:
-            self.council.raise_alarm(term)
+        if (generation := self.generation) is not None and generation.alarm is alarm:
+            self.quorum.raise_alarm(generation)
         return Interrupted(message)
 
     def disagree(self, ranks: Sequence[int], message: str) -> None:
@@ -258,30 +267,30 @@ class ElasticJob(Job):
             raise Interrupted(message)
 
     def evict(self, ranks: Sequence[int]) -> None:
-        if self.term is not None and not self.is_detached:
-            self.council.raise_alarm(self.term, evict=[self.view.ids[rank] for rank in ranks])
+        if self.generation is not None and not self.is_detached:
+            self.quorum.raise_alarm(self.generation, evict=[self.view.ids[rank] for rank in ranks])
             if self.placement.rank in ranks:
                 self._quit(True, "it was evicted")
 
     def admit(self, joining: list[Member]) -> None:
         """Every worker must call it, and worker 0 says whom. If a loss comes between, nobody is admitted this time."""
-        assert self.term is not None
+        assert self.generation is not None
         with self._lock:
             if self.placement.rank:
-                self.council.expect_news()
+                self.quorum.expect_news()
                 self.alarm.wait(self._timeouts.collective)
-            self.council.raise_alarm(self.term, joining=joining)
-            self._regroup()
+            self.quorum.raise_alarm(self.generation, joining=joining)
+            self._reconfigure()
 
     def enter(self) -> None:
         """Waits until the running job admits this worker."""
         self._shown.set(None)
-        self.council.knock()
-        while not self.council.wait_until(lambda: self.council.term, 1):
+        self.quorum.join_request()
+        while not self.quorum.wait_until(lambda: self.quorum.generation, 1):
             continue
         with self._lock:
             self.is_detached = False
-            self._regroup()
+            self._reconfigure()
 
     def fetch_setup_answers(self) -> None:
         self.setup_answers.load(self.notes.fetch_entry(setup_answers.KEY))
@@ -300,49 +309,51 @@ class ElasticJob(Job):
     def leave(self) -> None:
         """The others go on without this worker."""
         self._has_left = True
-        self._herald.stop()
-        self.council.leave()
+        self._publisher.stop()
+        self.quorum.leave()
 
     def end(self) -> str | None:
         if not self.connected:
             return super().end()
-        failure = self._say_farewells()
+        failure = self._run_end_callbacks()
         if self.is_detached and not self.failed:
             self._quit(self.has_state, "its script ended before it took a step with the others")
         self.leave()
-        self._close_term()
+        self._close_generation()
         process_groups.await_dropping(1)
         self._owns_default_group = False
-        cut_off = None if self.term is None or self.view.has_quorum or self.failed else self.ending
+        cut_off = None if self.generation is None or self.view.has_quorum or self.failed else self.ending
         return super().end() or failure or cut_off
 
-    def _next_term(self, term: Term) -> Term:
-        self.council.raise_alarm(term)
-        if not self.council.wait_until(lambda: term.next, self._timeouts.collective):
+    def _next_generation(self, generation: Generation) -> Generation:
+        self.quorum.raise_alarm(generation)
+        if not self.quorum.wait_until(lambda: generation.next, self._timeouts.collective):
             self.failed = True
             raise CommunicationError(
                 f"The workers did not agree on who goes on within timeouts.collective={self._timeouts.collective:g} s."
             )
-        assert term.next is not None
-        return term.next
+        assert generation.next is not None
+        return generation.next
 
-    def _regroup(self) -> None:
+    def _reconfigure(self) -> None:
         was_committing, self.is_committing = self.is_committing, True
-        before, losses = self.term, dict[str, int]()
+        before, losses = self.generation, dict[str, int]()
         try:
             while True:
-                term = self._next_term(self.term) if self.term is not None else self.council.term
-                assert term is not None
-                self._close_term()
-                self.term, self.alarm, losses = term, term.alarm, losses | term.view.losses
-                self._count_attempt(term.view)
-                if self.worker_id in (strays := term.view.strays(self.group_size)):
+                generation = (
+                    self._next_generation(self.generation) if self.generation is not None else self.quorum.generation
+                )
+                assert generation is not None
+                self._close_generation()
+                self.generation, self.alarm, losses = generation, generation.alarm, losses | generation.view.losses
+                self._count_attempt(generation.view)
+                if self.worker_id in (strays := generation.view.strays(self.group_size)):
                     self._quit(True, _STRAY)
                 if strays:
-                    self.council.raise_alarm(term, evict=strays)
+                    self.quorum.raise_alarm(generation, evict=strays)
                 try:
-                    if not term.alarm.is_set():
-                        self._open_term(term, before, losses)
+                    if not generation.alarm.is_set():
+                        self._open_generation(generation, before, losses)
                         return
                 except Interrupted as error:
                     self._last_error = str(error) or self._last_error
@@ -350,44 +361,42 @@ class ElasticJob(Job):
             self.is_committing = was_committing
 
     def _count_attempt(self, view: View) -> None:
-        self._fruitless_terms = 0 if view.losses else self._fruitless_terms + 1
+        self._fruitless_generations = 0 if view.losses else self._fruitless_generations + 1
         self.failures += len(view.losses) * self.has_state
         self._note = self._note._replace(lost=[*self._note.lost[-99:], *view.losses])
-        if self._fruitless_terms > _MOST_FRUITLESS_TERMS:
+        if self._fruitless_generations > _MOST_FRUITLESS_GENERATIONS:
             raise super()._not_connected(RuntimeError(f"All are alive, but collectives fail. {self._last_error}"))
 
-    def _open_term(self, term: Term, before: Term | None, losses: dict[str, int]) -> None:
-        view, size = term.view, len(term.view.members)
-        if view.members[0] == self.council.me and size >= self.min_workers:
+    def _open_generation(self, generation: Generation, before: Generation | None, losses: dict[str, int]) -> None:
+        view, size = generation.view, len(generation.view.members)
+        if view.members[0] == self.quorum.me and size >= self.min_workers:
             self.claims.claim_known(view)
         self._place()
         cause = describe_losses(before.view, losses) if before is not None else ""
         self.ending = self.ending or why_ending(view, cause, self.min_workers)
-        term.on_alarm.append(partial(process_groups.cut_off, self._groups, self.shared_memories))
+        generation.on_alarm.append(partial(process_groups.cut_off, self._groups, self.shared_memories))
         store = dist.PrefixStore(view.name, self._making(partial(store_of, view.members[0])))
         self._making(partial(self._make_default_group, store, self._backend, self._device, self._timeouts))
         assert dist.group.WORLD is not None
         self._groups.append(dist.group.WORLD)
-        self._lasting.restore(self.placement.rank)
+        self._persistent.restore(self.placement.rank)
         slots = [member.slot for member in view.members]
-        self.noticeboard = Noticeboard(
-            store, self.placement, Recourse(self.alarm, self.guard, slots, self.noticeboard.memos)
-        )
+        self.store = JobStore(store, self.placement, ElasticStoreState(self.alarm, self.guard, slots, self.store.memos))
         for rebuild in [*filter(None, (each() for each in self.first_rebuilders)), *self.rebuilders]:
             rebuild()
         process_groups.drop_unused()
         self._note = self._note.following(view, is_ending=self.ending is not None)
         if self.founding.world_size > 1:
-            self._herald.announce(self._note)
+            self._publisher.announce(self._note)
         if before is not None and self.placement.rank == 0 and self.ending is None and view.ids != before.view.ids:
             news = cause.capitalize() if cause else "A worker has joined"
             log.warning(f"{news}. Going on with {size} of {self.founding.world_size} workers.")
 
-    def _close_term(self) -> None:
+    def _close_generation(self) -> None:
         process_groups.cut_off(self._groups, self.shared_memories)
-        while self.term_cleanups:
-            self.term_cleanups.pop()()
-        self._lasting.hide()
+        while self.generation_cleanups:
+            self.generation_cleanups.pop()()
+        self._persistent.hide()
         process_groups.retire(self._groups)
         self._forget_groups()
 
@@ -408,8 +417,8 @@ class ElasticJob(Job):
     def _place(self) -> None:
         """A detached worker must not take itself for the one that writes, or for the source of a broadcast."""
         rank, size = self.founding.rank, self.founding.world_size
-        if self.term is not None:
-            rank, size = self.view.ids.index(self.council.me.id), len(self.view.members)
+        if self.generation is not None:
+            rank, size = self.view.ids.index(self.quorum.me.id), len(self.view.members)
         rank = (rank or size - self.group_size) if self.is_detached else rank
         self.placement = replace(self.founding, rank=rank, world_size=size)
         self.placement_listeners[:] = [each for each in self.placement_listeners if each() is not None]

@@ -8,7 +8,7 @@ import torch.distributed as dist
 _TABLES = ("pg_map", "pg_names", "pg_backend_config", "pg_to_tag")
 
 
-class LastingGroups:
+class PersistentGroups:
     """Shards and hooks refer to them. They need no repair: a replica's workers stay or go together."""
 
     def __init__(self) -> None:

@@ -14,13 +14,13 @@ from lightning_distrain.membership.elastic.view import Member
 _REPEAT_SECONDS = 0.5
 
 
-class Herald:
+class Publisher:
     """Leaves each new note on this host's desk. Worker 0 also takes it to the first host and those that are away."""
 
-    def __init__(self, me: Member, port: int, has_own_desk: bool, progress: Callable[[], float]) -> None:
-        self._me, self._port, self._has_own_desk, self._progress = me, port, has_own_desk, progress
+    def __init__(self, me: Member, port: int, has_own_server: bool, progress: Callable[[], float]) -> None:
+        self._me, self._port, self._has_own_server, self._progress = me, port, has_own_server, progress
         self._note: Note | None = None
-        self._errands: dict[str, tuple[threading.Thread, threading.Event]] = {}
+        self._senders: dict[str, tuple[threading.Thread, threading.Event]] = {}
         self._winners: dict[str, Note] = {}
         """For each division, the half that was further on when the two met again."""
         self._is_over = False
@@ -28,24 +28,24 @@ class Herald:
     def announce(self, note: Note) -> None:
         self._note = note
         for address in self._addresses(note):
-            if address not in self._errands:
+            if address not in self._senders:
                 due = threading.Event()
                 thread = threading.Thread(target=self._run, args=(address, due), name="distrain-herald", daemon=True)
-                self._errands[address] = thread, due
+                self._senders[address] = thread, due
                 thread.start()
-            self._errands[address][1].set()
+            self._senders[address][1].set()
 
     def stop(self) -> None:
         self._is_over = True
-        for thread, due in self._errands.values():
+        for thread, due in self._senders.values():
             due.set()
             thread.join(_REPEAT_SECONDS)
 
     def _addresses(self, note: Note) -> set[str]:
         present = {str(member.host) for member in note.view.members} - {"0"}
-        others = {address for host, address in note.desks.items() if host not in present}
-        is_herald = note.view.members[0] == self._me and note.view.has_quorum
-        return ({self._me.address} if self._has_own_desk else set()) | (others if is_herald else set())
+        others = {address for host, address in note.servers.items() if host not in present}
+        publishes_to_others = note.view.members[0] == self._me and note.view.has_quorum
+        return ({self._me.address} if self._has_own_server else set()) | (others if publishes_to_others else set())
 
     def _run(self, address: str, due: threading.Event) -> None:
         posted = None
@@ -63,22 +63,22 @@ class Herald:
                 return
 
     def _deliver(self, note: Note) -> None:
-        if (visit := rendezvous_server.visit(note.reached_at, self._port)) is None:
+        if (connection := rendezvous_server.connect(note.reached_at, self._port)) is None:
             return
         if (
-            not visit.store.check([rendezvous_server.OWNER])
-            or visit.store.get(rendezvous_server.OWNER).decode() not in note.commands
+            not connection.store.check([rendezvous_server.OWNER])
+            or connection.store.get(rendezvous_server.OWNER).decode() not in note.commands
         ):
             return
-        theirs = None if note.reached_at == self._me.address else rendezvous_server.read_note(visit.store)
+        theirs = None if note.reached_at == self._me.address else rendezvous_server.read_note(connection.store)
         if theirs is None or not _may_be_training(theirs, apart_from=note):
-            rendezvous_server.write_note(visit.store, note)
+            rendezvous_server.write_note(connection.store, note)
         elif note.is_ending:
             return
         elif (division := note.view.division_from(theirs.view)) is None:
             # A note of the second half would end workers that may be about to find themselves in the first.
             if not any(each.is_second for each in note.view.divisions):
-                rendezvous_server.write_note(visit.store, note)
+                rendezvous_server.write_note(connection.store, note)
         elif not division.is_second:  # One half judges, or each might find the other to be further on.
             self._reunite(division.parent, note, theirs)
 
@@ -87,9 +87,9 @@ class Herald:
         winner = self._winners.setdefault(division, theirs if theirs.progress > ours.progress else ours)
         loser = theirs if winner.view.division_from(theirs.view) else ours
         for address in {member.address for member in loser.view.members}:
-            if (visit := rendezvous_server.visit(address, self._port)) is not None:
+            if (connection := rendezvous_server.connect(address, self._port)) is not None:
                 rendezvous_server.write_note(
-                    visit.store, winner._replace(reached_at=address), rendezvous_server.VERDICT
+                    connection.store, winner._replace(reached_at=address), rendezvous_server.VERDICT
                 )
 
 

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from lightning_distrain.membership.elastic.heartbeat import RECORD, Peer
+from lightning_distrain.membership.elastic.heartbeat import RECORD, HeartbeatMonitor
 from lightning_distrain.membership.elastic.view import Loss, Member, View
 
 _LONGEST_TICK_SECONDS = 0.5
@@ -21,7 +21,7 @@ _HASTY_SECONDS = 0.004
 _POSTING_SECONDS = 1.0
 
 
-class Term:
+class Generation:
     """The time for which one view holds."""
 
     def __init__(self, view: View) -> None:
@@ -31,10 +31,10 @@ class Term:
         self.results: dict[str, int] = {}
         self.losses: dict[str, int] = {}
         self.joining: list[Member] = []
-        self.next: Term | None = None
+        self.next: Generation | None = None
 
 
-class Council:
+class QuorumManager:
     def __init__(
         self,
         me: Member,
@@ -47,18 +47,18 @@ class Council:
         """``quit_job(was_member, cause)`` ends this process. ``may_divide``: both of two equal halves go on."""
         self._may_divide = may_divide
         self.me, self.store = me, store
-        self.term: Term | None = None
+        self.generation: Generation | None = None
         self.seen: View | None = None
         """Before this worker is admitted: the latest view of those that it wants to join."""
-        self.on_knock: Callable[[], None] = lambda: None
+        self.on_join_request: Callable[[], None] = lambda: None
         self._size, self._timeout, self._quit = size, timeout, quit_job
-        self._peers: dict[str, Peer] = {}
-        self._is_knocking = self._has_left = False
+        self._monitors: dict[str, HeartbeatMonitor] = {}
+        self._wants_to_join = self._has_left = False
         self._published: dict[str, Any] = {}
         self._informed_at = time.monotonic()
         self._tick = min(_LONGEST_TICK_SECONDS, timeout / 10)
         """Without a spare core, each waking of a thread holds up all workers. Deaths and alarms need no tick."""
-        self._expects_news_in: Term | None = None
+        self._expects_news_in: Generation | None = None
         self._changed = threading.Condition()
         self._news = threading.Event()
         self._thread = threading.Thread(target=self._run, name="distrain-council", daemon=True)
@@ -78,27 +78,27 @@ class Council:
             self._has_left = True
             self._news.set()
             self._thread.join(2)
-            peers = list(self._peers.values())
+            monitors = list(self._monitors.values())
             self._watch([])
-            for peer in peers:
-                peer.join(0.1)
+            for monitor in monitors:
+                monitor.join(0.1)
 
-    def note_result(self, term: Term, team: str) -> int | None:
+    def note_result(self, generation: Generation, subgroup: str) -> int | None:
         """Counts a collective whose result this worker has. None if it is too late for that."""
         with self._changed:
-            if term.alarm.is_set():
+            if generation.alarm.is_set():
                 return None
-            term.results[team] = term.results.get(team, 0) + 1
-            return term.results[team]
+            generation.results[subgroup] = generation.results.get(subgroup, 0) + 1
+            return generation.results[subgroup]
 
-    def raise_alarm(self, term: Term, evict: Iterable[str] = (), joining: Iterable[Member] = ()) -> None:
+    def raise_alarm(self, generation: Generation, evict: Iterable[str] = (), joining: Iterable[Member] = ()) -> None:
         with self._changed:
-            if (current := self.term) is not None and (evicted := set(evict) & set(current.view.ids)):
+            if (current := self.generation) is not None and (evicted := set(evict) & set(current.view.ids)):
                 current.losses |= dict.fromkeys(evicted, Loss.EVICTED)
                 current.alarm.set()
-            if not term.alarm.is_set():
-                term.joining = list(joining)
-                term.alarm.set()
+            if not generation.alarm.is_set():
+                generation.joining = list(joining)
+                generation.alarm.set()
         self._news.set()
 
     def wait_until(self, condition: Callable[[], object], seconds: float) -> bool:
@@ -106,75 +106,77 @@ class Council:
             return bool(self._changed.wait_for(condition, seconds))
 
     def expect_news(self) -> None:
-        self._expects_news_in = self.term
-        for peer in list(self._peers.values()):
-            peer.look_now()
+        self._expects_news_in = self.generation
+        for monitor in list(self._monitors.values()):
+            monitor.look_now()
 
     def post(self, key: str, value: str) -> None:
         """Put an entry in the other workers' stores, and wait a moment for it to arrive."""
-        peers, deadline = list(self._peers.values()), time.monotonic() + _POSTING_SECONDS
-        for peer in peers:
-            peer.outbox.append((key, value))
-            peer.look_now()
-        while any(peer.outbox and not peer.is_doubtful() for peer in peers) and time.monotonic() < deadline:
+        monitors, deadline = list(self._monitors.values()), time.monotonic() + _POSTING_SECONDS
+        for monitor in monitors:
+            monitor.outbox.append((key, value))
+            monitor.look_now()
+        while any(monitor.outbox and not monitor.is_doubtful() for monitor in monitors) and time.monotonic() < deadline:
             time.sleep(0.0005)
 
     def is_informed(self) -> bool:
         """Whether this process has been running, and has heard from the others since any pause."""
         return time.monotonic() - self._informed_at < self._timeout / 2
 
-    def knock(self) -> None:
-        self._is_knocking = True
+    def join_request(self) -> None:
+        self._wants_to_join = True
         self._news.set()
 
-    def take_knocks(self) -> list[Member]:
-        keys = self._knocks()
+    def take_join_requests(self) -> list[Member]:
+        keys = self._join_requests()
         members = [Member(*json.loads(self.store.get(key))) for key in keys]
         for key in keys:
             self.store.delete_key(key)
         return members
 
-    def first_peer(self) -> Peer | None:
-        peers = list(self._peers.values())
-        return next((peer for peer in peers if peer.record.get("view") and not peer.is_doubtful()), None)
+    def first_monitor(self) -> HeartbeatMonitor | None:
+        monitors = list(self._monitors.values())
+        return next((monitor for monitor in monitors if monitor.record.get("view") and not monitor.is_doubtful()), None)
 
-    def _knocks(self) -> list[str]:
-        assert self.term is not None
-        vacant = set(range(self._size)) - {member.slot for member in self.term.view.members}
+    def _join_requests(self) -> list[str]:
+        assert self.generation is not None
+        vacant = set(range(self._size)) - {member.slot for member in self.generation.view.members}
         return [key for slot in sorted(vacant) if self.store.check([key := f"knock/{slot}"])]
 
     def _run(self) -> None:
         clock, work = time.monotonic(), time.process_time()
         while not self._has_left:
-            is_full = self.term is not None and len(self.term.view.members) == self._size
+            is_full = self.generation is not None and len(self.generation.view.members) == self._size
             self._news.wait(self._tick if is_full else self._tick / 5)
             self._news.clear()
             gap, worked = time.monotonic() - clock, time.process_time() - work
             if gap > self._timeout / 2 and worked < gap / 10:
-                for peer in self._peers.values():
-                    peer.was_heard = False
+                for monitor in self._monitors.values():
+                    monitor.was_heard = False
             clock, work = clock + gap, work + worked
-            has_heard_all = all(peer.was_heard for peer in self._peers.values())
+            has_heard_all = all(monitor.was_heard for monitor in self._monitors.values())
             # Time in which this thread did not run is no evidence against anyone.
-            losses = {each: peer.loss_after(min(gap, 2 * self._tick)) for each, peer in self._peers.items()}
+            losses = {each: monitor.loss_after(min(gap, 2 * self._tick)) for each, monitor in self._monitors.items()}
             with self._changed:
-                term = self.term
-                if term is None:
+                generation = self.generation
+                if generation is None:
                     self._look_on(losses)
                 else:
-                    self._deliberate(term, losses)
+                    self._deliberate(generation, losses)
                 self._informed_at = clock if has_heard_all else self._informed_at
                 self._publish()
                 self._changed.notify_all()
-            while term is not None and term.alarm.is_set() and term.on_alarm:
-                term.on_alarm.pop()()
-            if self.term is not None and self.term.view.members[0] == self.me and self._knocks():
-                self.on_knock()
+            while generation is not None and generation.alarm.is_set() and generation.on_alarm:
+                generation.on_alarm.pop()()
+            if self.generation is not None and self.generation.view.members[0] == self.me and self._join_requests():
+                self.on_join_request()
         self._publish()
 
     def _look_on(self, losses: dict[str, Loss | None]) -> None:
         assert self.seen is not None
-        views = (View.from_json(peer.record["view"]) for peer in self._peers.values() if peer.record.get("view"))
+        views = (
+            View.from_json(monitor.record["view"]) for monitor in self._monitors.values() if monitor.record.get("view")
+        )
         latest = max((self.seen, *views), key=lambda view: view.generation)
         if self.me.id in latest.ids:
             self._begin(latest)
@@ -183,49 +185,49 @@ class Council:
         else:
             self.seen = latest
             self._watch(latest.members)
-        knock = (f"knock/{self.me.slot}", json.dumps(self.me)) if self._is_knocking else None
-        for peer in (peer for peer in self._peers.values() if peer.knock != knock):
-            peer.knock = knock
-            peer.look_now()
+        join_request = (f"knock/{self.me.slot}", json.dumps(self.me)) if self._wants_to_join else None
+        for monitor in (monitor for monitor in self._monitors.values() if monitor.join_request != join_request):
+            monitor.join_request = join_request
+            monitor.look_now()
 
-    def _deliberate(self, term: Term, observed: dict[str, Loss | None]) -> None:
-        view = term.view
-        peers = {each: peer for each, peer in self._peers.items() if each not in term.losses}
-        if peers and all(peer.is_dead and not peer.was_heard for peer in peers.values()):
+    def _deliberate(self, generation: Generation, observed: dict[str, Loss | None]) -> None:
+        view = generation.view
+        monitors = {each: monitor for each, monitor in self._monitors.items() if each not in generation.losses}
+        if monitors and all(monitor.is_dead and not monitor.was_heard for monitor in monitors.values()):
             self._quit(True, "it was frozen, and the others have ended meanwhile")
-        for each, peer in peers.items():
-            if each not in term.losses and (decided := self._heed(term, peer)):
+        for each, monitor in monitors.items():
+            if each not in generation.losses and (decided := self._heed(generation, monitor)):
                 self._begin(decided)
                 return
-        if self.me.id in term.losses:
+        if self.me.id in generation.losses:
             self._quit(True, "it was evicted")
         for each, loss in observed.items():
             if loss is not None:
-                term.losses.setdefault(each, loss)
-        if not (term.losses or term.alarm.is_set()):
+                generation.losses.setdefault(each, loss)
+        if not (generation.losses or generation.alarm.is_set()):
             return
-        term.alarm.set()
-        own = self._proposal(term)
+        generation.alarm.set()
+        own = self._proposal(generation)
         if self._published.get("proposal") != own:
             self._news.set()  # The others may decide by it, so it is published first.
-            for peer in peers.values():
-                peer.look_now()
+            for monitor in monitors.values():
+                monitor.look_now()
             return
-        kept = tuple(member for member in view.members if member.id not in term.losses)
-        records = {each.id: self._published if each == self.me else peers[each.id].record for each in kept}
+        kept = tuple(member for member in view.members if member.id not in generation.losses)
+        records = {each.id: self._published if each == self.me else monitors[each.id].record for each in kept}
         proposals = {each: record.get("proposal") or {} for each, record in records.items()}
         if all((each.get("view"), each.get("losses")) == (view.name, own["losses"]) for each in proposals.values()):
-            members = kept + tuple(Member(*each) for each in proposals[kept[0].id]["joining"] if not term.losses)
+            members = kept + tuple(Member(*each) for each in proposals[kept[0].id]["joining"] if not generation.losses)
             results = {each: proposal["results"] for each, proposal in proposals.items()}
             founders = sum(member in kept for member in view.members[: view.founders])
-            division = view.division_by(term.losses) if self._may_divide else None
+            division = view.division_by(generation.losses) if self._may_divide else None
             divisions = () if len(members) == self._size else (*view.divisions, *filter(None, [division]))
             has_quorum = own["has_quorum"] or division is not None
             self._begin(View(view.generation + 1, members, founders, has_quorum, own["losses"], results, divisions))
 
-    def _heed(self, term: Term, peer: Peer) -> View | None:
+    def _heed(self, generation: Generation, monitor: HeartbeatMonitor) -> View | None:
         """Takes in what a peer says. Returns the next view, if it has decided on one with this worker."""
-        record, view = peer.record, term.view
+        record, view = monitor.record, generation.view
         if not record.get("view") or record["view"]["generation"] < view.generation:
             return None
         proposal = record.get("proposal")
@@ -235,53 +237,62 @@ class Council:
                 return theirs
             if self.me.id not in theirs.ids and theirs.has_quorum and (view.name, True) not in theirs.divisions:
                 self._quit(True, "the others have gone on without it")
-            term.losses[peer.member.id] = Loss.CUT_OFF
+            generation.losses[monitor.member.id] = Loss.CUT_OFF
         elif proposal and self.me.id in proposal["losses"] and not proposal["has_quorum"]:
-            term.losses[peer.member.id] = Loss.CUT_OFF
+            generation.losses[monitor.member.id] = Loss.CUT_OFF
         elif proposal:
-            term.losses |= {each: max(loss, term.losses.get(each, 0)) for each, loss in proposal["losses"].items()}
-            term.alarm.set()
+            generation.losses |= {
+                each: max(loss, generation.losses.get(each, 0)) for each, loss in proposal["losses"].items()
+            }
+            generation.alarm.set()
         return None
 
-    def _proposal(self, term: Term) -> dict[str, Any]:
+    def _proposal(self, generation: Generation) -> dict[str, Any]:
         return {
-            "view": term.view.name,
-            "losses": {each: int(loss) for each, loss in term.losses.items()},
-            "has_quorum": term.view.is_quorum_without(term.losses),
-            "results": term.results,
-            "joining": list(map(list, term.joining)),
+            "view": generation.view.name,
+            "losses": {each: int(loss) for each, loss in generation.losses.items()},
+            "has_quorum": generation.view.is_quorum_without(generation.losses),
+            "results": generation.results,
+            "joining": list(map(list, generation.joining)),
         }
 
     def _begin(self, view: View) -> None:
-        earlier, self.term, self._is_knocking = self.term, Term(view), False
+        earlier, self.generation, self._wants_to_join = self.generation, Generation(view), False
         if earlier is not None:
-            earlier.next = self.term
+            earlier.next = self.generation
             earlier.alarm.set()
-            self.term.losses = {each: loss for each, loss in earlier.losses.items() if each in view.ids}
+            self.generation.losses = {each: loss for each, loss in earlier.losses.items() if each in view.ids}
         self._watch(view.members)
         self._news.set()
 
     def _watch(self, members: Iterable[Member]) -> None:
         wanted = {member.id: member for member in members if member != self.me}
-        for each in self._peers.keys() - wanted.keys():
-            self._peers[each].stop()
-        self._peers = {
-            each: self._peers.get(each) or Peer(member, self._timeout, self._pause, self._news.set)
+        for each in self._monitors.keys() - wanted.keys():
+            self._monitors[each].stop()
+        self._monitors = {
+            each: self._monitors.get(each) or HeartbeatMonitor(member, self._timeout, self._pause, self._news.set)
             for each, member in wanted.items()
         }
 
     def _pause(self) -> float:
-        term = self.term
-        is_hasty = self._is_knocking if term is None else term.alarm.is_set() or term is self._expects_news_in
-        return _HASTY_SECONDS * len(self._peers) if is_hasty else self._tick
+        generation = self.generation
+        is_hasty = (
+            self._wants_to_join
+            if generation is None
+            else generation.alarm.is_set() or generation is self._expects_news_in
+        )
+        return _HASTY_SECONDS * len(self._monitors) if is_hasty else self._tick
 
     def _publish(self) -> None:
         record: dict[str, Any] = {"id": self.me.id, "has_left": self._has_left}
-        if (term := self.term) is not None:
-            is_known = self._published.get("name") == term.view.name
-            record |= {"name": term.view.name, "view": self._published["view"] if is_known else term.view.to_json()}
-            if term.alarm.is_set() and self.me.id not in term.losses:
-                record["proposal"] = self._proposal(term)
+        if (generation := self.generation) is not None:
+            is_known = self._published.get("name") == generation.view.name
+            record |= {
+                "name": generation.view.name,
+                "view": self._published["view"] if is_known else generation.view.to_json(),
+            }
+            if generation.alarm.is_set() and self.me.id not in generation.losses:
+                record["proposal"] = self._proposal(generation)
         if record != self._published:
             self._published = record
             self.store.set(RECORD, json.dumps(record))

@@ -31,7 +31,7 @@ class Note(NamedTuple):
     """The ids of the latest workers that the job has gone on without."""
     is_ending: bool
     size: int
-    desks: dict[str, str]
+    servers: dict[str, str]
     """Each host's address, by node rank."""
     commands: list[str]
     """Of all hosts that have been in the job. A desk with another is another job's, which has only the same port."""
@@ -41,17 +41,17 @@ class Note(NamedTuple):
 
     @classmethod
     def of_founders(cls, founders: list[Member]) -> "Note":
-        desks = {str(member.host): member.address for member in founders}
+        servers = {str(member.host): member.address for member in founders}
         view = View(0, tuple(founders), len(founders))
-        return cls(view, [], False, len(founders), desks, []).following(view, is_ending=False)
+        return cls(view, [], False, len(founders), servers, []).following(view, is_ending=False)
 
     def following(self, view: View, is_ending: bool) -> "Note":
-        desks = self.desks | {str(member.host): member.address for member in view.members if member.host}
+        servers = self.servers | {str(member.host): member.address for member in view.members if member.host}
         commands = sorted({*self.commands, *(member.command for member in view.members)})
-        return self._replace(view=view, is_ending=is_ending, desks=desks, commands=commands)
+        return self._replace(view=view, is_ending=is_ending, servers=servers, commands=commands)
 
 
-class Visit(NamedTuple):
+class Connection(NamedTuple):
     store: dist.Store
     own_address: str
     address: str
@@ -64,14 +64,14 @@ def command_of(placement: Placement) -> str:
     return os.environ.get(COMMAND) or f"{zlib.crc32(repr(facts).encode()):08x}"
 
 
-def open_desk(listener: socket.socket, placement: Placement, timeout: float) -> dist.Store:
+def serve(listener: socket.socket, placement: Placement, timeout: float) -> dist.Store:
     """Serve a desk on this socket, for as long as the result is kept."""
     store = rendezvous.of_this_attempt(rendezvous.serve(listener, timeout))
     store.set(OWNER, command_of(placement))
     return store
 
 
-def visit(address: str, port: int) -> Visit | None:
+def connect(address: str, port: int) -> Connection | None:
     """Return None if nothing listens there. The store's own client would log each failed attempt."""
     try:
         with socket.create_connection((address, port), timeout=1) as probe:
@@ -79,7 +79,7 @@ def visit(address: str, port: int) -> Visit | None:
     except OSError:
         return None
     store = dist.TCPStore(theirs, port, timeout=_PATIENCE, wait_for_workers=False)
-    return Visit(rendezvous.of_this_attempt(store), own, theirs)
+    return Connection(rendezvous.of_this_attempt(store), own, theirs)
 
 
 def read_note(desk: dist.Store, key: str = NOTE) -> Note | None:
@@ -97,6 +97,6 @@ def write_note(desk: dist.Store, note: Note, key: str = NOTE) -> None:
 
 def note_at(address: str, port: int) -> Note | None:
     with suppress(dist.DistError):
-        if found := visit(address, port):
+        if found := connect(address, port):
             return read_note(found.store)
     return None

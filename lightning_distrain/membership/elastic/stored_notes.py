@@ -10,24 +10,24 @@ from typing import Any
 
 from lightning_distrain.membership.elastic import process_groups
 from lightning_distrain.membership.elastic.heartbeat import store_of
-from lightning_distrain.membership.elastic.quorum_manager import Council
+from lightning_distrain.membership.elastic.quorum_manager import QuorumManager
 from lightning_distrain.membership.elastic.view import Member
 from lightning_distrain.membership.notes import Notes
 
 
 class StoredNotes(Notes):
-    def __init__(self, council: Council, timeout: float) -> None:
-        self._council, self._timeout = council, timeout
+    def __init__(self, quorum: QuorumManager, timeout: float) -> None:
+        self._quorum, self._timeout = quorum, timeout
 
     def post(self, key: str, value: object) -> None:
         self.keep(key, value)
-        self._council.post(_stored_as(key), json.dumps(value))
+        self._quorum.post(_stored_as(key), json.dumps(value))
 
     def keep(self, key: str, value: object) -> None:
-        self._council.store.set(_stored_as(key), json.dumps(value))
+        self._quorum.store.set(_stored_as(key), json.dumps(value))
 
     def read(self, key: str) -> Any:
-        store = self._council.store
+        store = self._quorum.store
         return json.loads(store.get(_stored_as(key))) if store.check([_stored_as(key)]) else None
 
     def fetch(self, key: str) -> Any:
@@ -36,10 +36,10 @@ class StoredNotes(Notes):
 
     def fetch_entry(self, key: str) -> str:
         while True:
-            if (peer := self._council.first_peer()) is not None:
+            if (monitor := self._quorum.first_monitor()) is not None:
                 with suppress(RuntimeError):
                     text = process_groups.abandonable(
-                        partial(self._read, peer.member, key), self._timeout, peer.is_doubtful
+                        partial(self._read, monitor.member, key), self._timeout, monitor.is_doubtful
                     )
                     if text is not None:
                         return text

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from lightning_distrain.averaging import consistency
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.data.batch import Pass
 from lightning_distrain.data.loader import altered, is_indexed
 from lightning_distrain.data.lost_shares import LostShares
@@ -29,21 +29,21 @@ from lightning_distrain.model_parallel.splitting import parts_of
 from lightning_distrain.rng.worker_random import WorkerRandom, advance, derive, seed_from_state
 
 
-def adapt(trainer: Any, courier: Courier, collectives: Collectives, predict_by_batch: bool, undo: ExitStack) -> None:
+def adapt(trainer: Any, comm: Communicator, collectives: Collectives, predict_by_batch: bool, undo: ExitStack) -> None:
     if trainer.state.fn == "predict":
-        _adapt_prediction(trainer, courier, predict_by_batch, undo)
+        _adapt_prediction(trainer, comm, predict_by_batch, undo)
         return
     loops = {"fit": trainer.fit_loop.epoch_loop.val_loop, "validate": trainer.validate_loop, "test": trainer.test_loop}
-    _Evaluation(trainer, loops[trainer.state.fn.value], courier, collectives, undo)
+    _Evaluation(trainer, loops[trainer.state.fn.value], comm, collectives, undo)
 
 
-def share_model(courier: Courier, module: nn.Module) -> None:
+def share_model(comm: Communicator, module: nn.Module) -> None:
     """A lazy module is left as it is: it has no weights until its first batch."""
-    if courier.mesh is not None and (parts := parts_of(module)) is not None:
-        share_parts(courier, parts)
+    if comm.mesh is not None and (parts := parts_of(module)) is not None:
+        share_parts(comm, parts)
     elif not any(map(nn.parameter.is_lazy, module.parameters())):
-        consistency.check_same_model(courier, module)
-        consistency.broadcast_module(courier, module)
+        consistency.check_same_model(comm, module)
+        consistency.broadcast_module(comm, module)
 
 
 class _Evaluation:
@@ -52,18 +52,18 @@ class _Evaluation:
     Then the survivors evaluate the share of any worker that was lost.
     """
 
-    def __init__(self, trainer: Any, loop: Any, courier: Courier, collectives: Collectives, undo: ExitStack) -> None:
-        self._trainer, self._loop, self._courier = trainer, loop, courier
+    def __init__(self, trainer: Any, loop: Any, comm: Communicator, collectives: Collectives, undo: ExitStack) -> None:
+        self._trainer, self._loop, self._comm = trainer, loop, comm
         self._run_step = loop._evaluation_step
-        self._logged = LoggedValues(trainer, loop._results, courier, collectives, undo)
+        self._logged = LoggedValues(trainer, loop._results, comm, collectives, undo)
         self._store_outputs = loop._store_dataloader_outputs
         self._finished_loaders = 0
         self._had_batches = False
         self._lost_shares = _adapt_reading(
             trainer,
             loop,
-            courier,
-            lambda loader, shares: shared_out(loader, courier, shares, wants_sharding(trainer)),
+            comm,
+            lambda loader, shares: shared_out(loader, comm, shares, wants_sharding(trainer)),
             undo,
         )
         patch(undo, loop, "on_run_start", self._start)
@@ -127,7 +127,7 @@ class _Evaluation:
 
     def _wait_for_others(self) -> None:
         if self._stop is None:
-            self._courier.idle_until_all_are()
+            self._comm.idle_until_all_are()
         else:
             self._stop.meet(is_done=True)
 
@@ -147,14 +147,14 @@ class _Evaluation:
             self._wait_for_others()
 
 
-def _adapt_prediction(trainer: Any, courier: Courier, by_batch: bool, undo: ExitStack) -> None:
+def _adapt_prediction(trainer: Any, comm: Communicator, by_batch: bool, undo: ExitStack) -> None:
     recorder = module_beside(trainer, "overrides.distributed")._IndexBatchSamplerWrapper
 
     def prepare(loader: Any, shares: Shares) -> Any:
         """Lightning has wrapped the batch sampler to record indices for prediction writers. That goes outermost."""
         if not wants_sharding(trainer) or not is_indexed(loader):
             return loader
-        share = partial(shared_out, courier=courier, shares=shares, shard=True, by_batch=by_batch)
+        share = partial(shared_out, comm=comm, shares=shares, shard=True, by_batch=by_batch)
         if not isinstance(loader.batch_sampler, recorder):
             return share(loader)
         loader = share(altered(loader, batch_sampler=loader.batch_sampler._batch_sampler))
@@ -165,7 +165,7 @@ def _adapt_prediction(trainer: Any, courier: Courier, by_batch: bool, undo: Exit
         return not by_batch and (reader.shards is not None or reader.stream is not None)
 
     def end(original: Callable[[], Any]) -> Any:
-        courier.idle_until_all_are()
+        comm.idle_until_all_are()
         all_lost = lost_shares(can_take_over)
         while due := [(index, lost) for index, lost in enumerate(all_lost) if lost.are_due]:
             index, lost = due[0]
@@ -178,11 +178,11 @@ def _adapt_prediction(trainer: Any, courier: Courier, by_batch: bool, undo: Exit
             seen.extend(lost.indices)
             for number, batch in enumerate(batches, first):
                 loop._predict_step(batch, number, index, None)
-            courier.idle_until_all_are()
+            comm.idle_until_all_are()
         return original()
 
     loop = trainer.predict_loop
-    lost_shares = _adapt_reading(trainer, loop, courier, prepare, undo)
+    lost_shares = _adapt_reading(trainer, loop, comm, prepare, undo)
     patch(undo, loop, "on_run_end", end)
 
 
@@ -194,15 +194,15 @@ def _incomplete(shares: list[int]) -> CommunicationError:
 
 
 def _adapt_reading(
-    trainer: Any, loop: Any, courier: Courier, prepare: Callable[[Any, Shares], Any], undo: ExitStack
+    trainer: Any, loop: Any, comm: Communicator, prepare: Callable[[Any, Shares], Any], undo: ExitStack
 ) -> Callable[[Callable[[Reader], bool]], list[LostShares]]:
     """Have the loop read through our readers, and load and run each batch on the worker's own random numbers.
 
     Returns what gives each loader's ``LostShares`` in the current pass, given which readers may be taken over.
     """
     passes: list[_Pass] = []
-    random = WorkerRandom(courier)
-    readers = adapt_setup(trainer, loop, courier, random, prepare, undo)
+    random = WorkerRandom(comm)
+    readers = adapt_setup(trainer, loop, comm, random, prepare, undo)
     seed, steps = 0, itertools.count()
 
     def reset(original: Callable[[], None]) -> None:
@@ -231,7 +231,7 @@ def _adapt_reading(
         patch(undo, trainer.strategy, name, step)
 
     def lost_shares(may_read: Callable[[Reader], bool]) -> list[LostShares]:
-        if courier.job.members is None or courier.job.is_detached:
+        if comm.job.members is None or comm.job.is_detached:
             return []
         limits = [int(each) if math.isfinite(each) else None for each in loop.max_batches]
         return [each.lost_shares(limit, may_read) for each, limit in zip(passes, limits, strict=True)]

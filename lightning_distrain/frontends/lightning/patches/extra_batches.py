@@ -88,7 +88,7 @@ class ExtraBatches:
         trainer._logger_connector.on_batch_start(batch)
         if self._hooks_edit_batches:
             hooks = module_beside(trainer, "trainer.call")
-            with self._replica.courier.job.alone():
+            with self._replica.comm.job.alone():
                 hooks._call_callback_hooks(trainer, "on_train_batch_start", batch, index)
                 hooks._call_lightning_module_hook(trainer, "on_train_batch_start", batch, index)
         arguments: OrderedDict[str, Any] = self._loop._build_kwargs(OrderedDict(), batch, index)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils._pytree import tree_unflatten
 
-from lightning_distrain.data.dynamic_epoch import DealtEpoch, new_tickets
+from lightning_distrain.data.dynamic_epoch import DynamicEpoch, new_batch_queue
 from lightning_distrain.data.epoch import Epoch
 from lightning_distrain.data.loader import batch_size_of_loader, has_exact_length, length_of, resized, shards_of
 from lightning_distrain.data.reader import shared_out
@@ -33,7 +33,7 @@ class TrainingFeed:
         self._until_epoch_ends = ExitStack()
         resize = partial(resized, batch_size=replica.config.batch_size_per_worker)
         self._readers = adapt_setup(
-            trainer, trainer.fit_loop, replica.courier, replica.random, self._prepare, undo, resize, replica.plan
+            trainer, trainer.fit_loop, replica.comm, replica.random, self._prepare, undo, resize, replica.plan
         )
         patch(undo, trainer.fit_loop, "setup_data", self._register_readers)
         patch(undo, trainer.fit_loop.epoch_loop, "on_run_start", self._start_epoch)
@@ -82,7 +82,7 @@ class TrainingFeed:
 
     def state(self) -> dict[str, Any]:
         if self._loaded is not None:
-            return self._loaded[self._replica.courier.rank % len(self._loaded)]
+            return self._loaded[self._replica.comm.rank % len(self._loaded)]
         combined = self._trainer.fit_loop._combined_loader
         shards = [shards_of(loader) for loader in combined.flattened] if combined is not None else []
         return {
@@ -116,7 +116,7 @@ class TrainingFeed:
         is_whole = replica.servers is not None
         return shared_out(
             loader,
-            replica.courier,
+            replica.comm,
             shares,
             wants_sharding(self._trainer),
             seed=self._seed,
@@ -149,8 +149,8 @@ class TrainingFeed:
                 "with a length, over an indexed data set, and without a DistributedSampler. For a stream, use Fabric.",
                 on_all_workers=True,
             )
-        tickets = new_tickets(replica, "tickets", self._trainer.accumulate_grad_batches)
-        return DealtEpoch(replica, self._readers[0], number, tickets, loop.max_batches)
+        queue = new_batch_queue(replica, "tickets", self._trainer.accumulate_grad_batches)
+        return DynamicEpoch(replica, self._readers[0], number, queue, loop.max_batches)
 
     def _start_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         loop = self._trainer.fit_loop

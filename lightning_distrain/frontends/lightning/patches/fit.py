@@ -41,26 +41,26 @@ class Fit:
         self._trainer, self._collectives, self._undo = trainer, collectives, undo
         self._loaded: dict[str, Any] | None = None
         self._all_should_stop = False
-        self._name = replica.occasion("fit")
+        self._name = replica.store_key("fit")
         self._last_output: Any = None
         self._own_folders = {each: getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks}
         self._was_training_before_checkpoint, self._was_written = False, True
         self.validation_stop = ValidationStop(trainer, replica)
 
         loop, signals = trainer.fit_loop.epoch_loop, trainer._signal_connector
-        keeper = replica.keeper
-        self._rejoin = None if keeper is None else Rejoin(trainer, replica, keeper, self._stop, undo)
+        recovery = replica.recovery
+        self._rejoin = None if recovery is None else Rejoin(trainer, replica, recovery, self._stop, undo)
         self._feed = TrainingFeed(trainer, replica, self._rejoin, undo)
         undo.callback(self._end)
         self._point = LoopPoint(trainer, undo)
         self.state = TrainerState(trainer, replica, self._feed, self._point)
-        if keeper is not None:
-            keeper.job.on_failure = self.state.rescue
-            undo.callback(setattr, keeper.job, "on_failure", lambda: None)
+        if recovery is not None:
+            recovery.job.on_failure = self.state.rescue
+            undo.callback(setattr, recovery.job, "on_failure", lambda: None)
         monitors.show_metrics(trainer, replica)
-        if replica.local is not None and replica.courier.mesh is None:
+        if replica.local is not None and replica.comm.mesh is None:
             replica.local.weight_copies = self._weight_copies
-        self._logged = LoggedValues(trainer, loop._results, replica.courier, collectives, undo)
+        self._logged = LoggedValues(trainer, loop._results, replica.comm, collectives, undo)
         self._requeue = signals._slurm_sigusr_handler_fn
         # Lightning's handlers and its check before each batch run collectives that the other workers may not be in.
         patch(undo, loop, "_broadcast_sigterm_tensor", lambda _: None)
@@ -79,7 +79,7 @@ class Fit:
         patch(undo, trainer.fit_loop, "on_advance_start", self._start_epoch)
         patch(undo, trainer.fit_loop, "on_advance_end", self._end_epoch)
         self.extra_batches = (
-            None if keeper is None else ExtraBatches(trainer, replica, keeper.deferral, self._feed, undo)
+            None if recovery is None else ExtraBatches(trainer, replica, recovery.deferral, self._feed, undo)
         )
 
     def start(self) -> None:
@@ -91,10 +91,10 @@ class Fit:
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, module_beside(trainer, "callbacks").ModelCheckpoint):
                 model_checkpoint.adapt(callback, lambda: self._was_written, self._undo)
-                if replica.keeper is not None:
+                if replica.recovery is not None:
                     own = self._own_folders.get(callback) or os.path.join(trainer.default_root_dir, "checkpoints")
-                    model_checkpoint.keep_folder_on_host(callback, own, replica.courier, self._undo)
-        if self._loaded is not None and not replica.courier.job.is_detached:
+                    model_checkpoint.keep_folder_on_host(callback, own, replica.comm, self._undo)
+        if self._loaded is not None and not replica.comm.job.is_detached:
             replica.saved_state.restore_random(self._loaded)
         self._loaded = None
 
@@ -112,20 +112,20 @@ class Fit:
     def before_checkpoint(self) -> None:
         local = self.replica.local
         self.replica.observer.meter.pause()
-        self._was_training_before_checkpoint |= self.running and local is not None and not local.agreed.is_shown
-        self.replica.show_agreed_weights()
+        self._was_training_before_checkpoint |= self.running and local is not None and not local.averaged.is_swapped_in
+        self.replica.swap_in_averaged()
 
     def after_checkpoint(self, is_written: bool) -> None:
         """It may have been saved in the middle of a step."""
-        self._was_written = is_written or self.replica.courier.job.is_detached
+        self._was_written = is_written or self.replica.comm.job.is_detached
         if self._was_training_before_checkpoint:
-            self.replica.use_own_weights()
+            self.replica.swap_out_averaged()
         self._was_training_before_checkpoint = False
 
     def no_loss(self) -> Tensor:
         """What Lightning gets when ``training_step`` returns None, so that this worker still joins the exchange."""
         self.step_has_no_loss = True
-        return torch.zeros((), device=self.replica.courier.device)
+        return torch.zeros((), device=self.replica.comm.device)
 
     def load(self, checkpoint: Mapping[str, Any]) -> None:
         optimizers = self._trainer.optimizers
@@ -138,7 +138,7 @@ class Fit:
             saved_state.check_format(saved)
             self._loaded = saved
             workers = saved["workers"]
-            reenters = self._point.load(workers[self.replica.courier.rank % len(workers)]["loop"])
+            reenters = self._point.load(workers[self.replica.comm.rank % len(workers)]["loop"])
             self._feed.load([worker["data"] for worker in workers], reenters)
 
     def _weight_copies(self) -> dict[str, Tensor]:
@@ -155,17 +155,17 @@ class Fit:
         self._note_sigterm(is_for_all=True)
 
     def _note_sigterm(self, is_for_all: bool = False) -> None:
-        if self.replica.keeper is None:
+        if self.replica.recovery is None:
             self.replica.reducer.requests.add(STOP)
         else:
-            self.replica.keeper.note_signal(is_for_all)
+            self.replica.recovery.note_signal(is_for_all)
         self.validation_stop.flag.raise_it()
 
     def _end(self) -> None:
         """A checkpoint may still be saved, after a test or anything else that draws random numbers."""
         self.running = False
         self._feed.end_epoch()
-        self.replica.saved_state.random_to_save = random_state.capture(self.replica.courier.device)
+        self.replica.saved_state.random_to_save = random_state.capture(self.replica.comm.device)
 
     def _without_drawing(self, original: Callable[[], Any]) -> Any:
         """A stateful loader that is asked for its state may start an iterator, which draws a seed."""
@@ -220,10 +220,10 @@ class Fit:
         """Validation draws random numbers, and a resume may repeat or skip it. So training does not see its draws."""
         replica, earlier = self.replica, self.replica.saved_state.random_to_save
         replica.observer.meter.pause()
-        replica.show_agreed_weights()
-        if replica.keeper is not None:
-            replica.keeper.checkpoints.note_weights()
-        with random_state.preserved(replica.courier.device) as before:
+        replica.swap_in_averaged()
+        if replica.recovery is not None:
+            replica.recovery.checkpoints.note_weights()
+        with random_state.preserved(replica.comm.device) as before:
             replica.saved_state.random_to_save = earlier or before
             try:
                 self._point.is_validating = True
@@ -246,18 +246,20 @@ class Fit:
         self._agree_on_should_stop("batch_end")
         original(fetcher)
         self._agree_on_should_stop("validation_end")
-        keeper = self.replica.keeper
-        if STOP in agreed and (keeper is None or keeper.must_stop()):
+        recovery = self.replica.recovery
+        if STOP in agreed and (recovery is None or recovery.must_stop()):
             self._stop()
 
     def _stop(self) -> NoReturn:
-        trainer, keeper, reducer = self._trainer, self.replica.keeper, self.replica.reducer
+        trainer, recovery, reducer = self._trainer, self.replica.recovery, self.replica.reducer
         trainer.save_checkpoint(path := os.path.join(self.state.folder, "interrupted.ckpt"), weights_only=False)
-        if any(self.replica.courier.share("the agreement to stop", _REQUEUE in reducer.requests | reducer.agreed)):
+        if any(
+            self.replica.comm.all_gather_object("the agreement to stop", _REQUEUE in reducer.requests | reducer.agreed)
+        ):
             self._requeue(trainer._accelerator_connector.cluster_environment.requeue_signal, None)
         self.stopped_together = True
-        if keeper is not None and keeper.job.ending is not None:
-            raise keeper.failure(path, self.state.folder)
+        if recovery is not None and recovery.job.ending is not None:
+            raise recovery.failure(path, self.state.folder)
         if trainer.is_global_zero:
             log.warning(f"Stopped by a signal after step {trainer.global_step}. To resume, use the checkpoint {path}")
         trainer._signal_connector.received_sigterm = True
@@ -267,7 +269,7 @@ class Fit:
         self.replica.observer.meter.pause()
         self._feed.end_epoch()
         if self.replica.servers is not None:
-            self.replica.show_agreed_weights()  # All wait here anyway, and would go on from stale weights.
+            self.replica.swap_in_averaged()  # All wait here anyway, and would go on from stale weights.
         self._logged.settle()
         original()
         self._agree_on_should_stop("epoch_end")
@@ -276,11 +278,11 @@ class Fit:
         """A worker may still be agreeing on ``should_stop`` in the store, which goes with worker 0."""
         replica = self.replica
         replica.check_progress()
-        replica.show_agreed_weights()
-        replica.courier.barrier("the end of fit")
+        replica.swap_in_averaged()
+        replica.comm.barrier("the end of fit")
         original()
-        replica.show_agreed_weights()  # A callback may have changed them, as by putting in its worker's average.
-        if (staleness := replica.staleness) is not None and replica.courier.rank == 0:
+        replica.swap_in_averaged()  # A callback may have changed them, as by putting in its worker's average.
+        if (staleness := replica.staleness) is not None and replica.comm.rank == 0:
             log.info(f"Staleness: {staleness.mean:.1f} pushes on average, {staleness.max} at most.")
 
     def _agree_on_should_stop(self, point: str) -> None:
@@ -290,10 +292,12 @@ class Fit:
             reducer.agreed.discard(_FINISH)
             trainer.should_stop = True
         elif trainer.should_stop and not self._all_should_stop:
-            occasion = f"{self._name}/{trainer.current_epoch}/{trainer.fit_loop.total_batch_idx}/{point}"
+            store_key = f"{self._name}/{trainer.current_epoch}/{trainer.fit_loop.total_batch_idx}/{point}"
             patience = min(_STOP_PATIENCE_SECONDS, self.replica.config.timeouts.collective / 4)
-            job = self.replica.courier.job
-            trainer.should_stop = job.is_detached or job.persist(lambda: job.noticeboard.all_come(occasion, patience))
+            job = self.replica.comm.job
+            trainer.should_stop = job.is_detached or job.retry_on_reconfigure(
+                lambda: job.store.all_come(store_key, patience)
+            )
             if not trainer.should_stop:
                 reducer.requests.add(_FINISH)
         self._all_should_stop = trainer.should_stop
@@ -301,7 +305,9 @@ class Fit:
     def _agreed_monitor_value(self, original: Callable[[str], Any], key: str) -> float | None:
         """``ReduceLROnPlateau`` gets one value on all workers, even if the metric was not synchronised."""
         own = original(key)
-        values = self.replica.courier.share(f"the scheduler's reading of {key!r}", None if own is None else float(own))
+        values = self.replica.comm.all_gather_object(
+            f"the scheduler's reading of {key!r}", None if own is None else float(own)
+        )
         known = [value for value in values if value is not None]
         if len(set(known)) <= 1:
             return known[0] if known else None

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.model_parallel.joining import join
 
 _CHECKPOINT_ATTRIBUTES = (
@@ -26,10 +26,10 @@ class Outcome:
     """Only from a worker that is, or may become, the host's first."""
 
 
-def outcome_of(trainer: Any, result: Any, courier: Courier, with_state: bool) -> Outcome:
+def outcome_of(trainer: Any, result: Any, comm: Communicator, with_state: bool) -> Outcome:
     weights = trainer.lightning_module.state_dict()
-    if courier.mesh is not None:
-        weights = courier.job.persist(lambda: join(weights, courier))
+    if comm.mesh is not None:
+        weights = comm.job.retry_on_reconfigure(lambda: join(weights, comm))
     outcome = Outcome(result, trainer.predict_loop.num_dataloaders if trainer.state.fn == "predict" else 1)
     if with_state:
         outcome.state = {

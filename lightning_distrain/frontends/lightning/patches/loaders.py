@@ -6,14 +6,14 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.data import starts
 from lightning_distrain.data.loader import seeded_alike
 from lightning_distrain.data.loader_workers import outlast_sigterm
 from lightning_distrain.data.plan import Plan
 from lightning_distrain.data.reader import Reader
 from lightning_distrain.data.shares import Shares
-from lightning_distrain.errors import Regrouped
+from lightning_distrain.errors import Reconfigured
 from lightning_distrain.frontends.lightning.patches.names import module_beside, patch
 from lightning_distrain.rng.worker_random import WorkerRandom
 
@@ -34,9 +34,9 @@ class _Measured:
     def __iter__(self) -> Iterator[Any]:
         return iter(())
 
-    def real(self, courier: Courier, is_fitting: bool) -> Any:
+    def real(self, comm: Communicator, is_fitting: bool) -> Any:
         if self.worker_init_fn:
-            self.loader.worker_init_fn = seeded_alike(self.worker_init_fn, courier)
+            self.loader.worker_init_fn = seeded_alike(self.worker_init_fn, comm)
         if is_fitting:
             outlast_sigterm(self.loader)
         return self.loader
@@ -45,7 +45,7 @@ class _Measured:
 def adapt_setup(
     trainer: Any,
     loop: Any,
-    courier: Courier,
+    comm: Communicator,
     random: WorkerRandom,
     prepare: Callable[[Any, Shares], Any],
     undo: ExitStack,
@@ -58,7 +58,7 @@ def adapt_setup(
     unless the user has split it.
     """
     readers: list[Reader] = []
-    job, source, is_training = courier.job, loop._data_source, loop is trainer.fit_loop
+    job, source, is_training = comm.job, loop._data_source, loop is trainer.fit_loop
 
     @undo.callback
     def close() -> None:
@@ -76,9 +76,9 @@ def adapt_setup(
         name = f"{trainer.state.fn.value}/{source.name}/{(index := next(numbers))}"
         loader = resize(loader)
         ours = shares if plan is None else plan.shares_for(loader)
-        reader = Reader(prepare(loader, ours), courier, random, wants_sharding(trainer), name, ours, shares)
+        reader = Reader(prepare(loader, ours), comm, random, wants_sharding(trainer), name, ours, shares)
         reader.remake = partial(remake, index) if source.is_module() else None
-        lengths = courier.share("the agreement on a loader's length", reader.length())
+        lengths = comm.all_gather_object("the agreement on a loader's length", reader.length())
         reader.longest = None if None in lengths else max(lengths)
         if is_training and reader.is_split_by_user and reader.longest is not None:
             reader.longest = starts.longest_with_lost(reader, reader.longest)
@@ -89,18 +89,20 @@ def adapt_setup(
         if not readers or (has_changed and not is_training):
             loop._combined_loader = None
         earlier = loop._combined_loader
-        job.persist(partial(set_up, original))
+        job.retry_on_reconfigure(partial(set_up, original))
         if loop._combined_loader is not earlier and not job.is_detached:
             loop._distrain_members = job.members
 
     def choose_shares() -> Shares:
         limit = getattr(trainer, f"limit_{source.name.removesuffix('_dataloader')}_batches")
         if is_training or isinstance(limit, int) or limit < 1:  # A limit counts each share's batches.
-            return Shares.of_founders(courier)
-        if loop._combined_loader is not None or Shares.of_present(courier).made_by is None:
-            return Shares.of_present(courier)
-        is_split = any(courier.share("the set-up of the loaders", any(map(starts.is_known_to_differ, readers))))
-        return Shares.of_founders(courier) if is_split else Shares.of_present(courier)
+            return Shares.of_founders(comm)
+        if loop._combined_loader is not None or Shares.of_present(comm).made_by is None:
+            return Shares.of_present(comm)
+        is_split = any(
+            comm.all_gather_object("the set-up of the loaders", any(map(starts.is_known_to_differ, readers)))
+        )
+        return Shares.of_founders(comm) if is_split else Shares.of_present(comm)
 
     def as_founder(original: Callable[[], Any]) -> Any:
         with job.showing(job.founding.rank, job.founding.world_size):
@@ -115,14 +117,14 @@ def adapt_setup(
             patch(during, trainer.strategy, "process_dataloader", partial(measure, shares, itertools.count()))
             try:
                 original()
-            except Regrouped:
+            except Reconfigured:
                 loop._combined_loader = None
                 raise
             finally:
                 combined = loop._combined_loader
                 if combined is not None and any(isinstance(each, _Measured) for each in combined.flattened):
                     readers[:] = [each.reader for each in combined.flattened]
-                    combined.flattened = [each.real(courier, trainer.state.fn == "fit") for each in combined.flattened]
+                    combined.flattened = [each.real(comm, trainer.state.fn == "fit") for each in combined.flattened]
 
     patch(undo, loop, "setup_data", setup_data)
     return readers

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.frontends.lightning.collectives import Collectives
 from lightning_distrain.frontends.lightning.patches.names import patch
 
@@ -31,9 +31,11 @@ class LoggedValues:
     them all at once and by name, at a point that every worker passes.
     """
 
-    def __init__(self, trainer: Any, results: Any, courier: Courier, collectives: Collectives, undo: ExitStack) -> None:
+    def __init__(
+        self, trainer: Any, results: Any, comm: Communicator, collectives: Collectives, undo: ExitStack
+    ) -> None:
         self._trainer, self._results = trainer, results
-        self._courier, self._collectives = courier, collectives
+        self._comm, self._collectives = comm, collectives
         self._adopted: set[str] = set()
         patch(undo, results, "update_metrics", self._update)
         patch(undo, results, "metrics", self._read)
@@ -48,8 +50,8 @@ class LoggedValues:
     def settle(self, had_batches: bool = True) -> None:
         """A worker without batches also takes over the unsynchronised values, which callbacks may monitor."""
         own = {key: self._describe(entry) for key, entry in self._epoch_entries() if key not in self._adopted}
-        by_worker = self._courier.share("the reduction of the epoch's logged values", own)
-        by_worker = by_worker[:: self._courier.layout.batch_sharers]
+        by_worker = self._comm.all_gather_object("the reduction of the epoch's logged values", own)
+        by_worker = by_worker[:: self._comm.layout.batch_sharers]
         for key in sorted({key for entries in by_worker for key in entries}):
             reports = [entries[key] for entries in by_worker if key in entries]
             call = reports[0]["call"]
@@ -57,8 +59,8 @@ class LoggedValues:
                 self._settle_metric(key, call, key in own, any(report["fresh"] for report in reports))
             elif call["sync_dist"] or (key not in own and not had_batches):
                 if key not in own:
-                    self._adopt(key, call, torch.zeros((), device=self._courier.device))
-                self._results[key]._computed = _combine(call["reduce_fx"], reports).to(self._courier.device)
+                    self._adopt(key, call, torch.zeros((), device=self._comm.device))
+                self._results[key]._computed = _combine(call["reduce_fx"], reports).to(self._comm.device)
 
     def unsettle(self) -> None:
         """Forget the reduced values of the current loader, because more batches are to come."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.frontends.lightning.patches.names import patch
 from lightning_distrain.membership.elastic.job import ElasticJob
 
@@ -42,15 +42,15 @@ def adapt(callback: Any, was_written: Callable[[], bool], undo: ExitStack) -> No
         patch(undo, callback, name, save_or_forget)
 
 
-def keep_folder_on_host(callback: Any, own: object, courier: Courier, undo: ExitStack) -> None:
+def keep_folder_on_host(callback: Any, own: object, comm: Communicator, undo: ExitStack) -> None:
     """Lightning gives all workers worker 0's folder. A later worker 0 whose host lacks it uses its ``own``."""
 
     def save(original: Callable[..., None], *args: Any) -> None:
-        job = courier.job
+        job = comm.job
         assert isinstance(job, ElasticJob)
         if not job.is_detached and job.settled is not None and job.settled.members[0].host:
             is_here = "://" in str(callback.dirpath) or os.path.isdir(os.path.dirname(callback.dirpath))
-            callback.dirpath = courier.share(
+            callback.dirpath = comm.all_gather_object(
                 "the choice of a checkpoint folder", str(callback.dirpath if is_here else own)
             )[0]
         original(*args)
@@ -62,9 +62,9 @@ def keep_folder_on_host(callback: Any, own: object, courier: Courier, undo: Exit
 def _agreed_candidates(original: Callable[[Any], dict[str, Any]], trainer: Any) -> dict[str, Any]:
     """Give ``ModelCheckpoint`` the values of worker 0, which are also the logged ones, on every worker."""
     own = original(trainer)
-    if (courier := trainer.strategy._usable_courier()) is None:
+    if (comm := trainer.strategy._usable_comm()) is None:
         return own
     tensors = {name: value for name, value in own.items() if isinstance(value, Tensor)}
-    for values in reversed(courier.share("the agreement on the best checkpoint", tensors)):
-        own |= {name: value.to(courier.device) for name, value in values.items()}
+    for values in reversed(comm.all_gather_object("the agreement on the best checkpoint", tensors)):
+        own |= {name: value.to(comm.device) for name, value in values.items()}
     return own

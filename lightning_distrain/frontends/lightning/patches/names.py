@@ -68,11 +68,13 @@ def apply_layer_sync(strategy: Any, undo: ExitStack) -> None:
         undo.callback(lambda: setattr(strategy, "model", layer_sync.revert(strategy.model)))
 
 
-def persist_saving(trainer: Any, job: Job) -> None:
+def retry_saving(trainer: Any, job: Job) -> None:
     """Only worker 0 has all of a checkpoint, so one that a loss interrupts starts again. Also after ``fit``."""
     if "save_checkpoint" not in vars(trainer):
         replace_method(
-            trainer, "save_checkpoint", lambda save, *args, **kwargs: job.persist(lambda: save(*args, **kwargs))
+            trainer,
+            "save_checkpoint",
+            lambda save, *args, **kwargs: job.retry_on_reconfigure(lambda: save(*args, **kwargs)),
         )
 
 

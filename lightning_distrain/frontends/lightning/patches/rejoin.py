@@ -11,7 +11,7 @@ from lightning_distrain.engine.engine import START, Replica
 from lightning_distrain.frontends.lightning.patches.names import module_beside, patch
 from lightning_distrain.gradients import saved_state
 from lightning_distrain.recovery import heal
-from lightning_distrain.recovery.manager import ADMIT, Keeper
+from lightning_distrain.recovery.manager import ADMIT, RecoveryManager
 
 FOR_JOINER = "distrain_trainer"
 # Outside their state_dict, but they decide when a worker calls a collective.
@@ -20,10 +20,10 @@ CHECKPOINT_ATTRIBUTES = ("_last_global_step_saved", "_last_checkpoint_saved", "_
 
 class Rejoin:
     def __init__(
-        self, trainer: Any, replica: Replica, keeper: Keeper, stop: Callable[[], NoReturn], undo: ExitStack
+        self, trainer: Any, replica: Replica, recovery: RecoveryManager, stop: Callable[[], NoReturn], undo: ExitStack
     ) -> None:
         """``stop()`` ends the fit with a checkpoint."""
-        self._trainer, self._replica, self._keeper, self._job = trainer, replica, keeper, keeper.job
+        self._trainer, self._replica, self._recovery, self._job = trainer, replica, recovery, recovery.job
         self._stop, self._undo = stop, undo
         self._joins_in_mid_step = False
         self._handed_over: dict[str, Any] | None = None
@@ -39,13 +39,13 @@ class Rejoin:
             self._trainer.fit_loop._last_train_dl_reload_epoch = self._handed_over["reloaded_in"]
             self._handed_over, self._joins_in_mid_step = None, epoch.is_catching_up
             self._job.set_detached(False)
-        self._keeper.listen()
+        self._recovery.listen()
         if epoch.catch_up is not None and epoch.catch_up.is_running:
             epoch.catch_up.rewind_random()
-            if not self._keeper.find_readers(epoch.catch_up):
+            if not self._recovery.find_readers(epoch.catch_up):
                 self._stop()
         elif ADMIT in self._replica.reducer.agreed and self._is_between_windows():
-            self._keeper.admit()
+            self._recovery.admit()
         self._show_bar()
 
     def before_hooks(self) -> None:
@@ -74,7 +74,7 @@ class Rejoin:
             path = None
         elif folder := self._job.take_resume_folder():
             given = [Path(path)] if path and "://" not in str(path) else []
-            path = newest_checkpoint(self._replica.courier, folder, "optimizer_states", given, *args[:1]) or path
+            path = newest_checkpoint(self._replica.comm, folder, "optimizer_states", given, *args[:1]) or path
         original(path, *args)
         loaded = self._trainer._checkpoint_connector._loaded_checkpoint if self._job.has_state else {}
         self._replica.plan.agree_on(loaded.get(saved_state.KEY, {}).get("plan"), self._trainer.accumulate_grad_batches)
@@ -94,7 +94,7 @@ class Rejoin:
             return patch(self._undo, trainer.fit_loop, "run", lambda _: None)
         trainer.fit_loop.setup_data()
         self._describe_job(lambda: None)
-        checkpoint = self._keeper.enter()
+        checkpoint = self._recovery.enter()
         self._handed_over = saved = checkpoint.pop(FOR_JOINER) | {"replica": checkpoint.pop("replica")}
         job.setup_answers.forget_loaded()
         connector._loaded_checkpoint = checkpoint
@@ -112,7 +112,7 @@ class Rejoin:
         return None
 
     def _describe_job(self, then: Callable[[], None]) -> None:
-        self._keeper.describe_job(self._trainer.lightning_module.hparams)
+        self._recovery.describe_job(self._trainer.lightning_module.hparams)
         folders = (getattr(each, "dirpath", None) for each in self._trainer.checkpoint_callbacks)
         self._job.claims.folders += [str(each) for each in folders if each]
         then()

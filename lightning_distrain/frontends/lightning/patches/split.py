@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from lightning_distrain.comm.communicator import Courier
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.frontends.lightning.patches.names import module_beside, patch, unwrap_optimizer
 from lightning_distrain.gradients.registry import parameters_of
 from lightning_distrain.model_parallel.base import refusal
@@ -27,10 +27,10 @@ def check_trainer(trainer: Any, kind: str) -> None:
     raise refusal(f"{kind.capitalize()} parallelism does not work with {cause}.")
 
 
-def adapt_to_split(trainer: Any, courier: Courier, undo: ExitStack) -> None:
-    assert courier.mesh is not None
+def adapt_to_split(trainer: Any, comm: Communicator, undo: ExitStack) -> None:
+    assert comm.mesh is not None
     strategy, precision = trainer.strategy, trainer.precision_plugin
-    trainer.lightning_module._device_mesh = courier.mesh.device_mesh
+    trainer.lightning_module._device_mesh = comm.mesh.device_mesh
 
     def run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         parts = parts_of(trainer.lightning_module)

@@ -29,7 +29,7 @@ class TrainerState:
 
     def keep_copies(self, path: object, checkpoint: dict[str, Any]) -> None:
         """Every worker must call it, with its own version of the checkpoint that worker 0 has written."""
-        if (keeper := self._replica.keeper) is None or "optimizer_states" not in checkpoint:
+        if (recovery := self._replica.recovery) is None or "optimizer_states" not in checkpoint:
             return
         # Worker 0's version has all workers' held gradients, whose batches a copy is to train on again.
         states = [
@@ -37,18 +37,18 @@ class TrainerState:
             for each in checkpoint["optimizer_states"]
         ]
         own = checkpoint | {"optimizer_states": states}
-        keeper.checkpoints.keep_copies(path, progress_of(checkpoint, saved_state.KEY), saved_state.KEY, own)
+        recovery.checkpoints.keep_copies(path, progress_of(checkpoint, saved_state.KEY), saved_state.KEY, own)
 
     def rescue(self) -> None:
-        trainer, keeper = self._trainer, self._replica.keeper
-        if keeper is None:
+        trainer, recovery = self._trainer, self._replica.recovery
+        if recovery is None:
             return
-        if self._point.is_validating and not keeper.checkpoints.has_trained_weights:
+        if self._point.is_validating and not recovery.checkpoints.has_trained_weights:
             for callback in trainer.callbacks:
                 if isinstance(callback, module_beside(trainer, "callbacks").WeightAveraging):
                     callback.on_validation_epoch_end(trainer, trainer.lightning_module)  # It swaps the weights back.
-        if not self._point.is_validating or keeper.checkpoints.has_trained_weights:
-            keeper.checkpoints.rescue(self.folder)
+        if not self._point.is_validating or recovery.checkpoints.has_trained_weights:
+            recovery.checkpoints.rescue(self.folder)
 
     def _lightnings(self, scope: Scope) -> dict[str, Any]:
         trainer = self._trainer

@@ -15,7 +15,7 @@ class ValidationStop:
     def __init__(self, trainer: Any, replica: Replica) -> None:
         self.is_cut_short = False
         self._trainer, self._replica = trainer, replica
-        self.flag = StopFlag(replica.courier.job, replica.name)
+        self.flag = StopFlag(replica.comm.job, replica.name)
 
     def is_wanted(self) -> bool:
         """Whether this worker should meet the others before its next batch."""
@@ -23,21 +23,23 @@ class ValidationStop:
 
     def meet(self, is_done: bool) -> None:
         """Wait for the others, and decide with them whether to stop. With ``is_done``, wait until they are done too."""
-        courier, reducer, keeper = self._replica.courier, self._replica.reducer, self._replica.keeper
+        comm, reducer, recovery = self._replica.comm, self._replica.reducer, self._replica.recovery
         while not self.is_cut_short:
-            courier.idle_until_all_are()
-            done, requested = zip(*courier.share("the end of a validation", (is_done, self._is_requested)), strict=True)
+            comm.idle_until_all_are()
+            done, requested = zip(
+                *comm.all_gather_object("the end of a validation", (is_done, self._is_requested)), strict=True
+            )
             if any(requested) and not self._trainer.sanity_checking:
                 reducer.agree_on_requests([{"requests": [STOP]}])
-                if keeper is None or keeper.must_stop():
+                if recovery is None or recovery.must_stop():
                     self.is_cut_short = self._trainer.sanity_checking = True
             if all(done) or not is_done:
                 return
 
     def give_up(self, shares: list[int]) -> None:
         """Cut the validation short and end the job, because these shares cannot be evaluated."""
-        assert self._replica.keeper is not None
-        self._replica.keeper.give_up(shares)
+        assert self._replica.recovery is not None
+        self._replica.recovery.give_up(shares)
         self.is_cut_short = self._trainer.sanity_checking = True
 
     @property
