@@ -27,7 +27,8 @@ import torch
 from lightning_distrain.comm import segment
 from lightning_distrain.config import compressor_for, takes_local_steps
 from lightning_distrain.engine import engine
-from lightning_distrain.launch import current_job, siblings
+from lightning_distrain.launch import current_job
+from lightning_distrain.membership.process import exit_now
 
 ROOT = Path(__file__).resolve().parent.parent
 DEADLINE = 120
@@ -112,7 +113,7 @@ def _work(function, args, kwargs, variables, transport, strategy, folder, index)
         if (running := current_job.current_job()) and not isinstance(error, current_job.CommunicationError):
             running.store.post_failure(error)
     torch.save(result, Path(folder) / f"result{index}")
-    siblings.exit_now(0)
+    exit_now(0)
 
 
 def skip_if_torch_is_too_old(output):

@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_distrain import DistributedDataParallel, export_checkpoint
-from lightning_distrain.gradients.saved_state import FORMAT_VERSION
+from lightning_distrain.checkpoint.schema import FORMAT_VERSION
 from lightning_distrain.telemetry import tuner
 
 FOLDER = Path(__file__).resolve().parent / "stored"

@@ -13,11 +13,11 @@ from omegaconf import OmegaConf
 
 import lightning_distrain
 from lightning_distrain.app import settings, text, vision
+from lightning_distrain.checkpoint.schema import FORMAT_VERSION
 from lightning_distrain.comm.handle import Handle
 from lightning_distrain.comm.instruments import Traffic
 from lightning_distrain.compression import COMPRESSORS
 from lightning_distrain.config.presets import PRESETS
-from lightning_distrain.gradients.saved_state import FORMAT_VERSION
 from lightning_distrain.local_sgd.asynchronous.staleness import Staleness
 from lightning_distrain.membership.layout import MeshPlace
 from lightning_distrain.telemetry import findings, forecast, metrics

@@ -18,7 +18,7 @@ from lightning_distrain.compression import working_dtype
 from lightning_distrain.config import DistributedConfig, compressor_for, leaves_compression
 from lightning_distrain.errors import ConfigurationError, ReplicaError
 from lightning_distrain.log import log
-from lightning_distrain.model_parallel.shard_spec import STAGE_SPEC
+from lightning_distrain.membership.layout import STAGE_SPEC
 
 DRIFT_CHECK_INTERVAL = 100
 MAX_COMPRESSED_ENTRIES = 2**31 - 1

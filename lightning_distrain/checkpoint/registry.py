@@ -4,8 +4,8 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
+from lightning_distrain.checkpoint import schema
 from lightning_distrain.comm.communicator import Communicator
-from lightning_distrain.gradients import saved_state
 from lightning_distrain.rng import random_state
 from lightning_distrain.rng.worker_random import WorkerRandom
 
@@ -40,23 +40,23 @@ class StateRegistry:
         (self._workers_parts if per_worker else self._parts)[name] = capture
 
     def own_entry(self, scope: Scope = Scope.CHECKPOINT) -> dict[str, Any]:
-        """Return the registered parts, which a checkpoint has under ``state.KEY``."""
+        """Return the registered parts, which a checkpoint has under ``schema.KEY``."""
         workers = [{name: capture(scope) for name, capture in self._workers_parts.items()}]
         if scope is Scope.CHECKPOINT:
             workers = (
                 self._comm.gather_object("the collection of the workers' state for a checkpoint", workers[0]) or []
             )
         parts = {name: capture(scope) for name, capture in self._parts.items()}
-        return {"format_version": saved_state.FORMAT_VERSION, "workers": workers} | parts
+        return {"format_version": schema.FORMAT_VERSION, "workers": workers} | parts
 
     def state_dict(self, scope: Scope) -> dict[str, Any]:
         """Return the front end's state together with ``own_entry``."""
         assert self.front_end is not None
-        return dict(self.front_end(scope)) | {saved_state.KEY: self.own_entry(scope)}
+        return dict(self.front_end(scope)) | {schema.KEY: self.own_entry(scope)}
 
     def restore_random(self, saved: dict[str, Any]) -> None:
         """A worker that the checkpoint does not have takes worker 0's generators."""
-        saved_state.check_format(saved)
+        schema.check_format(saved)
         # Format 1 has no such key. Its runs go on as they began, with the same numbers on all workers.
         self._random.is_independent = saved.get("independent_random", False)
         workers, comm = saved["workers"], self._comm

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,9 +20,6 @@ from lightning_distrain.errors import CommunicationError, ConfigurationError
 from lightning_distrain.membership.job import Job, Result, Subgroups
 from lightning_distrain.membership.layout import MeshPlace, layout_for
 
-if TYPE_CHECKING:
-    from lightning_distrain.comm.mesh import Mesh
-
 _SMALL_BYTES = control.INLINE_BYTES - 100
 
 
@@ -36,8 +33,8 @@ class _Split(NamedTuple):
 class Communicator:
     """Each call opens with a labelled message, which carries a small tensor along and vouches for a large one."""
 
-    mesh: "Mesh | None" = None
-    """Of the whole job's courier, if the model is split."""
+    mesh: object | None = None
+    """Set on the whole job's communicator if the model is split. ``mesh_of`` returns it with its type."""
     before_post: Callable[[str], None] | None = None
     is_recorded = True
     step_watcher = StepWatcher()

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from lightning_distrain.comm.stopwatch import Stopwatch
 
+SAMPLING_STEPS = 25
+"""Memory and norms are read once in so many steps."""
 STATS_BYTES = 320
 
 

@@ -111,3 +111,9 @@ class Mesh:
             mesh_dim_names=names,
         )
         return _Shared(group, mesh, mesh[own])
+
+
+def mesh_of(comm: Communicator) -> Mesh:
+    """Return the mesh of a job whose model is split."""
+    assert isinstance(comm.mesh, Mesh)
+    return comm.mesh

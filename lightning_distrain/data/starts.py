@@ -4,19 +4,36 @@ It is an outline of the data set at the set-up, and the order and the first batc
 """
 
 import zlib
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.fingerprint import checksum, leaves, outline
 from lightning_distrain.data.batch import Batch, Pass
 from lightning_distrain.data.loader import batch_size_of_loader, length_of
 from lightning_distrain.data.order import generator_states, load_generator_states
+from lightning_distrain.data.sampler import ShardSampler
 from lightning_distrain.data.shares import Shares
+from lightning_distrain.data.stream import StreamSource
 from lightning_distrain.data.stream_units import Reading, copy_of, probe
 
-if TYPE_CHECKING:
-    from lightning_distrain.data.reader import Reader
-
 _KINDS = ("outline", "start")
+
+
+class _Reader(Protocol):
+    name: str
+    loader: Any
+    comm: Communicator
+    shards: ShardSampler | None
+    stream: StreamSource | None
+
+    @property
+    def shares(self) -> Shares: ...
+
+    @property
+    def is_split_by_user(self) -> bool: ...
+
+    def showing(self, share: int) -> AbstractContextManager[None]: ...
 
 
 def outline_of(loader: Any) -> int:
@@ -47,13 +64,13 @@ def load_order(loader: Any, order: dict[str, Any]) -> None:
     load_generator_states(_sampler_of(loader), order["generators"])
 
 
-def post_outline(reader: "Reader") -> None:
+def post_outline(reader: _Reader) -> None:
     job = reader.comm.job
     if job.members is not None and not job.is_detached and Shares.of_present(reader.comm).made_by is None:
         reader.comm.job.notes.post(_key(reader, "outline", reader.shares.own), outline_of(reader.loader))
 
 
-def post_start(reader: "Reader", current: Pass, order: dict[str, Any], first: Batch | None) -> None:
+def post_start(reader: _Reader, current: Pass, order: dict[str, Any], first: Batch | None) -> None:
     if reader.comm.job.is_detached:
         return
     note = {
@@ -69,13 +86,13 @@ def post_start(reader: "Reader", current: Pass, order: dict[str, Any], first: Ba
     reader.comm.job.notes.post(_key(reader, "start", reader.shares.own), note)
 
 
-def start_of(reader: "Reader", share: int | None) -> dict[str, Any] | None:
+def start_of(reader: _Reader, share: int | None) -> dict[str, Any] | None:
     """Return the latest note of that share's start, if it is of the same division of the data."""
     note, made_by = reader.comm.job.notes.read(_key(reader, "start", share)), reader.shares.made_by
     return note if note is not None and note["made_by"] == (made_by and list(made_by)) else None
 
 
-def take_over_start(reader: "Reader", number: int) -> int | None:
+def take_over_start(reader: _Reader, number: int) -> int | None:
     """Give the loader the order with which its share's last worker began this pass. Returns that pass's seed."""
     note = start_of(reader, reader.shares.own) if reader.is_split_by_user else None
     if note is None or note["number"] != number:
@@ -86,7 +103,7 @@ def take_over_start(reader: "Reader", number: int) -> int | None:
     return int(note["seed"])
 
 
-def longest_with_lost(reader: "Reader", longest: int) -> int:
+def longest_with_lost(reader: _Reader, longest: int) -> int:
     """Return the most batches of any share, given that of the present workers. A lost worker's may have been more."""
     job, key = reader.comm.job, _key(reader, "length", None)
     if job.members is not None and None in reader.shares.owners(reader.comm):
@@ -97,17 +114,17 @@ def longest_with_lost(reader: "Reader", longest: int) -> int:
     return longest
 
 
-def founders_outlines(reader: "Reader") -> list[int | None]:
+def founders_outlines(reader: _Reader) -> list[int | None]:
     count = reader.comm.layout.place(reader.comm.job.founding).data_size
     return [reader.comm.job.notes.read(_key(reader, "outline", share)) for share in range(count)]
 
 
-def is_known_to_differ(reader: "Reader") -> bool:
+def is_known_to_differ(reader: _Reader) -> bool:
     """Whether the founders' loaders had different data when they were set up."""
     return len(set(founders_outlines(reader)) - {None}) > 1
 
 
-def is_split(reader: "Reader") -> bool:
+def is_split(reader: _Reader) -> bool:
     """Whether the workers are known to read different data through a loader that we have not split."""
     notes = [start_of(reader, share) for share in range(reader.shares.count)]
     is_ordered = reader.stream is not None or reader.shares.made_by is not None
@@ -116,7 +133,7 @@ def is_split(reader: "Reader") -> bool:
     return reader.stream is not None and None in notes and differs_from_lost(reader)
 
 
-def differs_from_lost(reader: "Reader") -> bool:
+def differs_from_lost(reader: _Reader) -> bool:
     """Whether workers that were lost before they had begun a stream had other streams than this one."""
     if (shares := reader.shares).count == 1:
         return False
@@ -129,7 +146,7 @@ def differs_from_lost(reader: "Reader") -> bool:
     return checksums[0] != checksums[1]
 
 
-def known_notes(reader: "Reader") -> list[list[Any]]:
+def known_notes(reader: _Reader) -> list[list[Any]]:
     if reader.shards is not None:
         return []
     keys = [(kind, share) for kind in _KINDS for share in range(reader.shares.count)]
@@ -137,12 +154,12 @@ def known_notes(reader: "Reader") -> list[list[Any]]:
     return [each for each in notes if each[-1] is not None]
 
 
-def keep_notes(reader: "Reader", notes: list[list[Any]]) -> None:
+def keep_notes(reader: _Reader, notes: list[list[Any]]) -> None:
     for kind, share, note in notes:
         reader.comm.job.notes.keep(_key(reader, kind, share), note)
 
 
-def _key(reader: "Reader", kind: str, share: int | None) -> str:
+def _key(reader: _Reader, kind: str, share: int | None) -> str:
     return f"{reader.name}/{kind}/{share}"
 
 

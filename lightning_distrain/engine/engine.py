@@ -18,14 +18,13 @@ from lightning_distrain.averaging import consistency
 from lightning_distrain.averaging.averager import Averager
 from lightning_distrain.averaging.topology import connect
 from lightning_distrain.checkpoint.registry import StateRegistry
-from lightning_distrain.comm import agreement
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.config import DistributedConfig, compressor_for
 from lightning_distrain.data.plan import Plan
 from lightning_distrain.data.reader import Reader
 from lightning_distrain.data.weights import BatchWeights
-from lightning_distrain.engine import summary
+from lightning_distrain.engine import settings, summary
 from lightning_distrain.engine.observer import Observer
 from lightning_distrain.engine.tuning import Tuning
 from lightning_distrain.gradients.buffers import Buffers
@@ -84,9 +83,9 @@ class Replica:
         self.accumulation = config.gradient_accumulation_steps or 1
         """For the summary."""
         self._micro_batches = micro_batches or self.accumulation
-        self.settings = agreement.shared_settings(config)
+        self.settings = settings.shared_settings(config)
         """What all workers must have alike. One that joins later is compared with it too."""
-        agreement.check_same_settings(comm, self.settings)
+        settings.check_same_settings(comm, self.settings)
         self.snapshot = BufferSnapshot(lambda: self.reducer.buffers.tensors())
         self.name: str = comm.all_gather_object(START, uuid.uuid4().hex)[0]
         self.store_key_counts: Counter[str] = Counter()
@@ -159,7 +158,7 @@ class Replica:
 
     def require_same(self, subject: str, lines: list[str]) -> None:
         """Raise unless all workers pass the same ``lines``."""
-        agreement.check_same_settings(self.comm, lines, f"the comparison of {subject}")
+        settings.check_same_settings(self.comm, lines, f"the comparison of {subject}")
         if not self.has_started and not self.activity:
             self.settings += lines
 
@@ -183,7 +182,7 @@ class Replica:
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         optimizer_methods.check_not_taken(optimizer)
-        self.require_same("an optimizer's settings", agreement.optimizer_settings(optimizer))
+        self.require_same("an optimizer's settings", settings.optimizer_settings(optimizer))
         averager = Averager(self._link, compressor_for(self.in_force), self.config.compression_schedule)
         update = self._new_update(GradientGroup(averager, optimizer, self._micro_batches))
         self._registry.add_group(update.group)

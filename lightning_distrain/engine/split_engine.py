@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from lightning_distrain.averaging import consistency
 from lightning_distrain.comm.communicator import Communicator
+from lightning_distrain.comm.mesh import mesh_of
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.engine.engine import Replica
 from lightning_distrain.engine.split_observer import SplitObserver
@@ -30,10 +31,9 @@ def replica_for(config: DistributedConfig, comm: Communicator, *args: Any, **kwa
 
 def share_parts(comm: Communicator, parts: Parts) -> None:
     """Gives every replica the values of the first."""
-    assert comm.mesh is not None
     parts.rest()
     tensors = [*map(piece_of, parts.named.values()), *(each for each in parts.module.buffers() if not each.is_sparse)]
-    consistency.make_equal(comm.mesh.peers, tensors)
+    consistency.make_equal(mesh_of(comm).peers, tensors)
 
 
 class _PieceRegistry(ParameterRegistry):
@@ -59,8 +59,7 @@ class SplitReplica(Replica):
     _registry_class, _observer_class, _states_class = _PieceRegistry, SplitObserver, SplitStates
 
     def __init__(self, config: DistributedConfig, comm: Communicator, *args: Any, **kwargs: Any) -> None:
-        assert comm.mesh is not None
-        self._mesh, self.group, self._has_loss = comm.mesh, comm.mesh.group, True
+        self._mesh, self.group, self._has_loss = mesh_of(comm), mesh_of(comm).group, True
         self._group_buffers = Buffers(self.group)
         self._arrived: set[Tensor] = set()
         super().__init__(config, comm, *args, **kwargs)

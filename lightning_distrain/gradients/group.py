@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 
 from lightning_distrain.averaging.averager import Averager, Exchange, Report
 from lightning_distrain.averaging.norms import total_norm
+from lightning_distrain.comm.instruments import SAMPLING_STEPS
 from lightning_distrain.compression import working_dtype
 from lightning_distrain.errors import CheckpointError, ReplicaError
 from lightning_distrain.gradients.accumulation import LocalGradients
-from lightning_distrain.telemetry.meter import SAMPLING_STEPS
 
 
 @dataclass(frozen=True)

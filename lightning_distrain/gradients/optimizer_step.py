@@ -11,7 +11,6 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_distrain.averaging.consistency import DRIFT_CHECK_INTERVAL, broadcast_tensors, check_drift
 from lightning_distrain.averaging.norms import sums_are_finite
-from lightning_distrain.comm.agreement import check_same_clipping
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.config import DistributedConfig, rate_multiplier
 from lightning_distrain.data.plan import Plan
@@ -202,7 +201,7 @@ class OptimizerStep:
             self.local.after_step(self.group, applied=True)
 
     def _check_replicas(self) -> None:
-        check_same_clipping(self._subgroup, self.clipping)
+        _check_same_clipping(self._subgroup, self.clipping)
         check_drift(self._subgroup, self.group.parameters, self.updates)
 
     def _skip(self) -> None:
@@ -274,3 +273,14 @@ class OptimizerStep:
 def values_for_norm(grad: Tensor) -> Tensor:
     values = grad.coalesce().values() if grad.is_sparse else grad
     return values if values.itemsize >= 4 else values.float()
+
+
+def _check_same_clipping(comm: Communicator, clipping: str | None) -> None:
+    """A worker that has not clipped yet, as after a batch without a loss, is left out."""
+    if comm.world_size == 1:
+        return
+    by_rank = zip(comm.ranks, comm.all_gather_object("the comparison of clipping", clipping), strict=True)
+    ranks = {text: rank for rank, text in reversed(list(by_rank)) if text is not None}
+    if len(ranks) > 1:
+        places = ", and ".join(f"worker {rank} has {text}" for text, rank in reversed(ranks.items()))
+        raise ConfigurationError(f"The workers' clipping differs: {places}.", on_all_workers=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_distrain.checkpoint.schema import FORMAT_VERSION
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.compression import Compressor, built_in_compressor, describe_compressor
 from lightning_distrain.config import DistributedConfig
@@ -16,19 +17,6 @@ from lightning_distrain.gradients.accumulation import add
 from lightning_distrain.gradients.optimizer_step import OptimizerStep
 from lightning_distrain.gradients.residuals import on_cpu, own_residuals, restore_residuals
 from lightning_distrain.log import log
-
-KEY = "distrain"
-FORMAT_VERSION = 2
-
-
-def check_format(state: object) -> None:
-    version = state.get("format_version") if isinstance(state, Mapping) else None
-    if version not in range(1, FORMAT_VERSION + 1):
-        raise CheckpointError(
-            f"The checkpoint's lightning_distrain state has format version {version!r}, and this release reads "
-            f"versions 1 to {FORMAT_VERSION}. It is damaged, or a later release wrote it.",
-            on_all_workers=True,
-        )
 
 
 def saved_compressor(description: Mapping[str, Any]) -> Compressor:

@@ -14,12 +14,15 @@ from lightning_distrain.config import DistributedConfig, recovery_for
 from lightning_distrain.config.recovery import MAX_WORKERS_WITH_RECOVERY
 from lightning_distrain.errors import CommunicationError, ConfigurationError, DistrainError
 from lightning_distrain.launch import command, script, siblings
+from lightning_distrain.membership import process
 from lightning_distrain.membership.elastic.job import ElasticJob
 from lightning_distrain.membership.job import Job
 from lightning_distrain.membership.layout import layout_for
 from lightning_distrain.membership.placement import Placement, Request, check_request, place
 
 _current: Job | None = None
+_hydra_job: object = None
+"""The Hydra job in which it was started."""
 
 
 def current_job() -> Job | None:
@@ -30,7 +33,7 @@ def locate(request: Request) -> Placement:
     """This process's place in the running job, or in the one that it would start."""
     job = current_job()
     if job is not None and job.placement.started_by is None:
-        if job.hydra_job != command.hydra_job():
+        if _hydra_job != command.hydra_job():
             end_job()
         elif job.founding.world_size == 1:
             return place(request)
@@ -52,7 +55,7 @@ def check_recovery(config: DistributedConfig, placement: Placement) -> None:
     job = current_job()
     if config.min_workers is None or isinstance(job, ElasticJob):
         return
-    size, is_ours = placement.world_size, placement.started_by is None or script.is_supervised()
+    size, is_ours = placement.world_size, placement.started_by is None or process.is_supervised()
     if config.min_workers > size:
         problem = f"min_workers={config.min_workers} is more than the job's {size} worker(s)"
     elif size > MAX_WORKERS_WITH_RECOVERY:
@@ -92,7 +95,8 @@ def start_job(placement: Placement, config: DistributedConfig) -> Job:
     if config.min_workers is not None and placement.started_by is None and placement.world_size > 1:
         script.supervise(placement, recovery_for(config))
     job = Job(placement) if config.min_workers is None else ElasticJob(placement, config)
-    job.start_workers()
+    if not dist.is_initialized() and not (job.is_elastic and process.is_supervised()):
+        _start_workers(job)
     _adopt(job)
     return job
 
@@ -104,7 +108,7 @@ def inherit(placement: Placement, listener: socket.socket | None, config: Distri
     if listener is not None and placement.rank != 0:
         listener.close()
     else:
-        job._listener = listener
+        job.listener = listener
     _adopt(job)
 
 
@@ -142,9 +146,24 @@ def report_failure(error: BaseException) -> None:
     sys.stderr.flush()
 
 
+def _start_workers(job: Job) -> None:
+    """Open the store's port and, unless a launcher has done so, start this host's other workers."""
+    job.listen()
+    placement = job.placement
+    if placement.started_by is None and placement.local_size > 1:
+        if command.is_interactive():
+            raise ConfigurationError(
+                f"{placement.local_size} workers need a script that can be run again. "
+                "In a notebook, use Trainer or fabric.launch(function)."
+            )
+        job.siblings = siblings.Siblings(placement)
+    if placement.world_size > 1:
+        job.export(placement.variables())
+
+
 def _adopt(job: Job) -> None:
-    global _current
-    _current = job
+    global _current, _hydra_job
+    _current, _hydra_job = job, command.hydra_job()
     atexit.unregister(_end_at_exit)
     atexit.register(_end_at_exit)
     if job.founding.world_size > 1 and sys.excepthook is sys.__excepthook__:
@@ -162,4 +181,4 @@ def _end_at_exit() -> None:
         end_job()
     except CommunicationError as failure:
         print(failure, file=sys.stderr)
-        siblings.exit_now(1)
+        process.exit_now(1)

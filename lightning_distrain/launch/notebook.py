@@ -21,7 +21,7 @@ from lightning_distrain.config import DistributedConfig, recovery_for
 from lightning_distrain.errors import CommunicationError, ConfigurationError
 from lightning_distrain.launch import current_job, siblings
 from lightning_distrain.launch.supervisor import Supervisor
-from lightning_distrain.membership import network, rendezvous
+from lightning_distrain.membership import network, process, rendezvous
 from lightning_distrain.membership.placement import Placement
 
 
@@ -54,7 +54,7 @@ def run_forked(placement: Placement, config: DistributedConfig, work: Callable[[
                 failures.write(report + "\0")
             if config.min_workers is not None and not _is_stop(error):
                 print(report, file=sys.stderr)
-            siblings.exit_now(1 if config.min_workers is None or not _is_stop(error) else siblings.STOPPED_STATUS)
+            process.exit_now(1 if config.min_workers is None or not _is_stop(error) else process.STOPPED_STATUS)
         current_job.end_job()
 
     def start_supervised(variables: dict[str, str]) -> _Fork:
@@ -104,7 +104,7 @@ class _Fork:
 
 
 def _is_stop(error: BaseException) -> bool:
-    return isinstance(error, SystemExit) and error.code == siblings.STOPPED_STATUS
+    return isinstance(error, SystemExit) and error.code == process.STOPPED_STATUS
 
 
 def _start_from_new_thread(workers: list[Any]) -> None:

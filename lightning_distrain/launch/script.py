@@ -12,7 +12,8 @@ from typing import NoReturn
 from lightning_distrain.config.recovery import Recovery
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.launch import command, siblings
-from lightning_distrain.launch.supervisor import SUPERVISED, Supervisor
+from lightning_distrain.launch.supervisor import Supervisor
+from lightning_distrain.membership import process
 from lightning_distrain.membership.placement import Placement
 from lightning_distrain.rng import seeds
 
@@ -32,7 +33,7 @@ def supervise(placement: Placement, recovery: Recovery) -> NoReturn:
     workers = _Workers()
     supervisor = Supervisor(placement, recovery, workers.start, workers.prepare)
     if threading.current_thread() is threading.main_thread():
-        for number in siblings.STOP_SIGNALS:
+        for number in process.STOP_SIGNALS:
             signal.signal(number, supervisor.stop)
     try:
         status = supervisor.run()
@@ -45,10 +46,6 @@ def supervise(placement: Placement, recovery: Recovery) -> NoReturn:
     sys.exit(status)
 
 
-def is_supervised() -> bool:
-    return SUPERVISED in os.environ
-
-
 def wait_if_spare() -> None:
     """Until the supervisor says whose place this process takes."""
     if (pipe := os.environ.pop(_SPARE, None)) is None:
@@ -57,7 +54,7 @@ def wait_if_spare() -> None:
         if line := orders.readline():
             os.environ.update(json.loads(line))
             return
-    siblings.exit_now(0)
+    process.exit_now(0)
 
 
 class _Workers:
@@ -90,5 +87,5 @@ class _Workers:
         environment = os.environ | variables | seeds.variables() | {siblings.PARENT_VARIABLE: str(os.getpid())}
         # From its first moment, as its imports take seconds.
         return subprocess.Popen(
-            self._command, cwd=self._directory, env=environment, pass_fds=pipes, preexec_fn=siblings.end_with_parent
+            self._command, cwd=self._directory, env=environment, pass_fds=pipes, preexec_fn=process.end_with_parent
         )

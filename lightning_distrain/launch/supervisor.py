@@ -14,23 +14,17 @@ from typing import Protocol
 
 from lightning_distrain.config.recovery import Recovery
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.launch.siblings import STOPPED_STATUS, describe_exit
+from lightning_distrain.launch.siblings import describe_exit
 from lightning_distrain.membership import network
 from lightning_distrain.membership.elastic import failures, rendezvous_server
 from lightning_distrain.membership.elastic.rendezvous_server import Note, note_at, read_note
 from lightning_distrain.membership.placement import Placement
+from lightning_distrain.membership.process import EVICTED_STATUS, JOB_GONE_STATUS, RESTARTS, STOPPED_STATUS, SUPERVISED
 
-SUPERVISED = "DISTRAIN_WORKER_ID"
-EVICTED_STATUS, JOB_GONE_STATUS = 75, 76
-_REPLACES = "DISTRAIN_RESTART_COUNT"
 _POLL_SECONDS, _POLLS_FOR_A_LOOK = 0.1, 10
 _GRACE_SECONDS = 3.0
 _CHAIN_SECONDS = 30.0
 """A failure that comes so soon after another, apart from a wait for a replacement, may follow from it."""
-
-
-def is_replacement() -> bool:
-    return os.environ.get(_REPLACES, "0") != "0"
 
 
 class Process(Protocol):
@@ -106,7 +100,7 @@ class Supervisor:
 
     def _start(self, placement: Placement, restarts: int) -> _Worker:
         name = uuid.uuid4().hex
-        own = {SUPERVISED: name, _REPLACES: str(restarts), failures.VARIABLE: str(self._failures)}
+        own = {SUPERVISED: name, RESTARTS: str(restarts), failures.VARIABLE: str(self._failures)}
         process = self._start_process(
             placement.variables() | own | {rendezvous_server.COMMAND: rendezvous_server.command_of(self._placement)}
         )

@@ -12,15 +12,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from lightning_distrain.config import Timeouts
-from lightning_distrain.errors import CommunicationError, ConfigurationError, DistrainError
-from lightning_distrain.launch import command, siblings
-from lightning_distrain.membership import network, rendezvous
+from lightning_distrain.errors import CommunicationError, DistrainError
+from lightning_distrain.membership import network, process, rendezvous
 from lightning_distrain.membership.job_store import JobStore
 from lightning_distrain.membership.notes import Notes
 from lightning_distrain.membership.placement import Placement
@@ -34,7 +33,17 @@ Subgroups = tuple[tuple[int, ...], ...]
 """All ranks, in parts that communicate only among themselves."""
 
 
+class _Processes(Protocol):
+    def kill(self) -> None: ...
+
+    def wait(self) -> str | None: ...
+
+
 class Job:
+    """The workers that train together. ``ElasticJob`` overrides what differs when they can be lost."""
+
+    is_elastic = False
+
     def __init__(self, placement: Placement) -> None:
         self.placement = self.founding = placement
         """``founding`` is how it started. The rank and the number of workers change only with ``min_workers``."""
@@ -57,7 +66,6 @@ class Job:
         """Workers lost so far."""
         self.recovery_seconds = 0.0
         """From the start of each collective that a loss interrupted, until the survivors had new groups."""
-        self.hydra_job = command.hydra_job()
         self.pid = os.getpid()
         self.connected = False
         self.shared_memories: dict[dist.ProcessGroup, Any] = {}
@@ -75,8 +83,9 @@ class Job:
         """Run at the job's end, while its groups still exist."""
         self.long_wait_listeners: list[Callable[[bool], None]] = []
         """Told when a control message has begun to wait long for the other workers, and when that is over."""
-        self._listener: socket.socket | None = None
-        self._siblings: siblings.Siblings | None = None
+        self.listener: socket.socket | None = None
+        self.siblings: _Processes | None = None
+        """The other workers of this host, if this process has started them."""
         self._owns_default_group = False
         self._groups: list[dist.ProcessGroup] = []
         self._shared_groups: dict[tuple[str, str, float, Subgroups], dist.ProcessGroup | None] = {}
@@ -150,23 +159,11 @@ class Job:
     def disagree(self, ranks: Sequence[int], message: str) -> None:
         """These workers are in another collective than worker 0. Returns if that ends the job."""
 
-    def start_workers(self) -> None:
-        """Opens the store's port and, unless a launcher has done so, starts this host's other workers."""
-        placement = self.placement
-        if dist.is_initialized():
-            return
-        if rendezvous.hosts_store(placement):
-            self._listener = network.listen(placement)
-            self.placement = self.founding = placement = replace(placement, port=self._listener.getsockname()[1])
-        if placement.started_by is None and placement.local_size > 1:
-            if command.is_interactive():
-                raise ConfigurationError(
-                    f"{placement.local_size} workers need a script that can be run again. "
-                    "In a notebook, use Trainer or fabric.launch(function)."
-                )
-            self._siblings = siblings.Siblings(placement)
-        if placement.world_size > 1:
-            self._export(placement.variables())
+    def listen(self) -> None:
+        """Open the port of the job's store, if this worker is the one to serve it."""
+        if rendezvous.hosts_store(self.placement):
+            self.listener = network.listen(self.placement)
+            self.placement = self.founding = replace(self.placement, port=self.listener.getsockname()[1])
 
     def connect(self, backend: str, device: torch.device, timeouts: Timeouts) -> None:
         """Meets the other workers and makes the default group, which torchmetrics and the user's code expect."""
@@ -175,8 +172,8 @@ class Job:
         if dist.is_initialized():
             store: dist.Store = dist.PrefixStore("distrain", dist.distributed_c10d._get_default_store())
         else:
-            siblings.share_cores(self.placement.local_size)
-            store, interface = rendezvous.meet(self.placement, self._listener, timeouts.startup)
+            process.share_cores(self.placement.local_size)
+            store, interface = rendezvous.meet(self.placement, self.listener, timeouts.startup)
             self._choose_interface(interface)
             self._make_default_group(store, backend, device, timeouts)
         self.store = JobStore(store, self.placement)
@@ -218,8 +215,8 @@ class Job:
         failure = self._run_end_callbacks()
         while self.patches:
             self.patches.popitem()[1]()
-        if self.failed and self._siblings:
-            self._siblings.kill()
+        if self.failed and self.siblings:
+            self.siblings.kill()
         if self.failed:
             # Destroying a group waits for its unfinished collectives, which now never finish.
             for group in [*self._groups, dist.group.WORLD]:
@@ -237,7 +234,7 @@ class Job:
         for name, value in self._replaced_variables.items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
-        lost = self._siblings.wait() if self._siblings and not self.failed else None
+        lost = self.siblings.wait() if self.siblings and not self.failed else None
         return failure or lost
 
     def _run_end_callbacks(self) -> str | None:
@@ -270,7 +267,7 @@ class Job:
     def _choose_interface(self, interface: str | None) -> None:
         if interface is not None:
             names = ["GLOO_SOCKET_IFNAME", *(["NCCL_SOCKET_IFNAME"] if self.placement.num_hosts == 1 else [])]
-            self._export({name: interface for name in names if name not in os.environ})
+            self.export({name: interface for name in names if name not in os.environ})
 
     def _making(self, make: Callable[[], Result]) -> Result:
         return make()
@@ -302,7 +299,7 @@ class Job:
             "Between hosts, every TCP port must be open, and GLOO_SOCKET_IFNAME can choose the interface."
         )
 
-    def _export(self, variables: dict[str, str]) -> None:
+    def export(self, variables: dict[str, str]) -> None:
         for name in variables:
             self._replaced_variables.setdefault(name, os.environ.get(name))
         os.environ.update(variables)

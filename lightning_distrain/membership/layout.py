@@ -6,6 +6,8 @@ from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.membership.placement import Placement
 
+STAGE_SPEC = "_distrain_cut"
+
 
 @dataclass(frozen=True, kw_only=True)
 class MeshPlace:

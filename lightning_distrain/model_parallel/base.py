@@ -17,7 +17,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_distrain.averaging import consistency
 from lightning_distrain.comm.communicator import Communicator
-from lightning_distrain.comm.mesh import DIMENSIONS, Mesh
+from lightning_distrain.comm.mesh import DIMENSIONS, Mesh, mesh_of
 from lightning_distrain.config.model_parallel import ModelParallel
 from lightning_distrain.errors import ConfigurationError, ReplicaError
 from lightning_distrain.model_parallel import loading, meta
@@ -87,8 +87,7 @@ class Parts(ABC):
 
     @property
     def mesh(self) -> Mesh:
-        assert self.comm.mesh is not None
-        return self.comm.mesh
+        return mesh_of(self.comm)
 
     @abstractmethod
     def _split(self) -> None: ...

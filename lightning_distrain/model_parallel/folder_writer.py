@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from lightning_distrain.checkpoint import files
 from lightning_distrain.comm import wire
 from lightning_distrain.comm.communicator import Communicator
+from lightning_distrain.comm.mesh import mesh_of
 from lightning_distrain.errors import CheckpointError
 from lightning_distrain.model_parallel import joining
 from lightning_distrain.model_parallel.folder import FORMAT_VERSION, INDEX, REFERENCE, check_whole
@@ -25,11 +26,10 @@ from lightning_distrain.model_parallel.shard_spec import local_of, spec_of
 
 def write_folder(state: dict[str, Any], path: Path, comm: Communicator) -> None:
     """Every worker must call it, and those of the first replica write. The folder appears whole or not at all."""
-    assert comm.mesh is not None
     path, draft = comm.all_gather_object(
         "the place of a checkpoint", (path.absolute(), files.new_draft(path.absolute()))
     )[0]
-    chunks = _Chunks(comm.mesh.group)
+    chunks = _Chunks(mesh_of(comm).group)
     if comm.place.replica == 0:
         state = chunks.set_aside(joining.with_holders(state, comm))
     outline = joining.join(state, comm)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from lightning_distrain.comm.communicator import Communicator
+from lightning_distrain.comm.mesh import mesh_of
 from lightning_distrain.model_parallel.shard_spec import local_of, spec_of
 
 Path = tuple[Any, ...]
@@ -58,7 +59,7 @@ def with_holders(state: Any, comm: Communicator) -> Any:
         return node
 
     state = mapped(_with_own_entries(state), note, Own | Tensor)
-    stages = comm.mesh.group.all_gather_object("the comparison of the stages' state", is_empty)
+    stages = mesh_of(comm).group.all_gather_object("the comparison of the stages' state", is_empty)
 
     def mark(node: Any, path: Path) -> Any:
         empties = [each.get(repr(path)) for each in stages]
@@ -82,8 +83,7 @@ def _with_own_entries(node: Any) -> Any:
 @torch.no_grad()
 def join(state: Any, comm: Communicator) -> Any:
     """Every worker must call it, and only worker 0's result is whole. Tensors go to its CPU one at a time."""
-    assert comm.mesh is not None
-    group = comm.mesh.group
+    group = mesh_of(comm).group
 
     def collect(node: Any, path: Path) -> Any:
         label = f"the collection of {'.'.join(map(str, path))}"

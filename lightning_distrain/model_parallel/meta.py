@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_distrain.comm.communicator import Communicator
-from lightning_distrain.model_parallel.shard_spec import STAGE_SPEC, like, local_of, spec_of
+from lightning_distrain.membership.layout import STAGE_SPEC
+from lightning_distrain.model_parallel.shard_spec import like, local_of, spec_of
 
 _RESETS = ("reset_parameters", "_reset_parameters")
 

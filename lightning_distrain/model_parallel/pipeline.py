@@ -15,10 +15,11 @@ from lightning_distrain.averaging.consistency import broadcast_tensors
 from lightning_distrain.data.weights import BatchWeights, batch_size_of
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
+from lightning_distrain.membership.layout import STAGE_SPEC
 from lightning_distrain.model_parallel import schedule
 from lightning_distrain.model_parallel.base import Parts, modules_named, refusal
 from lightning_distrain.model_parallel.losses import MicroBatch, SummedLoss, WholeLoss
-from lightning_distrain.model_parallel.shard_spec import STAGE_SPEC, ShardSpec, spec_of
+from lightning_distrain.model_parallel.shard_spec import ShardSpec, spec_of
 from lightning_distrain.model_parallel.stages import Trace
 from lightning_distrain.patching import replace_method
 from lightning_distrain.rng import random_state

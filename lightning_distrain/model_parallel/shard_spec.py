@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
-STAGE_SPEC = "_distrain_cut"
+from lightning_distrain.membership.layout import STAGE_SPEC
 
 
 class ShardSpec(NamedTuple):

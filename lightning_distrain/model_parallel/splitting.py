@@ -3,6 +3,7 @@
 from torch import nn
 
 from lightning_distrain.comm.communicator import Communicator
+from lightning_distrain.comm.mesh import mesh_of
 from lightning_distrain.config.model_parallel import ModelParallel
 from lightning_distrain.model_parallel.base import ATTRIBUTE, Parts, refusal
 from lightning_distrain.model_parallel.pipeline import PipelineParts
@@ -18,12 +19,11 @@ def parts_of(module: nn.Module) -> Parts | None:
 
 def split(module: nn.Module, comm: Communicator, settings: ModelParallel) -> Parts:
     """Every worker must call it."""
-    assert comm.mesh is not None
     if (parts := parts_of(module)) is None:
         if any(map(parts_of, module.modules())):
             raise refusal("A layer of this model has been split before, as a model of its own. Build it anew.")
         return _KINDS[comm.layout.kind](module, comm, settings)
-    if parts.mesh.process_group is not comm.mesh.process_group or repr(parts.settings) != repr(settings):
+    if parts.mesh.process_group is not mesh_of(comm).process_group or repr(parts.settings) != repr(settings):
         raise refusal(
             "This model has been split before, in another way. Build it anew, and give it its weights by a checkpoint."
         )

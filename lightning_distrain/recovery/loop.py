@@ -8,13 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from lightning_distrain.checkpoint import files
+from lightning_distrain.checkpoint import files, schema
 from lightning_distrain.checkpoint.compiled_keys import with_keys_of
 from lightning_distrain.checkpoint.newest import newest_checkpoint
 from lightning_distrain.errors import CheckpointError, CommunicationError, ConfigurationError
-from lightning_distrain.gradients import saved_state
-from lightning_distrain.launch.siblings import STOP_SIGNALS, STOPPED_STATUS, handle_unless_taken
 from lightning_distrain.log import log
+from lightning_distrain.membership.process import STOP_SIGNALS, STOPPED_STATUS, handle_unless_taken
 from lightning_distrain.recovery import heal
 from lightning_distrain.recovery.bookkeeping import group_settings, load_group_settings
 from lightning_distrain.recovery.loop_checkpoints import KEY, LoopCheckpoints
@@ -65,7 +64,7 @@ class LoopRecovery:
         folder = recovery.job.take_resume_folder()
         self._newest = newest_checkpoint(replica.comm, folder, KEY) if folder else None
         replica.plan.agree_on(
-            files.load(self._newest, mmap=True)[saved_state.KEY].get("plan") if self._newest else None,
+            files.load(self._newest, mmap=True)[schema.KEY].get("plan") if self._newest else None,
             replica.accumulation,
         )
 
@@ -279,7 +278,7 @@ class LoopRecovery:
     def _load(self, saved: dict[str, Any]) -> None:
         replica, place = self._replica, saved[KEY]
         assert self.state is not None
-        saved_state.check_format(place)
+        schema.check_format(place)
         parts: dict[str, list[Any]] = {"modules": replica.modules, "optimizers": list(replica.updates)}
         for kind, owners in parts.items():
             if len(saved[kind]) != len(owners):
@@ -318,4 +317,4 @@ class LoopRecovery:
             heal.restore_counts(replica, saved["replica"])
             self._job.set_detached(False)
         else:
-            replica.saved_state.restore_random(saved[saved_state.KEY])
+            replica.saved_state.restore_random(saved[schema.KEY])

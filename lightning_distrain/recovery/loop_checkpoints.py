@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lightning_distrain.checkpoint import files
+from lightning_distrain.checkpoint import files, schema
 from lightning_distrain.checkpoint.folder import Folder
 from lightning_distrain.checkpoint.registry import Scope
-from lightning_distrain.gradients import saved_state
 from lightning_distrain.recovery.bookkeeping import copied, group_settings
 
 if TYPE_CHECKING:
@@ -55,7 +54,7 @@ class LoopCheckpoints:
 
         def save() -> None:
             checkpoint = replica.states.joined(
-                self.state_dict(Scope.CHECKPOINT) | {saved_state.KEY: replica.saved_state.own_entry()}
+                self.state_dict(Scope.CHECKPOINT) | {schema.KEY: replica.saved_state.own_entry()}
             )
             path = folder.url_of(name)
             if files.write_on_first(path, lambda: write(checkpoint), replica.comm, not replica.comm.rank):
@@ -108,7 +107,7 @@ class LoopCheckpoints:
         place = {"steps": loop.steps, "loaders": loaders, "running": list(running), "trained": sorted(loop.trained)}
         place |= {"wants_checkpoint": loop.wants_checkpoint} if is_for_joiner else {}
         return {
-            KEY: {"format_version": saved_state.FORMAT_VERSION} | place,
+            KEY: {"format_version": schema.FORMAT_VERSION} | place,
             "modules": [module.state_dict() for module in replica.modules],
             "optimizers": optimizers,
             "entries": self._entries() if ended is None else ended.entries,

@@ -13,8 +13,8 @@ from lightning_distrain.checkpoint.registry import Scope
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.data.catch_up import CatchUp
 from lightning_distrain.errors import CheckpointError, CommunicationError
-from lightning_distrain.launch.siblings import STOPPED_STATUS
 from lightning_distrain.membership.elastic.job import ElasticJob
+from lightning_distrain.membership.process import STOPPED_STATUS
 from lightning_distrain.recovery import heal
 from lightning_distrain.recovery.deferral import Deferral
 from lightning_distrain.recovery.identity import (

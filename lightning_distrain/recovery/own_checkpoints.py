@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from lightning_distrain.checkpoint import schema
 from lightning_distrain.checkpoint.folder import Folder
 from lightning_distrain.checkpoint.newest import WRITTEN_ALONE, progress_of
 from lightning_distrain.checkpoint.registry import Scope
-from lightning_distrain.gradients import saved_state
 from lightning_distrain.log import log
 from lightning_distrain.membership.elastic.job import ElasticJob
 
@@ -66,9 +66,7 @@ class OwnCheckpoints:
         try:
             with self._job.alone():
                 ours = (
-                    registry.state_dict(Scope.ALONE)
-                    if own is None
-                    else {saved_state.KEY: registry.own_entry(Scope.ALONE)}
+                    registry.state_dict(Scope.ALONE) if own is None else {schema.KEY: registry.own_entry(Scope.ALONE)}
                 )
                 folder.write(name, (own or {}) | ours | {WRITTEN_ALONE: True}, None)
             if self._job.recovery.folder is not None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lightning_distrain.checkpoint import schema
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.gradients import saved_state
 from lightning_distrain.gradients.optimizer_step import OptimizerStep
@@ -67,12 +68,12 @@ def take_over(
             )
 
     def load_state_dict(original: Callable[..., Any], saved: dict[str, Any]) -> Any:
-        if saved_state.KEY in saved:
-            states.load(optimizer, saved[saved_state.KEY])
+        if schema.KEY in saved:
+            states.load(optimizer, saved[schema.KEY])
         return original(states.for_torch(optimizer, saved))
 
     def state_dict(original: Callable[..., Any]) -> Any:
-        return original() | {saved_state.KEY: saved_state.replicated_state(update)}
+        return original() | {schema.KEY: saved_state.replicated_state(update)}
 
     setattr(optimizer, _MARK, True)
     patches = ExitStack()

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
+from lightning_distrain.checkpoint import schema
 from lightning_distrain.gradients import saved_state
 from lightning_distrain.gradients.optimizer_step import OptimizerStep
 from lightning_distrain.local_sgd import saved_state as saved_local
@@ -25,7 +26,7 @@ class OptimizerStates:
 
     def with_ours(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """The optimizer's entry in a checkpoint. Every worker must call it."""
-        return saved | {saved_state.KEY: self.whole(optimizer)}
+        return saved | {schema.KEY: self.whole(optimizer)}
 
     def joined(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """As worker 0 is to store it. Every worker must call it."""
@@ -33,7 +34,7 @@ class OptimizerStates:
 
     def for_torch(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """What the optimizer itself loads of that entry."""
-        return {key: value for key, value in saved.items() if key != saved_state.KEY}
+        return {key: value for key, value in saved.items() if key != schema.KEY}
 
     def own_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """Under local steps, it differs between replicas."""
@@ -61,7 +62,7 @@ class OptimizerStates:
 
     def load(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         """The rest waits for ``restore_loaded``: in Fabric, the module that names the parameters may come later."""
-        saved_state.check_format(saved)
+        schema.check_format(saved)
         update = self._replica.updates[optimizer]
         update.updates, update.skipped = saved["updates"], saved["skipped"]
         self._loaded[update] = saved

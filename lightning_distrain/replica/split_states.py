@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_distrain.gradients import saved_state
+from lightning_distrain.checkpoint import schema
 from lightning_distrain.gradients.registry import parameters_of
 from lightning_distrain.model_parallel import joining, loading, relayout
 from lightning_distrain.model_parallel.shard_spec import like, local_of
@@ -25,7 +25,7 @@ class SplitStates(OptimizerStates):
             key: whole[key] for key in ("format_version", "updates", "skipped", "step_calls") if key in whole
         }
         ours |= {"layout": relayout.signature(comm, specs), "parts": joining.Own({part: whole})}
-        return saved | {saved_state.KEY: ours}
+        return saved | {schema.KEY: ours}
 
     def joined(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         whole: dict[str, Any] = joining.join(checkpoint, self._replica.comm)

@@ -8,12 +8,11 @@ from functools import partial
 from typing import NamedTuple
 
 from lightning_distrain.comm.communicator import Communicator
+from lightning_distrain.comm.instruments import SAMPLING_STEPS
 from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.telemetry.resources import Stalls, memory_in_use
 from lightning_distrain.telemetry.worker_stats import Totals, WorkerStats, pack_timeline
 
-SAMPLING_STEPS = 25
-"""Memory and norms are read once in so many steps."""
 _RECENT_STEPS = 20
 
 

@@ -4,13 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, fields
 from html import escape
-from typing import TYPE_CHECKING
 
+from lightning_distrain.telemetry.figures import Figures
 from lightning_distrain.telemetry.findings import Recommendation, StepTimes
 from lightning_distrain.telemetry.overrides import for_a_shell
-
-if TYPE_CHECKING:
-    from lightning_distrain.telemetry.report import ProfilingReport
 
 NAMES = {
     "communication": "communication",
@@ -43,14 +40,14 @@ class _Markup(str):
     """Already escaped."""
 
 
-def headline(report: "ProfilingReport") -> str:
+def headline(report: Figures) -> str:
     text = f"{len(report.workers)} worker{'s' * (len(report.workers) > 1)}, "
     text += f"{report.steps} step{'s' * (report.steps > 1)} ({report.setting}): "
     text += f"{1000 * report.step_seconds:,.1f} ms each, {report.samples_per_second:,.0f} samples/s, "
     return text + f"efficiency {report.efficiency:.0%}"
 
 
-def verdict(report: "ProfilingReport") -> str:
+def verdict(report: Figures) -> str:
     if report.cause is None:
         return "No bottleneck: nothing but compute takes a fifth of the step."
     return f"Bottleneck: {NAMES[report.cause.kind]}."
@@ -61,7 +58,7 @@ def prediction(recommendation: Recommendation) -> str:
     return f"Predicted: {1000 * seconds:,.1f} ms, {gain:.2f} times as fast."
 
 
-def render(report: "ProfilingReport") -> str:
+def render(report: Figures) -> str:
     head = [
         _Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'),
         _Markup(
@@ -74,7 +71,7 @@ def render(report: "ProfilingReport") -> str:
     return "<!doctype html>" + _tag("html", _tag("head", *head), _tag("body", *body), lang="en")
 
 
-def _sections(report: "ProfilingReport") -> Iterable[_Markup]:
+def _sections(report: Figures) -> Iterable[_Markup]:
     yield _tag("p", headline(report) + ".")
     if report.link_gigabits is not None:
         link = f"The link carried {1000 * report.link_gigabits:,.0f} Mbit/s while in use"
@@ -120,7 +117,7 @@ def _sections(report: "ProfilingReport") -> Iterable[_Markup]:
     yield _table(["Hosts, of one worker", *(f"{gigabits:g} Gbit/s" for gigabits in _PROJECTED_GIGABITS)], rows)
 
 
-def _projected(report: "ProfilingReport", workers: int, gigabits: float) -> str:
+def _projected(report: Figures, workers: int, gigabits: float) -> str:
     there = report.project(workers, gigabits, workers_per_host=1)
     return f"{there.efficiency:.0%}, {there.efficiency * there.step_seconds / there.tuned_step_seconds:.0%}"
 

@@ -22,11 +22,12 @@ from lightning_distrain.frontends.lightning.patches.required import check_lightn
 from lightning_distrain.frontends.lightning.takeover import Takeover
 from lightning_distrain.frontends.observed import Observed
 from lightning_distrain.frontends.plain.executor import ParallelExecutor
-from lightning_distrain.launch import command, current_job, devices, notebook, siblings
+from lightning_distrain.launch import command, current_job, devices, notebook
 from lightning_distrain.local_sgd.asynchronous.staleness import Staleness
 from lightning_distrain.membership.elastic.job import ElasticJob
 from lightning_distrain.membership.layout import MeshPlace, layout_for
 from lightning_distrain.membership.placement import Placement
+from lightning_distrain.membership.process import STOPPED_STATUS
 
 if TYPE_CHECKING:
     Keywords = Any
@@ -246,7 +247,7 @@ class StrategyCore(Observed):
         try:
             return work()
         except SystemExit as stop:
-            running.failed |= stop.code not in (None, 0, siblings.STOPPED_STATUS)
+            running.failed |= stop.code not in (None, 0, STOPPED_STATUS)
             raise
         except BaseException as error:
             running.note_failure(error)

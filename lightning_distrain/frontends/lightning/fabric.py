@@ -15,8 +15,9 @@ from lightning.fabric.strategies import ParallelStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_distrain.checkpoint import schema
 from lightning_distrain.checkpoint.compiled_keys import with_keys_of
-from lightning_distrain.comm import agreement
+from lightning_distrain.checkpoint.schema import KEY
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.data.loader import is_indexed
@@ -30,7 +31,6 @@ from lightning_distrain.frontends.lightning.common import Keywords, Launcher, St
 from lightning_distrain.frontends.lightning.patches import names
 from lightning_distrain.frontends.plain.data_parallel import ReplicatedModule
 from lightning_distrain.frontends.plain.loader import WorkerLoader
-from lightning_distrain.gradients.saved_state import KEY
 from lightning_distrain.local_sgd import weight_copies
 from lightning_distrain.model_parallel.optimizer_step import SplitOptimizerStep
 from lightning_distrain.patching import replace_method
@@ -212,7 +212,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
     def _read(self, read: Callable[[], dict[str, Any]], is_resume: bool) -> dict[str, Any]:
         checkpoint = read()
         if is_resume and (comm := self._usable_comm()) is not None:
-            agreement.check_same_checkpoint(comm, agreement.describe_checkpoint(checkpoint))
+            schema.check_same_checkpoint(comm, schema.describe_checkpoint(checkpoint))
         return checkpoint
 
     def _split_keys(self, state: Any) -> list[str] | None:

@@ -11,8 +11,8 @@ from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from lightning_distrain.checkpoint import schema
 from lightning_distrain.checkpoint.compiled_keys import with_keys_of
-from lightning_distrain.comm import agreement
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.engine.forward import prepare_for_training
@@ -101,7 +101,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         self.accelerator.setup(trainer)
         fitting = trainer.state.fn == "fit"
         if not self._comm.job.is_detached:
-            agreement.check_same_checkpoint(self._comm, self._resumed)
+            schema.check_same_checkpoint(self._comm, self._resumed)
         self._prepare_model()
         metrics.route_metrics(self.model, self._comm, self._undo)
         if fitting:
@@ -217,13 +217,13 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         if self._replica is None or optimizer not in self._replica.updates:
             return saved
         if self._usable_comm() is None:
-            return saved | {saved_state.KEY: saved_state.replicated_state(self._replica.updates[optimizer])}
+            return saved | {schema.KEY: saved_state.replicated_state(self._replica.updates[optimizer])}
         return self._replica.states.with_ours(optimizer, saved)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         comm = self._usable_comm()
         if self._fit is not None and comm is not None and "optimizer_states" in checkpoint:
-            checkpoint[saved_state.KEY] = self._fit.replica.saved_state.own_entry()
+            checkpoint[schema.KEY] = self._fit.replica.saved_state.own_entry()
         is_written = self._write(checkpoint, filepath, storage_options, comm)
         if self._fit is not None:
             if is_written and comm is not None:
@@ -233,7 +233,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         parts = ("state_dict", "optimizer_states") if self._splits else None
         checkpoint: dict[str, Any] = checkpoints.read(checkpoint_path, self.checkpoint_io, weights_only, parts)
-        self._resumed = agreement.describe_checkpoint(checkpoint)
+        self._resumed = schema.describe_checkpoint(checkpoint)
         return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_distrain.comm import agreement
+from lightning_distrain.checkpoint import schema
 from lightning_distrain.comm.fault_tolerant import evict
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.engine.engine import Replica
@@ -19,7 +19,6 @@ from lightning_distrain.frontends import process
 from lightning_distrain.frontends.observed import Observed
 from lightning_distrain.frontends.plain.executor import ParallelExecutor
 from lightning_distrain.frontends.plain.loader import WorkerLoader
-from lightning_distrain.gradients import saved_state as state
 from lightning_distrain.local_sgd.asynchronous.staleness import Staleness
 from lightning_distrain.patching import replace_method
 from lightning_distrain.recovery.loop import restore_loop
@@ -176,10 +175,10 @@ class DistributedDataParallel(ReplicatedModule, Observed):
     def load_training_state(self, state_dict: dict[str, Any]) -> None:
         """On every worker, after the same optimizers and loaders have been set up in the same order."""
         replica, saved = self._live, state_dict
-        state.check_format(saved)
+        schema.check_format(saved)
         # Only the counts, because each worker may load what its own `training_state` gave it.
-        counts = [each[state.KEY]["updates"] for each in saved["optimizers"]]
-        agreement.check_same_checkpoint(replica.comm, f"a state after {counts} updates")
+        counts = [each[schema.KEY]["updates"] for each in saved["optimizers"]]
+        schema.check_same_checkpoint(replica.comm, f"a state after {counts} updates")
         parts: dict[str, list[Any]] = {"optimizers": list(replica.updates), "loaders": self._loaders}
         for kind, owners in parts.items():
             if len(saved[kind]) != len(owners):

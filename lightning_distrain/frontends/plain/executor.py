@@ -15,6 +15,7 @@ from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.fault_tolerant import communicator_for
 from lightning_distrain.comm.handle import Handle
 from lightning_distrain.comm.instruments import Traffic
+from lightning_distrain.comm.mesh import mesh_of
 from lightning_distrain.comm.transport import REDUCTIONS
 from lightning_distrain.config import DistributedConfig, resolve_config
 from lightning_distrain.errors import ConfigurationError
@@ -97,7 +98,7 @@ class ParallelExecutor:
         """The workers of this one's replica, along ``data_parallel``, ``tensor_parallel`` or ``pipeline_parallel``."""
         if self._comm.mesh is None:
             raise ConfigurationError("Under parallelism=data there is no device mesh: each worker has a whole model.")
-        return self._comm.mesh.device_mesh
+        return mesh_of(self._comm).device_mesh
 
     @property
     def traffic(self) -> Traffic:

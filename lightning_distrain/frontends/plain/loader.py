@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lightning_distrain.checkpoint import schema
 from lightning_distrain.data import starts
 from lightning_distrain.data.batch_queue import BatchQueue
 from lightning_distrain.data.dealing import Tail
@@ -27,7 +28,6 @@ from lightning_distrain.data.shares import Shares
 from lightning_distrain.data.stream_comparison import BY_SHARDS
 from lightning_distrain.engine.engine import Replica
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.gradients import saved_state
 from lightning_distrain.log import log
 
 _BREAK_PATIENCE_SECONDS, _LATECOMERS_SECONDS = 5.0, 2.0
@@ -236,7 +236,7 @@ class WorkerLoader:
     def _state(self, places: list[Any]) -> dict[str, Any]:
         number = self._next_number if self._running is None else self._running[0]
         return {
-            "format_version": saved_state.FORMAT_VERSION,
+            "format_version": schema.FORMAT_VERSION,
             "epoch": self._next_number if self._is_between_epochs else number,
             "between_epochs": self._is_between_epochs,
             "seed": None if self._shards is None else self._shards.seed,
@@ -244,7 +244,7 @@ class WorkerLoader:
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        saved_state.check_format(saved)
+        schema.check_format(saved)
         self._saved, self._running, self._queue = saved, None, None
 
     def _begin_epoch(self, is_training: bool) -> tuple[int, Epoch]:

@@ -10,8 +10,7 @@ from dataclasses import replace
 import torch.distributed as dist
 
 from lightning_distrain.errors import CommunicationError, ConfigurationError
-from lightning_distrain.launch import supervisor
-from lightning_distrain.membership import network, rendezvous
+from lightning_distrain.membership import network, process, rendezvous
 from lightning_distrain.membership.elastic import rendezvous_server
 from lightning_distrain.membership.elastic.heartbeat import RECORD
 from lightning_distrain.membership.elastic.rendezvous_server import Note
@@ -23,7 +22,7 @@ _REACH_SECONDS = 10
 
 def arrive(placement: Placement, timeout: float) -> tuple[Member, dist.Store, Note]:
     """Return this worker, the store that it now serves, and the note of the view that it founds or has to join."""
-    listener, given = network.listen(replace(placement, port=0)), os.environ.pop(supervisor.SUPERVISED, "")
+    listener, given = network.listen(replace(placement, port=0)), os.environ.pop(process.SUPERVISED, "")
     address, port = listener.getsockname()[:2]
     me = Member(
         given or uuid.uuid4().hex,
@@ -38,7 +37,7 @@ def arrive(placement: Placement, timeout: float) -> tuple[Member, dist.Store, No
     store.set(RECORD, json.dumps({"id": me.id}))
     if placement.world_size == 1:
         return me, store, Note.of_founders([me])
-    me, note = _find_job(placement, me, bool(given), supervisor.is_replacement(), timeout)
+    me, note = _find_job(placement, me, bool(given), process.is_replacement(), timeout)
     return me, store, note
 
 

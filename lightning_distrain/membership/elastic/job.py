@@ -15,9 +15,8 @@ import torch.distributed as dist
 
 from lightning_distrain.config import DistributedConfig, Timeouts
 from lightning_distrain.errors import CommunicationError, ConfigurationError, Interrupted, Reconfigured
-from lightning_distrain.launch import siblings, supervisor
 from lightning_distrain.log import log
-from lightning_distrain.membership import network, rendezvous
+from lightning_distrain.membership import network, process, rendezvous
 from lightning_distrain.membership.elastic import arrival, failures, process_groups, rendezvous_server, setup_answers
 from lightning_distrain.membership.elastic.claims import Claims
 from lightning_distrain.membership.elastic.heartbeat import store_of
@@ -41,6 +40,7 @@ class ElasticJob(Job):
     """The council may be some views ahead. This worker takes up a new one only at the start of a collective, so ranks
     change at the same point of the program on all workers."""
 
+    is_elastic = True
     _note: rendezvous_server.Note
     _publisher: Publisher
     notes: StoredNotes
@@ -59,7 +59,7 @@ class ElasticJob(Job):
         self.rebuilders: list[Callable[[], None]] = []
         """Run by all workers together, in each new view."""
         self._timeouts, self._has_left = config.timeouts, False
-        self._is_supervised = supervisor.SUPERVISED in os.environ
+        self._is_supervised = process.is_supervised()
         self._lock = threading.RLock()
         self.is_committing = False
         self._retrying = threading.local()
@@ -142,7 +142,7 @@ class ElasticJob(Job):
     def note_failure(self, error: BaseException) -> None:
         if isinstance(error, Exception) and error is not self._noted_failure:
             self._noted_failure = error
-            failures.record(error, self.worker_id or os.environ.get(supervisor.SUPERVISED, ""), self.founding.rank)
+            failures.record(error, self.worker_id or os.environ.get(process.SUPERVISED, ""), self.founding.rank)
             self.on_failure()
 
     def take_resume_folder(self) -> str | None:
@@ -153,20 +153,16 @@ class ElasticJob(Job):
     def take_join_requests(self) -> list[Member]:
         return [member for member in self.quorum.take_join_requests() if member.id not in self._note.lost]
 
-    def start_workers(self) -> None:
-        if not self._is_supervised:
-            super().start_workers()
-
     def connect(self, backend: str, device: torch.device, timeouts: Timeouts) -> None:
         if self.connected:
             return
         self._backend, self._device = backend, device
-        siblings.share_cores(self.founding.local_size)
-        siblings.end_forks_with_this_process()
+        process.share_cores(self.founding.local_size)
+        process.end_forks_with_this_process()
         process_groups.quieten()
-        self._export(process_groups.tame_watchdog())
-        if self._listener is not None:
-            self._server = rendezvous_server.serve(self._listener, self.founding, timeouts.startup)
+        self.export(process_groups.tame_watchdog())
+        if self.listener is not None:
+            self._server = rendezvous_server.serve(self.listener, self.founding, timeouts.startup)
         me, store, self._note = arrival.arrive(self.founding, timeouts.startup)
         if me.id not in self._note.view.ids and not self._may_join:
             raise ConfigurationError("A split replica cannot join a running job. Resume the job from a checkpoint.")
@@ -299,7 +295,7 @@ class ElasticJob(Job):
         """End this worker, which has not been admitted. Its launcher does not start another, which would fare alike."""
         if self._is_supervised:
             print(message, file=sys.stderr)
-            siblings.exit_now(supervisor.JOB_GONE_STATUS)
+            process.exit_now(process.JOB_GONE_STATUS)
         raise ConfigurationError(message)
 
     def set_detached(self, is_detached: bool) -> None:
@@ -427,4 +423,4 @@ class ElasticJob(Job):
 
     def _quit(self, was_member: bool, cause: str) -> NoReturn:
         print(f"The worker that was started as rank {self.founding.rank} exits: {cause}.", file=sys.stderr)
-        siblings.exit_now(supervisor.EVICTED_STATUS if was_member else supervisor.JOB_GONE_STATUS)
+        process.exit_now(process.EVICTED_STATUS if was_member else process.JOB_GONE_STATUS)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from lightning_distrain.checkpoint import schema
 from lightning_distrain.engine.engine import Replica
 from lightning_distrain.frontends.lightning.collectives import Collectives
 from lightning_distrain.frontends.lightning.patches import model_checkpoint, monitors
@@ -21,10 +22,9 @@ from lightning_distrain.frontends.lightning.patches.rejoin import Rejoin
 from lightning_distrain.frontends.lightning.patches.resume import LoopPoint
 from lightning_distrain.frontends.lightning.patches.trainer_state import TrainerState
 from lightning_distrain.frontends.lightning.patches.validation_stop import ValidationStop
-from lightning_distrain.gradients import saved_state
-from lightning_distrain.launch.siblings import STOPPED_STATUS, handle_unless_taken
 from lightning_distrain.local_sgd import weight_copies
 from lightning_distrain.log import log
+from lightning_distrain.membership.process import STOPPED_STATUS, handle_unless_taken
 from lightning_distrain.recovery.manager import STOP
 from lightning_distrain.rng import random_state
 
@@ -130,12 +130,12 @@ class Fit:
     def load(self, checkpoint: Mapping[str, Any]) -> None:
         optimizers = self._trainer.optimizers
         for optimizer, saved in zip(optimizers, checkpoint["optimizer_states"], strict=False):
-            if saved_state.KEY not in saved:
+            if schema.KEY not in saved:
                 # Another strategy wrote it. Its global step counts the steps of all optimizers.
                 self.replica.updates[optimizer].updates = checkpoint["global_step"] // len(optimizers)
         self.replica.refresh()
-        if (saved := checkpoint.get(saved_state.KEY)) is not None:
-            saved_state.check_format(saved)
+        if (saved := checkpoint.get(schema.KEY)) is not None:
+            schema.check_format(saved)
             self._loaded = saved
             workers = saved["workers"]
             reenters = self._point.load(workers[self.replica.comm.rank % len(workers)]["loop"])

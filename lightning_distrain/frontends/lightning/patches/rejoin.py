@@ -5,11 +5,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NoReturn
 
+from lightning_distrain.checkpoint import schema
 from lightning_distrain.checkpoint.newest import newest_checkpoint
 from lightning_distrain.data.epoch import Epoch
 from lightning_distrain.engine.engine import START, Replica
 from lightning_distrain.frontends.lightning.patches.names import module_beside, patch
-from lightning_distrain.gradients import saved_state
 from lightning_distrain.recovery import heal
 from lightning_distrain.recovery.manager import ADMIT, RecoveryManager
 
@@ -77,7 +77,7 @@ class Rejoin:
             path = newest_checkpoint(self._replica.comm, folder, "optimizer_states", given, *args[:1]) or path
         original(path, *args)
         loaded = self._trainer._checkpoint_connector._loaded_checkpoint if self._job.has_state else {}
-        self._replica.plan.agree_on(loaded.get(saved_state.KEY, {}).get("plan"), self._trainer.accumulate_grad_batches)
+        self._replica.plan.agree_on(loaded.get(schema.KEY, {}).get("plan"), self._trainer.accumulate_grad_batches)
 
     def _restore_or_join(self, original: Callable[[], None]) -> None:
         """Until its first batch, a worker that joins runs hooks whose collectives the others passed long ago."""

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from lightning_distrain.comm.communicator import Communicator
+from lightning_distrain.comm.mesh import mesh_of
 from lightning_distrain.frontends.lightning.patches.names import module_beside, patch, unwrap_optimizer
 from lightning_distrain.gradients.registry import parameters_of
 from lightning_distrain.model_parallel.base import refusal
@@ -28,9 +29,8 @@ def check_trainer(trainer: Any, kind: str) -> None:
 
 
 def adapt_to_split(trainer: Any, comm: Communicator, undo: ExitStack) -> None:
-    assert comm.mesh is not None
     strategy, precision = trainer.strategy, trainer.precision_plugin
-    trainer.lightning_module._device_mesh = comm.mesh.device_mesh
+    trainer.lightning_module._device_mesh = mesh_of(comm).device_mesh
 
     def run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         parts = parts_of(trainer.lightning_module)

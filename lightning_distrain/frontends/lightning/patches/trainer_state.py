@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lightning_distrain.checkpoint import schema
 from lightning_distrain.checkpoint.newest import progress_of
 from lightning_distrain.checkpoint.registry import Scope
 from lightning_distrain.engine.engine import Replica
@@ -33,11 +34,11 @@ class TrainerState:
             return
         # Worker 0's version has all workers' held gradients, whose batches a copy is to train on again.
         states = [
-            each | {saved_state.KEY: saved_state.without_workers(each[saved_state.KEY])}
+            each | {schema.KEY: saved_state.without_workers(each[schema.KEY])}
             for each in checkpoint["optimizer_states"]
         ]
         own = checkpoint | {"optimizer_states": states}
-        recovery.checkpoints.keep_copies(path, progress_of(checkpoint, saved_state.KEY), saved_state.KEY, own)
+        recovery.checkpoints.keep_copies(path, progress_of(checkpoint, schema.KEY), schema.KEY, own)
 
     def rescue(self) -> None:
         trainer, recovery = self._trainer, self._replica.recovery
