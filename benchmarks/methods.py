@@ -125,13 +125,13 @@ class Loop:
         return {"bytes": meter.read(steps)[1]} | evaluate(self.module, self._job)
 
     def agree(self) -> None:
-        if isinstance(self.model, DistributedDataParallel) and self.model._live.steps_alone:
+        if isinstance(self.model, DistributedDataParallel) and self.model._engine.replica.steps_alone:
             self.model.sync_parameters()
 
     def rest(self) -> None:
         """While other methods have their turn, which this one's metrics must not take for a slow loader."""
         if isinstance(self.model, DistributedDataParallel):
-            self.model._live.observer.meter.pause()
+            self.model._engine.observer.pause()
 
 
 class TrainerRun(pl.Callback):

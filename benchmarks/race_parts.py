@@ -86,7 +86,7 @@ class Racer:
             before, after = self.losses[-2:] if len(self.losses) > 1 else self.losses * 2
             share = (before[2] - self.target) / (before[2] - after[2]) if before != after else 0
             steps, reached = (old + share * (new - old) for old, new in zip(before[:2], after[:2], strict=True))
-        tuning = getattr(getattr(self.loop.model, "_live", None), "tuning", None)
+        tuning = getattr(getattr(self.loop.model, "_engine", None), "tuning", None)
         choice = None if tuning is None else tuning.choice
         return {"reached": reached, "steps": steps, "turns": self.turns, "losses": self.losses, "choice": choice}
 

@@ -85,7 +85,7 @@ def _profiled(
     own = (ends[-1] - ends[_WARM_UP_STEPS - 1]) / (len(ends) - _WARM_UP_STEPS)
     seconds = harmonic_mean([float(each) for each in trainer.executor.all_gather(torch.tensor(own))])
     report = trainer.get_profiling_report()
-    trainer.model._live.close()
+    trainer.model._engine.close()
     return seconds, report
 
 
@@ -179,11 +179,11 @@ def measure_memory(steps: int) -> list[tuple[int, int]]:
     """The resident size after each fifth of so many empty steps, which are profiled."""
     model = DistributedDataParallel(torch.nn.Linear(1, 1))
     model.enable_profiling()
-    observer, sizes = model._live.observer, []
+    observer, sizes = model._engine.observer, []
     for step in range(1, steps + 1):
         observer.note_forward()
         model.executor.barrier()
-        observer.note_step(model._live.groups[0])
+        observer.note_step(model._engine.replica.groups[0])
         if step % (steps // 5) == 0:
             sizes.append((model.get_metrics().steps, psutil.Process().memory_info().rss))
     return sizes
@@ -192,7 +192,7 @@ def measure_memory(steps: int) -> list[tuple[int, int]]:
 def measure_retuning(job: Job, rates: list[int], most_seconds: float) -> list[dict[str, Any]]:
     """Changes the link's rate (Mbit/s) under a running job, and waits for another choice."""
     loop, rows = Loop("auto_tune", job, 0, 100_000), []
-    tuning = loop.model._live.tuning
+    tuning = loop.model._engine.tuning
     for rate in rates:
         _set_rate(rate)
         earlier, start = tuning.choice, time.perf_counter()

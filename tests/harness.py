@@ -26,9 +26,9 @@ import torch
 
 from lightning_distrain.comm import segment
 from lightning_distrain.config import compressor_for, takes_local_steps
-from lightning_distrain.engine import engine
 from lightning_distrain.launch import current_job
 from lightning_distrain.membership.process import exit_now
+from lightning_distrain.replica import replica
 
 ROOT = Path(__file__).resolve().parent.parent
 DEADLINE = 120
@@ -85,7 +85,7 @@ def _visible_gpus():
 
 def _exchange_by(strategy):
     """Uncompressed, every synchronous strategy must behave as all_reduce does. The last worker is a host by itself."""
-    connect = engine.connect
+    connect = replica.connect
 
     def connect_otherwise(config, comm):
         is_plain = compressor_for(config) is None and not takes_local_steps(config) and not config.shared_memory
@@ -95,7 +95,7 @@ def _exchange_by(strategy):
                 comm.hosts = lambda: tuple(filter(None, [comm.ranks[:-1], comm.ranks[-1:]]))
         return connect(config, comm)
 
-    engine.connect = connect_otherwise
+    replica.connect = connect_otherwise
 
 
 def _work(function, args, kwargs, variables, transport, strategy, folder, index):

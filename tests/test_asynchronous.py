@@ -103,7 +103,7 @@ def push_constants(settings):
     net, model, optimizer = set_up(settings)
     for step in range(4 + 2 * rank()):
         take_step(model, optimizer, partial(model, draw(step)))
-    sent = model._replica.sent_bytes
+    sent = model._engine.replica.sent_bytes
     model.sync_parameters()
     return list(toy.weights(net).values()), sent, model.job_step
 

@@ -67,7 +67,7 @@ def tuned_run(front_end, config, *rates, epochs=2):
     script_link(*rates)
     heard = Heard()
     face, net = train(front_end, TUNED | config, epochs=epochs)
-    return toy.weights(net), heard.names, heard.choices, face._replica.in_force
+    return toy.weights(net), heard.names, heard.choices, face._engine.replica.in_force
 
 
 @each_front_end
@@ -254,7 +254,7 @@ def resumed(folder, config, rate, stop=None, resume=False):
     trainer.fit(module, DataLoader(toy.data(), 2), ckpt_path=folder / "saved.ckpt" if resume else None)
     if stop:
         trainer.save_checkpoint(folder / "saved.ckpt")
-    return toy.weights(module), trainer.strategy._replica.in_force
+    return toy.weights(module), trainer.strategy._engine.replica.in_force
 
 
 @pytest.mark.parametrize("rate", [SLOW, SLOWER])
@@ -374,7 +374,7 @@ def tail_share():
     net = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(4)))
     trainer = DistributedTrainer(net, toy.sgd(net.parameters()))
     trainer.training_step(net(torch.ones(512)).sum())
-    return trainer._replica.observer.situation().tail_share
+    return trainer._engine.observer.situation().tail_share
 
 
 def test_backward_hides_neither_the_last_of_four_buckets_nor_half_of_the_third():

@@ -77,7 +77,7 @@ def awkward_gradients(step, rank):
 
 def as_on_nccl(replica):
     replica.reducer.starts_before_header = True
-    link = replica._link
+    link = replica.link
     if hasattr(link, "between"):
         link._thread, link = None, link.between
     link._in_lockstep, link.second = True, link.first
@@ -86,7 +86,7 @@ def as_on_nccl(replica):
 def applied_and_unsent(choice, strategy, in_lockstep):
     net, model, optimizer = set_up({"compressor": choice, "sync_strategy": strategy})
     if in_lockstep:
-        as_on_nccl(model._replica)
+        as_on_nccl(model._engine.replica)
     for step in range(6):
         forward = partial(model, awkward_gradients(step, toy.rank()))
         if step == 4:
@@ -174,7 +174,7 @@ def retry_a_pass(settings, failing_ranks):
                 take_step(model, optimizer, partial(model, gradients))
             hook.remove()
         take_step(model, optimizer, partial(model, gradients))
-    assert model._replica._link.first.in_flight == model._replica._link.second.in_flight == 0
+    assert model._engine.replica.link.first.in_flight == model._engine.replica.link.second.in_flight == 0
     return toy.weights(net)
 
 

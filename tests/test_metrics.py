@@ -302,7 +302,7 @@ def test_they_reach_loggers_and_the_progress_bar(front_end, telemetry, steps, tm
 def growth():
     model = DistributedDataParallel(toy.network())
     model.enable_profiling()
-    observer, comm, sizes = model._live.observer, model._live.comm, []
+    observer, comm, sizes = model._engine.observer, model._engine.comm, []
     watch = comm.instruments.stopwatch
     watch.spans = type(watch.spans)(maxlen=watch.spans.maxlen // 100)
     for _ in range(2):

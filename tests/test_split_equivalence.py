@@ -106,7 +106,7 @@ def compressed(config):
     for batch in [*loader, *loader]:
         step(batch)
     save("end.ckpt")
-    parts = trainer.model._live.groups[0].parameters
+    parts = trainer.model._engine.replica.groups[0].parameters
     return (
         {name: each.data.clone() for name, each in parts.items()},
         trainer.get_metrics(),

@@ -62,9 +62,9 @@ def test_sparse_and_unused_parameters(strategy):
 def bytes_of_a_step(settings):
     _, model, optimizer = set_up(settings, Tensors([(600, 600)] * 2, torch.float32))
     for _ in range(2):
-        before = model._replica.sent_bytes
+        before = model._engine.replica.sent_bytes
         take_step(model, optimizer, partial(model, [torch.randn(600, 600)] * 2))
-    return (model._replica.sent_bytes - before) / (2 * 600 * 600 * 4)
+    return (model._engine.replica.sent_bytes - before) / (2 * 600 * 600 * 4)
 
 
 def test_only_each_hosts_first_worker_sends_to_other_hosts():
@@ -81,7 +81,7 @@ def test_every_server_carries_the_same_load_compressed_both_ways(choice, share):
 
 def uses_shared_memory(settings):
     _, model, _ = set_up(settings)
-    link = model._replica._link
+    link = model._engine.replica.link
     return link.first.memory is not None, link.between.first.memory is not None
 
 

@@ -109,8 +109,8 @@ def _with_outputs(options: dict[str, Any], shared: _SharedFolder) -> dict[str, A
 
 def _report(results: dict[str, Any], strategy: DistrainStrategy, checkpoint: Path | None) -> str:
     lines = {name: f"{float(value):.4f}" for name, value in results.items() if not name.startswith("train")}
-    replica = strategy._training_replica()
-    raw, sent = replica.raw_bytes, replica.sent_bytes
+    engine = strategy._training_engine()
+    raw, sent = engine.observer.raw_bytes, engine.replica.sent_bytes
     if strategy.config.parallelism in ("data", "hybrid"):
         lines["bytes sent"] = f"{sent / 1e6:.1f} MB per worker" + ", between replicas" * strategy._splits
     if 0 < sent < raw:

@@ -75,6 +75,10 @@ class Stopwatch:
         """Of the wait for batches, in which this process was computing and not blocked. Only while it keeps spans."""
         return min(1.0, self._loader_cpu_seconds / (self._loader_seconds or 1.0))
 
+    def pause(self) -> None:
+        """Count the time as outside training, until another phase is entered."""
+        self.enter(Phase.OUTSIDE)
+
     def enter(self, phase: Phase) -> None:
         self._base = phase
         self._turn()

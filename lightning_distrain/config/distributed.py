@@ -13,7 +13,7 @@ from lightning_distrain.compression import (
     build_compressor,
     default_compressor,
 )
-from lightning_distrain.config.local_steps import LocalSteps
+from lightning_distrain.config.local_steps import POLICY_NAMES, LocalSteps
 from lightning_distrain.config.model_parallel import ModelParallel, parse_parallelism
 from lightning_distrain.config.recovery import MAX_WORKERS_WITH_RECOVERY, Recovery
 from lightning_distrain.config.telemetry import Telemetry
@@ -24,7 +24,7 @@ MAX_WORKERS = 4096
 COMPRESSION_FIELDS = ("gradient_compression", "compressor", "compression_threshold")
 _MAX_TIMEOUT = 30 * 24 * 3600.0
 _BACKENDS = ("auto", "cpu", "gpu", "mixed", "gloo", "nccl", "mpi")
-_SYNC_STRATEGIES = ("all_reduce", "hierarchical", "parameter_server", "asynchronous")
+_TOPOLOGIES = ("all_reduce", "hierarchical", "parameter_server")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,7 +237,7 @@ def rate_multiplier(config: DistributedConfig, replicas: int) -> float:
 
 
 def takes_local_steps(config: DistributedConfig) -> bool:
-    return (config.sync_frequency or 1) > 1 or config.sync_strategy == "asynchronous"
+    return (config.sync_frequency or 1) > 1 or config.sync_strategy in POLICY_NAMES
 
 
 def leaves_compression(config: DistributedConfig) -> bool:
@@ -296,7 +296,9 @@ def _parse_group(kind: type, name: str, value: object) -> object:
 _PARSERS: dict[str, Callable[[str, object], object]] = {
     "num_workers": lambda name, value: parse_count(name, value, maximum=MAX_WORKERS),
     "backend": _parse_backend,
-    "sync_strategy": lambda name, value: parse_choice(name, value, _SYNC_STRATEGIES, {"async": "asynchronous"}),
+    "sync_strategy": lambda name, value: parse_choice(
+        name, value, (*_TOPOLOGIES, *POLICY_NAMES), {"async": "asynchronous"}
+    ),
     "batch_size_per_worker": parse_count,
     "sync_frequency": parse_count,
     "lr_scaling": _parse_lr_scaling,

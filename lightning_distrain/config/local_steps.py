@@ -8,6 +8,8 @@ from torch.optim import Optimizer
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.parsing import as_number, parse_count, parse_positive
 
+POLICY_NAMES: list[str] = []
+"""The values of ``sync_strategy`` that name a sync policy. ``register_policy`` adds to them."""
 _LARGEST_RATE_SCALE = 2.0
 _STALENESS_PER_WORKER = 8
 
@@ -78,7 +80,7 @@ class LocalSteps:
                 cause = "only sync_strategy=asynchronous has stale weights"
             elif name in ("start", "fragments") and is_asynchronous:
                 cause = "asynchronous workers have no steps in common"
-            elif period == 1 and not is_asynchronous:
+            elif period == 1 and sync_strategy not in POLICY_NAMES:
                 cause = "there are no local steps. Set sync_frequency above 1"
             else:
                 continue

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_distrain.gradients.reducer import Reducer
+from lightning_distrain.comm.signals import Signals
 from lightning_distrain.membership.job import Job
 
 _ANNOUNCEMENT = 1 << 40
@@ -20,13 +20,13 @@ class BatchQueue:
     Tickets are claimed an accumulation window at a time. Each worker's come in ascending order.
     """
 
-    def __init__(self, job: Job, key: str, window: int, timeout: float, reducer: Reducer) -> None:
+    def __init__(self, job: Job, key: str, window: int, timeout: float, signals: Signals) -> None:
         self.claimed: deque[int] = deque()
         """This worker's, that it has not trained on yet. A loader may have read ahead."""
         self.requests: dict[int, set[str]] = {}
         """For all workers to heed at a ticket, which none has passed when it learns of them."""
         self._job, self._key, self._window, self._timeout = job, key, window, timeout
-        self._reducer = reducer
+        self._signals = signals
         self._announced: set[str] = set()
         self._announcements: list[str] = []
         self._top = self.heeded = 0
@@ -89,7 +89,7 @@ class BatchQueue:
 
     def _claim(self) -> list[int]:
         """A request raises the counter's high part too, so whoever claims a later ticket learns of it."""
-        news = self._reducer.requests - self._announced
+        news = self._signals.pending - self._announced
 
         def ask(store: dist.Store) -> str:
             count, number = divmod(store.add(self._key, 1 + _ANNOUNCEMENT * bool(news)), _ANNOUNCEMENT)

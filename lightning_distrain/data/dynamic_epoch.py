@@ -8,7 +8,7 @@ from lightning_distrain.data.batch_queue import BatchQueue
 from lightning_distrain.data.epoch import Epoch
 from lightning_distrain.data.reader import Reader
 from lightning_distrain.data.sampler import ShardSampler
-from lightning_distrain.engine.engine import Replica
+from lightning_distrain.data.training_data import TrainingData
 
 
 class DynamicEpoch(Epoch):
@@ -18,8 +18,8 @@ class DynamicEpoch(Epoch):
     all workers' counters, schedulers and callbacks go through the same values. Without, it gets only its own batches.
     """
 
-    def __init__(self, replica: Replica, reader: Reader, number: int, queue: BatchQueue, steps: int | None) -> None:
-        super().__init__(replica, [reader], number)
+    def __init__(self, data: TrainingData, reader: Reader, number: int, queue: BatchQueue, steps: int | None) -> None:
+        super().__init__(data, [reader], number)
         shards = reader.shards
         assert shards is not None
         self.queue, self._steps = queue, steps
@@ -50,7 +50,7 @@ class DynamicEpoch(Epoch):
             # Reading the loader again for a stand-in would end the pass that is under way.
             batch = Batch(copy_containers(self.stand_in() if self._next is None else self._next.data), 0)
         if self._steps is not None:
-            self._replica.reducer.agree_on_requests([{"requests": self.queue.take_requests(self.position)}])
+            self._data.signals.agree(self.queue.take_requests(self.position))
         self.position += 1
         return self._announce(batch)
 
@@ -90,6 +90,6 @@ class DynamicEpoch(Epoch):
         self.skip(position)
 
 
-def new_batch_queue(replica: Replica, loader_key: str, window: int | None = None) -> BatchQueue:
-    job, timeout = replica.comm.job, replica.config.timeouts.collective
-    return BatchQueue(job, replica.store_key(loader_key), window or replica.accumulation, timeout, replica.reducer)
+def new_batch_queue(data: TrainingData, loader_key: str, window: int | None = None) -> BatchQueue:
+    job, timeout = data.comm.job, data.config.timeouts.collective
+    return BatchQueue(job, data.keys.new(loader_key), window or data.accumulation, timeout, data.signals)

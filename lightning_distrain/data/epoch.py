@@ -24,8 +24,8 @@ from lightning_distrain.data.other_shares import OtherShares
 from lightning_distrain.data.reader import Reader
 from lightning_distrain.data.stream_comparison import IN_TURN
 from lightning_distrain.data.tail import choose_tail
+from lightning_distrain.data.training_data import TrainingData
 from lightning_distrain.data.votes import Votes
-from lightning_distrain.engine.engine import Replica
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.rng import random_state
@@ -37,7 +37,7 @@ class Epoch:
 
     def __init__(
         self,
-        replica: Replica,
+        data: TrainingData,
         readers: list[Reader],
         number: int,
         steps: int | None = None,
@@ -48,7 +48,7 @@ class Epoch:
         self.position = 0
         self.reads_ahead = False
         """Whether the loop draws batches before it has trained on the last, so that it can take no stand-in."""
-        self._replica, self._comm = replica, replica.comm
+        self._data, self._comm = data, data.comm
         self._readers, self._number, self._combine, self._is_training = readers, number, combine, is_training
         self._loader, is_single = readers[0].loader, len(readers) == 1
         self._shards, self._stream = (readers[0].shards, readers[0].stream) if is_single else (None, None)
@@ -57,9 +57,9 @@ class Epoch:
         self.others = [OtherShares(each, self._pass) for each in readers]
         self.catch_up: CatchUp | None = None
         """Only in training, where workers can be lost and have their steps in common."""
-        if is_training and replica.recovery is not None and replica.servers is None:
+        if is_training and self._comm.job.is_elastic and not data.model.is_asynchronous:
             self.catch_up = CatchUp(self._comm, readers, self._can_read, self._open_share)
-        self._votes, self._is_recalling = Votes(replica), False
+        self._votes, self._is_recalling = Votes(data), False
         self._counted = (
             self._shards is not None and has_exact_length(self._loader) and length_of(self._loader) is not None
         )
@@ -103,7 +103,7 @@ class Epoch:
             "orders": places.orders_of(self._readers),
             "catch_up": self.catch_up and self.catch_up.state(),
         }
-        if self._replica.steps_alone and not is_for_joiner:  # This worker's weights have had its batches.
+        if self._data.model.steps_alone and not is_for_joiner:  # This worker's weights have had its batches.
             del own["catch_up"]
         elif not is_for_joiner and own["catch_up"] and own["catch_up"]["unapplied"]:  # So its step is taken again.
             own["catch_up"]["unshared"].setdefault("exchanged", [])
@@ -119,7 +119,7 @@ class Epoch:
     def tail(self) -> Tail:
         """How to deal the last step if it is short. The answer stays the same once it has been given."""
         if self._tail is None:
-            self._tail = choose_tail(self._replica, self, self.reads_ahead) if self._is_training else Tail.EVEN
+            self._tail = choose_tail(self._data, self, self.reads_ahead) if self._is_training else Tail.EVEN
         return self._tail
 
     def has_more(self, lookahead: bool = False) -> bool:
@@ -134,11 +134,11 @@ class Epoch:
         return self._agreed_more
 
     def draw(self) -> Any:
-        if self not in self._replica.epochs:
-            self._replica.epochs.append(self)
-            self._replica.observer.loader_workers = getattr(self._loader, "num_workers", 0)
+        if self not in self._data.epochs:
+            self._data.epochs[self] = self.catch_up
+            self._data.loader_workers = getattr(self._loader, "num_workers", 0)
             if self.catch_up is not None:
-                self._replica.plan.note_training(self._readers)
+                self._data.plan.note_training(self._readers)
         if self.catch_up is not None and self.catch_up.is_running:
             item, batch = self.catch_up.draw()
             return self._announce(batch or Batch(copy_containers(self.stand_in()), 0), item)
@@ -154,12 +154,11 @@ class Epoch:
 
     def close(self) -> None:
         """The place can still be saved."""
-        self._replica.weights.note_epoch_end(self)
-        if self in self._replica.epochs:
-            self._replica.epochs.remove(self)
+        self._data.weights.note_epoch_end(self)
+        self._data.epochs.pop(self, None)
         self._batches, self._next, self._last, self._has_fetched = iter(()), None, None, False
         self._reset_samplers()
-        self._replica.random.batch_share = None
+        self._data.random.batch_share = None
         if self.catch_up is not None:
             self.catch_up.close()
 
@@ -243,19 +242,19 @@ class Epoch:
         self.position = self._first_position = position
 
     def _announce(self, batch: Batch, item: Item | None = None) -> Any:
-        replica = self._replica
-        replica.random.batch_share = None if item is None else item.share
-        replica.weights.note_batch(self, batch.size, batch.data)
-        if not replica.is_evaluating:
-            replica.snapshot.before_batch()
-        if replica.recovery is not None and self.catch_up is not None:
-            replica.recovery.deferral.note_draw(self.catch_up)
+        data = self._data
+        data.random.batch_share = None if item is None else item.share
+        data.weights.note_batch(self, batch.size, batch.data)
+        if not data.is_evaluating:
+            data.model.before_batch()
+        if self.catch_up is not None:
+            data.on_draw(self.catch_up)
         return batch.data
 
     def _owing(self) -> dict[str, Any]:
         """What is held but not yet exchanged is in the checkpoint too, so it is not owed."""
         if self.catch_up is None:
-            return {"catch_up": None, "reports": [each.report() for each in self._readers if self._replica.recovery]}
+            return {"catch_up": None, "reports": [each.report() for each in self._readers if self._comm.job.is_elastic]}
         return {
             "catch_up": self.catch_up.state() | {"unshared": {}},
             "reports": [each.report() for each in self._readers],
@@ -299,7 +298,7 @@ class Epoch:
     def _open_share(self, item: Item) -> Iterator[Batch]:
         readers, seeds = zip(*(each.reader(item.share, (item.part, item.parts)) for each in self.others), strict=True)
         if self._combine is not None:
-            varies = self._replica.random.is_independent
+            varies = self._data.random.is_independent
             batches = combined_batches(list(readers), self._combine, self._pass(), self._votes.recall, varies)
             return itertools.islice(batches, item.position, None)
         [reader], current = readers, replace(self._pass(), seed=seeds[0])
@@ -343,10 +342,10 @@ class Epoch:
             shards.offset, shards.owed, shards.is_same_pass = 0, [], False
 
     def _open(self, first_step: int) -> Iterator[Batch]:
-        self._random_at_start, random = random_state.capture(), self._replica.random
+        self._random_at_start, random = random_state.capture(), self._data.random
         if self._seed is None:
-            is_level = self._replica.servers is None
-            updates = [update.updates for update in self._replica.updates.values() if is_level][-1:]
+            is_level = not self._data.model.is_asynchronous
+            updates = self._data.model.update_counts()[-1:] if is_level else []
             self._seed = derive(seed_from_state(), self._number, updates)
         current = self._pass(first_step)
         # Loaders draw unlike numbers of seeds, as a stateful one does after a resume. One draw stands for them all.

@@ -2,17 +2,16 @@
 
 import math
 import zlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from lightning_distrain.engine.engine import Replica
+from lightning_distrain.data.training_data import TrainingData
 
 
 class Votes:
     """For one epoch. Every worker must ask the same questions."""
 
-    def __init__(self, replica: "Replica") -> None:
-        self._replica = replica
+    def __init__(self, data: TrainingData) -> None:
+        self._data = data
         self._store_key: str | None = None
         self._ends: dict[str, int] = {}
         """For each subject, the step for which no worker had a batch."""
@@ -33,13 +32,13 @@ class Votes:
         self._store_key, self._ends = state["occasion"], dict(state["ends"])
 
     def _anyone_has(self, subject: str, step: int, has_batch: bool) -> bool:
-        replica, job = self._replica, self._replica.comm.job
-        if not replica.steps_alone:
-            return any(replica.comm.all_gather_object("the vote on the epoch's end", has_batch))
-        if replica.servers is not None:
+        data, job = self._data, self._data.comm.job
+        if not data.model.steps_alone:
+            return any(data.comm.all_gather_object("the vote on the epoch's end", has_batch))
+        if data.model.is_asynchronous:
             return has_batch
-        self._store_key = self._store_key or replica.store_key("epoch")
+        self._store_key = self._store_key or data.keys.new("epoch")
         # A worker that has run out may have batches again once it stands in for a lost one.
         store_key = f"{self._store_key}{subject}/{zlib.crc32(repr(job.members).encode())}"
-        seconds = replica.config.timeouts.collective
+        seconds = data.config.timeouts.collective
         return job.retry_on_reconfigure(lambda: job.store.anyone_has(store_key, step, has_batch, seconds))

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.optim import LBFGS
@@ -12,10 +12,12 @@ from torch.optim import LBFGS
 from lightning_distrain.averaging.norms import total_norm
 from lightning_distrain.averaging.plan import plan_buckets
 from lightning_distrain.comm.stopwatch import Phase
+from lightning_distrain.data.training_data import TrainingData
 from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.launch.command import sweep_number
 from lightning_distrain.local_sgd.switch import has_plain_state
 from lightning_distrain.log import log
+from lightning_distrain.replica.replica import Replica
 from lightning_distrain.telemetry.codecs import Codecs
 from lightning_distrain.telemetry.diagnosis import diagnose
 from lightning_distrain.telemetry.meter import Meter
@@ -25,9 +27,6 @@ from lightning_distrain.telemetry.report import ProfilingReport
 from lightning_distrain.telemetry.situation import Situation
 from lightning_distrain.telemetry.trace import Timeline
 
-if TYPE_CHECKING:
-    from lightning_distrain.engine.engine import Replica
-
 _DEFAULT_LOG_EVERY = 50
 _PREFIX = "distrain/"
 
@@ -35,15 +34,16 @@ _PREFIX = "distrain/"
 class Observer:
     """A step is an update of the busiest optimizer, with all of its micro-batches. No call here waits for a worker."""
 
-    def __init__(self, replica: "Replica") -> None:
-        self.meter = Meter(replica.comm)
+    def __init__(self, replica: Replica, data: TrainingData, meter: Meter) -> None:
+        self.meter, self._data = meter, data
         self.profile: Profile | None = None
         self.loggers: Callable[[], Sequence[Any]] = tuple
         self.log_every = _DEFAULT_LOG_EVERY
         self.log_step: Callable[[], int] = lambda: self._steps
         """Trainer has its own."""
         self.on_step: Callable[[], None] = lambda: None
-        self.loader_workers = 0
+        self.raw_bytes = 0
+        """What this worker would have sent for its gradients in a plain all-reduce."""
         self._replica, self._settings = replica, replica.config.telemetry
         self._steps: int = 0
         self._saw_forward = False
@@ -56,7 +56,7 @@ class Observer:
         self._folder = self._settings.make_folder(sweep_number())
         if self._folder is not None:
             self.enable_profiling()
-            replica.comm.job.end_callbacks.append(self.close)
+            replica.comm.job.end_callbacks.insert(0, self.close)  # The last to run.
 
     def enable_profiling(self) -> None:
         self.profile = self.profile or Profile(self.meter)
@@ -65,6 +65,14 @@ class Observer:
         if self._bytes_before is None:
             self._bytes_before = self._bytes_on_link()
         self.meter.enter(phase)
+
+    def note_exchange(self) -> None:
+        workers = self._replica.peers.world_size
+        self.raw_bytes += sum(group.dense_bytes for group in self._replica.groups) * 2 * (workers - 1) // workers
+
+    def pause(self) -> None:
+        """Count no time towards steps until training goes on."""
+        self._replica.comm.instruments.stopwatch.pause()
 
     def outside_steps(self) -> AbstractContextManager[None]:
         return self._replica.comm.instruments.stopwatch.aside()
@@ -82,7 +90,7 @@ class Observer:
             self._log_if_due()
             self.on_step()
         # With a loader that is not ours, all until the next forward pass is taken to be the wait for its batch.
-        if self._saw_forward and not replica.epochs:
+        if self._saw_forward and not self._data.epochs:
             self.meter.enter(Phase.DATA)
         self._saw_forward = False
 
@@ -100,14 +108,14 @@ class Observer:
         return read_metrics(
             self.meter,
             replica.comm.rank,
-            bytes_raw=replica.raw_bytes,
+            bytes_raw=self.raw_bytes,
             bytes_sent=0 if self._bytes_before is None else sent - self._bytes_before,
             grad_norm_before=before,
             grad_norm_after=after,
             residual_norm=float(
                 total_norm((each, 1.0) for averager in averagers for each in averager.feedback.residuals.values())
             ),
-            learning_rate=next((update.applied_rate for update in replica.updates.values()), None),
+            learning_rate=next((update.applied_rate for update in replica.optimizer_steps.values()), None),
             mean_staleness=0.0 if replica.staleness is None else replica.staleness.mean,
             failures=job.failures,
             recovery_seconds=job.recovery_seconds,
@@ -124,7 +132,7 @@ class Observer:
             return diagnose(self.profile, self.situation(), Timeline(comm.rank, self.meter.own_stats.host, spans))
 
     def situation(self) -> Situation:
-        replica, updates = self._replica, list(self._replica.updates.values())
+        replica, updates = self._replica, list(self._replica.optimizer_steps.values())
         *owned, spare = replica.groups
         trained = [each for group in replica.groups for each in group.parameters.values() if each.requires_grad]
         if (codecs := Codecs(trained, replica.comm.device)).shapes != getattr(self._codecs, "shapes", None):
@@ -141,9 +149,9 @@ class Observer:
             compressor=updates[0].group.averager.compressor if updates else None,
             codecs=self._codecs,
             tail_share=self._tail_share(),
-            micro_batches=replica.accumulation,
-            batch_size=next(iter(replica.loader_batch_sizes), None),
-            loader_workers=self.loader_workers,
+            micro_batches=self._data.accumulation,
+            batch_size=next(iter(self._data.loader_batch_sizes), None),
+            loader_workers=self._data.loader_workers,
             spare_cores=max(0, cores // replica.comm.job.placement.local_size - busy),
             loader_cpu_share=replica.comm.instruments.stopwatch.loader_cpu_share,
             may_compress=is_ordinary,
@@ -158,7 +166,7 @@ class Observer:
         if self._bytes_at_close is not None:
             return
         comm = self._replica.comm
-        self.meter.pause()
+        self.pause()
         self.meter.catch_up()
         self._bytes_at_close, self._spans_at_close = self._bytes_on_link(), list(comm.instruments.stopwatch.spans)
         if self.close in comm.job.end_callbacks:
@@ -170,7 +178,7 @@ class Observer:
                 log.warning(f"{report}\n\nThe profile could not be written to {self._folder}: {error}")
 
     def _samples(self) -> int:
-        return self._replica.weights.samples
+        return self._data.weights.samples
 
     def _leads(self, group: GradientGroup) -> bool:
         """An optimizer that updates twice while the leader rests takes its place."""

@@ -11,7 +11,9 @@ from lightning_distrain.telemetry.report import ProfilingReport
 class SplitObserver(Observer):
     def metrics(self) -> TrainingMetrics:
         """Only the mean gradient has a norm that is known for the whole model."""
-        norms = [each for update in self._replica.updates.values() if (each := vars(update)["last_norm"]) is not None]
+        norms = [
+            each for update in self._replica.optimizer_steps.values() if (each := vars(update)["last_norm"]) is not None
+        ]
         return replace(super().metrics(), grad_norm_before=None, grad_norm_after=math.hypot(*norms) if norms else None)
 
     def report(self) -> ProfilingReport | None:

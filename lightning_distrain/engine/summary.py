@@ -1,7 +1,5 @@
 """At the start of training: are all options in force, and what do they come to?"""
 
-from typing import TYPE_CHECKING
-
 from lightning_distrain.averaging.plan import is_compressed
 from lightning_distrain.config import (
     DistributedConfig,
@@ -11,13 +9,12 @@ from lightning_distrain.config import (
     rate_multiplier,
     takes_local_steps,
 )
+from lightning_distrain.data.training_data import TrainingData
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.gradients.optimizer_step import OptimizerStep
 from lightning_distrain.log import log
-
-if TYPE_CHECKING:
-    from lightning_distrain.engine.engine import Replica
+from lightning_distrain.replica.replica import Replica
 
 
 def options_of_a_step(config: DistributedConfig) -> str:
@@ -64,10 +61,10 @@ def check_options_apply(
         )
 
 
-def describe(replica: "Replica") -> str:
-    config, comm, updates = replica.in_force, replica.comm, list(replica.updates.values())
-    batch_sizes, accumulation = replica.loader_batch_sizes, replica.accumulation
-    shards = next((reader.shards for reader in replica.readers.values()), None)
+def describe(replica: Replica, data: TrainingData) -> str:
+    config, comm, updates = replica.in_force, replica.comm, list(replica.optimizer_steps.values())
+    batch_sizes, accumulation = data.loader_batch_sizes, data.accumulation
+    shards = next((reader.shards for reader in data.readers.values()), None)
     sizes_by_worker = () if shards is None else shards.sizes
     workers, hosts = comm.world_size, comm.job.placement.num_hosts
     lines = {"workers": f"{workers} on {hosts} host{'s' * (hosts > 1)} ({comm.device.type}, {comm.transport_name})"}
@@ -88,7 +85,7 @@ def describe(replica: "Replica") -> str:
     else:
         lines["global batch"] = f"one batch x {factors}"
 
-    multiplier = rate_multiplier(config, replica.plan.workers)
+    multiplier = rate_multiplier(config, data.plan.workers)
     rates = [rate for update in updates for rate in update.group.rates() if rate is not None]
     if distinct := list(dict.fromkeys(rates)):
         text = ", ".join(f"{rate * multiplier:.3g}" for rate in distinct[:4]) + ", ..." * (len(distinct) > 4)

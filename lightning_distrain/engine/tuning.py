@@ -3,20 +3,20 @@
 import time
 from dataclasses import replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from lightning_distrain.comm.signals import TUNE, Signals
 from lightning_distrain.config import COMPRESSION_FIELDS, compressor_for, leaves_compression, leaves_frequency
+from lightning_distrain.engine.observer import Observer
 from lightning_distrain.gradients.saved_state import saved_compressor
 from lightning_distrain.log import log
+from lightning_distrain.replica.optimizer_states import OptimizerStates
+from lightning_distrain.replica.replica import Replica
 from lightning_distrain.telemetry import overrides, tuner
 from lightning_distrain.telemetry.costs import Cluster, Setting, gentlest
 from lightning_distrain.telemetry.probe import measure_link
 from lightning_distrain.telemetry.worker_stats import Totals
 
-if TYPE_CHECKING:
-    from lightning_distrain.engine.engine import Replica
-
-TUNE = "tune"
 _LABEL = "auto_tune's choice"
 _LATEST_STEPS = 9
 
@@ -24,10 +24,11 @@ _LATEST_STEPS = 9
 class Tuning:
     """The wish to measure travels as a request in the exchange, so no step votes on it."""
 
-    def __init__(self, replica: "Replica") -> None:
+    def __init__(self, replica: Replica, observer: Observer, signals: Signals, states: OptimizerStates) -> None:
         self.choice: dict[str, Any] | None = None
         """Values for the fields that the user has left unset."""
-        self._replica, self._meter = replica, replica.observer.meter
+        self._replica, self._observer, self._meter, self._signals = replica, observer, observer.meter, signals
+        states.restore_tuned = self.restore
         self._watch = tuner.Watch(self._meter)
         self._members = replica.comm.job.members
         self._was_unsure = False
@@ -37,27 +38,26 @@ class Tuning:
     def start(self) -> None:
         """On a slow link, the steps that are needed to choose would otherwise take the longest of all."""
         replica, comm = self._replica, self._replica.comm
-        has_begun = any(update.updates or update.skipped for update in replica.updates.values())
+        has_begun = any(update.updates or update.skipped for update in replica.optimizer_steps.values())
         if has_begun or comm.job.is_detached or self.choice is not None or not leaves_compression(replica.config):
             return
-        with replica.observer.outside_steps():
+        with self._observer.outside_steps():
             self._at_start = comm.run_atomic(lambda: measure_link(comm, self._model_bytes()))
             self._members = comm.job.members
             is_slow = tuner.should_start_compressed(self._model_bytes(), self._at_start)
-            if is_slow and replica.observer.situation().may_compress:
+            if is_slow and self._observer.situation().may_compress:
                 self._put_in_force({"gradient_compression": True}, is_loaded=False)
 
     def after_step(self) -> None:
-        replica, reducer = self._replica, self._replica.reducer
-        if TUNE in reducer.agreed:
-            with replica.observer.outside_steps():
+        replica = self._replica
+        if TUNE in self._signals.agreed:
+            with self._observer.outside_steps():
                 self._meet()
-            reducer.agreed.discard(TUNE)
-            reducer.requests.discard(TUNE)
+            self._signals.take(TUNE)  # Only now, because a fragment that arrives meanwhile may repeat the request.
         elif replica.comm.rank == 0 and self._meter.totals.steps >= tuner.FIRST_STEPS:
             has_other_members = replica.comm.job.members != self._members
             if self._is_first or has_other_members or self._watch.is_due():
-                reducer.requests.add(TUNE)
+                self._signals.request(TUNE)
 
     def restore(self, choice: dict[str, Any] | None) -> None:
         """From a checkpoint, or from another worker. What the user has set since then comes first."""
@@ -82,7 +82,7 @@ class Tuning:
         if replica.local is not None:
             replica.local.settle()  # Or the measurement would share the link with a fragment.
         self._meter.catch_up()
-        situation, started = replica.observer.situation(), time.monotonic()
+        situation, started = self._observer.situation(), time.monotonic()
 
         def measure() -> Any:
             # A worker that has joined since then has no such figure, but then the members differ for all.
@@ -136,7 +136,9 @@ class Tuning:
 
     def _note_on_rates(self, chosen: Setting, cluster: Cluster) -> str:
         replicas = cluster.hosts if chosen.is_hierarchical else cluster.workers
-        scales = {self._replica.config.local_steps.rate_scale(each, replicas) for each in self._replica.updates} - {1}
+        scales = {
+            self._replica.config.local_steps.rate_scale(each, replicas) for each in self._replica.optimizer_steps
+        } - {1}
         if chosen.period == 1 or not scales:
             return ""
         return f"\n  Local steps multiply the learning rate by {max(scales):.3g}; local_steps.inner_lr_scale sets that."
@@ -153,15 +155,15 @@ class Tuning:
         replica, self.choice = self._replica, choice
         earlier, config = replica.in_force, replace(replica.config, auto_tune=False, **choice)
         replica.in_force = config
-        for update in replica.updates.values():
+        for update in replica.optimizer_steps.values():
             update.tuned = choice
         if repr(compressor := compressor_for(config)) != repr(compressor_for(earlier)):
-            averagers = [update.group.averager for update in replica.updates.values()]
+            averagers = [update.group.averager for update in replica.optimizer_steps.values()]
             for averager in averagers + [
                 policy.averager for policy in (replica.local.policies.values() if replica.local else ())
             ]:
                 averager.use(compressor)
         if replica.local is not None:
             replica.local.reconfigure(config, is_loaded)
-        if config != earlier and replica.observer.profile is not None:
-            replica.observer.profile.start_afresh()
+        if config != earlier and self._observer.profile is not None:
+            self._observer.profile.start_afresh()

@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.in_step import watch_torch_collectives
-from lightning_distrain.engine.engine import Replica
+from lightning_distrain.engine.engine import Engine
 from lightning_distrain.frontends.metrics import route_other_metrics
 from lightning_distrain.patching import replace_on_class
 from lightning_distrain.rng.worker_random import agree_on_seeds
@@ -23,10 +23,10 @@ def prepare(comm: Communicator) -> None:
     _watch_compiled_modules(comm)
 
 
-def check_progress_at_end(replica: Replica) -> None:
+def check_progress_at_end(engine: Engine) -> None:
     """Have the job fail if a hand-written loop, whose end we do not see, was skipping its steps by then."""
-    check = weakref.WeakMethod(replica.check_progress)
-    replica.comm.job.end_callbacks.append(lambda: (check() or (lambda: None))())
+    check = weakref.WeakMethod(engine.replica.check_progress)
+    engine.comm.job.end_callbacks.append(lambda: (check() or (lambda: None))())
 
 
 def _watch_compiled_modules(comm: Communicator) -> None:
@@ -38,10 +38,10 @@ def _watch_compiled_modules(comm: Communicator) -> None:
             return original(module, *args, **kwargs)
         inner: Any = module._orig_mod
         owners = (inner, inner._modules.get("_forward_module"), vars(inner).get("forward"))
-        replica = next(filter(None, (getattr(each, "__dict__", {}).get("_replica") for each in owners)), None)
-        if replica is None:
+        engine = next(filter(None, (getattr(each, "__dict__", {}).get("_engine") for each in owners)), None)
+        if engine is None:
             return original(module, *args, **kwargs)
-        with replica.random.forward():
+        with engine.data.random.forward():
             return original(module, *args, **kwargs)
 
     if OptimizedModule not in comm.job.patches:

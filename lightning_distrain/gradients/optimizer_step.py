@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,13 +13,22 @@ from lightning_distrain.averaging.consistency import DRIFT_CHECK_INTERVAL, broad
 from lightning_distrain.averaging.norms import sums_are_finite
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.config import DistributedConfig, rate_multiplier
-from lightning_distrain.data.plan import Plan
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.gradients.registry import inner_optimizers, parameters_of
 from lightning_distrain.gradients.skipping import BufferSnapshot, SkipCounter
-from lightning_distrain.local_sgd.local_sgd import LocalSGD
 from lightning_distrain.log import log
+
+
+class LocalSteps(Protocol):
+    """What an optimizer's step needs to know of ``LocalSGD``."""
+
+    @property
+    def counts_skipped_steps(self) -> bool: ...
+
+    def rate_scale(self, optimizer: Optimizer) -> float: ...
+
+    def after_step(self, group: GradientGroup, applied: bool) -> None: ...
 
 
 class _StepRefused(Exception):
@@ -53,9 +62,9 @@ class OptimizerStep:
         self._config, self._comm, self._average = config, comm, average
         self._own_rates: list[tuple[dict[str, Any], Any]] = []
         self._reached, self._snapshot = False, snapshot
-        self.local: LocalSGD | None = None
-        self.plan: Plan | None = None
-        """Where the global batch stays the same when the workers change."""
+        self.local: LocalSteps | None = None
+        self.count_replicas: Callable[[], int] = lambda: comm.place.data_size
+        """Returns the number of workers that ``lr_scaling`` multiplies by."""
 
     @property
     def updates(self) -> int:
@@ -70,8 +79,7 @@ class OptimizerStep:
         """Of the next update."""
         warmup = min(1.0, (self.updates + 1) / max(1, self._config.warmup_steps))
         local = 1.0 if self.local is None else self.local.rate_scale(self.optimizer)
-        replicas = self._comm.place.data_size if self.plan is None else self.plan.workers
-        return rate_multiplier(self._config, replicas) * warmup * local
+        return rate_multiplier(self._config, self.count_replicas()) * warmup * local
 
     @property
     def _subgroup(self) -> Communicator:
@@ -118,8 +126,16 @@ class OptimizerStep:
         self._commit()
         return result
 
-    def step_through(self, step: Callable[[], Any]) -> Any:
-        """Runs a ``GradScaler``'s step, which on overflow never calls the optimizer's."""
+    def step_through(self, step: Callable[[], Any], closure: Callable[[], Any] | None, has_scaler: bool) -> Any:
+        """Run the step of a precision plugin or a ``GradScaler``, which on overflow never calls the optimizer's."""
+        if not self.group.is_due:
+            return self.hold(closure)
+        if closure is None:
+            self.ensure_averaged()
+            if not self.group.is_due:
+                return self.hold()
+            if has_scaler and not self.gradients():
+                return self._skip()  # The scaler would raise.
         self._reached = False
         result = step()
         if not self._reached:

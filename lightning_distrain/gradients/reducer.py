@@ -13,6 +13,7 @@ from lightning_distrain.averaging.buckets import LABEL
 from lightning_distrain.averaging.consistency import raise_different_names
 from lightning_distrain.averaging.link import Link
 from lightning_distrain.comm.communicator import Communicator
+from lightning_distrain.comm.signals import Signals
 from lightning_distrain.errors import Interrupted, ReplicaError
 from lightning_distrain.gradients.buffers import Buffers
 from lightning_distrain.gradients.group import GradientGroup, Pass
@@ -22,10 +23,10 @@ from lightning_distrain.membership.job_store import describe_places
 
 
 class Reducer:
-    def __init__(self, link: Link, buffers: Buffers, registry: ParameterRegistry, find_unused_parameters: bool) -> None:
-        self.requests: set[str] = set()
-        """Added on any worker, as by a signal handler, they reach ``agreed`` on all at the same exchange."""
-        self.agreed: set[str] = set()
+    def __init__(
+        self, link: Link, buffers: Buffers, registry: ParameterRegistry, signals: Signals, find_unused_parameters: bool
+    ) -> None:
+        self.signals = signals
         self.relink(link, buffers, carries_requests=True)
         self._registry, self._find_unused_parameters = registry, find_unused_parameters
         self._groups: list[GradientGroup] = []
@@ -58,10 +59,6 @@ class Reducer:
     def reconnect(self, link: Link) -> None:
         self.buffers.reconnect(link.comm)
         self.relink(link, self.buffers, self._carries_requests)
-
-    def agree_on_requests(self, headers: list[dict[str, Any]]) -> None:
-        self.agreed.update(*(header.get("requests", ()) for header in headers))
-        self.requests -= self.agreed
 
     def agree_on_losses(self) -> None:
         """After a regrouping, make sure that all workers have had it, so that they may act on it."""
@@ -143,7 +140,7 @@ class Reducer:
             return []
         averaged, headers = outcome
         self.saw_forward &= self._pass.weight is None
-        self.agree_on_requests(headers)
+        self.signals.agree(*(header.get("requests", ()) for header in headers))
         self.on_shared(self._comm)
         return averaged
 
@@ -189,7 +186,7 @@ class Reducer:
             "buffers": self.buffers.newly_changed(),
             "abandoned": len(self._link.abandoned),
             "no_data": not self._pass.factor,
-            "requests": sorted(self.requests) if self._carries_requests else [],
+            "requests": sorted(self.signals.pending) if self._carries_requests else [],
         }
         header = {key: value for key, value in header.items() if value}
         if self._pass.weight is not None:

@@ -1,18 +1,16 @@
 """The part of a run in which gradients stay within a worker, or within a host, and weight changes travel instead."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_distrain.averaging.averager import Averager
-from lightning_distrain.averaging.consistency import broadcast_tensors
 from lightning_distrain.averaging.link import Link
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.stopwatch import Phase
-from lightning_distrain.compression import working_dtype
 from lightning_distrain.config import DistributedConfig, compressor_for, takes_local_steps
 from lightning_distrain.gradients.buffers import Buffers, persistent_buffers
 from lightning_distrain.gradients.group import GradientGroup
@@ -20,16 +18,18 @@ from lightning_distrain.gradients.reducer import Reducer
 from lightning_distrain.gradients.registry import ParameterRegistry
 from lightning_distrain.local_sgd import switch, weight_copies
 from lightning_distrain.local_sgd.anchors import Anchors, watch_loading
-from lightning_distrain.local_sgd.asynchronous.policy import AsyncLocalSGD
-from lightning_distrain.local_sgd.asynchronous.servers import Servers
+from lightning_distrain.local_sgd.asynchronous.staleness import Staleness
 from lightning_distrain.local_sgd.averaged_weights import AveragedWeights
-from lightning_distrain.local_sgd.outer import OuterRule
-from lightning_distrain.local_sgd.policy import SyncPolicy
-from lightning_distrain.local_sgd.streaming_diloco import StreamingDiLoCo
+from lightning_distrain.local_sgd.policy import PolicyContext, SyncPolicy
 
 
 class LocalSGD:
-    """In it, the lanes and the reducer work as ever, but among this worker's *team*: itself, or its host."""
+    """Gradients are averaged as ever, but only within this worker's subgroup, which is itself or its host.
+
+    After each step, the optimizer's ``SyncPolicy`` may exchange weight changes with all workers.
+    """
+
+    is_asynchronous = False
 
     def __init__(
         self,
@@ -38,14 +38,14 @@ class LocalSGD:
         subgroup: Communicator,
         reducer: Reducer,
         registry: ParameterRegistry,
+        policy: type[SyncPolicy],
     ) -> None:
         self.is_on = False
         self.policies: dict[GradientGroup, SyncPolicy] = {}
         self.anchors = Anchors()
         self.averaged = AveragedWeights(link.comm, self._tensors)
         self.subgroup = subgroup
-        self.servers = _servers_for(config, link.comm)
-        self._config, self._reducer, self._registry = config, reducer, registry
+        self._config, self._reducer, self._registry, self._policy = config, reducer, registry, policy
         self._job_link, self._subgroup_link = link, Link(subgroup, two_rounds=False)
         self._watches: dict[nn.Module, ExitStack] = {}
         self.weight_copies: Callable[[], dict[str, Tensor]] = dict
@@ -55,7 +55,21 @@ class LocalSGD:
     @property
     def counts_skipped_steps(self) -> bool:
         """One worker may skip a step alone, and its counters and schedulers must not fall behind the others'."""
-        return self.is_on and self.servers is None
+        return self.is_on and not self.is_asynchronous
+
+    @property
+    def bytes_sent(self) -> int:
+        """The bytes that were sent past the job's link."""
+        return 0
+
+    @property
+    def staleness(self) -> Staleness | None:
+        return None
+
+    @property
+    def job_step(self) -> float | None:
+        """The job's progress, if that is not this worker's number of updates."""
+        return None
 
     def rate_scale(self, optimizer: Optimizer) -> float:
         return self._config.local_steps.rate_scale(optimizer, len(self.subgroup.subgroups)) if self.is_on else 1.0
@@ -63,18 +77,8 @@ class LocalSGD:
     def reconnect(self, link: Link, subgroup: Communicator) -> Link:
         """Among other workers. Returns the link that gradients take."""
         self.subgroup, self._job_link, self._subgroup_link = subgroup, link, Link(subgroup, two_rounds=False)
-        earlier, servers = self.servers, _servers_for(self._config, link.comm)
         for policy in self.policies.values():
             policy.averager.reconnect(link)
-        if earlier is not None and servers is not None:
-            for policy in self.policies.values():
-                # It may be a checkpoint's. No push can come before the collective that follows.
-                servers.shard.use(policy.averager.compressor)
-            servers.job_step = self._take_freshest_anchors(link.comm, earlier.job_step)
-            self.servers = servers
-            for policy in self.policies.values():
-                assert isinstance(policy, AsyncLocalSGD)
-                policy.change_servers(servers)
         return self._subgroup_link if self.is_on else link
 
     def reconfigure(self, config: DistributedConfig, is_loaded: bool) -> None:
@@ -83,18 +87,14 @@ class LocalSGD:
         if (earlier.sync_frequency or 1, earlier.local_steps) != (config.sync_frequency or 1, config.local_steps):
             self.settle()
             if self.is_on and not is_loaded:
-                comm, policies = self._job_link.comm, self.policies.values()
-                switch.make_weights_equal(
-                    comm, [each for each in policies if isinstance(each, StreamingDiLoCo)], self._tensors()
-                )
+                comm = self._job_link.comm
+                switch.make_weights_equal(comm, self.policies.values(), self._tensors())
                 for group in self.policies if not takes_local_steps(config) else ():
                     assert group.optimizer is not None
                     switch.make_states_equal(comm, group.optimizer)
             self.anchors.clear()
             for group, policy in self.policies.items():
-                self.policies[group] = StreamingDiLoCo(
-                    group, policy.averager, self.anchors, config, self._reducer, self._buffers
-                )
+                self.policies[group] = self._new_policy(group, policy.averager)
         self.follow_counters()
 
     def add_module(self, module: nn.Module) -> None:
@@ -107,11 +107,7 @@ class LocalSGD:
     def add_group(self, group: GradientGroup) -> None:
         config = self._config
         averager = Averager(self._job_link, compressor_for(config), config.compression_schedule)
-        if self.servers is None:
-            self.policies[group] = StreamingDiLoCo(group, averager, self.anchors, config, self._reducer, self._buffers)
-        else:
-            self.policies[group] = pushes = AsyncLocalSGD(group, averager, self.anchors, config, self.servers)
-            pushes.counts_for_job = len(self.policies) == 1
+        self.policies[group] = self._new_policy(group, averager)
 
     def remove_group(self, group: GradientGroup) -> None:
         """Every worker must call it. The agreed values of its parameters stay."""
@@ -123,11 +119,10 @@ class LocalSGD:
     def _forget(self, names: set[str]) -> bool:
         """Drop the state of replaced parameters. Returns False if asynchronous servers still have it."""
         for policy in self.policies.values():
-            if isinstance(policy, StreamingDiLoCo):
-                policy.forget(names)
+            policy.forget(names)
         self.averaged.forget(names)
         self.anchors.drop(names)
-        return self.servers is None
+        return not self.is_asynchronous
 
     def follow_counters(self) -> None:
         """It begins when an optimizer has applied ``local_steps.start`` updates."""
@@ -163,20 +158,18 @@ class LocalSGD:
         if not self.averaged.is_swapped_in:
             # Before this worker rests in a collective, so that its last push is within the bound on staleness.
             self.settle()
-        with nullcontext() if self.servers is None else self.servers.resting():
-            is_swapped_in = self.averaged.is_swapped_in_everywhere()
-        if is_swapped_in:
-            return
-        self.swap_out()
-        self.settle()
-        if self.servers is not None:
-            self._pull_all(self.servers)
+        if not self._is_swapped_in_everywhere():
+            self.swap_out()
+            self.settle()
+            self._average_weights()
+
+    def _is_swapped_in_everywhere(self) -> bool:
+        return self.averaged.is_swapped_in_everywhere()
+
+    def _average_weights(self) -> None:
         self.averaged.swap_in()
         frozen = {name: each for name, each in self._all_parameters().items() if name not in self.averaged.sums}
         weight_copies.average(self._job_link.comm, frozen | self.weight_copies())
-        if self.servers is not None:
-            self.averaged.own.clear()
-            self.anchors.clear()
 
     def swap_out(self) -> None:
         """Training goes on."""
@@ -189,45 +182,43 @@ class LocalSGD:
         for module in list(self._watches):
             self.remove_module(module)
         self._subgroup_link.close()
-        while self.servers is not None and self.servers.is_open:
-            self.servers.close()
 
     def settle(self) -> None:
         for policy in self.policies.values():
             policy.settle()
+
+    def state_for_joiner(self) -> dict[str, Any]:
+        """Return what a worker that joins needs to go on with this one's period. It needs no other worker."""
+        averaged = self.averaged
+        return {"averaged": (averaged.own, averaged.sums) if averaged.is_swapped_in else None} | self._policy_states()
+
+    def load_as_joiner(self, saved: dict[str, Any]) -> None:
+        self._load_policy_states(saved)
+        if saved["averaged"] is not None:
+            self.averaged.load(*saved["averaged"])
+
+    def _policy_states(self) -> dict[str, Any]:
+        policies = self.policies.values()
+        return {
+            "policies": [
+                (each.outer_state(), each.own_state(), each.averager.feedback.warm_starts) for each in policies
+            ]
+        }
+
+    def _load_policy_states(self, saved: dict[str, Any]) -> None:
+        for policy, (outer, own, warm_starts) in zip(self.policies.values(), saved["policies"], strict=False):
+            policy.restore_as_joiner(outer, own)
+            placed = {name: start.to(policy.group.parameters[name].device) for name, start in warm_starts.items()}
+            policy.averager.feedback.load({}, placed)
+
+    def _new_policy(self, group: GradientGroup, averager: Averager) -> SyncPolicy:
+        return self._policy(group, averager, PolicyContext(self._config, self.anchors, self._reducer, self._buffers))
 
     def _note_loading(self) -> None:
         """While the agreed weights are shown, checksums tell whether the loaded ones are any different."""
         for policy in self.policies.values() if not self.averaged.is_swapped_in else ():
             if policy.parameters:
                 policy.note_replaced_weights()
-
-    @torch.no_grad()
-    def _pull_all(self, servers: Servers) -> None:
-        """Also for parameters that only others have stepped."""
-        parameters = self._parameters()
-        self.anchors.take(parameters)
-        for name, step in servers.pull(self.anchors).items():
-            if name in parameters:
-                self.anchors.move(name, parameters[name], step, sent=torch.zeros_like(step))
-
-    @torch.no_grad()
-    def _take_freshest_anchors(self, comm: Communicator, job_step: float) -> float:
-        """A lost server's shard is gone, but the worker that pulled last has it. Each keeps its unpushed changes."""
-        label, parameters = "the search for the freshest weights", self._parameters()
-        offers = comm.all_gather_object(label, (job_step if comm.job.has_state else -1.0, list(parameters)))
-        source = max(range(len(offers)), key=lambda rank: offers[rank][0])
-        named = self._all_parameters()
-        own = {name: self.anchors.get(name, named[name].data) for name in offers[source][1]}
-        fresh = {name: anchor.to(working_dtype(anchor.dtype), copy=True) for name, anchor in own.items()}
-        broadcast_tensors(comm, label, list(fresh.values()), source)
-        for name, anchor in fresh.items():
-            if name in self.anchors:
-                step = anchor - self.anchors[name]
-                self.anchors.move(name, named[name], step, sent=torch.zeros_like(step))
-            else:
-                named[name].data.copy_(anchor)
-        return float(offers[source][0])
 
     def _all_parameters(self) -> dict[str, Tensor]:
         return {name: each for group in self._registry.groups for name, each in group.parameters.items()}
@@ -241,9 +232,3 @@ class LocalSGD:
 
     def _tensors(self) -> dict[str, Tensor]:
         return {**self._parameters(), **self._buffers()}
-
-
-def _servers_for(config: DistributedConfig, comm: Communicator) -> Servers | None:
-    if config.sync_strategy != "asynchronous":
-        return None
-    return Servers(comm, config, OuterRule(config.local_steps.outer_lr, config.local_steps.outer_momentum))

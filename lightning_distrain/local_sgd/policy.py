@@ -1,7 +1,7 @@
-"""What the two ways of exchanging an optimizer's weight changes share."""
+"""``SyncPolicy``: the base class of the ways to exchange weight changes under local steps."""
 
-from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -9,47 +9,73 @@ from lightning_distrain.averaging.averager import Averager
 from lightning_distrain.averaging.norms import sums_are_finite
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.gradients.group import GradientGroup
+from lightning_distrain.gradients.reducer import Reducer
 from lightning_distrain.local_sgd.anchors import Anchors
 from lightning_distrain.log import log
 
 
-class SyncPolicy(ABC):
-    def __init__(self, group: GradientGroup, averager: Averager, anchors: Anchors, config: DistributedConfig) -> None:
+class PolicyContext(NamedTuple):
+    """What the policies of all optimizers share."""
+
+    config: DistributedConfig
+    anchors: Anchors
+    reducer: Reducer
+    buffers: Callable[[], dict[str, Tensor]]
+
+
+class SyncPolicy:
+    """Decides when the workers exchange the weight changes of one optimizer, and how they are merged.
+
+    Only ``after_step`` is required. The other methods suit a policy that has no state but its count of steps.
+    """
+
+    def __init__(self, group: GradientGroup, averager: Averager, context: PolicyContext) -> None:
         self.group, self.averager = group, averager
         self.steps = 0
         """The local steps that count towards the period."""
-        self._anchors = anchors
-        self._period, self._overlap = config.sync_frequency or 1, config.local_steps.overlap
+        self._anchors, self._signals = context.anchors, context.reducer.signals
+        self._period, self._overlap = context.config.sync_frequency or 1, context.config.local_steps.overlap
 
     @property
     def parameters(self) -> dict[str, Tensor]:
         """Those that take local steps."""
         return {name: parameter for name, parameter in self.group.parameters.items() if name in self._anchors}
 
-    @abstractmethod
-    def after_step(self, applied: bool) -> None: ...
+    def after_step(self, applied: bool) -> None:
+        """Count a step of the optimizer, and exchange if that is due. ``applied`` is False for a skipped step."""
+        raise NotImplementedError
 
-    @abstractmethod
     def settle(self) -> None:
-        """Leaves nothing in flight. Every worker must call it."""
+        """Wait until no transfer is under way. Every worker must call it."""
 
-    @abstractmethod
+    def hand_back(self) -> None:
+        """Put every change that is unsent or unmerged back in this worker's weights."""
+
+    def forget(self, names: set[str]) -> None:
+        """Drop the state of parameters that the user has replaced."""
+
     def note_replaced_weights(self) -> None:
-        """The user has put other weights in this worker's model."""
+        """Start afresh from the weights that the user has put in this worker's model."""
+        self._anchors.drop(self.group.parameters)
 
-    @abstractmethod
     def outer_state(self) -> dict[str, Any]:
-        """After ``settle``: what is the same on all workers. Every worker must call it."""
+        """After ``settle``, return the state that is the same on all workers. Every worker must call it."""
+        return {"steps": self.steps, "velocities": {}}
 
-    @abstractmethod
-    def own_state(self) -> dict[str, Any]: ...
+    def own_state(self) -> dict[str, Any]:
+        """Return the state that differs between workers."""
+        return {}
 
-    @abstractmethod
     def restore(self, outer: dict[str, Any], own: dict[str, Any] | None) -> None:
-        """``own`` None: the checkpoint is from other workers or settings, and all start from its agreed weights."""
+        """Load both states. ``own`` is None if they are from other workers or settings."""
+        self.steps = outer["steps"]
 
     def restore_together(self, outer: dict[str, Any], own: dict[str, Any] | None) -> None:
-        """``restore``, where every worker does."""
+        """``restore`` where every worker calls it."""
+        self.restore(outer, own)
+
+    def restore_as_joiner(self, outer: dict[str, Any], own: dict[str, Any]) -> None:
+        """``restore`` from the states of another worker, whose steps must not count twice."""
         self.restore(outer, own)
 
     def _changes(self, parameters: dict[str, Tensor]) -> tuple[dict[str, Tensor], bool]:

@@ -2,7 +2,7 @@
 (Douillard et al., arXiv 2501.18512)."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,15 +13,12 @@ from torch import Tensor
 from lightning_distrain.averaging import consistency
 from lightning_distrain.averaging.averager import Averager
 from lightning_distrain.averaging.round import inputs_of
-from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import Interrupted
 from lightning_distrain.gradients.group import GradientGroup
-from lightning_distrain.gradients.reducer import Reducer
 from lightning_distrain.gradients.residuals import on_cpu
-from lightning_distrain.local_sgd.anchors import Anchors
 from lightning_distrain.local_sgd.fragment_sync import FragmentSync
 from lightning_distrain.local_sgd.outer import OuterRule
-from lightning_distrain.local_sgd.policy import SyncPolicy
+from lightning_distrain.local_sgd.policy import PolicyContext, SyncPolicy
 
 
 @dataclass
@@ -38,17 +35,14 @@ class _PendingFragment:
 class StreamingDiLoCo(SyncPolicy):
     """A step counts on every worker, also on one that skipped it, so all reach each exchange together."""
 
-    def __init__(
-        self,
-        group: GradientGroup,
-        averager: Averager,
-        anchors: Anchors,
-        config: DistributedConfig,
-        reducer: Reducer,
-        buffers: Callable[[], dict[str, Tensor]],
-    ) -> None:
-        super().__init__(group, averager, anchors, config)
-        self._comm, self._reducer, self._buffers = averager.comm, reducer, buffers
+    def __init__(self, group: GradientGroup, averager: Averager, context: PolicyContext) -> None:
+        super().__init__(group, averager, context)
+        config, self._comm, self._reducer, self._buffers = (
+            context.config,
+            averager.comm,
+            context.reducer,
+            context.buffers,
+        )
         self._rule = OuterRule(config.local_steps.outer_lr, config.local_steps.outer_momentum)
         count = config.local_steps.fragments
         self._leaving = {(index + 1) * self._period // count % self._period: index for index in range(count)}
@@ -127,6 +121,9 @@ class StreamingDiLoCo(SyncPolicy):
                 tensors = {"sent": self.group.placed(own["sent"]), "means": self.group.placed(pending["means"])}
                 self._pending = _PendingFragment(**(pending | tensors))
 
+    def restore_as_joiner(self, outer: dict[str, Any], own: dict[str, Any]) -> None:
+        self.restore(outer, own | {"weights": [0.0] * len(own["weights"])})
+
     def _send(self, fragment: int) -> _PendingFragment:
         all_parameters = self.parameters
         is_new = list(all_parameters) != self._names
@@ -144,7 +141,7 @@ class StreamingDiLoCo(SyncPolicy):
             "rates": self.group.rates_checksum(),
             # Momentum and residuals would go on moving a parameter that has been frozen.
             "afresh": self._wants_fresh_start or not all(each.requires_grad for each in all_parameters.values()),
-            "requests": sorted(self._reducer.requests),
+            "requests": sorted(self._signals.pending),
         }
         self.averager.updates = self.group.averager.updates - 1
         self._pending = _PendingFragment(self.steps + self._overlap, fragment == len(self._weights) - 1, changes)
@@ -163,7 +160,7 @@ class StreamingDiLoCo(SyncPolicy):
         self._reducer.on_shared(self._comm)
         pending.starts_afresh = any(header["afresh"] for header in headers)
         self.averager.feedback.commit()
-        self._reducer.agree_on_requests(headers)
+        self._signals.agree(*(header["requests"] for header in headers))
         headers = self._comm.own_of(headers)
         self._reducer.equalise_rates(self.group, headers, self._comm)
         if not pending.starts_afresh and len({header["anchors"] for header in headers}) > 1:

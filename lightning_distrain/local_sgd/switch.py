@@ -12,13 +12,13 @@ from torch.utils._pytree import tree_map_only
 from lightning_distrain.averaging.consistency import average_differing
 from lightning_distrain.comm import wire
 from lightning_distrain.comm.communicator import Communicator
-from lightning_distrain.local_sgd.streaming_diloco import StreamingDiLoCo
+from lightning_distrain.local_sgd.policy import SyncPolicy
 
 _LABEL = "the change of the local steps' period"
 
 
 @torch.no_grad()
-def make_weights_equal(comm: Communicator, policies: Iterable[StreamingDiLoCo], tensors: dict[str, Tensor]) -> None:
+def make_weights_equal(comm: Communicator, policies: Iterable[SyncPolicy], tensors: dict[str, Tensor]) -> None:
     """They become the workers' exact mean, with all that compression has held back. Every worker must call it."""
     for policy in policies:
         policy.hand_back()

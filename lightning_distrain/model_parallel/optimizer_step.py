@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,23 +11,20 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import LBFGS, Adafactor
 
 from lightning_distrain.averaging import consistency
+from lightning_distrain.comm.mesh import mesh_of
 from lightning_distrain.config import takes_local_steps
-from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.gradients.optimizer_step import OptimizerStep, values_for_norm
 from lightning_distrain.gradients.registry import parameters_of
-from lightning_distrain.model_parallel.base import refusal
+from lightning_distrain.model_parallel.base import Parts, refusal
 from lightning_distrain.model_parallel.relayout import specs_of
 from lightning_distrain.model_parallel.shard_spec import local_of, spec_of
 
-if TYPE_CHECKING:
-    from lightning_distrain.engine.split_engine import SplitReplica
-
 
 class SplitOptimizerStep(OptimizerStep):
-    def __init__(self, group: GradientGroup, replica: "SplitReplica") -> None:
-        super().__init__(group, replica.config, replica.comm, replica._average, replica.snapshot)
+    def __init__(self, *args: Any, parts: Callable[[], list[Parts]]) -> None:
+        super().__init__(*args)
         self.last_norm: float | None = None
-        self._replica, self._group = replica, replica.group
+        self._parts, self._group = parts, mesh_of(self._comm).group
         self._during_step = ExitStack()
 
     def step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -76,7 +73,7 @@ class SplitOptimizerStep(OptimizerStep):
         super().check_optimizer()
 
     def _clip(self, gradients: list[Tensor]) -> bool:
-        for parts in self._replica.parts:
+        for parts in self._parts():
             parts.rest()
         self.last_norm = self.clip_norm(self._config.max_grad_norm)
         if self.last_norm is None or not math.isfinite(self.last_norm):

@@ -3,8 +3,6 @@
 The step then has the same samples as without the loss, so the run keeps its number of steps and its schedule.
 """
 
-from typing import TYPE_CHECKING
-
 from torch.optim import LBFGS
 
 from lightning_distrain.data.catch_up import CatchUp
@@ -12,9 +10,7 @@ from lightning_distrain.errors import ReplicaError
 from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.log import log
 from lightning_distrain.recovery.bookkeeping import Bookkeeping
-
-if TYPE_CHECKING:
-    from lightning_distrain.engine.engine import Replica
+from lightning_distrain.replica.replica import Replica
 
 _MORE_BATCHES = (
     "The loader now also yields a lost worker's batches, and optimizer.step() waits for them. "
@@ -27,10 +23,11 @@ _COUNTS_BATCHES = (
 
 
 class Deferral:
-    def __init__(self, replica: "Replica") -> None:
+    def __init__(self, replica: Replica) -> None:
         self.is_inside_backward = False
         """Whether the front end runs the extra batches itself before the step, so that no step is held."""
-        self.bookkeeping = Bookkeeping(replica.updates)
+        self.is_in_users_loop = False
+        self.bookkeeping = Bookkeeping(replica.optimizer_steps)
         self._replica = replica
         self._drawn: list[CatchUp] = []
         """Of the epochs that the current step has batches from."""
@@ -41,7 +38,7 @@ class Deferral:
     @property
     def can_hold(self) -> bool:
         """If not, each extra batch is a step of its own. LBFGS runs its closure many times on one batch."""
-        optimizers = self._replica.updates
+        optimizers = self._replica.optimizer_steps
         if self.bookkeeping.habits["counts_batches"]:
             self._warn_once(_COUNTS_BATCHES)
             return False
@@ -69,15 +66,13 @@ class Deferral:
             self.mark_groups()
 
     def after_step(self, group: GradientGroup) -> None:
-        assert self._replica.recovery is not None
-        self._replica.recovery.note_progress()
         if self.is_inside_backward:
             return
         if not self._has_stepped:
             for catch_up in self._drawn:
                 catch_up.end_window(begins=group.is_deferred and not catch_up.is_closed)
         self._has_stepped, self._has_held = True, self._has_held or group.is_deferred
-        if group.is_deferred and self._replica.loop is not None:
+        if group.is_deferred and self.is_in_users_loop:
             self._warn_once(_MORE_BATCHES)
         self.bookkeeping.note_step(is_held=group.is_deferred)
         if self._has_held and any(rate is not None and rate < 0 for rate in group.rates()):

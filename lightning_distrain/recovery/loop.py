@@ -6,25 +6,24 @@ import time
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from lightning_distrain.checkpoint import files, schema
 from lightning_distrain.checkpoint.compiled_keys import with_keys_of
 from lightning_distrain.checkpoint.newest import newest_checkpoint
+from lightning_distrain.comm.signals import ADMIT, STOP
+from lightning_distrain.data.epoch import Epoch
 from lightning_distrain.errors import CheckpointError, CommunicationError, ConfigurationError
 from lightning_distrain.log import log
 from lightning_distrain.membership.process import STOP_SIGNALS, STOPPED_STATUS, handle_unless_taken
 from lightning_distrain.recovery import heal
 from lightning_distrain.recovery.bookkeeping import group_settings, load_group_settings
 from lightning_distrain.recovery.loop_checkpoints import KEY, LoopCheckpoints
+from lightning_distrain.recovery.loop_progress import Loader, LoopProgress
 from lightning_distrain.recovery.loop_state import LoopState
-from lightning_distrain.recovery.manager import ADMIT, STOP, RecoveryManager
+from lightning_distrain.recovery.manager import RecoveryManager
 from lightning_distrain.recovery.stop_flag import POLL_SECONDS, StopFlag
-
-if TYPE_CHECKING:
-    from lightning_distrain.data.epoch import Epoch
-    from lightning_distrain.engine.engine import Replica
-    from lightning_distrain.frontends.plain.loader import WorkerLoader
+from lightning_distrain.replica.optimizer_states import OptimizerStates
 
 _MEETING_SECONDS = 5.0
 _LINE_TO_ADD = 'fabric.strategy.restore({"model": model, "optimizer": optimizer, "loader": loader, "epoch": 0})'
@@ -38,50 +37,41 @@ def restore_loop(loop: "LoopRecovery | None", entries: dict[str, Any]) -> bool:
 
 
 class LoopRecovery:
-    def __init__(self, replica: "Replica", recovery: RecoveryManager) -> None:
-        self.steps = 0
-        """The calls of ``optimizer.step``."""
-        self.wants_checkpoint = False
-        self.has_just_stepped = True
-        self.loaders: weakref.WeakSet[WorkerLoader] = weakref.WeakSet()
-        self.running: dict[int, WorkerLoader] = {}
-        """The loaders that are in a pass that may be training."""
-        self.trained: set[int] = set()
-        """The numbers of those that a step has been taken in."""
-        self._replica, self._recovery, self._job = replica, recovery, recovery.job
-        self.state: LoopState | None = None
+    def __init__(self, recovery: RecoveryManager, states: OptimizerStates) -> None:
+        self.progress, self.has_just_stepped = LoopProgress(), True
+        self._recovery, self._job, self._replica, self._data = recovery, recovery.job, recovery.replica, recovery.data
         self._restores = 0
         self._has_begun = False
         self._loaded: dict[str, Any] | None = None
         """What ``restore`` has loaded, until the first batch."""
-        self._early_loaders: weakref.WeakSet[WorkerLoader] = weakref.WeakSet()
+        self._early_loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
         self._unclaimed: dict[int, dict[str, Any]] = {}
         """The places of loaders that the script sets up only inside its loop."""
-        self.checkpoints, self._flag = LoopCheckpoints(replica, self), StopFlag(recovery.job, replica.name)
+        self.checkpoints = LoopCheckpoints(recovery, states, self.progress)
+        self._flag = StopFlag(self._job, self._data.keys.prefix)
         self._met_in: str | None = None
-        recovery.job.on_failure = self.checkpoints.rescue
+        self._job.on_failure, recovery.deferral.is_in_users_loop = self.checkpoints.rescue, True
+        states.on_save, states.on_load = self._note_checkpoint, self._note_loaded
         # Before any loader is set up, because a loader's length follows from the plan.
-        folder = recovery.job.take_resume_folder()
-        self._newest = newest_checkpoint(replica.comm, folder, KEY) if folder else None
-        replica.plan.agree_on(
-            files.load(self._newest, mmap=True)[schema.KEY].get("plan") if self._newest else None,
-            replica.accumulation,
-        )
+        folder = self._job.take_resume_folder()
+        self._newest = newest_checkpoint(self._replica.comm, folder, KEY) if folder else None
+        saved_plan = files.load(self._newest, mmap=True)[schema.KEY].get("plan") if self._newest else None
+        self._data.plan.agree_on(saved_plan, self._data.accumulation)
 
     def restore(self, entries: dict[str, Any]) -> bool:
         replica, job = self._replica, self._job
-        self.state = LoopState(entries, replica.modules, list(replica.updates), self.loaders)
-        self.state.check()
-        replica.saved_state.front_end = self.checkpoints.state_dict
-        self._recovery.deferral.bookkeeping.state = self.state
+        self.progress.state = LoopState(entries, replica.modules, list(replica.optimizer_steps), self.progress.loaders)
+        self.progress.state.check()
+        self._recovery.saved_state.front_end = self.checkpoints.state_dict
+        self._recovery.deferral.bookkeeping.state = self.progress.state
         self._restores += 1
         job.setup_answers.is_paused = True
         self._recovery.describe_job({"calls of restore": self._restores})
         if not job.has_state:
             self._load(saved := self._recovery.enter())
             job.setup_answers.forget_loaded()
-            heal.restore(replica, saved["replica"])
-            self.wants_checkpoint = saved[KEY]["wants_checkpoint"]
+            self._recovery.heal(saved["replica"])
+            self.progress.wants_checkpoint = saved[KEY]["wants_checkpoint"]
         elif (path := self._newest) is not None:
             self._newest = None
             if replica.comm.rank == 0:
@@ -90,56 +80,53 @@ class LoopRecovery:
             replica.refresh()
         return self._loaded is not None
 
-    def note_checkpoint(self) -> None:
+    def _note_checkpoint(self) -> dict[str, Any]:
         """The script knows how to load its own checkpoint, but we do not. So ours follows it."""
-        self.wants_checkpoint = self._job.recovery.folder is not None
+        self.progress.wants_checkpoint = self._job.recovery.folder is not None
+        return {"step_calls": self.progress.steps}
 
-    def note_loaded(self, saved: dict[str, Any]) -> None:
+    def _note_loaded(self, saved: dict[str, Any]) -> None:
         """A script that resumes by itself starts its loop further on."""
-        self.steps = max(self.steps, saved.get("step_calls", 0))
+        self.progress.steps = max(self.progress.steps, saved.get("step_calls", 0))
 
     def note_step(self) -> None:
-        self.steps += 1
+        self.progress.steps += 1
         self.has_just_stepped = True
-        self.trained.update(self.running)
+        self.progress.trained.update(self.progress.running)
         self.checkpoints.note_pass_end(None)
         self._recovery.checkpoints.note_weights()
 
     @property
     def is_meeting_due(self) -> bool:
-        return self._job.ending is not None or self.wants_checkpoint or ADMIT in self._replica.reducer.agreed
+        return self._job.ending is not None or self.progress.wants_checkpoint or ADMIT in self._data.signals.agreed
 
     def listen(self) -> None:
-        if self.state is not None:
+        if self.progress.state is not None:
             self._recovery.listen()
 
-    def before_pass(self, loader: "WorkerLoader") -> bool:
+    def before_pass(self, loader: Loader) -> bool:
         """Before a pass that may be training. Returns False if it was over when the loaded state was taken."""
         self._begin()
         if self._unclaimed and loader not in self._early_loaders:
             loader.take_number(min(self._unclaimed))
             loader.load_state_dict(self._unclaimed.pop(loader.number))
         running = [] if self._loaded is None else self._loaded[KEY].get("running", [])
-        if running and loader.number not in running and loader.number in self.trained:
+        if running and loader.number not in running and loader.number in self.progress.trained:
             return False
         self._go_on_from_loaded()
-        if not self.running:
+        if not self.progress.running:
             self._recovery.deferral.bookkeeping.begin_pass()
         return True
 
-    def is_training(self, number: int) -> bool:
-        """A pass may also be an evaluation that has left gradients on. Until any step is taken, there is no telling."""
-        return number in self.trained or not self.trained
-
-    def has_batch(self, number: int, epoch: "Epoch", has_more: Callable[[], bool], has_trained: bool) -> bool:
+    def has_batch(self, number: int, epoch: Epoch, has_more: Callable[[], bool], has_trained: bool) -> bool:
         """Whether a synchronous pass goes on, with a batch of this worker's or of a lost one. Workers may join here."""
         recovery, catch_up = self._recovery, epoch.catch_up
         assert catch_up is not None
-        if not has_trained and not self.is_training(number):
+        if not has_trained and not self.progress.is_training(number):
             return has_more()
         recovery.deferral.bookkeeping.before_batch()
         # Inside the loop's own accumulation window, `.grad` holds what no saved state has.
-        is_boundary = (self.has_just_stepped or not self._replica.updates) and self.is_training(number)
+        is_boundary = (self.has_just_stepped or not self._replica.optimizer_steps) and self.progress.is_training(number)
         if has_trained and epoch.reads_ahead and (lost := catch_up.lost_shares()):
             recovery.give_up(lost, ", because the loop reads ahead of the batch that it trains on")
             self._stop()
@@ -161,22 +148,22 @@ class LoopRecovery:
                 self._stop()
         return catch_up.is_running
 
-    def end_pass(self, loader: "WorkerLoader", has_trained: bool) -> None:
+    def end_pass(self, loader: Loader, has_trained: bool) -> None:
         if has_trained:
             self._recovery.deferral.bookkeeping.undo_held_step()
             self.checkpoints.note_pass_end(loader)
             self._recovery.checkpoints.note_weights()
-        self.running.pop(loader.number, None)
+        self.progress.running.pop(loader.number, None)
 
     def before_forward(self) -> None:
         self._begin()
         if self._loaded is not None and not self._loaded[KEY].get("running", self._loaded[KEY]["loaders"]):
             self._go_on_from_loaded()
-        elif self.has_just_stepped and not self.running and self._loaded is None:
-            if self._replica.servers is None:
+        elif self.has_just_stepped and not self.progress.running and self._loaded is None:
+            if not self._replica.is_asynchronous:
                 self.between_steps()
                 self.admit()
-            elif self._job.ending is not None or self.wants_checkpoint:
+            elif self._job.ending is not None or self.progress.wants_checkpoint:
                 self.meet(has_batch=False)
         self.has_just_stepped = False
 
@@ -185,7 +172,7 @@ class LoopRecovery:
         self.listen()
         if self._recovery.must_stop():
             self._stop()
-        if self.wants_checkpoint and self.has_just_stepped:
+        if self.progress.wants_checkpoint and self.has_just_stepped:
             self._save()
 
     def admit(self) -> None:
@@ -193,14 +180,19 @@ class LoopRecovery:
 
     def meet(self, has_batch: bool) -> bool:
         """Asynchronous workers have no step in common, so they wait for each other. Returns whether any has a batch."""
-        replica, reducer = self._replica, self._replica.reducer
+        replica, signals = self._replica, self._data.signals
         replica.swap_in_averaged()
-        heard = {number: loader.announcements_heard() for number, loader in self.running.items()}
-        own = {"requests": sorted(reducer.requests), "steps": self.steps, "has_batch": has_batch, "heard": heard}
+        heard = {number: loader.announcements_heard() for number, loader in self.progress.running.items()}
+        own = {
+            "requests": sorted(signals.pending),
+            "steps": self.progress.steps,
+            "has_batch": has_batch,
+            "heard": heard,
+        }
         reports = replica.comm.all_gather_object("the meeting of the asynchronous workers", own)
-        reducer.agree_on_requests(reports)
-        self.steps, self.has_just_stepped = max(report["steps"] for report in reports), True
-        for number, loader in self.running.items():
+        signals.agree(*(report["requests"] for report in reports))
+        self.progress.steps, self.has_just_stepped = max(report["steps"] for report in reports), True
+        for number, loader in self.progress.running.items():
             loader.note_meeting(max(report["heard"].get(number, 0) for report in reports))
         self.between_steps()
         if goes_on := any(report["has_batch"] for report in reports):
@@ -215,17 +207,17 @@ class LoopRecovery:
 
     def heed_signal(self, store_key: str, started: float) -> None:
         """Before a batch of an evaluation: stop there if a worker has had a signal and all are in this evaluation."""
-        job, reducer = self._job, self._replica.reducer
-        if self.state is None or store_key == self._met_in or time.monotonic() - started < POLL_SECONDS:
+        job, signals = self._job, self._data.signals
+        if self.progress.state is None or store_key == self._met_in or time.monotonic() - started < POLL_SECONDS:
             return
-        if not self._has_begun or not (STOP in reducer.requests | reducer.agreed or self._flag.is_raised()):
+        if not self._has_begun or not (signals.is_known(STOP) or self._flag.is_raised()):
             return
         self._met_in = store_key
         if (
             job.retry_on_reconfigure(lambda: job.store.all_come(store_key, _MEETING_SECONDS + POLL_SECONDS))
             and self._can_save()
         ):
-            reducer.agree_on_requests([{"requests": [STOP]}])
+            signals.agree([STOP])
             if self._recovery.must_stop():
                 self._stop()
 
@@ -239,12 +231,12 @@ class LoopRecovery:
     def _note_signal(self, number: int) -> None:
         self._recovery.note_signal(is_for_all=number != signal.SIGTERM)
         self._flag.raise_it()
-        if self.state is not None and not self.running and not self._job.is_committing:
+        if self.progress.state is not None and not self.progress.running and not self._job.is_committing:
             self.checkpoints.save_after_pass()  # The script may never draw another batch.
 
     def _save(self) -> str:
         path = self.checkpoints.save()
-        self.wants_checkpoint = False
+        self.progress.wants_checkpoint = False
         return path
 
     def _stop(self) -> NoReturn:
@@ -263,7 +255,7 @@ class LoopRecovery:
         # The handler stays, because a signal to the whole process group comes again from the launcher.
         for number in STOP_SIGNALS:
             handle_unless_taken(number, partial(self._note_signal, number))
-        if self.state is not None:
+        if self.progress.state is not None:
             return
         if self._job.recovery.folder is not None:
             raise ConfigurationError(
@@ -277,9 +269,9 @@ class LoopRecovery:
 
     def _load(self, saved: dict[str, Any]) -> None:
         replica, place = self._replica, saved[KEY]
-        assert self.state is not None
+        assert self.progress.state is not None
         schema.check_format(place)
-        parts: dict[str, list[Any]] = {"modules": replica.modules, "optimizers": list(replica.updates)}
+        parts: dict[str, list[Any]] = {"modules": replica.modules, "optimizers": list(replica.optimizer_steps)}
         for kind, owners in parts.items():
             if len(saved[kind]) != len(owners):
                 raise CheckpointError(
@@ -287,34 +279,37 @@ class LoopRecovery:
                 )
         if saved.get("entries") is None:
             epoch = next((each["epoch"] for each in place["loaders"].values()), None)
-            saved["entries"] = self.state.entries_of_format_1(saved.get("schedulers", {}), epoch)
+            saved["entries"] = self.progress.state.entries_of_format_1(saved.get("schedulers", {}), epoch)
         else:
-            self.state.check_covered(saved["entries"])
+            self.progress.state.check_covered(saved["entries"])
         for kind, owners in parts.items():
             for owner, part in zip(owners, saved[kind], strict=True):
                 owner.zero_grad()
                 owner.load_state_dict(with_keys_of(owner, part) if kind == "modules" else part)
         if replica.scaler is not None and saved["scaler"]:
             replica.scaler.load_state_dict(saved["scaler"])
-        self.state.load_state_dict(saved["entries"])
-        known, self._early_loaders = {loader.number: loader for loader in self.loaders}, weakref.WeakSet(self.loaders)
+        self.progress.state.load_state_dict(saved["entries"])
+        known, self._early_loaders = (
+            {loader.number: loader for loader in self.progress.loaders},
+            weakref.WeakSet(self.progress.loaders),
+        )
         for number in place["loaders"].keys() & known.keys():
             known[number].load_state_dict(place["loaders"][number])
         running = place.get("running", place["loaders"])
         self._unclaimed = {number: place["loaders"][number] for number in running if number not in known}
-        self.steps, self._loaded, self.trained = place["steps"], saved, set(place.get("trained", ()))
-        saved["groups"] = group_settings(replica.updates)
+        self.progress.steps, self._loaded, self.progress.trained = place["steps"], saved, set(place.get("trained", ()))
+        saved["groups"] = group_settings(replica.optimizer_steps)
         del saved["modules"], saved["optimizers"]
 
     def _go_on_from_loaded(self) -> None:
         """The state is from just before a batch, so what the script has done to it on its way here is undone."""
         replica, saved, self._loaded = self._replica, self._loaded, None
-        if saved is None or self.state is None:
+        if saved is None or self.progress.state is None:
             return
-        self.state.load_state_dict(saved["entries"])
-        load_group_settings(replica.updates, saved["groups"])
+        self.progress.state.load_state_dict(saved["entries"])
+        load_group_settings(replica.optimizer_steps, saved["groups"])
         if "replica" in saved:
-            heal.restore_counts(replica, saved["replica"])
+            heal.restore_counts(self._data, saved["replica"])
             self._job.set_detached(False)
         else:
-            replica.saved_state.restore_random(saved[schema.KEY])
+            self._recovery.saved_state.restore_random(saved[schema.KEY])

@@ -1,24 +1,22 @@
 """Takes the state of a hand-written loop, for a checkpoint or for a worker that joins."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from lightning_distrain.checkpoint import files, schema
 from lightning_distrain.checkpoint.folder import Folder
 from lightning_distrain.checkpoint.registry import Scope
 from lightning_distrain.recovery.bookkeeping import copied, group_settings
-
-if TYPE_CHECKING:
-    from lightning_distrain.engine.engine import Replica
-    from lightning_distrain.frontends.plain.loader import WorkerLoader
-    from lightning_distrain.recovery.loop import LoopRecovery
+from lightning_distrain.recovery.loop_progress import Loader, LoopProgress
+from lightning_distrain.recovery.manager import RecoveryManager
+from lightning_distrain.replica.optimizer_states import OptimizerStates
 
 KEY = "distrain_loop"
 _PREFIX = "recovery-step="
 
 
 class _EndOfPass(NamedTuple):
-    loader: "WorkerLoader"
+    loader: Loader
     entries: dict[str, Any] | None
     groups: list[list[dict[str, Any]]]
 
@@ -27,19 +25,18 @@ class LoopCheckpoints:
     """Between two training passes, the state is that at the end of the earlier one. A resume then repeats what the
     script does after a pass, such as its evaluation and the step of a scheduler."""
 
-    def __init__(self, replica: "Replica", loop: "LoopRecovery") -> None:
-        assert replica.recovery is not None
-        self._replica, self._loop, self._recovery = replica, loop, replica.recovery
+    def __init__(self, recovery: RecoveryManager, states: OptimizerStates, loop: LoopProgress) -> None:
+        self._replica, self._recovery, self._states, self._loop = recovery.replica, recovery, states, loop
         self._ended: _EndOfPass | None = None
 
     @property
     def folder(self) -> str:
         return self._recovery.job.recovery.folder or str(Path.cwd())
 
-    def note_pass_end(self, loader: "WorkerLoader | None") -> None:
+    def note_pass_end(self, loader: Loader | None) -> None:
         """None: training goes on, so the last pass's end is no longer needed."""
         entries = None if loader is None else self._entries()
-        groups = group_settings(self._replica.updates)
+        groups = group_settings(self._replica.optimizer_steps)
         self._ended = None if loader is None else _EndOfPass(loader, entries and copied(entries), groups)
 
     def save(self) -> str:
@@ -53,8 +50,8 @@ class LoopCheckpoints:
                 folder.keep_latest(_PREFIX)
 
         def save() -> None:
-            checkpoint = replica.states.joined(
-                self.state_dict(Scope.CHECKPOINT) | {schema.KEY: replica.saved_state.own_entry()}
+            checkpoint = self._states.joined(
+                self.state_dict(Scope.CHECKPOINT) | {schema.KEY: self._recovery.saved_state.own_entry()}
             )
             path = folder.url_of(name)
             if files.write_on_first(path, lambda: write(checkpoint), replica.comm, not replica.comm.rank):
@@ -65,12 +62,12 @@ class LoopCheckpoints:
 
     def rescue(self) -> None:
         """Only with ``restore``, which alone can resume from it."""
-        is_evaluating = self._replica.is_evaluating or not any(each.training for each in self._replica.modules)
+        is_evaluating = self._recovery.data.is_evaluating or not any(each.training for each in self._replica.modules)
         if self._loop.state is not None and (self._recovery.checkpoints.has_trained_weights or not is_evaluating):
             stepped = self._recovery.deferral.bookkeeping.complete_step()
             if stepped and (ended := self._ended) is not None:  # The exception has ended the pass.
                 entries = (ended.entries or {}) | stepped
-                self._ended = _EndOfPass(ended.loader, entries, group_settings(self._replica.updates))
+                self._ended = _EndOfPass(ended.loader, entries, group_settings(self._replica.optimizer_steps))
             self._recovery.checkpoints.rescue(self.folder)
 
     def save_after_pass(self) -> None:
@@ -97,9 +94,9 @@ class LoopCheckpoints:
         training = {number: each for number, each in loop.running.items() if loop.is_training(number)}
         ended = None if training else self._ended
         running = training if ended is None else {ended.loader.number: ended.loader}
-        optimizers = [each.state_dict() for each in replica.updates]
+        optimizers = [each.state_dict() for each in replica.optimizer_steps]
         if not alone:
-            optimizers = list(map(replica.states.with_ours, replica.updates, optimizers))
+            optimizers = list(map(self._states.with_ours, replica.optimizer_steps, optimizers))
         for saved, groups in zip(optimizers, () if ended is None else ended.groups, strict=False):
             saved["param_groups"] = [each | own for each, own in zip(saved["param_groups"], groups, strict=False)]
         loaders = {each.number: each.state_between_passes() for each in loop.loaders}

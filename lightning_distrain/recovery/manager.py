@@ -1,18 +1,25 @@
-"""Keeps one replica in step with the job's membership."""
+"""``RecoveryManager``: what training does when workers are lost, ask to stop or want to join.
+
+A recovery reads from top to bottom. When a collective fails, ``ElasticJob`` makes new process groups and calls
+``reconfigure``. The step then waits for the lost worker's batches, and a replacement is admitted before a later batch.
+"""
 
 import io
 import pickle
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from lightning_distrain.checkpoint import files
-from lightning_distrain.checkpoint.registry import Scope
+from lightning_distrain.checkpoint.registry import Scope, StateRegistry
 from lightning_distrain.comm.communicator import Communicator
+from lightning_distrain.comm.signals import ADMIT, STOP
 from lightning_distrain.data.catch_up import CatchUp
+from lightning_distrain.data.training_data import TrainingData
 from lightning_distrain.errors import CheckpointError, CommunicationError
+from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.membership.elastic.job import ElasticJob
 from lightning_distrain.membership.process import STOPPED_STATUS
 from lightning_distrain.recovery import heal
@@ -25,89 +32,52 @@ from lightning_distrain.recovery.identity import (
     facts_of_model,
 )
 from lightning_distrain.recovery.own_checkpoints import OwnCheckpoints
+from lightning_distrain.replica.replica import Replica
 
-if TYPE_CHECKING:
-    from lightning_distrain.engine.engine import Replica
-
-STOP, ADMIT = "stop", "admit"
 _IDENTITY = "identity"
 _POLL_SECONDS = 0.05
 _HANDOVER = "the handover to a worker that joins"
 
 
 class RecoveryManager:
-    """Stopping and admitting travel as requests in the exchange. So all workers act on them at the same step, and no
-    step votes on them."""
+    """Stopping and admitting are ``Signals``, so all workers act on them at the same step."""
 
-    def __init__(self, replica: "Replica", job: ElasticJob) -> None:
-        self.job, self._replica, self._comm = job, replica, replica.comm
-        self._reducer = replica.reducer
+    def __init__(
+        self, job: ElasticJob, replica: Replica, data: TrainingData, saved_state: StateRegistry, settings: list[str]
+    ) -> None:
+        """``settings`` are what a worker must have alike to join. The list may still grow."""
+        self.job, self.replica, self.data, self.saved_state = job, replica, data, saved_state
+        self._comm, self._signals, self._settings = replica.comm, data.signals, settings
         self._is_signalled = self._must_all_stop = self._is_published = False
         self.identity = Identity(self._comm)
-        self._reducer.on_shared = self._note_shared
-        job.rebuilders.append(self._rebuild)
-        replica.saved_state.register("plan", lambda _: replica.plan.state())
-        self.deferral, self.checkpoints = Deferral(replica), OwnCheckpoints(replica, job)
+        self.deferral, self.checkpoints = Deferral(replica), OwnCheckpoints(replica, job, saved_state)
+        replica.reducer.on_shared, data.on_draw = self._note_shared, self.deferral.note_draw
+        job.rebuilders.append(self.reconfigure)
+        saved_state.register("plan", lambda _: data.plan.state())
         self._request_stop_if_ending()
 
     def close(self) -> None:
-        self.job.rebuilders.remove(self._rebuild)
+        self.job.rebuilders.remove(self.reconfigure)
         self.deferral.bookkeeping.undo_held_step()
 
-    def describe_job(self, hyperparameters: Mapping[str, Any] | None = None) -> None:
-        """Note what a worker must have alike to join. Every worker must call it, once all is set up."""
-        facts = facts_of_command() | facts_of_hyperparameters(hyperparameters or {})
-        for number, module in enumerate(self._replica.modules):
-            facts |= facts_of_model(module, number)
-        for number, reader in self._replica.readers.items():
-            facts |= facts_of_data(reader.loader, number)
-        self.identity.agree_on(facts)
-        self._is_published = False
+    # After a loss
 
-    def note_signal(self, is_for_all: bool = False) -> None:
-        self._is_signalled, self._must_all_stop = True, self._must_all_stop or is_for_all
-        self._reducer.requests.add(STOP)
-
-    def listen(self) -> None:
-        """This replica is the one that is training."""
-        if not self._is_published:
-            self.job.notes.keep(_IDENTITY, self.identity.text(self._replica.settings, self._reports()))
-            self._is_published = True
-        self.job.quorum.on_join_request = self._note_join_request
+    def reconfigure(self) -> None:
+        """Connect the replica through the job's new process groups. All workers run it together."""
+        self.job.store.carry_over(lambda value: self._comm.all_gather_object("the regrouping", value))
+        if self.job.view.divisions and self._comm.all_gather_object("the regrouping", self.job.claims.is_lost)[0]:
+            self.job.concede()
+        self.replica.reconnect()
         self._request_stop_if_ending()
-        self.note_progress()
 
-    def note_progress(self) -> None:
-        self.job.progress = self._replica.job_step
+    def before_backward(self) -> None:
+        """Have the step wait if a lost worker's batches are still to be trained on."""
+        self.replica.reducer.agree_on_losses()
+        self.deferral.mark_groups()
 
-    def must_stop(self) -> bool:
-        """If enough workers have had no SIGTERM, those that have exit here, and the others go on."""
-        job, agreed = self.job, self._reducer.agreed
-        if STOP not in agreed:
-            return False
-        own = self._is_signalled, self._must_all_stop
-        told, for_all = zip(*self._comm.all_gather_object("the agreement to stop", own), strict=True)
-        groups = self._comm.layout.groups(len(told))
-        signalled = [any(told[rank] for rank in group) for group in groups for _ in group]
-        is_signalled = signalled[self._comm.rank]
-        if job.ending is not None or any(for_all) or signalled.count(False) < job.min_workers:
-            job.is_stopping = True
-            return True
-        agreed.discard(STOP)
-        if is_signalled:
-            job.failed = True
-            job.leave()
-            raise SystemExit(STOPPED_STATUS)
-        if self._is_signalled:
-            self._reducer.requests.add(STOP)
-        return False
-
-    def failure(self, checkpoint: object, folder: str) -> CommunicationError:
-        """Return the error that ends a job which has saved ``checkpoint``, unless the other half has that folder."""
-        if self.job.claims.is_lost:
-            own = None if self._comm.rank else self.checkpoints.write(folder, f"half{self.job.view.name}-step=")
-            checkpoint = self._comm.all_gather_object("the writing of a checkpoint", own)[0]
-        return CommunicationError(f"{self.job.ending} The checkpoint is {checkpoint}", on_all_workers=True)
+    def after_step(self, group: GradientGroup) -> None:
+        self.job.progress = self.replica.job_step
+        self.deferral.after_step(group)
 
     def find_readers(self, catch_up: CatchUp) -> bool:
         """Before an extra batch: wait for a replacement if no worker can read a lost share. False if the job must stop.
@@ -115,9 +85,9 @@ class RecoveryManager:
         Every worker must call it.
         """
         job, started = self.job, time.monotonic()
-        patience = 0.0 if self._replica.saved_state.front_end is None else job.replacement_patience
+        patience = 0.0 if self.saved_state.front_end is None else job.replacement_patience
         while shares := catch_up.unreadable():
-            has_join_request, is_over = ADMIT in self._reducer.requests, time.monotonic() - started >= patience
+            has_join_request, is_over = ADMIT in self._signals.pending, time.monotonic() - started >= patience
             reports = self._comm.all_gather_object(
                 "the wait for a replacement", (has_join_request, is_over, self._is_signalled)
             )
@@ -125,7 +95,7 @@ class RecoveryManager:
                 job.is_stopping = True
                 return False
             if reports[0][0] and job.ending is None:
-                self._reducer.agreed.add(ADMIT)
+                self._signals.agreed.add(ADMIT)
                 self.admit()
             elif job.ending is not None or reports[0][1]:
                 self.give_up(shares, f", and no replacement came within {patience:g} s" * bool(patience))
@@ -141,25 +111,52 @@ class RecoveryManager:
             f"Training cannot go on: the data of lost worker(s) {shares} cannot be read by another{detail}."
         )
 
+    def _note_shared(self, comm: Communicator) -> None:
+        """Tell the ledgers that the batches so far have reached all workers, so that a loss no longer costs them."""
+        replica = self.replica
+        for catch_up in self.data.epochs.values() if comm.wide.is_whole_job else ():
+            if catch_up is not None:
+                catch_up.note_shared(is_applied=replica.steps_alone or not replica.optimizer_steps)
+
+    # Admitting a worker
+
+    def describe_job(self, hyperparameters: Mapping[str, Any] | None = None) -> None:
+        """Note what a worker must have alike to join. Every worker must call it, once all is set up."""
+        facts = facts_of_command() | facts_of_hyperparameters(hyperparameters or {})
+        for number, module in enumerate(self.replica.modules):
+            facts |= facts_of_model(module, number)
+        for number, reader in self.data.readers.items():
+            facts |= facts_of_data(reader.loader, number)
+        self.identity.agree_on(facts)
+        self._is_published = False
+
+    def listen(self) -> None:
+        """This replica is the one that is training."""
+        if not self._is_published:
+            self.job.notes.keep(_IDENTITY, self.identity.text(self._settings, self._reports()))
+            self._is_published = True
+        self.job.quorum.on_join_request = self._note_join_request
+        self._request_stop_if_ending()
+        self.job.progress = self.replica.job_step
+
     def admit(self) -> None:
         """Every worker must call it at the same point, just before a batch is drawn."""
-        if ADMIT not in self._reducer.agreed:
+        if ADMIT not in self._signals.agreed:
             return
-        self._replica.observer.meter.pause()
-        if (local := self._replica.local) is not None and local.servers is None:
+        self._comm.instruments.stopwatch.pause()
+        if (local := self.replica.local) is not None and not local.is_asynchronous:
             local.settle()
         join_requests = self.job.take_join_requests() if self._comm.rank == 0 else []
-        self._reducer.requests.discard(ADMIT)
-        self._reducer.agreed.discard(ADMIT)
+        self._signals.take(ADMIT)
         if self._comm.all_gather_object("the admission of workers", bool(join_requests))[0] and self.job.ending is None:
             self.job.admit(join_requests)
             self.job.retry_on_reconfigure(lambda: self._hand_over(has_state=True))
 
     def enter(self) -> dict[str, Any]:
         """Joins the running job. Returns the state of a worker in it, and stays detached until its first step."""
-        self._replica.refresh()
+        self.replica.refresh()
         theirs = self.job.notes.fetch(_IDENTITY)
-        if difference := self.identity.difference(self._replica.settings, dict(self._replica.readers), theirs):
+        if difference := self.identity.difference(self._settings, dict(self.data.readers), theirs):
             self.job.turn_away(f"This worker cannot join: {difference}.")
         self.job.enter()
         data = self.job.retry_on_reconfigure(lambda: self._hand_over(has_state=False))
@@ -175,6 +172,10 @@ class RecoveryManager:
         if "failure" in state:
             raise CheckpointError(f"This worker cannot join: the training state cannot be saved: {state['failure']}")
         return state
+
+    def heal(self, saved: dict[str, Any]) -> None:
+        """Take over the other worker's counters, once the front end has loaded the rest of what ``enter`` returned."""
+        heal.restore(self.replica, self.data, self.deferral.bookkeeping, saved)
 
     def _hand_over(self, has_state: bool) -> bytes | None:
         """A worker on the same host is the nearest, and under hierarchical local steps has the same weights."""
@@ -195,30 +196,56 @@ class RecoveryManager:
         """By this worker alone. A failure must cost the newcomer, not this worker."""
         try:
             with self.job.alone():
-                state = self._replica.saved_state.state_dict(Scope.JOINER)
-                torch.save(state | {"replica": heal.capture(self._replica)}, buffer := io.BytesIO())
+                state = self.saved_state.state_dict(Scope.JOINER)
+                torch.save(
+                    state | {"replica": heal.capture(self.replica, self.data, self.deferral.bookkeeping)},
+                    buffer := io.BytesIO(),
+                )
         except Exception as error:
             torch.save({"failure": f"{type(error).__name__}: {error}"}, buffer := io.BytesIO())
         return buffer.getvalue()
 
-    def _rebuild(self) -> None:
-        self.job.store.carry_over(lambda value: self._comm.all_gather_object("the regrouping", value))
-        if self.job.view.divisions and self._comm.all_gather_object("the regrouping", self.job.claims.is_lost)[0]:
-            self.job.concede()
-        self._replica.reconnect()
-        self._request_stop_if_ending()
-
     def _reports(self) -> dict[int, dict[str, Any]]:
-        return {key: reader.report() for key, reader in self._replica.readers.items()}
+        return {key: reader.report() for key, reader in self.data.readers.items()}
+
+    def _note_join_request(self) -> None:
+        self._signals.request(ADMIT)
+
+    # Stopping
+
+    def note_signal(self, is_for_all: bool = False) -> None:
+        self._is_signalled, self._must_all_stop = True, self._must_all_stop or is_for_all
+        self._signals.request(STOP)
+
+    def must_stop(self) -> bool:
+        """If enough workers have had no SIGTERM, those that have exit here, and the others go on."""
+        job = self.job
+        if STOP not in self._signals.agreed:
+            return False
+        own = self._is_signalled, self._must_all_stop
+        told, for_all = zip(*self._comm.all_gather_object("the agreement to stop", own), strict=True)
+        groups = self._comm.layout.groups(len(told))
+        signalled = [any(told[rank] for rank in group) for group in groups for _ in group]
+        is_signalled = signalled[self._comm.rank]
+        if job.ending is not None or any(for_all) or signalled.count(False) < job.min_workers:
+            job.is_stopping = True
+            return True
+        self._signals.take(STOP)
+        if is_signalled:
+            job.failed = True
+            job.leave()
+            raise SystemExit(STOPPED_STATUS)
+        if self._is_signalled:
+            self._signals.request(STOP)
+        return False
+
+    def failure(self, checkpoint: object, folder: str) -> CommunicationError:
+        """Return the error that ends a job which has saved ``checkpoint``, unless the other half has that folder."""
+        if self.job.claims.is_lost:
+            own = None if self._comm.rank else self.checkpoints.write(folder, f"half{self.job.view.name}-step=")
+            checkpoint = self._comm.all_gather_object("the writing of a checkpoint", own)[0]
+        return CommunicationError(f"{self.job.ending} The checkpoint is {checkpoint}", on_all_workers=True)
 
     def _request_stop_if_ending(self) -> None:
         if self.job.ending is not None:
-            self._reducer.requests.add(STOP)
-
-    def _note_join_request(self) -> None:
-        self._reducer.requests.add(ADMIT)
-
-    def _note_shared(self, comm: Communicator) -> None:
-        for epoch in self._replica.epochs if comm.wide.is_whole_job else ():
-            if epoch.catch_up is not None:
-                epoch.catch_up.note_shared(is_applied=self._replica.steps_alone or not self._replica.updates)
+            self._signals.request(STOP)

@@ -4,7 +4,7 @@ They lack only what the other workers have not shared: their compression residua
 Batches whose gradients were not exchanged yet are trained on again after a resume.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,19 +12,17 @@ from torch import Tensor
 from lightning_distrain.checkpoint import schema
 from lightning_distrain.checkpoint.folder import Folder
 from lightning_distrain.checkpoint.newest import WRITTEN_ALONE, progress_of
-from lightning_distrain.checkpoint.registry import Scope
+from lightning_distrain.checkpoint.registry import Scope, StateRegistry
 from lightning_distrain.log import log
 from lightning_distrain.membership.elastic.job import ElasticJob
-
-if TYPE_CHECKING:
-    from lightning_distrain.engine.engine import Replica
+from lightning_distrain.replica.replica import Replica
 
 _PROBED_VALUES = 8
 
 
 class OwnCheckpoints:
-    def __init__(self, replica: "Replica", job: ElasticJob) -> None:
-        self._replica, self._job = replica, job
+    def __init__(self, replica: Replica, job: ElasticJob, saved_state: StateRegistry) -> None:
+        self._replica, self._job, self._saved_state = replica, job, saved_state
         self._copied: object = None
         self._probe: Tensor | None = None
 
@@ -62,7 +60,7 @@ class OwnCheckpoints:
 
     def write(self, url: str, prefix: str, own: dict[str, Any] | None = None) -> str | None:
         """Return where the checkpoint is. An error is only logged, because something else matters more."""
-        folder, name, registry = Folder(url), f"{prefix}{int(self._job.progress)}.ckpt", self._replica.saved_state
+        folder, name, registry = Folder(url), f"{prefix}{int(self._job.progress)}.ckpt", self._saved_state
         try:
             with self._job.alone():
                 ours = (

@@ -38,7 +38,7 @@ def move_state_to_parameters(optimizer: Optimizer) -> None:
 def take_over(
     optimizer: Optimizer, update: OptimizerStep, states: OptimizerStates, run_step: Callable[..., Any], options: str
 ) -> ExitStack:
-    """``run_step(update, closure, step)`` goes around each step. Closing the result gives the methods back.
+    """``run_step(update, step)`` goes around each step. Closing the result gives the methods back.
 
     A step of an inner optimizer counts as this one's if it comes from outside ``step``, as from SAM's ``second_step``.
     ``options`` names the settings that act in a step. If there are any, a step that bypasses both is refused.
@@ -49,10 +49,9 @@ def take_over(
         nonlocal is_stepping
         if is_stepping:
             return original(*args, **kwargs)
-        closure = args[0] if args and callable(args[0]) else kwargs.get("closure")
         is_stepping = True
         try:
-            return run_step(update, closure, lambda: update.step(original, *args, **kwargs))
+            return run_step(update, lambda: update.step(original, *args, **kwargs))
         finally:
             is_stepping = False
 

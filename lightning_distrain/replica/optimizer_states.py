@@ -1,28 +1,26 @@
 """Saves and loads our part of the state of a replica's optimizers."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from torch.optim import Optimizer
 
 from lightning_distrain.checkpoint import schema
 from lightning_distrain.gradients import saved_state
 from lightning_distrain.gradients.optimizer_step import OptimizerStep
-from lightning_distrain.local_sgd import saved_state as saved_local
 from lightning_distrain.model_parallel import relayout
-
-if TYPE_CHECKING:
-    from lightning_distrain.engine.engine import Replica
+from lightning_distrain.replica import local_state
+from lightning_distrain.replica.replica import Replica
 
 
 class OptimizerStates:
-    def __init__(self, replica: "Replica") -> None:
+    def __init__(self, replica: Replica) -> None:
         self._replica = replica
-        self._loaded: dict[OptimizerStep, dict[str, Any]] = {}
-
-    @property
-    def are_loaded(self) -> bool:
-        """But not yet restored."""
-        return bool(self._loaded)
+        self.on_save: Callable[[], dict[str, Any]] = dict
+        """Called when an optimizer is saved with all workers' state. Returns more entries to save."""
+        self.on_load: Callable[[dict[str, Any]], None] = lambda _: None
+        self.restore_tuned: Callable[[dict[str, Any] | None], None] = lambda _: None
 
     def with_ours(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """The optimizer's entry in a checkpoint. Every worker must call it."""
@@ -46,38 +44,31 @@ class OptimizerStates:
 
     def whole(self, optimizer: Optimizer) -> dict[str, Any]:
         """Every worker must call it."""
-        replica, local, update = self._replica, self._replica.local, self._replica.updates[optimizer]
-        replica.observer.meter.pause()
+        replica, local, update = self._replica, self._replica.local, self._replica.optimizer_steps[optimizer]
+        replica.comm.instruments.stopwatch.pause()
         replica.refresh()
         replica.swap_in_averaged()
         if replica.comm.job.is_detached:
             return saved_state.replicated_state(update)
         whole = saved_state.whole_state(update, replica.peers)
         if local is not None and local.is_on:
-            whole["local_steps"] = saved_local.save(replica, local, update)
-        if replica.loop is not None:
-            replica.loop.note_checkpoint()
-            whole["step_calls"] = replica.loop.steps
-        return whole
+            whole["local_steps"] = local_state.save(replica, local, update, self.own_state(optimizer))
+        return whole | self.on_save()
 
     def load(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
-        """The rest waits for ``restore_loaded``: in Fabric, the module that names the parameters may come later."""
+        """Load the counters now, and the rest at the next ``refresh``. In Fabric, the module may be set up later."""
         schema.check_format(saved)
-        update = self._replica.updates[optimizer]
+        update = self._replica.optimizer_steps[optimizer]
         update.updates, update.skipped = saved["updates"], saved["skipped"]
-        self._loaded[update] = saved
-        if self._replica.loop is not None:
-            self._replica.loop.note_loaded(saved)
+        self._replica.pending_loads[update] = partial(self._restore, update, saved)
+        self.on_load(saved)
 
-    def restore_loaded(self) -> None:
+    def _restore(self, update: OptimizerStep, saved: dict[str, Any]) -> None:
         replica, local = self._replica, self._replica.local
-        while self._loaded:
-            update, saved = self._loaded.popitem()
-            saved = relayout.fitted(saved, update.group, replica.comm)
-            if replica.tuning is not None:
-                replica.tuning.restore(saved.get("tuned"))
-            if local is not None:
-                local.follow_counters()
-            saved_state.restore(update, saved, replica.config, replica.peers)
-            if local is not None:
-                saved_local.restore(replica, local, update, saved)
+        saved = relayout.fitted(saved, update.group, replica.comm)
+        self.restore_tuned(saved.get("tuned"))
+        if local is not None:
+            local.follow_counters()
+        saved_state.restore(update, saved, replica.config, replica.peers)
+        if local is not None:
+            local_state.restore(replica, local, update, saved, self.load_own_state)

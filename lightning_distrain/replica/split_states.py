@@ -15,7 +15,7 @@ from lightning_distrain.replica.optimizer_states import OptimizerStates
 
 class SplitStates(OptimizerStates):
     def with_ours(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        comm, group = self._replica.comm, self._replica.updates[optimizer].group
+        comm, group = self._replica.comm, self._replica.optimizer_steps[optimizer].group
         whole, part = self.whole(optimizer), comm.place.part
         specs = relayout.specs_of(group)
         whole["cuts"] = {

@@ -71,10 +71,6 @@ class Meter:
     def enter(self, phase: Phase) -> None:
         self._stopwatch.enter(Phase.OUTSIDE if self._comm.job.is_detached else phase)
 
-    def pause(self) -> None:
-        """Until training goes on."""
-        self._stopwatch.enter(Phase.OUTSIDE)
-
     def end_step(self, samples: int, payload_bytes: int) -> None:
         """Both count from the start."""
         self._steps += 1

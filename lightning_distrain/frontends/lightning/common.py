@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.fault_tolerant import communicator_for, evict
 from lightning_distrain.config import DistributedConfig, resolve_config
-from lightning_distrain.engine.engine import Replica
+from lightning_distrain.engine.engine import Engine
 from lightning_distrain.errors import CheckpointError, ConfigurationError
 from lightning_distrain.frontends import process
 from lightning_distrain.frontends.lightning import checkpoints
@@ -20,10 +20,9 @@ from lightning_distrain.frontends.lightning.collectives import Collectives
 from lightning_distrain.frontends.lightning.environment import DistrainEnvironment
 from lightning_distrain.frontends.lightning.patches.required import check_lightning
 from lightning_distrain.frontends.lightning.takeover import Takeover
-from lightning_distrain.frontends.observed import Observed
 from lightning_distrain.frontends.plain.executor import ParallelExecutor
+from lightning_distrain.frontends.shared import FrontEnd
 from lightning_distrain.launch import command, current_job, devices, notebook
-from lightning_distrain.local_sgd.asynchronous.staleness import Staleness
 from lightning_distrain.membership.elastic.job import ElasticJob
 from lightning_distrain.membership.layout import MeshPlace, layout_for
 from lightning_distrain.membership.placement import Placement
@@ -48,7 +47,7 @@ class Launcher:
         """Lightning passes SIGTERM on with this. Here it travels in the exchange, which reaches other hosts too."""
 
 
-class StrategyCore(Observed):
+class StrategyCore(FrontEnd):
     accelerator: Any
     cluster_environment: Any
     parallel_devices: Any
@@ -60,7 +59,7 @@ class StrategyCore(Observed):
         self.config = resolve_config(config, **settings)
         self._num_nodes = 1
         self._comm: Communicator | None = None
-        self._replica: Replica | None = None
+        self._engine: Engine | None = None
         self._collectives = Collectives(self._usable_comm)
 
     @property
@@ -76,33 +75,9 @@ class StrategyCore(Observed):
         return self.executor.device_mesh
 
     @property
-    def did_update(self) -> bool:
-        """Whether the last optimizer step changed the weights. Step a scheduler by hand only if it did."""
-        return self._replica is not None and self._replica.did_update
-
-    @property
-    def is_stand_in_batch(self) -> bool:
-        """Whether this worker has run out of data and is repeating a batch, with weight 0, to stay in step."""
-        return self._replica is not None and self._replica.weights.is_stand_in
-
-    @property
     def is_global_zero(self) -> bool:
         """False for a worker that is about to join, whatever its rank: the job's worker 0 is another."""
         return bool(self.global_rank == 0) and not (self._comm is not None and self._comm.job.is_detached)
-
-    @property
-    def job_step(self) -> float:
-        """The first optimizer's updates so far. Asynchronous: their mean over the workers, to drive a scheduler by."""
-        return 0 if self._replica is None else self._replica.job_step
-
-    @property
-    def staleness(self) -> Staleness | None:
-        """Asynchronous: the ``mean``, ``max`` and ``limit`` of the job's pushes so far."""
-        return None if self._replica is None else self._replica.staleness
-
-    def sync_parameters(self) -> None:
-        """Gives every worker the parameters and buffers of worker 0; under local steps, the agreed ones."""
-        self._training_replica().sync_parameters()
 
     def handle_failure(self, rank: int) -> None:
         """Evicts that worker. It needs ``min_workers``, and any one worker may call it."""
@@ -113,10 +88,6 @@ class StrategyCore(Observed):
         if not self.parallel_devices:
             raise ConfigurationError("The devices are not known yet: pass the strategy to Trainer or Fabric first.")
         return self._placement.world_size if self.root_device.type != "cpu" else 0
-
-    def set_batch_weight(self, weight: float | Tensor) -> None:
-        """What the current micro-batch's loss is a mean over, such as a token count. The default is the batch size."""
-        self._training_replica().weights.set(weight)
 
     @property
     def root_device(self) -> torch.device:
@@ -175,15 +146,10 @@ class StrategyCore(Observed):
     def _usable_comm(self) -> Communicator | None:
         return self._comm if self._comm is not None and self._comm.job.connected else None
 
-    def _observe(self, replica: Replica, loggers: Callable[[], Sequence[Any]]) -> None:
-        replica.observer.loggers = loggers
+    def _observe(self, engine: Engine, loggers: Callable[[], Sequence[Any]]) -> None:
+        engine.observer.loggers = loggers
         if self._wants_profile:
-            replica.observer.enable_profiling()
-
-    def _training_replica(self) -> Replica:
-        if self._replica is None:
-            raise ConfigurationError("Training has not started: call fit() or launch() first.")
-        return self._replica
+            engine.observer.enable_profiling()
 
     def _resolve_shape(self) -> None:
         """Runs after Lightning has assigned devices: presetting them would silently override ``devices=``."""

@@ -21,9 +21,8 @@ from lightning_distrain.checkpoint.schema import KEY
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.data.loader import is_indexed
-from lightning_distrain.engine.engine import Replica
-from lightning_distrain.engine.forward import run_pipeline
-from lightning_distrain.engine.split_engine import replica_for
+from lightning_distrain.engine.engine import Engine
+from lightning_distrain.engine.split_engine import engine_for
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.frontends import metrics, process
 from lightning_distrain.frontends.lightning import checkpoints
@@ -66,32 +65,32 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
 
     def setup_environment(self) -> None:
         comm = self._connect(self._loggers)
-        if self._replica is None or self._replica.comm is not comm:
-            self._replica = replica_for(self.config, comm)
-            self._replica.scaler = getattr(self.precision, "scaler", None)
-            self._observe(self._replica, lambda: self._loggers)
-            process.check_progress_at_end(self._replica)
+        if self._engine is None or self._engine.comm is not comm:
+            self._engine = engine_for(self.config, comm)
+            self._engine.replica.scaler = getattr(self.precision, "scaler", None)
+            self._observe(self._engine, lambda: self._loggers)
+            process.check_progress_at_end(self._engine)
 
     def setup_module(self, module: nn.Module) -> ReplicatedModule:
-        replica = self._training_replica()
-        self._drop_abandoned_modules(replica)
-        wrapper = ReplicatedModule(module, replica)
+        engine = self._training_engine()
+        self._drop_abandoned_modules(engine)
+        wrapper = ReplicatedModule(module, engine)
         self._wrappers.add(wrapper)
-        metrics.route_metrics(module, replica.comm)
+        metrics.route_metrics(module, engine.comm)
         return wrapper
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        replica = self._training_replica()
-        replica.add_optimizer(optimizer)
+        engine = self._training_engine()
+        engine.add_optimizer(optimizer)
         if (saved := self._loaded_early.pop(optimizer, None)) is not None:
-            replica.states.load(optimizer, saved)
+            engine.states.load(optimizer, saved)
         return optimizer
 
     def process_dataloader(self, dataloader: Any) -> Any:
         original, seed = names.without_injected_sampler(dataloader)
         shard = original is not dataloader or (self._is_asked_to_shard and not is_indexed(dataloader))
         self._is_asked_to_shard = False
-        return WorkerLoader(original, self._training_replica(), shard, seed, heed_set_epoch=False)
+        return WorkerLoader(original, self._training_engine(), shard, seed, heed_set_epoch=False)
 
     def restore(self, state: dict[str, Any]) -> bool:
         """Fill ``state`` in place, and keep it for joiners and checkpoints. Returns whether it was filled.
@@ -99,7 +98,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         A worker that joins gets it from a live one. Otherwise it comes from the checkpoint under
         ``recovery.resume_folder`` that has the most steps, if there is one. Call it once everything is set up.
         """
-        return restore_loop(self._training_replica().loop, state)
+        return restore_loop(self._training_engine().loop, state)
 
     def module_to_device(self, module: nn.Module) -> None:
         if not self._splits:  # Or only the worker's part goes there, in setup_module.
@@ -120,11 +119,11 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         """``model_parallel.loss`` of the pipelined model on this batch, on every stage. Run backward on it as usual."""
         inputs, targets = self.precision.convert_input((inputs, targets))
         with self.precision.forward_context():
-            return run_pipeline(self._training_replica(), inputs, targets)
+            return self._training_engine().pipeline_loss(inputs, targets)
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         step = partial(super().optimizer_step, optimizer, **kwargs)
-        return self._training_replica().scaled_step(optimizer, step, kwargs.get("closure"))
+        return self._training_engine().scaled_step(optimizer, step, kwargs.get("closure"))
 
     def clip_gradients_norm(
         self,
@@ -136,7 +135,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
     ) -> Tensor:
         if not self._may_clip(optimizer, f"max_norm={float(max_norm):.7g}, norm_type={float(norm_type):g}"):
             return torch.zeros((), device=self.root_device)
-        if isinstance(update := self._training_replica().updates.get(optimizer), SplitOptimizerStep):
+        if isinstance(update := self._training_engine().replica.optimizer_steps.get(optimizer), SplitOptimizerStep):
             norm = update.clip_norm(max_norm, float(norm_type)) or 0.0
             if error_if_nonfinite and not math.isfinite(norm):
                 raise RuntimeError(f"The gradient's norm is {norm}. To go on, pass error_if_nonfinite=False.")
@@ -146,7 +145,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
     def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
         if not self._may_clip(optimizer, f"clip_val={float(clip_val):.7g}"):
             return
-        if isinstance(update := self._training_replica().updates.get(optimizer), SplitOptimizerStep):
+        if isinstance(update := self._training_engine().replica.optimizer_steps.get(optimizer), SplitOptimizerStep):
             update.clip_values(clip_val)
         else:
             super().clip_gradients_value(module, optimizer, clip_val)
@@ -172,21 +171,23 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
     def _save(
         self, path: Any, state: dict[str, Any], storage_options: Any, filter: Any, comm: Communicator | None
     ) -> None:
-        replica = self._replica
-        if replica is not None and comm is not None:
-            replica.observer.meter.pause()
-            replica.swap_in_averaged()
-            if replica.steps_alone and not self._splits:
-                weight_copies.average(comm, weight_copies.find(replica.modules, state))
+        engine = self._engine
+        if engine is not None and comm is not None:
+            engine.observer.pause()
+            engine.replica.swap_in_averaged()
+            if engine.replica.steps_alone and not self._splits:
+                weight_copies.average(comm, weight_copies.find(engine.replica.modules, state))
         checkpoint = self._convert_stateful_objects_in_state(state, filter=filter or {})
-        if replica is not None and comm is not None:
+        if engine is not None and comm is not None:
             optimizers = {
-                key: entry for key, entry in state.items() if isinstance(entry, Optimizer) and entry in replica.updates
+                key: entry
+                for key, entry in state.items()
+                if isinstance(entry, Optimizer) and entry in engine.replica.optimizer_steps
             }
             for key, optimizer in optimizers.items():
-                checkpoint[key] = replica.states.with_ours(optimizer, checkpoint.get(key, {}))
+                checkpoint[key] = engine.states.with_ours(optimizer, checkpoint.get(key, {}))
             if optimizers:
-                checkpoint[KEY] = replica.saved_state.own_entry()
+                checkpoint[KEY] = engine.saved_state.own_entry()
         self._write(checkpoint, path, storage_options, comm)
 
     def load_checkpoint(
@@ -196,7 +197,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         optimizers = [entry for entry in entries if isinstance(entry, Optimizer)]
         with ExitStack() as undo:
             for optimizer in optimizers:
-                if self._replica is None or optimizer not in self._replica.updates:
+                if self._engine is None or optimizer not in self._engine.replica.optimizer_steps:
                     undo.callback(replace_method(optimizer, "load_state_dict", partial(self._load_early, optimizer)))
             read = partial(checkpoints.read, path, copy.copy(self.checkpoint_io), weights_only, self._split_keys(state))
             is_resume = bool(optimizers) and isinstance(state, Mapping)
@@ -205,8 +206,8 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
             )
             remainder = super().load_checkpoint(path, state, strict, weights_only)
         saved = remainder.pop(KEY, None) if state else None
-        if saved is not None and optimizers and self._replica is not None:
-            self._replica.saved_state.restore_random(saved)
+        if saved is not None and optimizers and self._engine is not None:
+            self._engine.saved_state.restore_random(saved)
         return remainder
 
     def _read(self, read: Callable[[], dict[str, Any]], is_resume: bool) -> dict[str, Any]:
@@ -216,9 +217,9 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         return checkpoint
 
     def _split_keys(self, state: Any) -> list[str] | None:
-        if self._replica is None or not self._splits:
+        if self._engine is None or not self._splits:
             return None
-        known = [*self._replica.modules, *self._wrappers, *self._replica.updates]
+        known = [*self._engine.replica.modules, *self._wrappers, *self._engine.replica.optimizer_steps]
         entries = state.items() if isinstance(state, Mapping) else ()
         return [key for key, entry in entries if any(entry is each for each in known)]
 
@@ -254,24 +255,24 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
                 "Remove one of the two.",
                 on_all_workers=True,
             )
-        update = self._training_replica().updates.get(optimizer)
+        update = self._training_engine().replica.optimizer_steps.get(optimizer)
         if update is not None and update.group.is_due:
             update.clipping = clipping
             update.ensure_averaged()
         return update is None or (update.group.is_due and (self._splits or bool(update.gradients())))
 
-    def _drop_abandoned_modules(self, replica: Replica) -> None:
+    def _drop_abandoned_modules(self, engine: Engine) -> None:
         """A loop over many models must not keep them all. The workers vote, as their garbage is collected unevenly."""
-        if not replica.modules:
+        if not engine.replica.modules:
             return
         gc.collect()
         alive = {wrapper.module for wrapper in self._wrappers}
-        votes = replica.comm.all_gather_object(
-            "the set-up of a module", [module in alive for module in replica.modules]
+        votes = engine.comm.all_gather_object(
+            "the set-up of a module", [module in alive for module in engine.replica.modules]
         )
-        for module, *alive_by_rank in zip(replica.modules, *votes, strict=True):
+        for module, *alive_by_rank in zip(engine.replica.modules, *votes, strict=True):
             if not any(alive_by_rank):
-                replica.remove_module(module)
+                engine.replica.remove_module(module, engine.remove_optimizer)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

@@ -15,8 +15,7 @@ from lightning_distrain.checkpoint import schema
 from lightning_distrain.checkpoint.compiled_keys import with_keys_of
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.config import DistributedConfig
-from lightning_distrain.engine.forward import prepare_for_training
-from lightning_distrain.engine.split_engine import replica_for
+from lightning_distrain.engine.split_engine import engine_for
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.frontends import metrics
 from lightning_distrain.frontends.lightning import checkpoints
@@ -64,14 +63,14 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         names.set_optimizers(self, optimizers)
         if self._fit is None or not self._fit.running:
             return
-        replica, wanted = self._fit.replica, list(map(names.unwrap_optimizer, optimizers))
-        for optimizer in [known for known in replica.updates if known not in wanted]:
-            replica.remove_optimizer(optimizer)
+        engine, wanted = self._fit.engine, list(map(names.unwrap_optimizer, optimizers))
+        for optimizer in [known for known in engine.replica.optimizer_steps if known not in wanted]:
+            engine.remove_optimizer(optimizer)
         for optimizer in wanted:
             if isinstance(optimizer, LBFGS) and self._trainer.accumulate_grad_batches > 1:
                 raise ConfigurationError("LBFGS does not work with gradient accumulation.", on_all_workers=True)
-            if optimizer not in replica.updates:
-                replica.add_optimizer(optimizer)
+            if optimizer not in engine.replica.optimizer_steps:
+                engine.add_optimizer(optimizer)
 
     def setup_environment(self) -> None:
         reset_seed()
@@ -86,14 +85,14 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         if trainer.state.fn == "fit":
             # With automatic optimization it is Lightning that counts the windows.
             micro_batches = 1 if trainer.lightning_module.automatic_optimization else None
-            self._replica = replica_for(self.config, comm, micro_batches, is_hand_written=False)
-            self._replica.scaler = getattr(self.precision_plugin, "scaler", None)
-            self._observe(self._replica, lambda: trainer.loggers)
+            self._engine = engine_for(self.config, comm, micro_batches, is_hand_written=False)
+            self._engine.replica.scaler = getattr(self.precision_plugin, "scaler", None)
+            self._observe(self._engine, lambda: trainer.loggers)
             # Outside training_step, as for a saliency map in a callback, a backward pass is the worker's own.
-            self._replica.weights.is_in_step = False
-            self._undo.callback(self._replica.close)
-            self._replica.require_same("Trainer's settings", trainer_settings.shared(trainer))
-            self._fit = Fit(trainer, self._replica, self._collectives, self._undo)
+            self._engine.data.weights.is_in_step = False
+            self._undo.callback(self._engine.close)
+            self._engine.require_same("Trainer's settings", trainer_settings.shared(trainer))
+            self._fit = Fit(trainer, self._engine, self._collectives, self._undo)
 
     def setup(self, trainer: Trainer) -> None:
         assert self._comm is not None
@@ -105,7 +104,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         self._prepare_model()
         metrics.route_metrics(self.model, self._comm, self._undo)
         if fitting:
-            self._training_replica().add_module(self.model)
+            self._training_engine().replica.add_module(self.model)
             self.setup_optimizers(trainer)
         else:
             evaluation.share_model(self._comm, self.model)
@@ -138,23 +137,23 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._fit is not None
-        module, replica = self._trainer.lightning_module, self._fit.replica
+        module, engine = self._trainer.lightning_module, self._fit.engine
         with ExitStack() as during:
-            during.enter_context(replica.random.step())
+            during.enter_context(engine.data.random.step())
             if self._fit.passes_over_step:
                 return self._fit.no_loss()
-            prepare_for_training(replica)
+            engine.prepare_for_training()
             if self.is_stand_in_batch:
                 during.enter_context(metrics.metrics_unchanged(module))
-            if replica.servers is not None:
+            if engine.replica.is_asynchronous:
                 # Only this worker runs this step, so its value is the step's.
                 during.enter_context(self._collectives.alone())
-            self._fit.replica.weights.is_in_step = True
+            self._fit.engine.data.weights.is_in_step = True
             try:
                 output = super().training_step(*args, **kwargs)
             finally:
-                self._fit.replica.weights.is_in_step = False
-        replica.weights.note_loss(output.get("loss") if isinstance(output, Mapping) else output)
+                self._fit.engine.data.weights.is_in_step = False
+        engine.data.weights.note_loss(output.get("loss") if isinstance(output, Mapping) else output)
         return self._fit.no_loss() if output is None and module.automatic_optimization else output
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
@@ -166,12 +165,12 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         def run(loss: Tensor) -> Tensor:
             has_loss, fit.step_has_no_loss = not fit.step_has_no_loss, False
             if not has_loss:
-                fit.replica.backward(lambda: None, has_loss=False)
+                fit.engine.backward(lambda: None, has_loss=False)
                 return loss
             if not module.automatic_optimization:
-                fit.replica.weights.note_loss(loss)
+                fit.engine.data.weights.note_loss(loss)
             loss = precision.pre_backward(loss, module)
-            fit.replica.backward(partial(precision.backward, loss, module, optimizer, *args, **kwargs), gain)
+            fit.engine.backward(partial(precision.backward, loss, module, optimizer, *args, **kwargs), gain)
             return loss
 
         has_no_loss, closure_loss = fit.step_has_no_loss, run(closure_loss)
@@ -182,15 +181,15 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        replica, module = self._training_replica(), self._trainer.lightning_module
-        with replica.no_sync(module):
+        engine, module = self._training_engine(), self._trainer.lightning_module
+        with engine.no_sync(module):
             yield
         if module.automatic_optimization:
-            replica.hold()
+            engine.hold()
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        replica, module = self._training_replica(), model or self._trainer.lightning_module
-        update = replica.updates[optimizer]
+        engine, module = self._training_engine(), model or self._trainer.lightning_module
+        update = engine.replica.optimizer_steps[optimizer]
 
         def averaged_closure() -> Any:
             loss = closure()
@@ -201,7 +200,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         step = partial(
             self.precision_plugin.optimizer_step, optimizer, model=module, closure=averaged_closure, **kwargs
         )
-        return replica.scaled_step(optimizer, step, closure)
+        return engine.scaled_step(optimizer, step, closure)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         return self._collectives.reduce(tensor, group, reduce_op)
@@ -214,16 +213,16 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         optimizer = names.unwrap_optimizer(optimizer)
         saved: dict[str, Any] = super().optimizer_state(optimizer)
-        if self._replica is None or optimizer not in self._replica.updates:
+        if self._engine is None or optimizer not in self._engine.replica.optimizer_steps:
             return saved
         if self._usable_comm() is None:
-            return saved | {schema.KEY: saved_state.replicated_state(self._replica.updates[optimizer])}
-        return self._replica.states.with_ours(optimizer, saved)
+            return saved | {schema.KEY: saved_state.replicated_state(self._engine.replica.optimizer_steps[optimizer])}
+        return self._engine.states.with_ours(optimizer, saved)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         comm = self._usable_comm()
         if self._fit is not None and comm is not None and "optimizer_states" in checkpoint:
-            checkpoint[schema.KEY] = self._fit.replica.saved_state.own_entry()
+            checkpoint[schema.KEY] = self._fit.engine.saved_state.own_entry()
         is_written = self._write(checkpoint, filepath, storage_options, comm)
         if self._fit is not None:
             if is_written and comm is not None:

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from lightning_distrain.config import DistributedConfig
-from lightning_distrain.engine.engine import Replica
-from lightning_distrain.engine.forward import run_forward
+from lightning_distrain.engine.engine import Engine
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.frontends.observed import Observed
 from lightning_distrain.frontends.plain.data_parallel import DistributedDataParallel
+from lightning_distrain.frontends.shared import Observed
 
 
 class DistributedTrainer(Observed):
@@ -23,7 +22,7 @@ class DistributedTrainer(Observed):
     and checkpoints.
     """
 
-    _replica: Replica
+    _engine: Engine
 
     def __init__(
         self,
@@ -45,8 +44,8 @@ class DistributedTrainer(Observed):
         self.model = DistributedDataParallel(module, config)
         self.config, self.executor = self.model.config, self.model.executor
         self._optimizer, self._scaler = self.model.setup_optimizer(optimizer, scaler), scaler
-        self._replica = self.model._live
-        module.forward = _Forward(module, self._replica)
+        self._engine = self.model._training_engine()
+        module.forward = _Forward(module, self._engine)
         self.model._forwards_itself = True
 
     def training_step(self, loss: Tensor | None) -> bool:
@@ -57,15 +56,15 @@ class DistributedTrainer(Observed):
             raise TypeError(f"training_step takes the loss as a tensor of one element, or None, got {kind}.")
         scaler = self._scaler
         if loss is not None:
-            self._replica.weights.note_loss(loss)
-            self._replica.backward((loss if scaler is None else scaler.scale(loss)).backward)
+            self._engine.data.weights.note_loss(loss)
+            self._engine.backward((loss if scaler is None else scaler.scale(loss)).backward)
         if scaler is None:
             self._optimizer.step()
         else:
             scaler.step(self._optimizer)
             scaler.update()
         self._optimizer.zero_grad()
-        return self._replica.did_update
+        return self._engine.did_update
 
     def pipeline_loss(self, inputs: Any, targets: Any) -> Tensor:
         """``model_parallel.loss`` of a pipelined module on this batch, to pass to ``training_step``."""
@@ -91,12 +90,12 @@ class DistributedTrainer(Observed):
 class _Forward:
     """Takes the place of a module's ``forward``, as the loop calls the module itself."""
 
-    def __init__(self, module: nn.Module, replica: Replica) -> None:
+    def __init__(self, module: nn.Module, engine: Engine) -> None:
         self.__wrapped__: Callable[..., Any] = module.forward
-        self._module, self._replica = module, replica
+        self._module, self._engine = module, engine
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return run_forward(self._replica, self._module, self.__wrapped__, args, kwargs)
+        return self._engine.forward(self._module, self.__wrapped__, args, kwargs)
 
     @property
     def __code__(self) -> CodeType:

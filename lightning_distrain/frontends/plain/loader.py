@@ -26,7 +26,7 @@ from lightning_distrain.data.lost_shares import LostShares
 from lightning_distrain.data.reader import Reader, shared_out
 from lightning_distrain.data.shares import Shares
 from lightning_distrain.data.stream_comparison import BY_SHARDS
-from lightning_distrain.engine.engine import Replica
+from lightning_distrain.engine.engine import Engine
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.log import log
 
@@ -46,23 +46,25 @@ class WorkerLoader:
     """
 
     def __init__(
-        self, loader: Any, replica: Replica, shard: bool, seed: int | None = None, heed_set_epoch: bool = True
+        self, loader: Any, engine: Engine, shard: bool, seed: int | None = None, heed_set_epoch: bool = True
     ) -> None:
         """``heed_set_epoch`` is False under Fabric, which sets its own count of passes, from 0 after a resume too."""
-        loader = resized(loader, replica.config.batch_size_per_worker)
-        shares, present = replica.plan.shares_for(loader), Shares.of_present(replica.comm)
+        loader = resized(loader, engine.config.batch_size_per_worker)
+        shares, present = engine.data.plan.shares_for(loader), Shares.of_present(engine.comm)
         loader = shared_out(
-            loader, replica.comm, shares, shard, seed=seed, global_batch=replica.plan.global_batch(loader)
+            loader, engine.comm, shares, shard, seed=seed, global_batch=engine.data.plan.global_batch(loader)
         )
-        if (seeding := getattr(loader, "worker_init_fn", None)) is not (alike := seeded_alike(seeding, replica.comm)):
+        if (seeding := getattr(loader, "worker_init_fn", None)) is not (alike := seeded_alike(seeding, engine.comm)):
             loader = altered(loader, worker_init_fn=alike)
-        if replica.loop is not None:
+        if engine.loop is not None:
             outlast_sigterm(loader)
-        replica.loader_batch_sizes.append(batch_size_of_loader(loader))
+        engine.data.loader_batch_sizes.append(batch_size_of_loader(loader))
         # Fabric copies these attributes to its own wrapper.
         vars(self).update({name: value for name, value in getattr(loader, "__dict__", {}).items() if name[0] != "_"})
-        self._loader, self._replica = loader, replica
-        self._reader = Reader(loader, replica.comm, replica.random, shard, replica.store_key("loader"), shares, present)
+        self._loader, self._engine = loader, engine
+        self._reader = Reader(
+            loader, engine.comm, engine.data.random, shard, engine.data.keys.new("loader"), shares, present
+        )
         self._shards = self._reader.shards
         self._next_number = 0
         self._heed_set_epoch = heed_set_epoch
@@ -70,12 +72,12 @@ class WorkerLoader:
         self._running: tuple[int, Epoch] | None = None
         self._is_between_epochs = True
         self._saved: dict[str, Any] | None = None
-        self.take_number(replica.store_key_counts["loader"])
+        self.take_number(engine.data.keys.counts["loader"])
         self._queue: BatchQueue | None = None
         """Of a pass that was only looked at."""
-        self._loop = replica.loop
-        if replica.loop is not None:
-            replica.loop.loaders.add(self)
+        self._loop = engine.loop
+        if engine.loop is not None:
+            engine.loop.progress.loaders.add(self)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -89,22 +91,22 @@ class WorkerLoader:
         return len(self._loader) if (length := self._reader.length()) is None else length
 
     def __iter__(self) -> Iterator[Any]:
-        is_training, loop, job = self._is_about_to_train(), self._loop, self._replica.comm.job
+        is_training, loop, job = self._is_about_to_train(), self._loop, self._engine.comm.job
         if loop is None or not is_training:
             yield from [self._any_batch()] if job.is_detached else self._pass(is_training)
             return
         if not loop.before_pass(self):
             return
-        loop.running[self.number], activity = self, self._replica.activity
+        loop.progress.running[self.number], activity = self, self._engine.activity
         try:
             yield from self._pass(is_training)
         finally:
-            loop.end_pass(self, has_trained=self._replica.activity > activity and not sys.is_finalizing())
+            loop.end_pass(self, has_trained=self._engine.activity > activity and not sys.is_finalizing())
 
     def take_number(self, number: int) -> None:
         """Take the number that this loader has on the other workers, which have set up more loaders before it."""
-        self.number, self._key = number, f"{self._replica.name}/loader/{number}"
-        self._replica.readers[number], self._reader.name = self._reader, self._key
+        self.number, self._key = number, f"{self._engine.data.keys.prefix}/loader/{number}"
+        self._engine.data.readers[number], self._reader.name = self._reader, self._key
 
     def announcements_heard(self) -> int:
         return epoch.queue.heard if self._running and isinstance(epoch := self._running[1], DynamicEpoch) else 0
@@ -122,69 +124,69 @@ class WorkerLoader:
         if self._running is None:
             return self._saved or self.state_between_passes()
         number, epoch = self._running
-        places = [epoch.place(is_for_joiner)] if alone else self._replica.comm.all_gather_object(_STATE, epoch.state())
+        places = [epoch.place(is_for_joiner)] if alone else self._engine.comm.all_gather_object(_STATE, epoch.state())
         return self._state(places) | {"epoch": number, "between_epochs": False}
 
     def _any_batch(self) -> Any:
-        return Epoch(self._replica, [self._reader], 0, is_training=False).stand_in()
+        return Epoch(self._engine.data, [self._reader], 0, is_training=False).stand_in()
 
     def _pass(self, is_training: bool) -> Generator[Any, None, None]:
-        replica, earlier, saved = self._replica, self._running, self._saved
+        engine, earlier, saved = self._engine, self._running, self._saved
         # A look at the data before training must not start the clock.
-        if is_training and replica.activity:
-            replica.observer.note_work()
+        if is_training and engine.activity:
+            engine.observer.note_work()
         else:
-            replica.observer.meter.pause()
+            engine.observer.pause()
         number, epoch = self._running = self._begin_epoch(is_training)
         # A stream that is still to be compared needs all workers anyway.
         if not is_training and (self._is_shared_out or self._reader.is_undecided):
-            replica.swap_in_averaged()
+            engine.replica.swap_in_averaged()
         was_between, self._is_between_epochs = self._is_between_epochs, False
-        activity, finished, resumed = replica.activity, False, epoch.is_resumed
-        at_last_draw, began_ahead, draws = None, False, replica.random.forwards_that_drew
+        activity, finished, resumed = engine.activity, False, epoch.is_resumed
+        at_last_draw, began_ahead, draws = None, False, engine.data.random.forwards_that_drew
         started = time.monotonic()
         try:
-            while self._goes_on(epoch, trained=resumed or replica.activity > activity, is_training=is_training):
+            while self._goes_on(epoch, trained=resumed or engine.activity > activity, is_training=is_training):
                 # Two batches in a row with no training between them: the first of the epoch, or the latest.
-                reads_ahead = replica.activity == at_last_draw
-                began_ahead |= reads_ahead and replica.activity == activity
+                reads_ahead = engine.activity == at_last_draw
+                began_ahead |= reads_ahead and engine.activity == activity
                 epoch.reads_ahead = began_ahead
                 if (reads_ahead or began_ahead) and not epoch.is_catching_up and not epoch.has_own_batch():
                     raise ConfigurationError(_READS_AHEAD)
-                at_last_draw = replica.activity
-                replica.is_evaluating = not is_training and replica.activity == activity
-                if replica.is_evaluating and self._loop is not None and replica.servers is None:
+                at_last_draw = engine.activity
+                engine.data.is_evaluating = not is_training and engine.activity == activity
+                if engine.data.is_evaluating and self._loop is not None and not engine.replica.is_asynchronous:
                     self._loop.heed_signal(f"{self._key}/stop/{number}", started)
-                if not replica.is_evaluating:
-                    replica.swap_out_averaged()
-                if replica.activity > activity:
-                    replica.observer.note_work()
+                if not engine.data.is_evaluating:
+                    engine.replica.swap_out_averaged()
+                if engine.activity > activity:
+                    engine.observer.note_work()
                 yield epoch.draw()
             finished = True
         except GeneratorExit:
-            if replica.activity == activity and not self._others_may_be_waiting(epoch):
+            if engine.activity == activity and not self._others_may_be_waiting(epoch):
                 # Only a look at a batch, which must not move the place that a checkpoint stores.
                 self._running, self._saved, self._next_number = earlier, saved, number
                 self._is_between_epochs = was_between
                 if isinstance(epoch, DynamicEpoch):
                     self._queue = epoch.give_back()
                 raise
-            if replica.activity > activity:
+            if engine.activity > activity:
                 self._average_after_break(number)
                 raise
         finally:
-            replica.is_evaluating = False
+            engine.data.is_evaluating = False
             epoch.close()
         self._is_between_epochs = finished
-        replica.observer.meter.pause()
-        if isinstance(epoch, DynamicEpoch) or replica.activity > activity or resumed:
-            replica.swap_in_averaged()
-        if replica.activity == activity and not isinstance(epoch, DynamicEpoch):
+        engine.observer.pause()
+        if isinstance(epoch, DynamicEpoch) or engine.activity > activity or resumed:
+            engine.replica.swap_in_averaged()
+        if engine.activity == activity and not isinstance(epoch, DynamicEpoch):
             is_checked = finished and not resumed and self._loop is not None and self._is_read_by_all(number)
             if is_checked or self._shards_are_uneven(epoch.tail()):
-                replica.comm.idle_until_all_are()
+                engine.comm.idle_until_all_are()
                 yield from self._evaluate_lost_shares(epoch) if is_checked else ()
-                replica.random.level(replica.random.forwards_that_drew - draws)
+                engine.data.random.level(engine.data.random.forwards_that_drew - draws)
 
     def _is_read_by_all(self, number: int) -> bool:
         """Whether the workers have evaluated different parts. A loader that is not split may be one worker's alone."""
@@ -192,10 +194,10 @@ class WorkerLoader:
             return True
         if not starts.is_split(self._reader):
             return False
-        job, owners = self._replica.comm.job, self._reader.shares.owners(self._replica.comm)
+        job, owners = self._engine.comm.job, self._reader.shares.owners(self._engine.comm)
         notes = [starts.start_of(self._reader, share) or {} for share, owner in enumerate(owners) if owner]
         have_begun = all(note.get("number") == number for note in notes)
-        patience = self._replica.config.timeouts.collective / 2 if have_begun else _LATECOMERS_SECONDS
+        patience = self._engine.config.timeouts.collective / 2 if have_begun else _LATECOMERS_SECONDS
         return job.retry_on_reconfigure(lambda: job.store.all_come(f"{self._key}/end/{number}", patience))
 
     def _evaluate_lost_shares(self, epoch: Epoch) -> Iterator[Any]:
@@ -205,7 +207,7 @@ class WorkerLoader:
             if shares := lost.unreadable():
                 self._loop.give_up_in_evaluation(shares)
             yield from lost.take()
-            self._replica.comm.idle_until_all_are()
+            self._engine.comm.idle_until_all_are()
 
     def _average_after_break(self, number: int) -> None:
         """Under local steps, leave the averaged weights in the model, as the loop's end does.
@@ -213,16 +215,16 @@ class WorkerLoader:
         An exception on one worker closes the loop in the same way, and that worker must not start a collective. So the
         workers first meet in the store.
         """
-        replica, job = self._replica, self._replica.comm.job
-        if not replica.steps_alone or not job.connected or job.failed or job.is_detached or sys.is_finalizing():
+        engine, job = self._engine, self._engine.comm.job
+        if not engine.replica.steps_alone or not job.connected or job.failed or job.is_detached or sys.is_finalizing():
             return
-        period = (replica.in_force.sync_frequency or 1) * replica.observer.meter.recent_step.seconds
-        patience = min(_BREAK_PATIENCE_SECONDS + 2 * period, replica.config.timeouts.collective / 2)
+        period = (engine.replica.in_force.sync_frequency or 1) * engine.observer.meter.recent_step.seconds
+        patience = min(_BREAK_PATIENCE_SECONDS + 2 * period, engine.config.timeouts.collective / 2)
         if job.retry_on_reconfigure(lambda: job.store.all_come(f"{self._key}/break/{number}", patience)):
-            replica.swap_in_averaged()
+            engine.replica.swap_in_averaged()
         else:
             log.warning(
-                f"Worker {replica.comm.rank} has left a training loop, and not all others did within "
+                f"Worker {engine.comm.rank} has left a training loop, and not all others did within "
                 f"{patience:.0f} s. Its model has its own weights until sync_parameters() or a checkpoint."
             )
 
@@ -231,7 +233,7 @@ class WorkerLoader:
         if self._saved is not None:
             return self._saved
         own = None if self._running is None else self._running[1].state()
-        return self._state(self._replica.comm.all_gather_object(_STATE, own))
+        return self._state(self._engine.comm.all_gather_object(_STATE, own))
 
     def _state(self, places: list[Any]) -> dict[str, Any]:
         number = self._next_number if self._running is None else self._running[0]
@@ -260,15 +262,15 @@ class WorkerLoader:
         if sampler is not None:
             sampler.set_epoch(number)
         self._number_seen, self._next_number = number, number + 1
-        if self._replica.servers is not None and self._loop is not None:
+        if self._engine.replica.is_asynchronous and self._loop is not None:
             self._reader.share_among_present()
-        if is_training and self._shards is not None and self._replica.servers is not None:
+        if is_training and self._shards is not None and self._engine.replica.is_asynchronous:
             queue, self._queue = self._queue, None
             epoch: Epoch = DynamicEpoch(
-                self._replica, self._reader, number, queue or new_batch_queue(self._replica, self._key), None
+                self._engine.data, self._reader, number, queue or new_batch_queue(self._engine.data, self._key), None
             )
         else:
-            epoch = Epoch(self._replica, [self._reader], number, is_training=is_training)
+            epoch = Epoch(self._engine.data, [self._reader], number, is_training=is_training)
         if saved is not None and saved["workers"] is not None:
             (epoch.follow if saved["between_epochs"] else epoch.resume)(saved["workers"])
         return number, epoch
@@ -283,7 +285,7 @@ class WorkerLoader:
     def _goes_on(self, epoch: Epoch, trained: bool, is_training: bool) -> bool:
         if (loop := self._loop) is None or not is_training:
             return self._has_more(epoch, trained)
-        if self._replica.servers is None:
+        if not self._engine.replica.is_asynchronous:
             return loop.has_batch(self.number, epoch, lambda: self._has_more(epoch, trained), trained)
         loop.listen()
         has_batch = self._has_more(epoch, trained)
@@ -308,7 +310,7 @@ class WorkerLoader:
         return has_batch or epoch.owes_first_step or (stream is not None and stream.owes_first_step)
 
     def _is_about_to_train(self) -> bool:
-        return torch.is_grad_enabled() and any(module.training for module in self._replica.modules)
+        return torch.is_grad_enabled() and any(module.training for module in self._engine.replica.modules)
 
     @property
     def _is_shared_out(self) -> bool:

@@ -8,11 +8,9 @@ from torch import Tensor
 
 from lightning_distrain.averaging.averager import Averager
 from lightning_distrain.compression import working_dtype
-from lightning_distrain.config import DistributedConfig
 from lightning_distrain.gradients.group import GradientGroup
-from lightning_distrain.local_sgd.anchors import Anchors
 from lightning_distrain.local_sgd.asynchronous.servers import Servers
-from lightning_distrain.local_sgd.policy import SyncPolicy
+from lightning_distrain.local_sgd.policy import PolicyContext, SyncPolicy
 
 _MOMENTA = ("velocities", "gathered")
 
@@ -26,13 +24,12 @@ class _PendingFragment(NamedTuple):
 class AsyncLocalSGD(SyncPolicy):
     """Only applied steps count. Each push counts the same, whatever its batches' weights."""
 
-    def __init__(
-        self, group: GradientGroup, averager: Averager, anchors: Anchors, config: DistributedConfig, servers: Servers
-    ):
-        super().__init__(group, averager, anchors, config)
+    servers: Servers
+
+    def __init__(self, group: GradientGroup, averager: Averager, context: PolicyContext) -> None:
+        super().__init__(group, averager, context)
         self.counts_for_job = False
         """Whether its steps are those that ``Servers.job_step`` adds up."""
-        self._servers = servers
         self._unpushed = self._pushes = 0
         self._pending: _PendingFragment | None = None
 
@@ -46,7 +43,7 @@ class AsyncLocalSGD(SyncPolicy):
 
     def change_servers(self, servers: Servers) -> None:
         """What was on its way to the old ones is still in the weights, and is pushed again."""
-        self._servers, self._pending, self._unpushed = servers, None, max(1, self._unpushed)
+        self.servers, self._pending, self._unpushed = servers, None, max(1, self._unpushed)
         self.averager.feedback.load({}, {})
 
     @torch.no_grad()
@@ -66,14 +63,14 @@ class AsyncLocalSGD(SyncPolicy):
         comm, label = self.averager.comm, "the collection of the servers' state"
         own: dict[str, Any] = {}
         for name in self.group.parameters:
-            if (outer := self._servers.shard.outer_if_any(name)) is not None:
+            if (outer := self.servers.shard.outer_if_any(name)) is not None:
                 own[name] = outer.velocity, outer.gathered, outer.count
         state: dict[str, Any] = {kind: {} for kind in (*_MOMENTA, "counts")}
-        state |= {"steps": 0, "job_step": self._servers.job_step}
+        state |= {"steps": 0, "job_step": self.servers.job_step}
         for owner, held in enumerate(comm.gather_object(label, own) or ()):
             for name, (*parts, state["counts"][name]) in held.items():
                 like = self.group.parameters[name]
-                piece = dict(self._servers.pieces(name, like))[owner]
+                piece = dict(self.servers.pieces(name, like))[owner]
                 for kind, part in zip(_MOMENTA, parts, strict=True):
                     if part is not None:
                         piece.of(state[kind].setdefault(name, part.new_zeros(like.shape))).copy_(part)
@@ -87,14 +84,14 @@ class AsyncLocalSGD(SyncPolicy):
         self._unpushed = 0
         self.steps, self._pushes = (0, 0) if own is None else (own["steps"], own["pushes"])
         if self.counts_for_job:
-            self._servers.job_step = outer.get("job_step", self.group.averager.updates)
-        self._servers.shard.use(self.averager.compressor)
+            self.servers.job_step = outer.get("job_step", self.group.averager.updates)
+        self.servers.shard.use(self.averager.compressor)
         for name, like in self.group.parameters.items():
             wholes = [outer.get(kind, {}).get(name) for kind in _MOMENTA]
-            piece = dict(self._servers.pieces(name, like)).get(self.averager.comm.rank)
+            piece = dict(self.servers.pieces(name, like)).get(self.averager.comm.rank)
             if piece is not None and any(whole is not None for whole in wholes):
                 dtype = working_dtype(like.dtype)
-                momentum = self._servers.shard.outer(name, torch.empty(piece.shape, dtype=dtype, device="meta"))
+                momentum = self.servers.shard.outer(name, torch.empty(piece.shape, dtype=dtype, device="meta"))
                 momentum.velocity, momentum.gathered = (
                     None if whole is None else piece.of(whole.cpu()).to(dtype, copy=True) for whole in wholes
                 )
@@ -103,7 +100,7 @@ class AsyncLocalSGD(SyncPolicy):
     def restore_together(self, outer: dict[str, Any], own: dict[str, Any] | None) -> None:
         def restore() -> None:
             self._merge(keep=False)
-            with self._servers.starting_over(self.group.parameters):
+            with self.servers.starting_over(self.group.parameters):
                 self.restore(outer, own)
 
         self.averager.comm.job.retry_on_reconfigure(restore)
@@ -122,7 +119,7 @@ class AsyncLocalSGD(SyncPolicy):
             unsent[name].add_(feedback.residuals[name])
         self.averager.updates = updates = max(0, self.group.averager.updates - 1)
         compressor = None if exactly else self.averager.compressor_in_force()
-        pull = self._servers.push(unsent, compressor, updates, self._pushes, self._unpushed * self.counts_for_job)
+        pull = self.servers.push(unsent, compressor, updates, self._pushes, self._unpushed * self.counts_for_job)
         feedback.residuals = {} if compressor is None else unsent
         self._pushes, self._unpushed = self._pushes + 1, 0
         self._pending = _PendingFragment(self.steps + self._overlap, None if waits else changes, pull)
@@ -130,11 +127,11 @@ class AsyncLocalSGD(SyncPolicy):
             self._merge()
 
     def _merge(self, keep: bool = True) -> None:
-        pending, servers, self._pending = self._pending, self._servers, None
+        pending, servers, self._pending = self._pending, self.servers, None
         if pending is None:
             return
         if not keep:
-            self.averager.comm.job.retry_on_reconfigure(lambda: pending.pull() if servers is self._servers else None)
+            self.averager.comm.job.retry_on_reconfigure(lambda: pending.pull() if servers is self.servers else None)
             return
         steps, parameters = pending.pull(), self.parameters
         for name in steps.keys() & parameters.keys():

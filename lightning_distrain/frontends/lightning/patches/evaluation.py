@@ -18,7 +18,6 @@ from lightning_distrain.data.other_shares import OtherShares
 from lightning_distrain.data.reader import Reader, shared_out
 from lightning_distrain.data.sampler import ShardSampler
 from lightning_distrain.data.shares import Shares
-from lightning_distrain.engine.split_engine import share_parts
 from lightning_distrain.errors import CommunicationError
 from lightning_distrain.frontends.lightning.collectives import Collectives
 from lightning_distrain.frontends.lightning.patches.loaders import adapt_setup, wants_sharding
@@ -26,6 +25,7 @@ from lightning_distrain.frontends.lightning.patches.logged import LoggedValues
 from lightning_distrain.frontends.lightning.patches.names import module_beside, patch
 from lightning_distrain.frontends.lightning.patches.validation_stop import ValidationStop
 from lightning_distrain.model_parallel.splitting import parts_of
+from lightning_distrain.replica.split_replica import share_parts
 from lightning_distrain.rng.worker_random import WorkerRandom, advance, derive, seed_from_state
 
 

@@ -13,15 +13,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from lightning_distrain.data.catch_up import CatchUp
-from lightning_distrain.engine.engine import Replica
+from lightning_distrain.engine.engine import Engine
 from lightning_distrain.frontends.lightning.patches.feed import TrainingFeed
 from lightning_distrain.frontends.lightning.patches.names import module_beside, patch
 from lightning_distrain.recovery.deferral import Deferral
 
 
 class ExtraBatches:
-    def __init__(self, trainer: Any, replica: Replica, deferral: Deferral, feed: TrainingFeed, undo: ExitStack) -> None:
-        self._trainer, self._replica, self._deferral, self._feed = trainer, replica, deferral, feed
+    def __init__(self, trainer: Any, engine: Engine, deferral: Deferral, feed: TrainingFeed, undo: ExitStack) -> None:
+        self._trainer, self._engine, self._deferral, self._feed = trainer, engine, deferral, feed
         self._loop = loop = trainer.fit_loop.epoch_loop
         self._takes_iterator = False
         deferral.is_inside_backward = trainer.lightning_module.automatic_optimization
@@ -38,15 +38,15 @@ class ExtraBatches:
 
     def after_backward(self, backward: Callable[[Tensor], object]) -> None:
         """With automatic optimization, add the extra batches' gradients before the optimizer goes on."""
-        catch_up, replica = self._catch_up, self._replica
+        catch_up, engine = self._catch_up, self._engine
         if catch_up is None or not self._deferral.is_inside_backward or not self._deferral.can_hold:
             return
         if not catch_up.owes:
             catch_up.end_window(begins=False)
             return
-        with replica.weights.preserved():
+        with engine.data.weights.preserved():
             while catch_up.owes:
-                replica.hold()
+                engine.hold()
                 catch_up.end_window(begins=True)
                 backward(self._loop.automatic_optimization._training_step(self._arguments(catch_up)).closure_loss)
         catch_up.end_window(begins=False)
@@ -66,10 +66,10 @@ class ExtraBatches:
             return original(*args)
         before = progress.state_dict()
         output = original(*args)
-        with self._replica.weights.preserved():
+        with self._engine.data.weights.preserved():
             while True:
                 deferral.bookkeeping.before_batch()
-                is_last = self._loop._num_ready_batches_reached() and not self._replica.steps_alone
+                is_last = self._loop._num_ready_batches_reached() and not self._engine.replica.steps_alone
                 if not catch_up.is_running and (is_last or not deferral.can_hold):
                     catch_up.flush()
                 if not catch_up.is_running:
@@ -88,7 +88,7 @@ class ExtraBatches:
         trainer._logger_connector.on_batch_start(batch)
         if self._hooks_edit_batches:
             hooks = module_beside(trainer, "trainer.call")
-            with self._replica.comm.job.alone():
+            with self._engine.comm.job.alone():
                 hooks._call_callback_hooks(trainer, "on_train_batch_start", batch, index)
                 hooks._call_lightning_module_hook(trainer, "on_train_batch_start", batch, index)
         arguments: OrderedDict[str, Any] = self._loop._build_kwargs(OrderedDict(), batch, index)

@@ -14,7 +14,7 @@ from lightning_distrain.data.epoch import Epoch
 from lightning_distrain.data.loader import batch_size_of_loader, has_exact_length, length_of, resized, shards_of
 from lightning_distrain.data.reader import shared_out
 from lightning_distrain.data.shares import Shares
-from lightning_distrain.engine.engine import Replica
+from lightning_distrain.engine.engine import Engine
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.frontends.lightning.patches.loaders import adapt_setup, wants_sharding
 from lightning_distrain.frontends.lightning.patches.names import patch
@@ -24,16 +24,16 @@ from lightning_distrain.frontends.lightning.patches.rejoin import Rejoin
 class TrainingFeed:
     """Takes the combined loader's place in Lightning's fetcher."""
 
-    def __init__(self, trainer: Any, replica: Replica, rejoin: Rejoin | None, undo: ExitStack) -> None:
-        self._trainer, self._replica, self._rejoin = trainer, replica, rejoin
+    def __init__(self, trainer: Any, engine: Engine, rejoin: Rejoin | None, undo: ExitStack) -> None:
+        self._trainer, self._engine, self._rejoin = trainer, engine, rejoin
         self._epoch: Epoch | None = None
         self._loaded: list[dict[str, Any]] | None = None
         self._reenters = False
         self._seed: int | None = None
         self._until_epoch_ends = ExitStack()
-        resize = partial(resized, batch_size=replica.config.batch_size_per_worker)
+        resize = partial(resized, batch_size=engine.config.batch_size_per_worker)
         self._readers = adapt_setup(
-            trainer, trainer.fit_loop, replica.comm, replica.random, self._prepare, undo, resize, replica.plan
+            trainer, trainer.fit_loop, engine.comm, engine.data.random, self._prepare, undo, resize, engine.data.plan
         )
         patch(undo, trainer.fit_loop, "setup_data", self._register_readers)
         patch(undo, trainer.fit_loop.epoch_loop, "on_run_start", self._start_epoch)
@@ -44,7 +44,7 @@ class TrainingFeed:
         epoch, fetcher = self._epoch, self._trainer.fit_loop._data_fetcher
         assert epoch is not None
         loop = self._trainer.fit_loop
-        self._replica.observer.note_work()
+        self._engine.observer.note_work()
         while epoch.is_catching_up or (epoch.position < loop.max_batches and epoch.has_more()):
             batch = self.draw()
             fetcher.done = epoch.position >= loop.max_batches or not epoch.has_more(lookahead=True)
@@ -63,7 +63,7 @@ class TrainingFeed:
         assert self._epoch is not None
         if self._rejoin is not None:
             self._rejoin.before_draw(self._epoch)
-        self._replica.observer.note_work()
+        self._engine.observer.note_work()
         batch = self._epoch.draw()
         # A single loader may be in a list or a dictionary all the same.
         return (
@@ -82,7 +82,7 @@ class TrainingFeed:
 
     def state(self) -> dict[str, Any]:
         if self._loaded is not None:
-            return self._loaded[self._replica.comm.rank % len(self._loaded)]
+            return self._loaded[self._engine.comm.rank % len(self._loaded)]
         combined = self._trainer.fit_loop._combined_loader
         shards = [shards_of(loader) for loader in combined.flattened] if combined is not None else []
         return {
@@ -111,22 +111,22 @@ class TrainingFeed:
             trainer.val_check_batch = steps
 
     def _prepare(self, loader: Any, shares: Shares) -> Any:
-        self._replica.loader_batch_sizes.append(batch_size_of_loader(loader))
-        replica = self._replica
-        is_whole = replica.servers is not None
+        self._engine.data.loader_batch_sizes.append(batch_size_of_loader(loader))
+        engine = self._engine
+        is_whole = engine.replica.is_asynchronous
         return shared_out(
             loader,
-            replica.comm,
+            engine.comm,
             shares,
             wants_sharding(self._trainer),
             seed=self._seed,
             whole=is_whole,
-            global_batch=replica.plan.global_batch(loader),
+            global_batch=engine.data.plan.global_batch(loader),
         )
 
     def _register_readers(self, original: Callable[[], None]) -> None:
         original()
-        self._replica.readers.update(enumerate(self._readers))
+        self._engine.data.readers.update(enumerate(self._readers))
 
     def _combine(self, iterables: list[Iterable[Any]]) -> Iterator[Any]:
         """Combine other iterables in the structure and the mode of the user's ``CombinedLoader``."""
@@ -137,20 +137,20 @@ class TrainingFeed:
         return (batch for batch, _, _ in iter(combined.__next__, None))
 
     def _new_epoch(self, loop: Any) -> Epoch:
-        replica, combined, number = self._replica, loop._combined_loader, self._trainer.current_epoch
+        engine, combined, number = self._engine, loop._combined_loader, self._trainer.current_epoch
         loaders, is_finite = combined.flattened, math.isfinite(loop.max_batches)
-        if replica.servers is None:
+        if not engine.replica.is_asynchronous:
             exact = all(map(has_exact_length, loaders)) and is_finite
             combine = self._combine if len(loaders) > 1 else None
-            return Epoch(replica, list(self._readers), number, loop.max_batches if exact else None, combine)
+            return Epoch(engine.data, list(self._readers), number, loop.max_batches if exact else None, combine)
         if len(loaders) > 1 or shards_of(loaders[0]) is None or length_of(loaders[0]) is None:
             raise ConfigurationError(
                 "sync_strategy=asynchronous deals the batches out itself, so Trainer needs one training DataLoader "
                 "with a length, over an indexed data set, and without a DistributedSampler. For a stream, use Fabric.",
                 on_all_workers=True,
             )
-        queue = new_batch_queue(replica, "tickets", self._trainer.accumulate_grad_batches)
-        return DynamicEpoch(replica, self._readers[0], number, queue, loop.max_batches)
+        queue = new_batch_queue(engine.data, "tickets", self._trainer.accumulate_grad_batches)
+        return DynamicEpoch(engine.data, self._readers[0], number, queue, loop.max_batches)
 
     def _start_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         loop = self._trainer.fit_loop

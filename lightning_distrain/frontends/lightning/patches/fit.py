@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from lightning_distrain.checkpoint import schema
-from lightning_distrain.engine.engine import Replica
+from lightning_distrain.comm.signals import FINISH, REQUEUE, STOP
+from lightning_distrain.engine.engine import Engine
 from lightning_distrain.frontends.lightning.collectives import Collectives
 from lightning_distrain.frontends.lightning.patches import model_checkpoint, monitors
 from lightning_distrain.frontends.lightning.patches.extra_batches import ExtraBatches
@@ -25,42 +26,40 @@ from lightning_distrain.frontends.lightning.patches.validation_stop import Valid
 from lightning_distrain.local_sgd import weight_copies
 from lightning_distrain.log import log
 from lightning_distrain.membership.process import STOPPED_STATUS, handle_unless_taken
-from lightning_distrain.recovery.manager import STOP
 from lightning_distrain.rng import random_state
 
-_REQUEUE, _FINISH = "requeue", "finish"
 _STOP_PATIENCE_SECONDS = 5.0
 
 
 class Fit:
-    def __init__(self, trainer: Any, replica: Replica, collectives: Collectives, undo: ExitStack) -> None:
-        self.replica = replica
+    def __init__(self, trainer: Any, engine: Engine, collectives: Collectives, undo: ExitStack) -> None:
+        self.engine = engine
         self.running = True
         self.stopped_together = False
         self.step_has_no_loss = False
         self._trainer, self._collectives, self._undo = trainer, collectives, undo
         self._loaded: dict[str, Any] | None = None
         self._all_should_stop = False
-        self._name = replica.store_key("fit")
+        self._name = engine.data.keys.new("fit")
         self._last_output: Any = None
         self._own_folders = {each: getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks}
         self._was_training_before_checkpoint, self._was_written = False, True
-        self.validation_stop = ValidationStop(trainer, replica)
+        self.validation_stop = ValidationStop(trainer, engine)
 
         loop, signals = trainer.fit_loop.epoch_loop, trainer._signal_connector
-        recovery = replica.recovery
-        self._rejoin = None if recovery is None else Rejoin(trainer, replica, recovery, self._stop, undo)
-        self._feed = TrainingFeed(trainer, replica, self._rejoin, undo)
+        recovery = engine.recovery
+        self._rejoin = None if recovery is None else Rejoin(trainer, engine, recovery, self._stop, undo)
+        self._feed = TrainingFeed(trainer, engine, self._rejoin, undo)
         undo.callback(self._end)
         self._point = LoopPoint(trainer, undo)
-        self.state = TrainerState(trainer, replica, self._feed, self._point)
+        self.state = TrainerState(trainer, engine, self._feed, self._point)
         if recovery is not None:
             recovery.job.on_failure = self.state.rescue
             undo.callback(setattr, recovery.job, "on_failure", lambda: None)
-        monitors.show_metrics(trainer, replica)
-        if replica.local is not None and replica.comm.mesh is None:
-            replica.local.weight_copies = self._weight_copies
-        self._logged = LoggedValues(trainer, loop._results, replica.comm, collectives, undo)
+        monitors.show_metrics(trainer, engine)
+        if engine.replica.local is not None and engine.comm.mesh is None:
+            engine.replica.local.weight_copies = self._weight_copies
+        self._logged = LoggedValues(trainer, loop._results, engine.comm, collectives, undo)
         self._requeue = signals._slurm_sigusr_handler_fn
         # Lightning's handlers and its check before each batch run collectives that the other workers may not be in.
         patch(undo, loop, "_broadcast_sigterm_tensor", lambda _: None)
@@ -79,11 +78,11 @@ class Fit:
         patch(undo, trainer.fit_loop, "on_advance_start", self._start_epoch)
         patch(undo, trainer.fit_loop, "on_advance_end", self._end_epoch)
         self.extra_batches = (
-            None if recovery is None else ExtraBatches(trainer, replica, recovery.deferral, self._feed, undo)
+            None if recovery is None else ExtraBatches(trainer, engine, recovery.deferral, self._feed, undo)
         )
 
     def start(self) -> None:
-        trainer, replica = self._trainer, self.replica
+        trainer, engine = self._trainer, self.engine
         monitor = module_beside(trainer, "callbacks").LearningRateMonitor
         for callback in trainer.callbacks:
             if isinstance(callback, monitor):
@@ -91,18 +90,18 @@ class Fit:
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, module_beside(trainer, "callbacks").ModelCheckpoint):
                 model_checkpoint.adapt(callback, lambda: self._was_written, self._undo)
-                if replica.recovery is not None:
+                if engine.recovery is not None:
                     own = self._own_folders.get(callback) or os.path.join(trainer.default_root_dir, "checkpoints")
-                    model_checkpoint.keep_folder_on_host(callback, own, replica.comm, self._undo)
-        if self._loaded is not None and not replica.comm.job.is_detached:
-            replica.saved_state.restore_random(self._loaded)
+                    model_checkpoint.keep_folder_on_host(callback, own, engine.comm, self._undo)
+        if self._loaded is not None and not engine.comm.job.is_detached:
+            engine.saved_state.restore_random(self._loaded)
         self._loaded = None
 
     @property
     def passes_over_step(self) -> bool:
         """Asynchronous: the batch is another worker's. It is run anyway until hooks have an output to be given."""
-        replica = self.replica
-        return replica.servers is not None and replica.weights.is_stand_in and self._last_output is not None
+        engine = self.engine
+        return engine.replica.is_asynchronous and engine.data.weights.is_stand_in and self._last_output is not None
 
     def before_step(self, batch: Any) -> None:
         if self._rejoin is not None and self.extra_batches is not None:
@@ -110,35 +109,35 @@ class Fit:
             self._rejoin.before_step()
 
     def before_checkpoint(self) -> None:
-        local = self.replica.local
-        self.replica.observer.meter.pause()
+        local = self.engine.replica.local
+        self.engine.observer.pause()
         self._was_training_before_checkpoint |= self.running and local is not None and not local.averaged.is_swapped_in
-        self.replica.swap_in_averaged()
+        self.engine.replica.swap_in_averaged()
 
     def after_checkpoint(self, is_written: bool) -> None:
         """It may have been saved in the middle of a step."""
-        self._was_written = is_written or self.replica.comm.job.is_detached
+        self._was_written = is_written or self.engine.comm.job.is_detached
         if self._was_training_before_checkpoint:
-            self.replica.swap_out_averaged()
+            self.engine.replica.swap_out_averaged()
         self._was_training_before_checkpoint = False
 
     def no_loss(self) -> Tensor:
         """What Lightning gets when ``training_step`` returns None, so that this worker still joins the exchange."""
         self.step_has_no_loss = True
-        return torch.zeros((), device=self.replica.comm.device)
+        return torch.zeros((), device=self.engine.comm.device)
 
     def load(self, checkpoint: Mapping[str, Any]) -> None:
         optimizers = self._trainer.optimizers
         for optimizer, saved in zip(optimizers, checkpoint["optimizer_states"], strict=False):
             if schema.KEY not in saved:
                 # Another strategy wrote it. Its global step counts the steps of all optimizers.
-                self.replica.updates[optimizer].updates = checkpoint["global_step"] // len(optimizers)
-        self.replica.refresh()
+                self.engine.replica.optimizer_steps[optimizer].updates = checkpoint["global_step"] // len(optimizers)
+        self.engine.replica.refresh()
         if (saved := checkpoint.get(schema.KEY)) is not None:
             schema.check_format(saved)
             self._loaded = saved
             workers = saved["workers"]
-            reenters = self._point.load(workers[self.replica.comm.rank % len(workers)]["loop"])
+            reenters = self._point.load(workers[self.engine.comm.rank % len(workers)]["loop"])
             self._feed.load([worker["data"] for worker in workers], reenters)
 
     def _weight_copies(self) -> dict[str, Tensor]:
@@ -148,24 +147,24 @@ class Fit:
             for owner in owners
             for name, value in vars(owner).items()
         }
-        return weight_copies.find(self.replica.modules, attributes)
+        return weight_copies.find(self.engine.replica.modules, attributes)
 
     def _note_requeue(self) -> None:
-        self.replica.reducer.requests.add(_REQUEUE)
+        self.engine.signals.request(REQUEUE)
         self._note_sigterm(is_for_all=True)
 
     def _note_sigterm(self, is_for_all: bool = False) -> None:
-        if self.replica.recovery is None:
-            self.replica.reducer.requests.add(STOP)
+        if self.engine.recovery is None:
+            self.engine.signals.request(STOP)
         else:
-            self.replica.recovery.note_signal(is_for_all)
+            self.engine.recovery.note_signal(is_for_all)
         self.validation_stop.flag.raise_it()
 
     def _end(self) -> None:
         """A checkpoint may still be saved, after a test or anything else that draws random numbers."""
         self.running = False
         self._feed.end_epoch()
-        self.replica.saved_state.random_to_save = random_state.capture(self.replica.comm.device)
+        self.engine.saved_state.random_to_save = random_state.capture(self.engine.comm.device)
 
     def _without_drawing(self, original: Callable[[], Any]) -> Any:
         """A stateful loader that is asked for its state may start an iterator, which draws a seed."""
@@ -175,8 +174,8 @@ class Fit:
     def _announce(self, original: Callable[[], None]) -> None:
         """Before the progress bar is drawn."""
         if self._trainer.lightning_module.automatic_optimization:
-            self.replica.accumulation = self._trainer.accumulate_grad_batches
-        self.replica.start()
+            self.engine.data.accumulation = self._trainer.accumulate_grad_batches
+        self.engine.start()
         # After Lightning has installed its own handler, which it does only under SLURM.
         self._undo.callback(handle_unless_taken(signal.SIGUSR1, partial(self._note_sigterm, is_for_all=True)))
         original()
@@ -191,7 +190,7 @@ class Fit:
             passes_over, output = self.passes_over_step, original(*args)
             if not passes_over:
                 output = {} if self.step_has_no_loss else output
-            if self.replica.servers is None:
+            if not self.engine.replica.is_asynchronous:
                 return output
             self._last_output = self._last_output if passes_over else output
             return self._last_output
@@ -200,10 +199,10 @@ class Fit:
 
     def _run_gradient_hooks(self, original: Callable[..., Any], first: Any, *rest: Any) -> Any:
         """Under local steps a stand-in batch leaves no gradients, which the user's hooks expect."""
-        replica = self.replica
-        if not (replica.steps_alone and replica.weights.is_stand_in):
+        engine = self.engine
+        if not (engine.replica.steps_alone and engine.data.weights.is_stand_in):
             return original(first, *rest)
-        if replica.servers is not None:
+        if engine.replica.is_asynchronous:
             return first
         empty = [
             each for each in self._trainer.lightning_module.parameters() if each.requires_grad and each.grad is None
@@ -218,13 +217,13 @@ class Fit:
 
     def _validate(self, original: Callable[[], Any]) -> Any:
         """Validation draws random numbers, and a resume may repeat or skip it. So training does not see its draws."""
-        replica, earlier = self.replica, self.replica.saved_state.random_to_save
-        replica.observer.meter.pause()
-        replica.swap_in_averaged()
-        if replica.recovery is not None:
-            replica.recovery.checkpoints.note_weights()
-        with random_state.preserved(replica.comm.device) as before:
-            replica.saved_state.random_to_save = earlier or before
+        engine, earlier = self.engine, self.engine.saved_state.random_to_save
+        engine.observer.pause()
+        engine.replica.swap_in_averaged()
+        if engine.recovery is not None:
+            engine.recovery.checkpoints.note_weights()
+        with random_state.preserved(engine.comm.device) as before:
+            engine.saved_state.random_to_save = earlier or before
             try:
                 self._point.is_validating = True
                 results = original()
@@ -234,28 +233,26 @@ class Fit:
                 # Also if one of the user's hooks has failed on the incomplete results.
                 if self.validation_stop.is_cut_short:
                     self._stop()
-                replica.saved_state.random_to_save = earlier
+                engine.saved_state.random_to_save = earlier
 
     def _reset(self, original: Callable[[], None]) -> None:
         with ignoring("You're resuming from a checkpoint that ended before the epoch"):
             original()
 
     def _end_batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
-        agreed = self.replica.reducer.agreed
-        self.replica.weights.note_step_end()
+        agreed = self.engine.signals.agreed
+        self.engine.data.weights.note_step_end()
         self._agree_on_should_stop("batch_end")
         original(fetcher)
         self._agree_on_should_stop("validation_end")
-        recovery = self.replica.recovery
+        recovery = self.engine.recovery
         if STOP in agreed and (recovery is None or recovery.must_stop()):
             self._stop()
 
     def _stop(self) -> NoReturn:
-        trainer, recovery, reducer = self._trainer, self.replica.recovery, self.replica.reducer
+        trainer, recovery, signals = self._trainer, self.engine.recovery, self.engine.signals
         trainer.save_checkpoint(path := os.path.join(self.state.folder, "interrupted.ckpt"), weights_only=False)
-        if any(
-            self.replica.comm.all_gather_object("the agreement to stop", _REQUEUE in reducer.requests | reducer.agreed)
-        ):
+        if any(self.engine.comm.all_gather_object("the agreement to stop", signals.is_known(REQUEUE))):
             self._requeue(trainer._accelerator_connector.cluster_environment.requeue_signal, None)
         self.stopped_together = True
         if recovery is not None and recovery.job.ending is not None:
@@ -266,46 +263,45 @@ class Fit:
         raise module_beside(trainer, "utilities.exceptions").SIGTERMException(STOPPED_STATUS)
 
     def _end_epoch(self, original: Callable[[], None]) -> None:
-        self.replica.observer.meter.pause()
+        self.engine.observer.pause()
         self._feed.end_epoch()
-        if self.replica.servers is not None:
-            self.replica.swap_in_averaged()  # All wait here anyway, and would go on from stale weights.
+        if self.engine.replica.is_asynchronous:
+            self.engine.replica.swap_in_averaged()  # All wait here anyway, and would go on from stale weights.
         self._logged.settle()
         original()
         self._agree_on_should_stop("epoch_end")
 
     def _leave_together(self, original: Callable[[], None]) -> None:
         """A worker may still be agreeing on ``should_stop`` in the store, which goes with worker 0."""
-        replica = self.replica
-        replica.check_progress()
-        replica.swap_in_averaged()
-        replica.comm.barrier("the end of fit")
+        engine = self.engine
+        engine.replica.check_progress()
+        engine.replica.swap_in_averaged()
+        engine.comm.barrier("the end of fit")
         original()
-        replica.swap_in_averaged()  # A callback may have changed them, as by putting in its worker's average.
-        if (staleness := replica.staleness) is not None and replica.comm.rank == 0:
+        engine.replica.swap_in_averaged()  # A callback may have changed them, as by putting in its worker's average.
+        if (staleness := engine.replica.staleness) is not None and engine.comm.rank == 0:
             log.info(f"Staleness: {staleness.mean:.1f} pushes on average, {staleness.max} at most.")
 
     def _agree_on_should_stop(self, point: str) -> None:
         """If only some workers have set it, it is taken back and travels in the next exchange. So no step votes."""
-        trainer, reducer = self._trainer, self.replica.reducer
-        if _FINISH in reducer.agreed:
-            reducer.agreed.discard(_FINISH)
+        trainer, signals = self._trainer, self.engine.signals
+        if signals.take(FINISH):
             trainer.should_stop = True
         elif trainer.should_stop and not self._all_should_stop:
             store_key = f"{self._name}/{trainer.current_epoch}/{trainer.fit_loop.total_batch_idx}/{point}"
-            patience = min(_STOP_PATIENCE_SECONDS, self.replica.config.timeouts.collective / 4)
-            job = self.replica.comm.job
+            patience = min(_STOP_PATIENCE_SECONDS, self.engine.config.timeouts.collective / 4)
+            job = self.engine.comm.job
             trainer.should_stop = job.is_detached or job.retry_on_reconfigure(
                 lambda: job.store.all_come(store_key, patience)
             )
             if not trainer.should_stop:
-                reducer.requests.add(_FINISH)
+                signals.request(FINISH)
         self._all_should_stop = trainer.should_stop
 
     def _agreed_monitor_value(self, original: Callable[[str], Any], key: str) -> float | None:
         """``ReduceLROnPlateau`` gets one value on all workers, even if the metric was not synchronised."""
         own = original(key)
-        values = self.replica.comm.all_gather_object(
+        values = self.engine.comm.all_gather_object(
             f"the scheduler's reading of {key!r}", None if own is None else float(own)
         )
         known = [value for value in values if value is not None]
@@ -315,6 +311,6 @@ class Fit:
 
     def _with_applied_rates(self, original: Callable[..., Any], *args: Any) -> Any:
         with ExitStack() as stack:
-            for update in self.replica.updates.values():
+            for update in self.engine.replica.optimizer_steps.values():
                 stack.enter_context(update.applied_rates())
             return original(*args)

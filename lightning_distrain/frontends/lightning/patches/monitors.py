@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from lightning_distrain.engine.engine import Replica
+from lightning_distrain.engine.engine import Engine
 
 
-def show_metrics(trainer: Any, replica: Replica) -> None:
-    observer = replica.observer
+def show_metrics(trainer: Any, engine: Engine) -> None:
+    observer = engine.observer
     observer.log_every = trainer.log_every_n_steps
     observer.log_step = lambda: trainer.fit_loop.epoch_loop._batches_that_stepped
 
@@ -15,5 +15,5 @@ def show_metrics(trainer: Any, replica: Replica) -> None:
             figures = {"step_ms": 1000 * step.seconds, "comm_%": 100 * (1 - step.work / step.seconds)}
             trainer._logger_connector._progress_bar_metrics.update(figures)
 
-    if replica.config.telemetry.progress_bar and trainer.progress_bar_callback is not None:
+    if engine.config.telemetry.progress_bar and trainer.progress_bar_callback is not None:
         observer.on_step = update_bar

@@ -7,11 +7,12 @@ from typing import Any, NoReturn
 
 from lightning_distrain.checkpoint import schema
 from lightning_distrain.checkpoint.newest import newest_checkpoint
+from lightning_distrain.comm.signals import ADMIT
 from lightning_distrain.data.epoch import Epoch
-from lightning_distrain.engine.engine import START, Replica
+from lightning_distrain.engine.engine import START, Engine
 from lightning_distrain.frontends.lightning.patches.names import module_beside, patch
 from lightning_distrain.recovery import heal
-from lightning_distrain.recovery.manager import ADMIT, RecoveryManager
+from lightning_distrain.recovery.manager import RecoveryManager
 
 FOR_JOINER = "distrain_trainer"
 # Outside their state_dict, but they decide when a worker calls a collective.
@@ -20,10 +21,10 @@ CHECKPOINT_ATTRIBUTES = ("_last_global_step_saved", "_last_checkpoint_saved", "_
 
 class Rejoin:
     def __init__(
-        self, trainer: Any, replica: Replica, recovery: RecoveryManager, stop: Callable[[], NoReturn], undo: ExitStack
+        self, trainer: Any, engine: Engine, recovery: RecoveryManager, stop: Callable[[], NoReturn], undo: ExitStack
     ) -> None:
         """``stop()`` ends the fit with a checkpoint."""
-        self._trainer, self._replica, self._recovery, self._job = trainer, replica, recovery, recovery.job
+        self._trainer, self._engine, self._recovery, self._job = trainer, engine, recovery, recovery.job
         self._stop, self._undo = stop, undo
         self._joins_in_mid_step = False
         self._handed_over: dict[str, Any] | None = None
@@ -35,7 +36,7 @@ class Rejoin:
 
     def before_draw(self, epoch: Epoch) -> None:
         if self._handed_over is not None:
-            heal.restore_counts(self._replica, self._handed_over["replica"])
+            heal.restore_counts(self._engine.data, self._handed_over["replica"])
             self._trainer.fit_loop._last_train_dl_reload_epoch = self._handed_over["reloaded_in"]
             self._handed_over, self._joins_in_mid_step = None, epoch.is_catching_up
             self._job.set_detached(False)
@@ -44,7 +45,7 @@ class Rejoin:
             epoch.catch_up.rewind_random()
             if not self._recovery.find_readers(epoch.catch_up):
                 self._stop()
-        elif ADMIT in self._replica.reducer.agreed and self._is_between_windows():
+        elif ADMIT in self._engine.signals.agreed and self._is_between_windows():
             self._recovery.admit()
         self._show_bar()
 
@@ -74,10 +75,10 @@ class Rejoin:
             path = None
         elif folder := self._job.take_resume_folder():
             given = [Path(path)] if path and "://" not in str(path) else []
-            path = newest_checkpoint(self._replica.comm, folder, "optimizer_states", given, *args[:1]) or path
+            path = newest_checkpoint(self._engine.comm, folder, "optimizer_states", given, *args[:1]) or path
         original(path, *args)
         loaded = self._trainer._checkpoint_connector._loaded_checkpoint if self._job.has_state else {}
-        self._replica.plan.agree_on(loaded.get(schema.KEY, {}).get("plan"), self._trainer.accumulate_grad_batches)
+        self._engine.data.plan.agree_on(loaded.get(schema.KEY, {}).get("plan"), self._trainer.accumulate_grad_batches)
 
     def _restore_or_join(self, original: Callable[[], None]) -> None:
         """Until its first batch, a worker that joins runs hooks whose collectives the others passed long ago."""
@@ -105,7 +106,7 @@ class Rejoin:
             if isinstance(callback, module_beside(trainer, "callbacks").BaseFinetuning):
                 callback.on_fit_start(trainer, trainer.lightning_module)  # It restores the parameter groups there.
         original()
-        heal.restore(self._replica, saved["replica"])
+        self._recovery.heal(saved["replica"])
         trainer.should_stop = saved["should_stop"]
         for callback, attributes in zip(trainer.checkpoint_callbacks, saved["callbacks"], strict=True):
             vars(callback).update({name: attributes[name] for name in CHECKPOINT_ATTRIBUTES if name in attributes})

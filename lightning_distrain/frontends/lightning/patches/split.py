@@ -38,7 +38,7 @@ def adapt_to_split(trainer: Any, comm: Communicator, undo: ExitStack) -> None:
         return parts.run(partial(original, *args, **kwargs), args[:1])
 
     def update_of(optimizer: Any) -> Any:
-        return strategy._training_replica().updates[unwrap_optimizer(optimizer)]
+        return strategy._training_engine().replica.optimizer_steps[unwrap_optimizer(optimizer)]
 
     for step in ("training_step", "validation_step", "test_step", "predict_step"):
         patch(undo, strategy, step, run)

@@ -5,7 +5,7 @@ from typing import Any
 from lightning_distrain.checkpoint import schema
 from lightning_distrain.checkpoint.newest import progress_of
 from lightning_distrain.checkpoint.registry import Scope
-from lightning_distrain.engine.engine import Replica
+from lightning_distrain.engine.engine import Engine
 from lightning_distrain.frontends.lightning.patches.feed import TrainingFeed
 from lightning_distrain.frontends.lightning.patches.names import module_beside
 from lightning_distrain.frontends.lightning.patches.rejoin import CHECKPOINT_ATTRIBUTES, FOR_JOINER
@@ -16,21 +16,21 @@ _NOT_HANDED_OVER = ("hyper_parameters", "datamodule_hyper_parameters", "hparams_
 
 
 class TrainerState:
-    def __init__(self, trainer: Any, replica: Replica, feed: TrainingFeed, point: LoopPoint) -> None:
-        self._trainer, self._replica, self._feed, self._point = trainer, replica, feed, point
-        replica.saved_state.front_end = self._lightnings
-        replica.saved_state.register("data", self._data, per_worker=True)
-        replica.saved_state.register("loop", self._loop, per_worker=True)
+    def __init__(self, trainer: Any, engine: Engine, feed: TrainingFeed, point: LoopPoint) -> None:
+        self._trainer, self._engine, self._feed, self._point = trainer, engine, feed, point
+        engine.saved_state.front_end = self._lightnings
+        engine.saved_state.register("data", self._data, per_worker=True)
+        engine.saved_state.register("loop", self._loop, per_worker=True)
 
     @property
     def folder(self) -> str:
         """Where the job writes a checkpoint that the user has not asked for."""
         usual = getattr(self._trainer.checkpoint_callback, "dirpath", None) or self._trainer.default_root_dir
-        return self._replica.config.recovery.folder or str(usual)
+        return self._engine.config.recovery.folder or str(usual)
 
     def keep_copies(self, path: object, checkpoint: dict[str, Any]) -> None:
         """Every worker must call it, with its own version of the checkpoint that worker 0 has written."""
-        if (recovery := self._replica.recovery) is None or "optimizer_states" not in checkpoint:
+        if (recovery := self._engine.recovery) is None or "optimizer_states" not in checkpoint:
             return
         # Worker 0's version has all workers' held gradients, whose batches a copy is to train on again.
         states = [
@@ -41,7 +41,7 @@ class TrainerState:
         recovery.checkpoints.keep_copies(path, progress_of(checkpoint, schema.KEY), schema.KEY, own)
 
     def rescue(self) -> None:
-        trainer, recovery = self._trainer, self._replica.recovery
+        trainer, recovery = self._trainer, self._engine.recovery
         if recovery is None:
             return
         if self._point.is_validating and not recovery.checkpoints.has_trained_weights:

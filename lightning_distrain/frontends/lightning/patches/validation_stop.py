@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from lightning_distrain.engine.engine import Replica
-from lightning_distrain.recovery.manager import STOP
+from lightning_distrain.comm.signals import STOP
+from lightning_distrain.engine.engine import Engine
 from lightning_distrain.recovery.stop_flag import StopFlag
 
 
@@ -12,25 +12,26 @@ class ValidationStop:
     they have swapped, but nothing is logged or chosen by its results. A resume repeats it.
     """
 
-    def __init__(self, trainer: Any, replica: Replica) -> None:
+    def __init__(self, trainer: Any, engine: Engine) -> None:
         self.is_cut_short = False
-        self._trainer, self._replica = trainer, replica
-        self.flag = StopFlag(replica.comm.job, replica.name)
+        self._trainer, self._engine = trainer, engine
+        self.flag = StopFlag(engine.comm.job, engine.data.keys.prefix)
 
     def is_wanted(self) -> bool:
         """Whether this worker should meet the others before its next batch."""
-        return self._is_requested or self.flag.is_raised()
+        return self._engine.signals.is_known(STOP) or self.flag.is_raised()
 
     def meet(self, is_done: bool) -> None:
         """Wait for the others, and decide with them whether to stop. With ``is_done``, wait until they are done too."""
-        comm, reducer, recovery = self._replica.comm, self._replica.reducer, self._replica.recovery
+        comm, signals, recovery = self._engine.comm, self._engine.signals, self._engine.recovery
         while not self.is_cut_short:
             comm.idle_until_all_are()
             done, requested = zip(
-                *comm.all_gather_object("the end of a validation", (is_done, self._is_requested)), strict=True
+                *comm.all_gather_object("the end of a validation", (is_done, self._engine.signals.is_known(STOP))),
+                strict=True,
             )
             if any(requested) and not self._trainer.sanity_checking:
-                reducer.agree_on_requests([{"requests": [STOP]}])
+                signals.agree([STOP])
                 if recovery is None or recovery.must_stop():
                     self.is_cut_short = self._trainer.sanity_checking = True
             if all(done) or not is_done:
@@ -38,11 +39,6 @@ class ValidationStop:
 
     def give_up(self, shares: list[int]) -> None:
         """Cut the validation short and end the job, because these shares cannot be evaluated."""
-        assert self._replica.recovery is not None
-        self._replica.recovery.give_up(shares)
+        assert self._engine.recovery is not None
+        self._engine.recovery.give_up(shares)
         self.is_cut_short = self._trainer.sanity_checking = True
-
-    @property
-    def _is_requested(self) -> bool:
-        reducer = self._replica.reducer
-        return STOP in reducer.requests or STOP in reducer.agreed

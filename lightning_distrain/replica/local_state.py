@@ -1,8 +1,10 @@
 """What a checkpoint stores of the local phase for one optimizer, beside the agreed weights."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CheckpointError
@@ -10,19 +12,17 @@ from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.gradients.optimizer_step import OptimizerStep
 from lightning_distrain.gradients.residuals import on_cpu, own_residuals, restore_residuals
 from lightning_distrain.local_sgd.local_sgd import LocalSGD
-
-if TYPE_CHECKING:
-    from lightning_distrain.engine.engine import Replica
+from lightning_distrain.replica.replica import Replica
 
 
-def save(replica: "Replica", local: LocalSGD, update: OptimizerStep) -> dict[str, Any]:
+def save(replica: Replica, local: LocalSGD, update: OptimizerStep, own_optimizer: object) -> dict[str, Any]:
     """While the agreed weights are shown. Every worker must call it; only worker 0's result is whole."""
     policy, optimizer, averaged = local.policies[update.group], update.optimizer, local.averaged
     names, config, scaler = _names_of(local, update.group), replica.in_force, replica.scaler
     own = policy.own_state() | own_residuals(policy.averager)
     own |= {
         "values": {name: tensor.cpu() for name, tensor in averaged.own.items() if name in names},
-        "optimizer": replica.states.own_state(optimizer),
+        "optimizer": own_optimizer,
         "scaler": None if scaler is None else scaler.state_dict(),
         "updates": update.updates,
         "skipped": update.skipped,
@@ -43,14 +43,20 @@ def save(replica: "Replica", local: LocalSGD, update: OptimizerStep) -> dict[str
 
 
 @torch.no_grad()
-def restore(replica: "Replica", local: LocalSGD, update: OptimizerStep, state: dict[str, Any]) -> None:
+def restore(
+    replica: Replica,
+    local: LocalSGD,
+    update: OptimizerStep,
+    state: dict[str, Any],
+    load_optimizer: Callable[[Optimizer, dict[str, Any]], None],
+) -> None:
     """``state`` is all of ours for the optimizer. If it has no local steps, they start from the loaded weights."""
     group, config, scaler = update.group, replica.in_force, replica.scaler
     policy = local.policies[group]
     saved = state.get("local_steps") or {"steps": 0, "velocities": {}, "warm_starts": {}, "workers": []}
     # An optimizer's own state_dict() has neither key, and one worker may load it alone, as a newcomer does.
     is_loaded_by_all = ("workers" in state or "local_steps" in state) and not replica.comm.job.is_detached
-    if local.servers is None:
+    if not local.is_asynchronous:
         policy.settle()
     local.averaged.forget(_names_of(local, group))
     local.anchors.drop(group.parameters)
@@ -62,7 +68,7 @@ def restore(replica: "Replica", local: LocalSGD, update: OptimizerStep, state: d
     if own is None:
         return
     local.averaged.load(own["values"], saved["checksums"])
-    replica.states.load_own_state(update.optimizer, own["optimizer"])
+    load_optimizer(update.optimizer, own["optimizer"])
     if scaler is not None and own["scaler"]:
         scaler.load_state_dict(own["scaler"])
     update.updates, update.skipped = own["updates"], own["skipped"]
@@ -80,7 +86,7 @@ def _layout(local: LocalSGD, config: DistributedConfig) -> dict[str, Any]:
     """Each worker's own state fits only a run in which all this is the same."""
     return {
         "teams": list(map(list, local.subgroup.subgroups)),
-        "asynchronous": local.servers is not None,
+        "asynchronous": local.is_asynchronous,
         "period": config.sync_frequency or 1,
         "fragments": config.local_steps.fragments,
         "overlap": config.local_steps.overlap,

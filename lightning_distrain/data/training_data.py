@@ -1,0 +1,55 @@
+"""What the loaders and epochs of one training run have in common."""
+
+from collections.abc import Callable
+from typing import Protocol
+from weakref import WeakValueDictionary
+
+from torch import nn
+
+from lightning_distrain.comm.communicator import Communicator
+from lightning_distrain.comm.signals import Signals
+from lightning_distrain.config import DistributedConfig
+from lightning_distrain.data.catch_up import CatchUp
+from lightning_distrain.data.plan import Plan
+from lightning_distrain.data.reader import Reader
+from lightning_distrain.data.weights import BatchWeights
+from lightning_distrain.membership.store_keys import StoreKeys
+from lightning_distrain.rng.worker_random import WorkerRandom
+
+
+class Model(Protocol):
+    """What an epoch needs to know of the ``Replica`` that it feeds."""
+
+    @property
+    def modules(self) -> list[nn.Module]: ...
+
+    @property
+    def steps_alone(self) -> bool: ...
+
+    @property
+    def is_asynchronous(self) -> bool: ...
+
+    def update_counts(self) -> list[int]: ...
+
+    def before_batch(self) -> None: ...
+
+
+class TrainingData:
+    def __init__(
+        self, config: DistributedConfig, comm: Communicator, model: Model, keys: StoreKeys, signals: Signals
+    ) -> None:
+        self.config, self.comm, self.model, self.keys, self.signals = config, comm, model, keys, signals
+        self.weights = comm.step_watcher = BatchWeights()
+        self.random = WorkerRandom(comm)
+        self.plan = Plan(comm)
+        self.readers: WeakValueDictionary[int, Reader] = WeakValueDictionary()
+        """The training loaders, by a number that is the same on all workers."""
+        self.epochs: dict[object, CatchUp | None] = {}
+        """The epochs that are under way, each with the batches that it takes over from lost workers."""
+        self.on_draw: Callable[[CatchUp], None] = lambda _: None
+        """Called after each batch of an epoch that can take over such batches."""
+        self.loader_batch_sizes: list[int | None] = []
+        self.loader_workers = 0
+        self.accumulation = config.gradient_accumulation_steps or 1
+        self.is_evaluating = False
+        """Whether a loop over evaluation data is under way, so that a forward pass is not training."""
