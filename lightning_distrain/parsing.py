@@ -5,7 +5,10 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import Field, fields
+from functools import partial
+from typing import Any, get_args
 
 import fsspec
 
@@ -104,3 +107,31 @@ def parse_count(name: str, value: object, minimum: int = 1, maximum: int = 2**53
     if number > maximum:
         raise ConfigurationError(f"{name} must be at most {maximum}, got {value!r}.")
     return int(number)
+
+
+def parse_fields(settings: Any, kind: type, prefix: str = "", **parsers: Callable[[str, object], object]) -> None:
+    """Replace each field of the frozen dataclass ``kind`` in ``settings`` by its parsed value.
+
+    A field without one of the ``parsers`` is parsed by its type. A number must be above 0 unless 0 is its default.
+    """
+    for field in fields(kind):
+        if (value := getattr(settings, field.name)) is not None or field.default is not None:
+            parse = parsers.get(field.name) or _parser_for(field)
+            object.__setattr__(settings, field.name, parse(prefix + field.name, value))
+
+
+def _parser_for(field: Field[Any]) -> Callable[[str, object], object]:
+    kind: Any = next(iter(get_args(field.type)), field.type)
+    if kind is int:
+        return partial(parse_count, minimum=int(field.default != 0))
+    return {bool: parse_flag, float: parse_positive}.get(kind) or partial(_parse_group, kind)
+
+
+def _parse_group(kind: type, name: str, value: object) -> object:
+    if isinstance(value, kind):
+        return value
+    known = [setting.name for setting in fields(kind)]
+    if not isinstance(value, Mapping):
+        raise ConfigurationError(f"{name} must be a mapping with some of the keys {', '.join(known)}, got {value!r}.")
+    check_keys(value, known, name)
+    return kind(**value)

@@ -1,9 +1,9 @@
 """When compression starts, and how it ramps in."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from lightning_distrain.compression.base import Compressor
-from lightning_distrain.parsing import parse_count
+from lightning_distrain.parsing import parse_fields
 
 _RAMP_STAGES = 3
 
@@ -19,9 +19,7 @@ class CompressionSchedule:
     """The next so many pass through gentler settings of the compressor, for equal times."""
 
     def __post_init__(self) -> None:
-        for setting in fields(self):
-            count = parse_count(f"compression_schedule.{setting.name}", getattr(self, setting.name), minimum=0)
-            object.__setattr__(self, setting.name, count)
+        parse_fields(self, CompressionSchedule, "compression_schedule.")
 
     def stages(self, compressor: Compressor | None) -> list[tuple[int, Compressor | None]]:
         """Each stage's first update and compressor, the last stage first."""

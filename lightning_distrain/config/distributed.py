@@ -1,7 +1,7 @@
 """``DistributedConfig``: every setting of a job, validated when it is made."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, Self
@@ -18,7 +18,14 @@ from lightning_distrain.config.model_parallel import ModelParallel, parse_parall
 from lightning_distrain.config.recovery import MAX_WORKERS_WITH_RECOVERY, Recovery
 from lightning_distrain.config.telemetry import Telemetry
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.parsing import as_number, check_keys, parse_choice, parse_count, parse_flag, parse_positive
+from lightning_distrain.parsing import (
+    as_number,
+    check_keys,
+    parse_choice,
+    parse_count,
+    parse_fields,
+    parse_positive,
+)
 
 MAX_WORKERS = 4096
 COMPRESSION_FIELDS = ("gradient_compression", "compressor", "compression_threshold")
@@ -38,9 +45,8 @@ class Timeouts:
     """For one collective. It includes the wait for the slowest worker."""
 
     def __post_init__(self) -> None:
-        for setting in fields(self):
-            seconds = parse_positive(f"timeouts.{setting.name}", getattr(self, setting.name), _MAX_TIMEOUT)
-            object.__setattr__(self, setting.name, seconds)
+        parse = partial(parse_positive, maximum=_MAX_TIMEOUT)
+        parse_fields(self, Timeouts, "timeouts.", startup=parse, collective=parse)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,10 +130,20 @@ class DistributedConfig:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for setting in fields(DistributedConfig):
-            value = getattr(self, setting.name)
-            if value is not None or setting.default is not None:
-                object.__setattr__(self, setting.name, _PARSERS[setting.name](setting.name, value))
+        parse_fields(
+            self,
+            DistributedConfig,
+            num_workers=partial(parse_count, maximum=MAX_WORKERS),
+            backend=_parse_backend,
+            sync_strategy=partial(
+                parse_choice, choices=(*_TOPOLOGIES, *POLICY_NAMES), aliases={"async": "asynchronous"}
+            ),
+            lr_scaling=_parse_lr_scaling,
+            device_ids=_parse_device_ids,
+            compressor=_parse_compressor,
+            min_workers=partial(parse_count, maximum=MAX_WORKERS_WITH_RECOVERY),
+            parallelism=parse_parallelism,
+        )
         self._check_compression()
         self.local_steps.check(self.sync_strategy, self.sync_frequency or 1)
         self._check_recovery()
@@ -281,43 +297,3 @@ def _parse_compressor(name: str, value: object) -> Mapping[str, Any] | Compresso
     if not isinstance(value, Mapping):
         raise ConfigurationError(f"{name} must be a name, a mapping or a Compressor instance, got {value!r}.")
     return {key: entry.lower() if key == "name" and isinstance(entry, str) else entry for key, entry in value.items()}
-
-
-def _parse_group(kind: type, name: str, value: object) -> object:
-    if isinstance(value, kind):
-        return value
-    known = [setting.name for setting in fields(kind)]
-    if not isinstance(value, Mapping):
-        raise ConfigurationError(f"{name} must be a mapping with some of the keys {', '.join(known)}, got {value!r}.")
-    check_keys(value, known, name)
-    return kind(**value)
-
-
-_PARSERS: dict[str, Callable[[str, object], object]] = {
-    "num_workers": lambda name, value: parse_count(name, value, maximum=MAX_WORKERS),
-    "backend": _parse_backend,
-    "sync_strategy": lambda name, value: parse_choice(
-        name, value, (*_TOPOLOGIES, *POLICY_NAMES), {"async": "asynchronous"}
-    ),
-    "batch_size_per_worker": parse_count,
-    "sync_frequency": parse_count,
-    "lr_scaling": _parse_lr_scaling,
-    "gradient_compression": parse_flag,
-    "compression_threshold": parse_positive,
-    "max_grad_norm": parse_positive,
-    "warmup_steps": lambda name, value: parse_count(name, value, minimum=0),
-    "device_ids": _parse_device_ids,
-    "gradient_accumulation_steps": parse_count,
-    "find_unused_parameters": parse_flag,
-    "compressor": _parse_compressor,
-    "compression_schedule": partial(_parse_group, CompressionSchedule),
-    "local_steps": partial(_parse_group, LocalSteps),
-    "shared_memory": parse_flag,
-    "min_workers": lambda name, value: parse_count(name, value, maximum=MAX_WORKERS_WITH_RECOVERY),
-    "auto_tune": parse_flag,
-    "parallelism": parse_parallelism,
-    "model_parallel": partial(_parse_group, ModelParallel),
-    "telemetry": partial(_parse_group, Telemetry),
-    "recovery": partial(_parse_group, Recovery),
-    "timeouts": partial(_parse_group, Timeouts),
-}

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass, fields
+from functools import partial
 
 from torch.optim import Optimizer
 
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.parsing import as_number, parse_count, parse_positive
+from lightning_distrain.parsing import as_number, parse_count, parse_fields
 
 POLICY_NAMES: list[str] = []
 """The values of ``sync_strategy`` that name a sync policy. ``register_policy`` adds to them."""
@@ -40,17 +41,8 @@ class LocalSteps:
     """Asynchronous: how many pushes of others may come between two of one worker. None: 8 for each other worker."""
 
     def __post_init__(self) -> None:
-        for setting in fields(self):
-            name, value = f"local_steps.{setting.name}", getattr(self, setting.name)
-            if value is None and setting.default is None:
-                continue
-            if setting.name in ("inner_lr_scale", "outer_lr"):
-                value = parse_positive(name, value)
-            elif setting.name == "outer_momentum":
-                value = _parse_momentum(name, value)
-            else:
-                value = parse_count(name, value, minimum=int(setting.name == "fragments"))
-            object.__setattr__(self, setting.name, value)
+        from_zero = partial(parse_count, minimum=0)
+        parse_fields(self, LocalSteps, "local_steps.", outer_momentum=_parse_momentum, max_staleness=from_zero)
 
     def rate_scale(self, optimizer: Optimizer, replicas: int) -> float:
         """Adam divides by the gradient's size, which is mostly noise. One replica's gradient is noisier than the mean

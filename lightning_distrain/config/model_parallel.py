@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.parsing import parse_choice, parse_count, parse_flag
+from lightning_distrain.parsing import parse_choice, parse_fields
 
 KINDS = ("sharded", "tensor", "pipeline")
 STYLES = ("colwise", "rowwise", "colwise_gathered", "rowwise_split")
@@ -48,9 +49,9 @@ class ModelParallel:
     """Whether a checkpoint is a folder to which each worker writes its own part, instead of one ordinary file."""
 
     def __post_init__(self) -> None:
-        for name, parse in _PARSERS.items():
-            if (value := getattr(self, name)) is not None or name == "distributed_checkpoint":
-                object.__setattr__(self, name, parse(f"model_parallel.{name}", value))
+        parsers = {"blocks": _parse_names, "plan": _parse_plan, "split_points": _parse_names, "loss": _parse_loss}
+        inside = partial(parse_choice, choices=KINDS, aliases=_ALIASES)
+        parse_fields(self, ModelParallel, "model_parallel.", inside=inside, **parsers)
 
     def __repr__(self) -> str:
         """Without addresses, as the workers compare it."""
@@ -114,15 +115,3 @@ def _describe(value: object) -> str:
     if isinstance(value, Mapping):
         return str({key: _describe(entry) for key, entry in value.items()})
     return str(value) if isinstance(value, str | int | tuple) else getattr(value, "__name__", type(value).__name__)
-
-
-_PARSERS: dict[str, Callable[[str, object], object]] = {
-    "inside": lambda name, value: parse_choice(name, value, KINDS, _ALIASES),
-    "group_size": parse_count,
-    "blocks": _parse_names,
-    "plan": _parse_plan,
-    "split_points": _parse_names,
-    "loss": _parse_loss,
-    "micro_batches": parse_count,
-    "distributed_checkpoint": parse_flag,
-}

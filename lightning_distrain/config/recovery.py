@@ -2,9 +2,10 @@
 
 import os
 from dataclasses import dataclass
+from functools import partial
 
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.parsing import parse_count, parse_folder_or_url, parse_positive
+from lightning_distrain.parsing import parse_count, parse_fields, parse_folder_or_url, parse_positive
 
 MAX_WORKERS_WITH_RECOVERY = 64
 """Each worker watches every other."""
@@ -28,17 +29,19 @@ class Recovery:
     """Seconds to wait for a replacement when no other worker can read a lost worker's data."""
 
     def __post_init__(self) -> None:
-        patience = parse_positive("recovery.replacement_timeout", self.replacement_timeout, maximum=7 * 86400)
-        object.__setattr__(self, "replacement_timeout", patience)
-        seconds = parse_positive("recovery.heartbeat_timeout", self.heartbeat_timeout, maximum=3600)
-        if seconds < _SHORTEST_HEARTBEAT_TIMEOUT:
+        parse_fields(
+            self,
+            Recovery,
+            "recovery.",
+            heartbeat_timeout=partial(parse_positive, maximum=3600),
+            resume_folder=parse_folder_or_url,
+            max_restarts=partial(parse_count, minimum=0),
+            replacement_timeout=partial(parse_positive, maximum=7 * 86400),
+        )
+        if (seconds := self.heartbeat_timeout) < _SHORTEST_HEARTBEAT_TIMEOUT:
             raise ConfigurationError(
                 f"recovery.heartbeat_timeout must be at least {_SHORTEST_HEARTBEAT_TIMEOUT} s, got {seconds:g}."
             )
-        object.__setattr__(self, "heartbeat_timeout", seconds)
-        if self.max_restarts is not None:
-            object.__setattr__(self, "max_restarts", parse_count("recovery.max_restarts", self.max_restarts, minimum=0))
-        object.__setattr__(self, "resume_folder", parse_folder_or_url("recovery.resume_folder", self.resume_folder))
 
     @property
     def restarts(self) -> int:

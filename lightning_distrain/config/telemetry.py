@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.parsing import is_none, parse_count, parse_flag, parse_folder
+from lightning_distrain.parsing import is_none, parse_count, parse_fields, parse_folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,10 +21,7 @@ class Telemetry:
     """Profiles the whole run, and writes the report there at its end."""
 
     def __post_init__(self) -> None:
-        interval = None if is_none(self.log_every) else parse_count("telemetry.log_every", self.log_every, minimum=0)
-        object.__setattr__(self, "log_every", interval)
-        object.__setattr__(self, "progress_bar", parse_flag("telemetry.progress_bar", self.progress_bar))
-        object.__setattr__(self, "profile_folder", parse_folder("telemetry.profile_folder", self.profile_folder))
+        parse_fields(self, Telemetry, "telemetry.", log_every=_parse_interval, profile_folder=parse_folder)
 
     def make_folder(self, job: str = "") -> Path | None:
         """Each ``job`` of a sweep has its own inside."""
@@ -39,3 +36,7 @@ class Telemetry:
                 on_all_workers=True,
             ) from None
         return folder
+
+
+def _parse_interval(name: str, value: object) -> int | None:
+    return None if is_none(value) else parse_count(name, value, minimum=0)

@@ -4,17 +4,17 @@ import errno
 import ipaddress
 import os
 import socket
-import struct
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+import psutil
+
 from lightning_distrain.errors import CommunicationError, ConfigurationError
 from lightning_distrain.membership.placement import Placement
 
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
-_SIOCGIFADDR = 0x8915
 
 
 def listen(placement: Placement) -> socket.socket:
@@ -62,19 +62,8 @@ def interface_of(address: str) -> str | None:
     """The network interface that has this IP address, where that can be told."""
     if ipaddress.ip_address(address).is_loopback:
         return LOOPBACK_INTERFACE
-    if sys.platform != "linux":
-        return None
-    import fcntl
-
-    with socket.socket() as handle:
-        for _, name in socket.if_nameindex():
-            try:
-                reply = fcntl.ioctl(handle, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-            except OSError:
-                continue
-            if socket.inet_ntoa(reply[20:24]) == address:
-                return name
-    return None
+    names = (name for name, own in psutil.net_if_addrs().items() if any(each.address == address for each in own))
+    return next(names, None)
 
 
 @contextmanager
