@@ -22,7 +22,8 @@ from lightning_distrain.membership.elastic.claims import Claims
 from lightning_distrain.membership.elastic.heartbeat import store_of
 from lightning_distrain.membership.elastic.persistent_groups import PersistentGroups
 from lightning_distrain.membership.elastic.publisher import Publisher
-from lightning_distrain.membership.elastic.quorum_manager import Generation, QuorumManager
+from lightning_distrain.membership.elastic.quorum import Generation, Quorum
+from lightning_distrain.membership.elastic.quorum_manager import QuorumManager
 from lightning_distrain.membership.elastic.shown_place import ShownPlace
 from lightning_distrain.membership.elastic.stored_notes import StoredNotes
 from lightning_distrain.membership.elastic.view import Member, View, describe_losses, why_ending
@@ -168,12 +169,11 @@ class ElasticJob(Job):
             raise ConfigurationError("A split replica cannot join a running job. Resume the job from a checkpoint.")
         self._choose_interface(network.interface_of(me.address))
         self.worker_id, self.setup_answers = me.id, setup_answers.SetupAnswers(store)
-        heartbeat = self.recovery.heartbeat_timeout
-        self.quorum = QuorumManager(
-            me, store, self.founding.world_size, heartbeat, self._quit, may_divide=self._may_join
-        )
+        size = self.founding.world_size
+        quorum = Quorum(me, self._note.view, size, may_divide=self._may_join)
+        self.quorum = QuorumManager(quorum, store, size, self.recovery.heartbeat_timeout, self._quit)
         self.notes = StoredNotes(self.quorum, self._timeouts.collective)
-        self.quorum.start(self._note.view)
+        self.quorum.start()
         self._publisher = Publisher(me, self.founding.port, self._is_supervised, lambda: self.progress)
         self.connected = True
         self._is_founder = me.id in self._note.view.ids
@@ -281,7 +281,7 @@ class ElasticJob(Job):
     def enter(self) -> None:
         """Waits until the running job admits this worker."""
         self._shown.set(None)
-        self.quorum.join_request()
+        self.quorum.request_to_join()
         while not self.quorum.wait_until(lambda: self.quorum.generation, 1):
             continue
         with self._lock:
