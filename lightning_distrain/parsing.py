@@ -124,7 +124,9 @@ def _parser_for(field: Field[Any]) -> Callable[[str, object], object]:
     kind: Any = next(iter(get_args(field.type)), field.type)
     if kind is int:
         return partial(parse_count, minimum=int(field.default != 0))
-    return {bool: parse_flag, float: parse_positive}.get(kind) or partial(_parse_group, kind)
+    if kind is float:
+        return parse_positive
+    return parse_flag if kind is bool else partial(_parse_group, kind)
 
 
 def _parse_group(kind: type, name: str, value: object) -> object:

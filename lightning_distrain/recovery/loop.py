@@ -6,10 +6,12 @@ import time
 import weakref
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 from lightning_distrain.checkpoint import files, schema
 from lightning_distrain.checkpoint.compiled_keys import with_keys_of
+from lightning_distrain.checkpoint.folder import Folder
 from lightning_distrain.checkpoint.newest import newest_checkpoint
 from lightning_distrain.comm.signals import ADMIT, STOP
 from lightning_distrain.data.epoch import Epoch
@@ -53,8 +55,8 @@ class LoopRecovery:
         self._job.on_failure, recovery.deferral.is_in_users_loop = self.checkpoints.rescue, True
         states.on_save, states.on_load = self._note_checkpoint, self._note_loaded
         # Before any loader is set up, because a loader's length follows from the plan.
-        folder = self._job.take_resume_folder()
-        self._newest = newest_checkpoint(self._replica.comm, folder, KEY) if folder else None
+        self._folder, self._files = self._job.take_resume_folder(), set[str]()
+        self._newest = self._find_newest()
         saved_plan = files.load(self._newest, mmap=True)[schema.KEY].get("plan") if self._newest else None
         self._data.plan.agree_on(saved_plan, self._data.accumulation)
 
@@ -72,8 +74,7 @@ class LoopRecovery:
             job.setup_answers.forget_loaded()
             self._recovery.heal(saved["replica"])
             self.progress.wants_checkpoint = saved[KEY]["wants_checkpoint"]
-        elif (path := self._newest) is not None:
-            self._newest = None
+        elif (path := self._take_newest()) is not None:
             if replica.comm.rank == 0:
                 log.info(f"Resuming from {path}")
             self._load(files.load(path))
@@ -220,6 +221,21 @@ class LoopRecovery:
             signals.agree([STOP])
             if self._recovery.must_stop():
                 self._stop()
+
+    def _find_newest(self) -> Path | None:
+        if self._folder is None:
+            return None
+        self._files = set(Folder(self._folder).checkpoints())
+        return newest_checkpoint(self._replica.comm, self._folder, KEY)
+
+    def _take_newest(self) -> Path | None:
+        """Return the checkpoint to resume from, once. The script may have fetched one since the workers started."""
+        if self._folder is not None:
+            has_changed = set(Folder(self._folder).checkpoints()) != self._files
+            if any(self._replica.comm.all_gather_object("the search for a checkpoint", has_changed)):
+                self._newest = self._find_newest()
+        newest, self._newest, self._folder = self._newest, None, None
+        return newest
 
     def _can_save(self) -> bool:
         return all(

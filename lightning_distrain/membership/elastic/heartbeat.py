@@ -88,7 +88,7 @@ class HeartbeatMonitor:
             return isinstance(error, ConnectionResetError)
 
     def _call(self) -> None:
-        self._watcher = threading.Thread(target=self._watch, name="distrain-peer", daemon=True)
+        self._watcher = threading.Thread(target=self._watch, name="distrain-heartbeat", daemon=True)
         self._threads = [*filter(threading.Thread.is_alive, self._threads), self._watcher]
         self._watcher.start()
 

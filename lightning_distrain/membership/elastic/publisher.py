@@ -30,7 +30,7 @@ class Publisher:
         for address in self._addresses(note):
             if address not in self._senders:
                 due = threading.Event()
-                thread = threading.Thread(target=self._run, args=(address, due), name="distrain-herald", daemon=True)
+                thread = threading.Thread(target=self._run, args=(address, due), name="distrain-publisher", daemon=True)
                 self._senders[address] = thread, due
                 thread.start()
             self._senders[address][1].set()

@@ -254,6 +254,8 @@ class Fit:
         trainer.save_checkpoint(path := os.path.join(self.state.folder, "interrupted.ckpt"), weights_only=False)
         if any(self.engine.comm.all_gather_object("the agreement to stop", signals.is_known(REQUEUE))):
             self._requeue(trainer._accelerator_connector.cluster_environment.requeue_signal, None)
+            # srun may end all tasks when one exits, and it is worker 0 that asks for the requeueing.
+            self.engine.comm.barrier("the requeueing of the job")
         self.stopped_together = True
         if recovery is not None and recovery.job.ending is not None:
             raise recovery.failure(path, self.state.folder)
