@@ -38,7 +38,7 @@ def test_the_public_names():
 @pytest.mark.parametrize(
     ("name", "given_value", "value"),
     [
-        ("sync_strategy", "Averager", "all_reduce"),
+        ("sync_strategy", "AllReduce", "all_reduce"),
         ("sync_strategy", "all-reduce", "all_reduce"),
         ("lr_scaling", "SquareRoot", "sqrt"),
         ("lr_scaling", "Linear", "linear"),
@@ -156,7 +156,7 @@ def test_a_users_hydra_app_can_set_every_field():
     overrides = {
         "num_workers": "3",
         "backend": "CPU",
-        "sync_strategy": "Averager",
+        "sync_strategy": "AllReduce",
         "batch_size_per_worker": "4",
         "sync_frequency": "8",
         "lr_scaling": "1.5",

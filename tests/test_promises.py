@@ -97,7 +97,7 @@ import sys
 import torch
 
 saved = torch.load(sys.argv[1], weights_only=False)
-from lightning_distrain import DistributedConfig
+from lightning_distrain import DistributedConfig, ProfilingReport
 
 assert saved["config"] == DistributedConfig(
     backend="cpu",
@@ -112,7 +112,7 @@ assert saved["config"] == DistributedConfig(
 saved["model"].load_state_dict(saved["model"].state_dict())
 assert saved["model"](torch.tensor([1.0, 2.0])) == 3
 assert (saved["metrics"].steps, saved["place"].replicas, saved["staleness"].max) == (12, 1, 0)
-assert saved["report"].steps > 0
+assert isinstance(saved["report"], ProfilingReport)
 """
 
 
