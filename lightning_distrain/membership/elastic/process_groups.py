@@ -27,8 +27,15 @@ _reapers: list[threading.Thread] = []
 def abandonable(make: Callable[[], Result], seconds: float, is_hopeless: Callable[[], bool]) -> Result:
     """Connecting blocks for as long as a peer is missing. So it runs in a thread, which can be left behind."""
     future: futures.Future[Result] = futures.Future()
+    is_abandoned = False
+
+    def end_if_abandoned(*_: object) -> None:
+        if is_abandoned:
+            raise SystemExit
 
     def run() -> None:
+        # Should it come back to Python after all, it must not register its group in place of a newer one.
+        sys.setprofile(end_if_abandoned)
         try:
             future.set_result(make())
         except Exception as error:
@@ -39,8 +46,7 @@ def abandonable(make: Callable[[], Result], seconds: float, is_hopeless: Callabl
     deadline = time.monotonic() + seconds
     while not futures.wait([future], 0.01).done:
         if is_hopeless() or time.monotonic() > deadline:
-            # Should it ever return to Python, it must not register its group in place of a newer one.
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
+            is_abandoned = True
             raise RuntimeError("not all workers came")
     return future.result()
 
