@@ -2,12 +2,15 @@ import compileall
 import os
 import threading
 from collections import Counter
-from itertools import combinations, groupby
+from itertools import combinations, cycle, groupby
 from pathlib import Path
 
+import harness
 import pytest
 import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_only
+
+_EXCHANGE = pytest.StashKey()
 
 
 def pytest_sessionstart():
@@ -38,15 +41,50 @@ def _covering(cases):
         yield best
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cases",
+        choices=["quick", "rest", "pairs", "all"],
+        help="pairs: of each grid, enough cases for every pair of values. It is the default if you select tests. "
+        "quick: the unit tests and one case of each multiprocess test that is not slow. It is the default otherwise. "
+        "rest: what pairs adds to quick. all: every case of every grid.",
+    )
+    for name in harness.exchange:
+        choices = sorted({each[name] for each in harness.EXCHANGES})
+        parser.addoption(f"--{name}", choices=choices, help="for all workers, in place of taking turns")
+
+
+def _chosen(cases, wanted):
+    pairs = cases if wanted == "all" else list(_covering(cases))
+    folder = cases[0].path.relative_to(Path(__file__).parent).parts[0]
+    quick = {"unit": len(pairs), "multiprocess": int(not cases[0].get_closest_marker("slow")), "e2e": 0}[folder]
+    return {"quick": pairs[:quick], "rest": pairs[quick:]}.get(wanted, pairs)
+
+
 def pytest_collection_modifyitems(config, items):
-    """Of a grid with three or more axes, only enough cases for every pair of values; of a slow one, for every
-    value. TEST_GRIDS=whole runs all."""
-    if os.environ.get("TEST_GRIDS") == "whole" or any("[" in argument for argument in config.args):
-        return
+    is_selection = config.args_source is config.ArgsSource.ARGS or config.option.keyword or config.option.markexpr
+    names_case = any("[" in argument for argument in config.args)
+    wanted = config.option.cases or ("all" if names_case else "pairs" if is_selection else "quick")
     grids = groupby(items, lambda item: (item.parent, item.originalname))
-    kept = {item for _, cases in grids for item in _covering(cases)}
+    kept = {item for _, cases in grids for item in _chosen(list(cases), wanted)}
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """The cases of a file take ``harness.EXCHANGES`` in turn, whichever of them are selected."""
+    report = yield
+    for item, exchange in zip(report.result, cycle(harness.EXCHANGES), strict=False):
+        item.stash[_EXCHANGE] = exchange
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _exchange(request):
+    for name, own in request.node.stash[_EXCHANGE].items():
+        harness.exchange[name] = request.config.getoption(name) or own
+    request.node.add_report_section("setup", "exchange", str(harness.exchange))
 
 
 def pytest_runtest_setup(item):

@@ -34,7 +34,7 @@ class SyncPolicy:
         self.steps = 0
         """The local steps that count towards the period."""
         self._anchors, self._signals = context.anchors, context.reducer.signals
-        self._period, self._overlap = context.config.sync_frequency or 1, context.config.local_steps.overlap
+        self.period, self._overlap = context.config.sync_frequency or 1, context.config.local_steps.overlap
 
     @property
     def parameters(self) -> dict[str, Tensor]:
@@ -77,6 +77,10 @@ class SyncPolicy:
     def restore_as_joiner(self, outer: dict[str, Any], own: dict[str, Any]) -> None:
         """``restore`` from the states of another worker, whose steps must not count twice."""
         self.restore(outer, own)
+
+    def agree_on_signals(self) -> None:
+        """Pass on the requests to stop or to admit a worker, in a policy whose own messages do not carry them."""
+        self._signals.agree(*self.averager.comm.wide.all_gather_object("the requests", sorted(self._signals.pending)))
 
     def _changes(self, parameters: dict[str, Tensor]) -> tuple[dict[str, Tensor], bool]:
         """And whether they are of use. One worker whose weights have overflowed must not ruin the others'."""

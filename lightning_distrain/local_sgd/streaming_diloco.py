@@ -45,7 +45,7 @@ class StreamingDiLoCo(SyncPolicy):
         )
         self._rule = OuterRule(config.local_steps.outer_lr, config.local_steps.outer_momentum)
         count = config.local_steps.fragments
-        self._leaving = {(index + 1) * self._period // count % self._period: index for index in range(count)}
+        self._leaving = {(index + 1) * self.period // count % self.period: index for index in range(count)}
         self._weights = [0.0] * count
         """For each fragment, of the steps since it last left."""
         self._velocities: dict[str, Tensor] = {}
@@ -64,7 +64,7 @@ class StreamingDiLoCo(SyncPolicy):
             self.averager.link.poll()
         if self._pending is not None and self._pending.due <= self.steps:
             self._merge(self._pending)
-        if (fragment := self._leaving.get(self.steps % self._period)) is not None:
+        if (fragment := self._leaving.get(self.steps % self.period)) is not None:
             pending = self._send(fragment)
             if not self._overlap:
                 self._merge(pending)
@@ -133,8 +133,8 @@ class StreamingDiLoCo(SyncPolicy):
         templates = {name: self._anchors[name] for name in parameters}
         changes, are_usable = self._changes(parameters)
         weight, self._weights[fragment] = self._weights[fragment] * are_usable, 0.0
-        number = (self.steps - 1) // self._period
-        checks_drift = number % max(1, consistency.DRIFT_CHECK_INTERVAL // self._period) == 0
+        number = (self.steps - 1) // self.period
+        checks_drift = number % max(1, consistency.DRIFT_CHECK_INTERVAL // self.period) == 0
         header = {
             "weight": weight,
             "anchors": zlib.crc32(repr(consistency.checksums(templates)).encode()) if checks_drift else 0,

@@ -1,6 +1,7 @@
 """Runs a function on real worker processes, or a script in a fresh interpreter, under a deadline."""
 
 import atexit
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -14,7 +15,6 @@ import tempfile
 import time
 import traceback
 import uuid
-import zlib
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -33,7 +33,14 @@ from lightning_distrain.replica import replica
 ROOT = Path(__file__).resolve().parents[2]
 DEADLINE = 120
 TRANSPORTS = ["memory", "gloo"]
-STRATEGIES = ["all_reduce", "all_reduce", "hierarchical", "parameter_server"]
+EXCHANGES = [
+    {"transport": transport, "strategy": strategy}
+    for strategy in ("all_reduce", "hierarchical", "all_reduce", "parameter_server")
+    for transport in TRANSPORTS
+]
+EXCHANGES.pop(4)  # An odd number, so that no value of a grid's axis always gets the same one.
+exchange = dict(EXCHANGES[0])
+"""How the workers of the current test exchange, unless it says so itself. ``conftest.py`` sets it."""
 
 # Importing Lightning takes seconds, so workers are forked from a server that has done it once.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -72,12 +79,6 @@ def on_hosts(*sizes):
     return [shared | place for shared, place in zip(torchrun_variables(len(places)), places, strict=True)]
 
 
-def _usual(variable, choices, shift):
-    """Tests are shared out among the choices by their names. The variable chooses for all."""
-    checksum = zlib.crc32(os.environ.get("PYTEST_CURRENT_TEST", "").rpartition("::")[2].encode())
-    return os.environ.get(variable, choices[(checksum >> shift) % len(choices)])
-
-
 def _visible_gpus():
     """A plain loop would take one."""
     return {} if "test_cuda.py" in os.environ.get("PYTEST_CURRENT_TEST", "") else {"CUDA_VISIBLE_DEVICES": ""}
@@ -106,6 +107,7 @@ def _work(function, args, kwargs, variables, transport, strategy, folder, index)
     os.environ.update({name: str(value) for name, value in variables.items()})
     os.chdir(folder)
     torch.set_num_threads(1)
+    faulthandler.dump_traceback_later(DEADLINE - 5)
     try:
         result = function(*args, **kwargs)
     except BaseException as error:
@@ -123,8 +125,7 @@ def skip_if_torch_is_too_old(output):
 
 def outcomes(size, function, *args, variables=None, transport=None, strategy=None, **kwargs):
     """Each worker's return value, or ``Raised``, or None if it died."""
-    transport = transport or _usual("TEST_TRANSPORT", TRANSPORTS, shift=0)
-    strategy = strategy or _usual("TEST_STRATEGY", STRATEGIES, shift=1)
+    transport, strategy = transport or exchange["transport"], strategy or exchange["strategy"]
     with tempfile.TemporaryDirectory() as folder:
         workers = [
             _CONTEXT.Process(

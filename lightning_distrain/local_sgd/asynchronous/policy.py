@@ -108,7 +108,7 @@ class AsyncLocalSGD(SyncPolicy):
     def _exchange_if_due(self) -> None:
         if self._pending is not None and self._pending.due <= self.steps:
             self._merge()
-        if self._unpushed >= self._period:
+        if self._unpushed >= self.period:
             self._push(exactly=False)
 
     def _push(self, exactly: bool) -> None:

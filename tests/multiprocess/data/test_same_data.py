@@ -94,6 +94,7 @@ assert sorted(seen.flatten().tolist()) == sorted(data)
 """
 
 
+@pytest.mark.slow
 def test_workers_that_we_start_repeat_a_split_at_the_top_of_the_script(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     assert "Error" not in run_program(sys.executable, "train.py", cwd=tmp_path)

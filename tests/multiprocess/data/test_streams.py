@@ -258,6 +258,7 @@ assert sorted(launched.all_gather(seen).flatten().tolist()) == list(range(24))
 """
 
 
+@pytest.mark.slow
 def test_workers_that_are_no_forks_split_by_shards_too(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     assert "by its shards" in run_program(sys.executable, "train.py", cwd=tmp_path)

@@ -310,6 +310,7 @@ def measured():
     return heard.names, links, torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.slow
 def test_with_the_real_probe_all_agree_and_no_random_number_is_drawn():
     names, links, untouched = zip(*run_workers(2, measured), strict=True)
     assert (names[0], untouched) == (["uncompressed"], (True, True))

@@ -128,6 +128,7 @@ def staleness_in_fit(limit):
     return trainer.strategy.staleness
 
 
+@pytest.mark.slow
 def test_staleness_is_bounded_and_reported():
     tight, loose = (run_workers(2, staleness_in_fit, limit) for limit in (2, 100))
     assert (tight[0].max, tight[0].limit) == (2, 2)
@@ -338,6 +339,7 @@ def freeze_worker_one():
         time.sleep(5 * rank())
 
 
+@pytest.mark.slow
 def test_a_worker_that_never_pushes_meets_the_deadline():
     assert "waited in a push to the servers for more than" in outcomes(2, freeze_worker_one)[0].message
 

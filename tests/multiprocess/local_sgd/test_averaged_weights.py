@@ -110,6 +110,7 @@ def test_break_leaves_the_mean_weights_in_the_model(front_end, last_step):
         assert_match(averages, running_average(last_step + 1))
 
 
+@pytest.mark.slow
 def test_an_exception_on_one_worker_is_not_taken_for_a_break():
     other, failed = outcomes(2, loop, "fabric", 5, failing_rank=1)
     assert isinstance(other, Raised)

@@ -1,5 +1,6 @@
 """Who is evicted and who is not, which side goes on, and what happens when none can."""
 
+import cProfile
 import gc
 import itertools
 import os
@@ -49,6 +50,7 @@ class Busy(Fate):
             time.sleep(2.5)
 
 
+@pytest.mark.slow
 def test_a_long_step_evicts_no_one_even_if_it_holds_the_interpreter_lock(tmp_path):
     survive("trainer", QUICK, tmp_path, Busy(), hosts=(1, 1), survivors=2)
 
@@ -69,6 +71,7 @@ def wake_later(front_end, folder, seconds):
 
 
 @pytest.mark.parametrize(("front_end", "seconds"), [("trainer", None), ("fabric", 1)], ids=["meanwhile", "afterwards"])
+@pytest.mark.slow
 def test_an_evicted_worker_that_wakes_up_exits(front_end, seconds, tmp_path):
     assert outcomes(2, wake_later, front_end, tmp_path, seconds) == [None, True]
     assert_match([report["weights"] for report in reports(tmp_path)], Diary(tmp_path).one_process(linear(2)))
@@ -231,6 +234,7 @@ class Requeued(Fate):
             mortal.die(signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_a_job_that_slurm_requeues_resumes_exactly(tmp_path):
     def run(name, fate, restarts):
         (folder := tmp_path / name).mkdir(exist_ok=True)
@@ -326,3 +330,17 @@ def test_an_asynchronous_job_keeps_a_checkpoints_compressor_through_a_loss(tmp_p
     survive("trainer", settings, resumed, Fate({0: ("validation", 1)}), survivors=2, epochs=4)
     saved = torch.load(resumed / "checkpoints" / "last.ckpt", weights_only=True)
     assert saved["optimizer_states"][0]["distrain"]["compressor"]["bits"] == 4
+
+
+def abandon_a_connection_under_a_profiler():
+    peer_has_come, registered = threading.Event(), []
+    with cProfile.Profile(), pytest.raises(RuntimeError, match="not all workers came"):
+        process_groups.abandonable(lambda: registered.append(peer_has_come.wait()), 0.1, lambda: False)
+    peer_has_come.set()
+    for thread in (each for each in threading.enumerate() if each.name == "distrain-connect"):
+        thread.join()
+    return registered
+
+
+def test_an_abandoned_connection_neither_holds_up_a_profiled_worker_nor_finishes_later():
+    assert run_alone(abandon_a_connection_under_a_profiler) == []

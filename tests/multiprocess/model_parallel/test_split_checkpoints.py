@@ -68,6 +68,7 @@ def three_runs(run, config, folder):
 @pytest.mark.parametrize("between", BETWEEN_REPLICAS)
 @pytest.mark.parametrize("form", [{}, FOLDER], ids=["file", "folder"])
 @pytest.mark.slow_grid
+@pytest.mark.slow
 def test_a_resumed_run_equals_the_uninterrupted_one(kind, run, between, form, tmp_path):
     config = split.settings(kind, hybrid=True, model_parallel=form, **BETWEEN_REPLICAS[between])
     run_workers(4, three_runs, run, config, tmp_path)
@@ -95,6 +96,7 @@ def through_all_layouts(run, form, folder):
 @pytest.mark.parametrize("run", [fit, by_fabric])
 @pytest.mark.parametrize("form", [{}, FOLDER], ids=["file", "folder"])
 @pytest.mark.slow_grid
+@pytest.mark.slow
 def test_a_run_that_passes_through_every_layout_equals_one_process(run, form, tmp_path):
     run_workers(4, through_all_layouts, run, form, tmp_path)
     expected = split.one_process(toy.combined(toy.data(32), 8, epochs=3), multiplier=toy.warm_up(9))

@@ -73,6 +73,7 @@ def test_the_other_replicas_equal_one_process_on_their_batches(front_end, kind, 
 
 
 @pytest.mark.parametrize("kind", split.KINDS)
+@pytest.mark.slow
 def test_a_frozen_worker_takes_its_replica_out(kind, tmp_path):
     config = settings(kind, "trainer", lr_scaling="linear", recovery={"heartbeat_timeout": 2}, num_workers=4)
     run_alone(mortal.supervised, "trainer", config, tmp_path, Fate({1: ("forward", 3)}, signal.SIGSTOP), epochs=1)
@@ -84,6 +85,7 @@ def test_a_frozen_worker_takes_its_replica_out(kind, tmp_path):
 @pytest.mark.parametrize("kind", split.KINDS)
 @pytest.mark.parametrize("strategy", ["compressed", "local", "streaming"])
 @pytest.mark.slow_grid
+@pytest.mark.slow
 def test_a_death_in_any_collective(front_end, kind, strategy, tmp_path, request):
     chance = random.Random(request.node.name + os.environ.get("TEST_SEED", ""))
     fate = Fate({chance.randrange(6): ("", chance.randrange(30, 150))})
@@ -95,6 +97,7 @@ def test_a_death_in_any_collective(front_end, kind, strategy, tmp_path, request)
 @pytest.mark.parametrize("front_end", RUN)
 @pytest.mark.parametrize("kind", split.KINDS)
 @pytest.mark.slow_grid
+@pytest.mark.slow
 def test_with_too_few_workers_it_stops_with_a_checkpoint_and_resumes(front_end, kind, tmp_path):
     recovery = {"resume_folder": str(tmp_path / "saved")}
     config = settings(kind, front_end, lr_scaling="linear", min_workers=3, recovery=recovery)

@@ -168,6 +168,7 @@ def claim_as(is_second):
     return [Claims([], 10).claim(view, ["s3://bucket/run"]) for _ in range(2)]
 
 
+@pytest.mark.slow
 def test_the_resume_folder_may_be_on_an_object_store(object_store, tmp_path):
     store, variables = object_store
     for front_end in RUN:

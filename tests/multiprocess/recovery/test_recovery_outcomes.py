@@ -223,6 +223,7 @@ def with_a_foreign_replacement(front_end, other, folder):
         *((front_end, "content", "with the checksum") for front_end in RUN),
     ],
 )
+@pytest.mark.slow
 def test_a_worker_of_another_experiment_is_refused_alone_and_once(front_end, other, named, tmp_path):
     run_alone(with_a_foreign_replacement, front_end, other, tmp_path)
     errors, diary = (tmp_path / "errors").read_text(), Diary(tmp_path)

@@ -69,6 +69,7 @@ def with_errors_kept(folder, *args):
     supervised(*args)
 
 
+@pytest.mark.slow
 def test_a_replacement_that_keeps_crashing_is_given_up_with_its_error(tmp_path):
     settings = THREE | {"recovery": {"max_restarts": 2}}
     run_alone(with_errors_kept, tmp_path, "trainer", settings, tmp_path, Doomed({1: ("forward", 2)}, pace=0.1))
@@ -264,6 +265,7 @@ def take_another_branch(folder):
     L.Fabric(accelerator="cpu", strategy=strategy).launch(branching_loop, folder, Fate({1: ("forward", 2)}, pace=0.1))
 
 
+@pytest.mark.slow
 def test_a_newcomer_that_takes_another_branch_is_evicted(tmp_path):
     run_alone(take_another_branch, tmp_path)
     assert_identical(all_weights(tmp_path, 2))

@@ -122,6 +122,7 @@ def without_restore(fabric, folder, fate):
     with_own_state(fabric, folder, fate, "without restore")
 
 
+@pytest.mark.slow
 def test_a_loop_without_restore_outlives_a_worker_and_takes_no_other(tmp_path):
     run_alone(supervised, without_restore, tmp_path, Fate({0: ("forward", 3)}, pace=0.05))
     assert_as_in_one_process(tmp_path, 1)

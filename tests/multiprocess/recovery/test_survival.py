@@ -82,6 +82,7 @@ def with_slow_name_lookups(*arguments):
     mortal.fit(*arguments, epochs=1)
 
 
+@pytest.mark.slow
 def test_slow_name_lookups_at_the_start_evict_nobody(tmp_path):
     settings = {"min_workers": 1, "recovery": {"heartbeat_timeout": 1}}
     run_workers(3, with_slow_name_lookups, settings, tmp_path, Fate())
