@@ -145,10 +145,11 @@ def test_a_joiner_is_admitted_by_all_or_by_none_even_if_a_worker_dies_meanwhile(
         if cluster.size > 2:
             cluster.kill(cluster.random.choice(view.ids))
         views = cluster.settle()
-        outcomes.add(is_admitted := cluster.alive["joiner"].generation is not None)
+        # If the only worker that had admitted it has died, the joiner ends, and its launcher starts another.
+        assert cluster.excluded in ({}, {"joiner": "the others have gone on without it"})
+        outcomes.add(is_admitted := "joiner" in views and cluster.alive["joiner"].generation is not None)
         members = [worker for worker in views if is_admitted or worker != "joiner"]
         assert [each.ids for each in views.values()] == [members] * len(views)
-        assert not cluster.excluded
     assert outcomes == {False, True}
 
 
