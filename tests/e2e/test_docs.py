@@ -40,7 +40,7 @@ def the(blocks, text):
 
 
 def test_every_block_is_run():
-    assert len(BLOCKS) == len(CODE) + len(SHELL) + len(YAML)
+    assert len(BLOCKS) == len(CODE) + len(SHELL) + len(YAML) + 1  # The diagram of the architecture.
     assert len(YAML) == 3
     others = [block for block in CODE if not any(ast.unparse(each) in SETTING_UP for each in ast.parse(block).body)]
     assert sorted(others) == sorted(
