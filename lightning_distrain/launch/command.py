@@ -17,13 +17,13 @@ _HYDRA_SWEEP_KEYS = ("hydra.mode", "hydra.run.dir", "hydra.output_subdir", "hydr
 
 
 def is_interactive() -> bool:
-    """True where there is no script to run again: a notebook, a prompt, ``python -c``, standard input."""
+    """Return whether there is no script to run again, as in a notebook, a prompt, ``python -c`` or standard input."""
     script = getattr(sys.modules["__main__"], "__file__", None)
     return hasattr(sys, "ps1") or bool(sys.flags.interactive) or script is None or script.startswith("<")
 
 
 def hydra_job() -> tuple[str, object] | None:
-    """Identifies the running Hydra job, so that each job of a sweep gets workers of its own."""
+    """Return what identifies the running Hydra job, so that each job of a sweep gets workers of its own."""
     if not HydraConfig.initialized():
         return None
     hydra = HydraConfig.get()
@@ -35,13 +35,13 @@ def is_hydra_sweep() -> bool:
 
 
 def sweep_number() -> str:
-    """Empty outside a sweep."""
+    """Return the number of the running job in a Hydra sweep, or an empty string outside a sweep."""
     job: Any = HydraConfig.get().job if HydraConfig.initialized() else {}
     return str(job["num"]) if "num" in job else ""
 
 
 def worker_command() -> tuple[list[str], str]:
-    """The command, and the directory to run it in."""
+    """Return the command that starts another worker, and the directory to run it in."""
     main = sys.modules["__main__"]
     spec = getattr(main, "__spec__", None)
     program = ["-m", spec.name] if spec is not None and spec.name != "__main__" else [str(main.__file__)]
@@ -52,12 +52,12 @@ def worker_command() -> tuple[list[str], str]:
 
 
 def quote_for_hydra(text: str) -> str:
-    """``text`` as the value of an override, whatever characters it has."""
+    """Quote ``text`` as the value of a Hydra override, whatever characters it has."""
     return '"' + text.replace("${", "\\${").replace('"', '\\"') + '"'
 
 
 def _first_directory(script: str) -> str:
-    """Python has put it before a relative path of the script. The script may have left it before it imported us."""
+    """Return the directory that the script started in and may have left. Python puts it before a relative path."""
     typed = os.sep + sys.argv[0]
     if not os.path.isabs(sys.argv[0]) and script.endswith(typed):
         return script.removesuffix(typed) or os.sep
@@ -65,7 +65,7 @@ def _first_directory(script: str) -> str:
 
 
 def _hydra_arguments() -> list[str]:
-    """The running job alone, in its own folder. With the original arguments each worker would replay a sweep."""
+    """Return arguments that run only the current Hydra job, in its folder. The original ones would replay a sweep."""
     hydra = HydraConfig.get()
     flags = []
     for argument, following in zip(sys.argv[1:], [*sys.argv[2:], ""], strict=False):

@@ -1,4 +1,4 @@
-"""The one job that this process belongs to. torch's default process group is one per process, so this is too."""
+"""The job that this process belongs to. There is at most one, as torch has one default process group per process."""
 
 import atexit
 import os
@@ -22,7 +22,7 @@ from lightning_distrain.membership.placement import Placement, Request, check_re
 
 _current: Job | None = None
 _hydra_job: object = None
-"""The Hydra job in which it was started."""
+"""The Hydra job in which the current job was started."""
 
 
 def current_job() -> Job | None:
@@ -30,7 +30,7 @@ def current_job() -> Job | None:
 
 
 def locate(request: Request) -> Placement:
-    """This process's place in the running job, or in the one that it would start."""
+    """Return this process's placement in the running job, or in the one that it would start."""
     job = current_job()
     if job is not None and job.placement.started_by is None:
         if _hydra_job != command.hydra_job():
@@ -51,7 +51,7 @@ def locate(request: Request) -> Placement:
 
 
 def check_recovery(config: DistributedConfig, placement: Placement) -> None:
-    """Raises if ``min_workers`` cannot take effect on these workers."""
+    """Raise if ``min_workers`` cannot take effect on these workers."""
     job = current_job()
     if config.min_workers is None or isinstance(job, ElasticJob):
         return
@@ -70,8 +70,8 @@ def check_recovery(config: DistributedConfig, placement: Placement) -> None:
 
 
 def start_job(placement: Placement, config: DistributedConfig) -> Job:
-    """The running job, or a new one with its workers started. With ``min_workers``, the process that starts them
-    supervises them instead, and exits."""
+    """Return the running job, or start a new one and its workers. With ``min_workers``, the process that starts the
+    workers supervises them and then exits, instead of returning."""
     job = current_job()
     if job is not None and placement.world_size in (job.placement.world_size, job.founding.world_size):
         same = isinstance(job, ElasticJob) and (job.min_workers, job.recovery) == (config.min_workers, config.recovery)
@@ -102,7 +102,7 @@ def start_job(placement: Placement, config: DistributedConfig) -> Job:
 
 
 def inherit(placement: Placement, listener: socket.socket | None, config: DistributedConfig) -> None:
-    """Makes a forked process a worker."""
+    """Make this forked process a worker of the job."""
     placement = replace(placement, started_by="a notebook")
     job = Job(placement) if config.min_workers is None else ElasticJob(placement, config)
     if listener is not None and placement.rank != 0:
@@ -113,7 +113,7 @@ def inherit(placement: Placement, listener: socket.socket | None, config: Distri
 
 
 def end_job() -> None:
-    """Ends the running job, if any. Raises if a worker that this process started has failed."""
+    """End the running job, if any. Raise if a worker that this process started has failed."""
     global _current
     job, _current = current_job(), None
     if job is not None and (failure := job.end()):
@@ -121,13 +121,13 @@ def end_job() -> None:
 
 
 def end_job_if_started_here() -> None:
-    """A launcher's workers stay together for the next job of a sweep; ours run one job and end."""
+    """End the job, unless a launcher started its workers: those stay together for the next job of a sweep."""
     if (job := current_job()) and job.placement.started_by is None:
         end_job()
 
 
 def report_failure(error: BaseException) -> None:
-    """Prints the error that ends this worker, unless another worker's report says it all, and tells the others."""
+    """Tell the others of the error that ends this worker, and print it unless another worker prints the same."""
     job = current_job()
     placement = job.placement if job else Placement()
     if job is not None:

@@ -9,7 +9,7 @@ from lightning_distrain.membership.placement import Placement, Request
 
 
 def default_device_type(config: DistributedConfig) -> str:
-    """For a loop without Trainer or Fabric, whose accelerator would decide."""
+    """Return the device type for a plain loop, which has no Trainer or Fabric accelerator to decide it."""
     wants_cpu = config.backend == "cpu" and config.device_ids is None
     return "cuda" if torch.cuda.is_available() and not wants_cpu else "cpu"
 
@@ -33,7 +33,7 @@ def torch_backend(config: DistributedConfig, device_type: str) -> str:
 def shape_request(
     config: DistributedConfig, device_type: str, devices: int | None, automatic: int, num_hosts: int | None
 ) -> Request:
-    """Joins the config with ``devices`` (None: not said) and ``num_nodes`` of Trainer or Fabric."""
+    """Combine the config with Trainer's or Fabric's ``devices`` (None if not given) and ``num_nodes``."""
     source = "devices"
     if config.device_ids is not None:
         ids = list(config.device_ids)
@@ -52,7 +52,7 @@ def shape_request(
 
 
 def host_devices(config: DistributedConfig, placement: Placement, device_type: str, visible: int) -> list[torch.device]:
-    """The device of each worker on this host, by local rank."""
+    """Return the device of each worker on this host, by local rank."""
     if device_type == "cpu":
         return [torch.device("cpu")] * placement.local_size
     if config.device_ids is None and visible == 1 and "SLURM_" in (placement.started_by or ""):

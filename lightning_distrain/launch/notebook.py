@@ -26,7 +26,7 @@ from lightning_distrain.membership.placement import Placement
 
 
 def run_forked(placement: Placement, config: DistributedConfig, work: Callable[[], Any]) -> list[Any]:
-    """Calls ``work`` in each of this host's workers. Returns their results, or raises the first failure."""
+    """Call ``work`` in each of this host's workers. Return their results, or raise the first failure."""
     if torch.cuda.is_initialized():
         raise ConfigurationError(
             "Workers cannot be forked from a notebook that has already used CUDA. "
@@ -94,7 +94,7 @@ def run_forked(placement: Placement, config: DistributedConfig, work: Callable[[
 
 
 class _Fork:
-    """In the terms of ``subprocess.Popen``."""
+    """Gives a forked process the interface of ``subprocess.Popen``."""
 
     def __init__(self, process: BaseProcess) -> None:
         self.pid, self.kill, self.wait, self._process = process.pid or 0, process.kill, process.join, process
@@ -108,7 +108,7 @@ def _is_stop(error: BaseException) -> bool:
 
 
 def _start_from_new_thread(workers: list[Any]) -> None:
-    """OpenMP keeps a pool for each thread, and the fork of a thread that has used one hangs on it."""
+    """Fork the workers from a new thread, because the fork of a thread that has used OpenMP hangs on its pool."""
     context = contextvars.copy_context()
     starter = threading.Thread(target=context.run, args=(lambda: [worker.start() for worker in workers],))
     starter.start()

@@ -1,4 +1,4 @@
-"""Supervises workers that are the running script, started again. A spare one waits with its imports done."""
+"""Supervises workers that run this script again. A spare worker waits with its imports done."""
 
 import json
 import os
@@ -47,7 +47,7 @@ def supervise(placement: Placement, recovery: Recovery) -> NoReturn:
 
 
 def wait_if_spare() -> None:
-    """Until the supervisor says whose place this process takes."""
+    """In a spare process, wait until the supervisor says which worker it replaces. Exit if it is not needed."""
     if (pipe := os.environ.pop(_SPARE, None)) is None:
         return
     with suppress(KeyboardInterrupt), open(int(pipe), encoding="utf-8") as orders:
@@ -85,7 +85,7 @@ class _Workers:
 
     def _run(self, variables: dict[str, str], *pipes: int) -> "subprocess.Popen[bytes]":
         environment = os.environ | variables | seeds.variables() | {siblings.PARENT_VARIABLE: str(os.getpid())}
-        # From its first moment, as its imports take seconds.
+        # Tie the worker to this process before it starts, because its imports take seconds.
         return subprocess.Popen(
             self._command, cwd=self._directory, env=environment, pass_fds=pipes, preexec_fn=process.end_with_parent
         )

@@ -1,4 +1,4 @@
-"""Starts this host's other workers, and sees to it that none outlives a failure."""
+"""Starts this host's other workers, and ends them all if one fails."""
 
 import os
 import signal
@@ -28,7 +28,7 @@ def describe_exit(status: int) -> str:
 
 
 def follow_parent(parent: int) -> None:
-    """Ends this worker when the process that started it is gone, even by SIGKILL."""
+    """End this worker when the process that started it is gone, even if that was by SIGKILL."""
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -39,7 +39,7 @@ def follow_parent(parent: int) -> None:
 
 
 def follow_launching_worker() -> None:
-    # Removed, so that the worker's own subprocesses do not take it for theirs.
+    # Removed, so that this worker's own subprocesses do not inherit it.
     if parent := os.environ.pop(PARENT_VARIABLE, None):
         follow_parent(int(parent))
 
@@ -68,7 +68,7 @@ class Siblings:
         return None
 
     def wait(self) -> str | None:
-        """Waits until all have ended, or one has failed. Returns the failure."""
+        """Wait until all have ended or one has failed. Return the failure's message, if any."""
         self._closed.set()
         try:
             while any(process.poll() is None for process in self._processes.values()) and not self.failure():
@@ -86,7 +86,7 @@ class Siblings:
 
     def _watch(self) -> None:
         while not self._closed.wait(_POLL_SECONDS):
-            # The grace lets the main thread meet the failure in a collective, and report it itself.
+            # The delay lets the main thread run into the failure in a collective, and report it itself.
             if (failure := self.failure()) and not self._closed.wait(_GRACE_SECONDS):
                 print(f"{failure} Stopping the job.", file=sys.stderr)
                 self.kill()

@@ -24,7 +24,7 @@ from lightning_distrain.membership.process import EVICTED_STATUS, JOB_GONE_STATU
 _POLL_SECONDS, _POLLS_FOR_A_LOOK = 0.1, 10
 _GRACE_SECONDS = 3.0
 _CHAIN_SECONDS = 30.0
-"""A failure that comes so soon after another, apart from a wait for a replacement, may follow from it."""
+"""A failure within this time of another, plus the wait for a replacement, may be a consequence of it."""
 
 
 class Process(Protocol):
@@ -42,7 +42,7 @@ class _Worker:
     id: str
     restarts: int
     is_written_off: bool = False
-    """The job has gone on without it."""
+    """Whether the job has gone on without this worker."""
     last_running: float = field(default_factory=time.monotonic)
 
 
@@ -54,10 +54,10 @@ class Supervisor:
         start: Callable[[dict[str, str]], Process],
         prepare: Callable[[dict[str, str]], None] = lambda _: None,
     ) -> None:
-        """``start(variables)`` starts a worker. ``prepare`` is told that another start may come."""
+        """``start(variables)`` starts a worker. ``prepare(variables)`` may get a spare ready for a later start."""
         self._recovery, self._start_process, self._prepare = recovery, start, prepare
         self._server = None
-        # Hosts that share a machine share the first one's desk.
+        # Hosts that share a machine share the first one's rendezvous server.
         if placement.node_rank == 0 or not network.is_own_address(placement.address):
             with suppress(*[ConfigurationError] if placement.node_rank else []):
                 listener = network.listen(placement)
@@ -73,13 +73,13 @@ class Supervisor:
         self.failure = ""
 
     def stop(self, number: int, _: object = None) -> None:
-        """Pass a signal to stop on to the workers."""
+        """Forward a stop signal to the workers."""
         self._is_stopping = True
         for worker in self._running():
             os.kill(worker.process.pid, number)
 
     def run(self) -> int:
-        """The job's exit status. No worker is left, however it ends."""
+        """Run the workers, and return the job's exit status. No worker is left running, even after an exception."""
         try:
             for local_rank in range(self._placement.local_size):
                 self._workers.append(self._start(self._placement.sibling(local_rank), restarts=0))
@@ -118,7 +118,7 @@ class Supervisor:
         return self._last_note
 
     def _follow_verdict(self) -> None:
-        """The job was divided, and the other half is further on. This host's workers start again, and join that."""
+        """Restart this host's workers if the other half of a divided job is further on, so that they join it."""
         if (
             self._server is None
             or self._is_stopping
@@ -154,7 +154,7 @@ class Supervisor:
                     worker.is_written_off = True
                     worker.process.kill()
             elif note is None and status > 0:
-                # Before the job has started, an error is the same for a replacement.
+                # A replacement would repeat an error from before the job's start.
                 for other in self._workers if now - worker.last_running > _GRACE_SECONDS else ():
                     other.process.kill()
             elif status and (worker.id not in members or not (is_over or has_members_here)):
@@ -180,7 +180,7 @@ class Supervisor:
         worker.is_written_off, worker.id = True, ""
 
     def _status(self) -> int:
-        """A worker that was killed after the last collective has missed nothing; one that raised there has failed."""
+        """Return the job's exit status. A worker killed after the last collective is no failure; one that raised is."""
         ended = [(worker, worker.process.poll() or 0) for worker in self._workers]
         counted = [(worker, status) for worker, status in ended if not worker.is_written_off]
         failed = [each for each in counted if each[1] > 0 and each[1] not in (EVICTED_STATUS, JOB_GONE_STATUS)]

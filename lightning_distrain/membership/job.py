@@ -1,4 +1,4 @@
-"""A job whose workers stay the same: its store, its process groups and its end."""
+"""A job with fixed membership: its store, its process groups and its shutdown."""
 
 import ctypes
 import os
@@ -26,11 +26,11 @@ from lightning_distrain.membership.placement import Placement
 
 Result = TypeVar("Result")
 
-# Our own deadline, which can say who was waiting, must come before the backend's.
+# Our own time-out can say who was waiting, so it must expire before the backend's.
 _BACKEND_SLACK_SECONDS = 10
 
 Subgroups = tuple[tuple[int, ...], ...]
-"""All ranks, in parts that communicate only among themselves."""
+"""A partition of all ranks into subgroups that communicate only among themselves."""
 
 
 class _Processes(Protocol):
@@ -46,43 +46,43 @@ class Job:
 
     def __init__(self, placement: Placement) -> None:
         self.placement = self.founding = placement
-        """``founding`` is how it started. The rank and the number of workers change only with ``min_workers``."""
+        """``founding`` is the placement at the start. ``placement`` differs from it only with ``min_workers``."""
         self.placement_listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
         self.alarm = threading.Event()
-        """Set when a worker is lost and the present groups are given up. The next ones have an alarm of their own."""
+        """Set when the current process groups are given up, as after a loss. Each generation has its own alarm."""
         self.generation_cleanups: list[Callable[[], None]] = []
-        """Run when the present groups are given up."""
+        """Callbacks that run when the current process groups are given up."""
         self.is_detached = False
-        """This worker answers its collectives by itself, as a joiner does until its first step with the others."""
+        """Whether this worker answers its collectives by itself, as a joiner does until it is admitted."""
         self.worker_id = ""
-        """This worker in ``members``."""
+        """This worker's id in ``members``."""
         self.has_state = True
-        """False for a worker that joins later, until another has handed its training state over."""
+        """False for a joiner until another worker has sent it the training state."""
         self.store = JobStore(None, placement)
         self.notes = Notes()
         self.failed = False
-        """An exception has ended this worker's part, so the others cannot finish theirs."""
+        """Whether an error has stopped this worker, so that the others cannot finish either."""
         self.failures = 0
-        """Workers lost so far."""
+        """The number of workers lost so far."""
         self.recovery_seconds = 0.0
-        """From the start of each collective that a loss interrupted, until the survivors had new groups."""
+        """The total time from the start of each collective that a loss interrupted until there were new groups."""
         self.pid = os.getpid()
         self.connected = False
         self.shared_memories: dict[dist.ProcessGroup, Any] = {}
-        """For each group that has asked: its shared memory, which ends with the job, or why it has none."""
+        """For each group that has asked for shared memory: that memory, or the reason why it has none."""
         self.persistent_memories: dict[dist.ProcessGroup, Any] = {}
-        """The same for the groups inside a replica, which outlast a regrouping."""
+        """Like ``shared_memories``, for the groups inside a replica, which outlast a reconfiguration."""
         self.persistent_alarm = threading.Event()
-        """Theirs, which is never set."""
+        """The alarm of the groups inside a replica. It is never set."""
         self.meshes: dict[object, Any] = {}
         self.first_rebuilders: list[weakref.WeakMethod[Callable[[], None]]] = []
-        """Run by all workers together after a regrouping, before anything else."""
+        """Callbacks that all workers run together after a reconfiguration, before any others."""
         self.patches: dict[object, Callable[[], None]] = {}
-        """For each part of another library that has been changed for this job, what undoes that at the job's end."""
+        """For each patch of another library, the function that undoes it at the job's end."""
         self.end_callbacks: list[Callable[[], None]] = []
-        """Run at the job's end, while its groups still exist."""
+        """Callbacks that run at the job's end, while its groups still exist."""
         self.long_wait_listeners: list[Callable[[bool], None]] = []
-        """Told when a control message has begun to wait long for the other workers, and when that is over."""
+        """Callbacks that get True when a control message has waited long for the others, and False afterwards."""
         self.listener: socket.socket | None = None
         self.siblings: _Processes | None = None
         """The other workers of this host, if this process has started them."""
@@ -98,7 +98,7 @@ class Job:
         return self.placement.rank, self.placement.world_size
 
     def showing(self, rank: int, size: int) -> AbstractContextManager[None]:
-        """Inside the block, the user's code sees this rank among so many workers."""
+        """Show the user's code this rank and number of workers inside the block. Only an elastic job does so."""
         return nullcontext()
 
     @property
@@ -116,7 +116,7 @@ class Job:
 
     @property
     def members(self) -> list[str] | None:
-        """By rank, as of the last collective of all workers. None if they cannot change."""
+        """The workers' ids by rank, as of the last collective of all workers. None if membership is fixed."""
         return None
 
     @property
@@ -126,7 +126,7 @@ class Job:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """Inside the block, this worker answers its collectives by itself. Only with ``min_workers``."""
+        """Have this worker answer its collectives by itself inside the block. It needs ``min_workers``."""
         earlier, self.is_detached = self.is_detached, True
         try:
             yield
@@ -134,30 +134,30 @@ class Job:
             self.is_detached = earlier
 
     def claim(self, path: object) -> bool:
-        """Whether this side of a divided job may write to the folder of ``path``."""
+        """Claim the folder of ``path`` for this half of a divided job, and return whether it may write there."""
         return True
 
     def concede(self) -> None:
-        """End training, because the other side of a divided job has claimed a folder. Every worker must call it."""
+        """End training, because the other half of a divided job has claimed a folder. Every worker must call it."""
 
     def note_failure(self, error: BaseException) -> None:
-        """Called, perhaps more than once, with the exception that ends this worker."""
+        """Record the exception that ends this worker. It may be called more than once with the same one."""
 
     def retry_on_reconfigure(self, call: Callable[[], Result]) -> Result:
-        """Starts ``call`` again whenever the workers regroup in one of its collectives."""
+        """Run ``call``, and start it again whenever the job reconfigures during one of its collectives."""
         return call()
 
     def guard(self, wait: Callable[[], Result]) -> Result:
-        """For waiting on other workers outside any collective. Only inside ``retry_on_reconfigure``."""
+        """Run a wait for others outside a collective, so that a loss interrupts it. Needs ``retry_on_reconfigure``."""
         return wait()
 
     def lost(self, message: str, alarm: threading.Event) -> CommunicationError:
-        """A collective has failed, on a group of that alarm's time."""
+        """Handle a failed collective on a group that has this ``alarm``, and return the error to raise."""
         self.failed = True
         return CommunicationError(message)
 
     def disagree(self, ranks: Sequence[int], message: str) -> None:
-        """These workers are in another collective than worker 0. Returns if that ends the job."""
+        """Handle workers that are in another collective than worker 0. If this returns, the caller ends the job."""
 
     def listen(self) -> None:
         """Open the port of the job's store, if this worker is the one to serve it."""
@@ -166,7 +166,7 @@ class Job:
             self.placement = self.founding = replace(self.placement, port=self.listener.getsockname()[1])
 
     def connect(self, backend: str, device: torch.device, timeouts: Timeouts) -> None:
-        """Meets the other workers and makes the default group, which torchmetrics and the user's code expect."""
+        """Meet the other workers and make the default group, which torchmetrics and the user's code expect."""
         if self.connected:
             return
         if dist.is_initialized():
@@ -182,16 +182,16 @@ class Job:
     def shared_group(
         self, purpose: str, backend: str, timeout: float, subgroups: Subgroups
     ) -> dist.ProcessGroup | None:
-        """A group for all of this process's executors, so that a loop over many Trainers leaks no sockets."""
+        """Return a group that all of this process's executors share, so that a loop over Trainers leaks no sockets."""
         key = (purpose, backend, timeout, subgroups)
         if key not in self._shared_groups:
             self._shared_groups[key] = self.lease_group(backend, timeout, subgroups)
         return self._shared_groups[key]
 
     def lease_group(self, backend: str, timeout: float, subgroups: Subgroups) -> dist.ProcessGroup | None:
-        """A group of this worker's team that nobody else uses; None if it is alone there.
+        """Return an unshared process group for this worker's subgroup, or None if the worker is alone in it.
 
-        Every worker of the job must ask at the same point.
+        Every worker of the job must call it at the same point.
         """
         if self.is_detached:
             return None
@@ -200,7 +200,7 @@ class Job:
         return self._own_of_new_groups(backend, timeout, tuple(subgroup for subgroup in subgroups if len(subgroup) > 1))
 
     def persistent_group(self, backend: str, subgroups: Subgroups, timeout: float) -> dist.ProcessGroup:
-        """For torch's use inside a replica, even one of a single worker. Every worker must ask at the same point."""
+        """Make a group for torch's use inside a replica, even of one worker. Every worker must call it together."""
         group = self._own_of_new_groups(backend, timeout, subgroups)
         assert group is not None
         return group
@@ -211,7 +211,7 @@ class Job:
         self._free_groups[backend, timeout, subgroups].append(group)
 
     def end(self) -> str | None:
-        """Leaves the job and waits for the workers that this process started. Returns a failure among them."""
+        """Leave the job and wait for the workers that this process started. Return a failure's message, if any."""
         failure = self._run_end_callbacks()
         while self.patches:
             self.patches.popitem()[1]()
@@ -314,7 +314,7 @@ def _close(memories: dict[dist.ProcessGroup, Any]) -> None:
 def _new_group(ranks: list[int], limit: timedelta, backend: str) -> Any:
     if backend != "gloo":
         return dist.new_group(ranks, limit, backend)
-    # While the default group has a device, torch has all non-members split its NCCL communicator, and wait for ever.
+    # If the default group has a device, torch makes non-members split its NCCL communicator, and they hang.
     world: Any = dist.group.WORLD
     device, world.bound_device_id = world.bound_device_id, None
     try:

@@ -1,4 +1,4 @@
-"""Notes in the job's store, from which a failed collective is explained, and a meeting that needs none."""
+"""The job's store, through which workers explain a failed collective, and agree on things without a collective."""
 
 import threading
 import time
@@ -20,11 +20,11 @@ _MEMOS_KEPT = 32
 
 
 Memos = dict[str, tuple[int, dict[str, str]]]
-"""By subject: a version, and the entries of the store that go with it."""
+"""The entries to copy to the next store: for each subject, a version and its keys and values."""
 
 
 class ElasticStoreState(NamedTuple):
-    """What a board needs in a job whose store is replaced when workers are lost."""
+    """What a ``JobStore`` needs in an elastic job, whose store is replaced at each reconfiguration."""
 
     alarm: threading.Event
     guard: Callable[[Callable[[], str]], str]
@@ -33,7 +33,7 @@ class ElasticStoreState(NamedTuple):
 
 
 class JobStore:
-    """Notes are a best effort: the store's host may be the worker that died or froze."""
+    """Reads and writes the store with a time limit, because the worker that serves it may be dead or frozen."""
 
     def __init__(
         self, store: dist.Store | None, placement: Placement, elastic: ElasticStoreState | None = None
@@ -44,7 +44,7 @@ class JobStore:
         self.memos: Memos = {} if elastic is None else elastic.memos
 
     def remember(self, subject: str, version: int, entries: dict[str, str]) -> None:
-        """What this worker knows to be in the store, and must be in the next one."""
+        """Record entries that are in the store, so that ``carry_over`` can copy them to the next one."""
         if self._elastic is not None:
             self.memos.pop(subject, None)
             self.memos[subject] = version, entries
@@ -52,7 +52,7 @@ class JobStore:
                 del self.memos[next(iter(self.memos))]
 
     def carry_over(self, share: Callable[[Any], list[Any]]) -> None:
-        """Puts the latest of all workers' memos in a new store. ``share`` gathers a value from every worker."""
+        """Copy the newest of all workers' memos into the new store. ``share`` gathers a value from every worker."""
         memos = sorted((memo for each in share(self.memos) for memo in each.values()), key=lambda memo: memo[0])
         entries = {key: value for _, each in memos for key, value in each.items()}
         if entries and self._placement.rank == 0:
@@ -66,7 +66,7 @@ class JobStore:
         share(None)
 
     def post_waiting(self, label: str) -> None:
-        """An empty label takes the note down."""
+        """Record which collective this worker is waiting in. An empty label clears the record."""
         self._ask(lambda store: store.set(f"waiting/{self._placement.rank}", label))
 
     def post_failure(self, error: BaseException) -> None:
@@ -80,7 +80,7 @@ class JobStore:
         return self._ask(lambda store: _read(store, "failure"))
 
     def whereabouts(self) -> str | None:
-        """Who is waiting in what."""
+        """Describe which collective each worker is waiting in, or return None if the store does not answer."""
 
         def collect(store: dist.Store) -> str:
             places = [_read(store, f"waiting/{rank}") for rank in range(self._placement.world_size)]
@@ -89,11 +89,11 @@ class JobStore:
         return self._ask(collect)
 
     def first_note(self, key: str, note: str) -> str:
-        """Return what the first worker to come has noted under ``key``, or ``note`` if the store does not answer."""
+        """Return what the first worker to call this has stored under ``key``, or ``note`` if the store is silent."""
         return self._ask(lambda store: store.compare_set(key, "", note).decode()) or note
 
     def raise_flag(self, name: str) -> None:
-        """It returns at once, so a signal handler may call it."""
+        """Set a flag that all workers can read. This does not block, so a signal handler may call it."""
         question = partial(self._ask, lambda store: store.set(f"flag/{name}", "up"), _VERDICT_SECONDS)
         threading.Thread(target=question, daemon=True).start()
 
@@ -101,9 +101,9 @@ class JobStore:
         return bool(self._ask(lambda store: _read(store, f"flag/{name}")))
 
     def all_come(self, store_key: str, seconds: float) -> bool:
-        """Whether every worker asks this within ``seconds`` of the first. All who ask get the same answer.
+        """Return whether every worker calls this within ``seconds`` of the first. All callers get the same answer.
 
-        It is no collective, so the workers that never ask are not disturbed, whatever they are waiting in.
+        This is not a collective, so it does not disturb workers that never call it, whatever they are waiting in.
         """
         verdict, deadline = f"occasion/{store_key}/verdict", time.monotonic() + seconds
         if self._store is None or self._placement.world_size == 1:
@@ -120,8 +120,8 @@ class JobStore:
         return answer == "yes"
 
     def anyone_has(self, store_key: str, item: int, has_it: bool, seconds: float) -> bool:
-        """Whether any worker has an item of this number. Each asks of one after another, but only those that have run
-        out wait for an answer."""
+        """Return whether any worker has item number ``item``. Every worker calls this for each item in turn, but only
+        those that have run out wait for the others."""
         own, deadline = self._slots[self._placement.rank], time.monotonic() + seconds
         key = f"{store_key}/{'has' if has_it else 'ended'}/{own}"
         self.remember(key, item, {key: str(item)})
@@ -141,7 +141,7 @@ class JobStore:
         return self.require("its wait for the others to end the epoch", ask, seconds) == "yes"
 
     def require(self, label: str, question: Callable[[dist.Store], str], seconds: float) -> str:
-        """For an answer that the worker cannot do without. Only inside the job's ``retry_on_reconfigure``."""
+        """Return the answer to ``question``, or raise if none comes. Call it only inside ``retry_on_reconfigure``."""
 
         def wait() -> str:
             start = time.monotonic()
@@ -156,7 +156,7 @@ class JobStore:
         return wait() if self._elastic is None else self._elastic.guard(wait)
 
     def _ask(self, question: Callable[[dist.Store], object], seconds: float = _PATIENCE_SECONDS) -> str | None:
-        """In a thread, because a frozen store blocks its clients past their time-out."""
+        """Return the answer to ``question``, or None. It runs in a thread, as a frozen store ignores time-outs."""
         answers, deadline = [], time.monotonic() + seconds
 
         def run(store: dist.Store) -> None:
@@ -172,7 +172,7 @@ class JobStore:
 
 
 def describe_places(places: list[str], ranks: Sequence[int] = ()) -> str:
-    """``worker 0 is in x; workers 1, 2 are in y``, from each worker's place. ``ranks``: if not 0, 1, ..."""
+    """Return text like "worker 0 is in x; workers 1, 2 are in y". ``ranks`` defaults to 0, 1, 2 and so on."""
     ranks_at = defaultdict(list)
     for rank, place in zip(ranks or range(len(places)), places, strict=True):
         ranks_at[place].append(str(rank))

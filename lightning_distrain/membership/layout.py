@@ -11,7 +11,7 @@ STAGE_SPEC = "_distrain_cut"
 
 @dataclass(frozen=True, kw_only=True)
 class MeshPlace:
-    """One worker's place. It can change after a failure, as ranks do."""
+    """One worker's position in the layout. It can change after a failure, as ranks do."""
 
     replica: int
     replicas: int
@@ -25,7 +25,7 @@ class MeshPlace:
 
 @dataclass(frozen=True)
 class Layout:
-    """Consecutive ranks form a *group*, which holds one replica. *Peers* hold the same part of each replica."""
+    """Splits the ranks into groups of consecutive ranks, one for each replica. Peers hold the same part of each."""
 
     kind: str = "data"
     group_size: int = 1
@@ -53,7 +53,7 @@ class Layout:
 
 
 def layout_for(config: DistributedConfig, placement: Placement) -> Layout:
-    """Raises if the job's workers cannot be laid out so."""
+    """Return the layout that the config asks for. Raise if the job's workers do not fit it."""
     if config.parallelism == "data":
         return Layout()
     settings, workers = config.model_parallel, placement.world_size

@@ -18,7 +18,7 @@ LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def listen(placement: Placement) -> socket.socket:
-    """The socket of the job's store. torch's own would listen on every interface."""
+    """Open the socket for the job's store. torch's own would listen on every interface, even for a job on loopback."""
     try:
         address = ipaddress.ip_address("127.0.0.1" if placement.address == "localhost" else placement.address)
         family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
@@ -33,7 +33,7 @@ def listen(placement: Placement) -> socket.socket:
 
 
 def reach_first_host(placement: Placement, timeout: float) -> tuple[str, str]:
-    """Waits for the store to listen. Returns the IP addresses of this end and of that one."""
+    """Wait until the first host's store listens. Return this host's IP address and the first host's."""
     deadline = time.monotonic() + timeout
     while True:
         try:
@@ -59,7 +59,7 @@ def is_own_address(address: str) -> bool:
 
 
 def interface_of(address: str) -> str | None:
-    """The network interface that has this IP address, where that can be told."""
+    """Return the network interface that has this IP address, or None if none is found."""
     if ipaddress.ip_address(address).is_loopback:
         return LOOPBACK_INTERFACE
     names = (name for name, own in psutil.net_if_addrs().items() if any(each.address == address for each in own))
@@ -68,7 +68,7 @@ def interface_of(address: str) -> str | None:
 
 @contextmanager
 def unhurried_threads() -> Iterator[None]:
-    """Threads that start inside do not preempt others when they wake (Linux's ``SCHED_BATCH``).
+    """Keep threads that start inside the block from preempting others when they wake (Linux's ``SCHED_BATCH``).
 
     gloo's socket thread spins while another thread holds a connection's lock. On busy cores it often wakes by
     preempting that very thread, and then spins for a whole time slice: a millisecond or more for each collective.

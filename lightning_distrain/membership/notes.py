@@ -4,7 +4,7 @@ from typing import Any
 
 
 class Notes:
-    """Of a job whose workers stay the same, which needs none."""
+    """The interface for notes. It stores nothing, because a job with fixed membership needs none."""
 
     def post(self, key: str, value: object) -> None:
         """Leave plain data with the other workers, who keep it if this one is lost."""

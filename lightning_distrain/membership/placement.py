@@ -1,4 +1,4 @@
-"""Where this process stands in the job, from the launcher's variables and the user's wishes."""
+"""Works out this process's rank and the job's shape, from the launcher's variables and the user's settings."""
 
 import os
 import re
@@ -31,12 +31,12 @@ class Placement:
     num_hosts: int = 1
     address: str = LOOPBACK
     port: int = 0
-    """0: any free port."""
+    """The port of the job's store, or 0 for any free port."""
     started_by: str | None = None
-    """The variables with which a launcher started this worker. None: this process starts its host's workers."""
+    """The variables with which a launcher started this worker, or None if this process starts its host's workers."""
 
     def variables(self) -> dict[str, str]:
-        """This placement in torchrun's terms."""
+        """Return this placement as the environment variables that torchrun would set."""
         return {
             "RANK": str(self.rank),
             "WORLD_SIZE": str(self.world_size),
@@ -55,7 +55,7 @@ class Placement:
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """The shape that the user asked for. None means not said."""
+    """The job's shape as the user asked for it. None means that a value was not given."""
 
     num_workers: int | None = None
     num_hosts: int | None = None
@@ -69,7 +69,7 @@ class Request:
 
 
 def place(request: Request, environ: Mapping[str, str] = os.environ) -> Placement:
-    """This process's placement. Raises if the launcher and the request contradict each other."""
+    """Return this process's placement. Raise if the launcher and the request contradict each other."""
     variables = _Variables(environ)
     if "RANK" in variables or "LOCAL_RANK" in variables:
         placement = _from_torch_variables(variables, request)
@@ -91,7 +91,7 @@ def place(request: Request, environ: Mapping[str, str] = os.environ) -> Placemen
 
 
 def is_first_process(environ: Mapping[str, str] = os.environ) -> bool:
-    """Whether this process will be worker 0. It can be told before the job's shape is known."""
+    """Return whether this process will be worker 0. This works before the job's shape is known."""
     variables = _Variables(environ)
     ranks = ("RANK", *(names[0] for names in _MPI_VARIABLES), "SLURM_PROCID")
     if (rank := variables.text(*ranks)) is not None:
@@ -100,7 +100,7 @@ def is_first_process(environ: Mapping[str, str] = os.environ) -> bool:
 
 
 def check_request(request: Request, placement: Placement) -> None:
-    """Raises if a job that has been started is not the one that was asked for."""
+    """Raise if the job was started with another shape than the requested one."""
     for name, wanted, actual, unit in (
         ("num_workers", request.num_workers, placement.world_size, "worker(s)"),
         ("num_nodes", request.num_hosts, placement.num_hosts, "host(s)"),
@@ -198,7 +198,7 @@ def _from_torch_variables(variables: _Variables, request: Request) -> Placement:
 
 def _from_mpi(variables: _Variables, names: tuple[str, ...]) -> Placement:
     rank, world, local_rank, local_size = (variables.required(name, index % 2) for index, name in enumerate(names))
-    # MPI launchers do not number their hosts, so the ranks must tell.
+    # MPI launchers do not number their hosts, so the node rank is derived from the rank.
     if world % local_size or rank % local_size != local_rank:
         raise ConfigurationError(
             f"Under MPI each host must have the same number of consecutive ranks ({variables.describe()}). "
@@ -244,7 +244,7 @@ def _from_slurm(variables: _Variables) -> Placement:
 
 
 def _port_of_job(job: str) -> int:
-    """A port that all of a job's workers derive alike, below Linux's ephemeral range."""
+    """Derive a port from the job's id, so that all workers get the same. It is below Linux's ephemeral range."""
     return 15000 + zlib.crc32(job.encode()) % 15000
 
 

@@ -1,4 +1,4 @@
-"""A worker's own process: what its launcher has told it, its signals, and how it ends."""
+"""Helpers for a worker's own process: its launcher's variables, its signals and its exit."""
 
 import ctypes
 import multiprocessing
@@ -17,9 +17,9 @@ SUPERVISED = "DISTRAIN_WORKER_ID"
 EVICTED_STATUS, JOB_GONE_STATUS = 75, 76
 RESTARTS = "DISTRAIN_RESTART_COUNT"
 STOPPED_STATUS = 128 + signal.SIGTERM
-"""The exit status of workers that stopped in good order after a SIGTERM."""
+"""The exit status of workers that stopped cleanly after a SIGTERM."""
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
-"""The second is what SLURM is asked to send before it ends and requeues a job."""
+"""The signals that request a stop. SLURM is asked to send SIGUSR1 before it ends and requeues a job."""
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
@@ -33,14 +33,14 @@ def is_replacement() -> bool:
 
 
 def share_cores(local_size: int) -> None:
-    """Workers that each take every core are many times slower than workers that share them."""
+    """Limit torch's threads to this worker's share of the cores. Workers that each take all are many times slower."""
     if "OMP_NUM_THREADS" not in os.environ and local_size > 1:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // local_size)))
 
 
 def handle_unless_taken(number: int, handler: Callable[[], None]) -> Callable[[], object]:
-    """Call ``handler`` on a signal that would otherwise end this process. Returns what undoes that."""
+    """Call ``handler`` on this signal, unless it is handled or ignored already. Return a function that undoes that."""
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(number):
         return lambda: None
     signal.signal(number, lambda *_: handler())
@@ -48,7 +48,7 @@ def handle_unless_taken(number: int, handler: Callable[[], None]) -> Callable[[]
 
 
 def exit_now(status: int) -> NoReturn:
-    """Ends this process and its loader workers, whatever the main thread is waiting for."""
+    """End this process and its loader workers at once, whatever the main thread is waiting for."""
     for child in multiprocessing.active_children():
         child.kill()
     for stream in (sys.stdout, sys.stderr):
@@ -58,14 +58,14 @@ def exit_now(status: int) -> NoReturn:
 
 
 def end_with_parent() -> None:
-    """At once, and even if this process is frozen. Linux only, and the parent's thread counts, not its process."""
+    """Have Linux kill this process, even if it is frozen, as soon as the thread that started it ends."""
     if _prctl is not None:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 @cache
 def end_forks_with_this_process() -> None:
-    """A forked loader worker would keep a dead worker's sockets open for seconds."""
+    """Make forks of the main thread end with this process, so that no loader keeps a dead worker's sockets open."""
     if hasattr(os, "register_at_fork"):
         from_main = threading.local()
         os.register_at_fork(

@@ -1,4 +1,4 @@
-"""Workers meet at a c10d store and check that they mean the same job."""
+"""Brings the workers together at a c10d store, and checks that they agree on the job's shape."""
 
 import json
 import os
@@ -13,17 +13,17 @@ from lightning_distrain.membership import network
 from lightning_distrain.membership.placement import Placement
 
 PROTOCOL = 2
-"""Goes up with any change to what workers send each other. It stays the first entry of what they meet by."""
+"""The version of what workers send each other. Raise it with any change, and keep it first in the stored lists."""
 OTHER_RELEASE = "The hosts run releases of lightning_distrain that cannot work together. Install the same on all."
 
 
 def hosts_store(placement: Placement) -> bool:
-    """torchrun's agent has a store of its own; otherwise worker 0 runs one."""
+    """Return whether this worker serves the job's store. Worker 0 does, unless torchrun's agent has one."""
     return placement.rank == 0 and placement.world_size > 1 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
 def meet(placement: Placement, listener: socket.socket | None, timeout: float) -> tuple[dist.Store, str | None]:
-    """Returns when every worker has arrived: the store, and the interface on which the others reach this worker."""
+    """Wait until every worker has arrived. Return the store, and the interface on which the others reach this one."""
     if placement.world_size == 1:
         return dist.HashStore(), network.LOOPBACK_INTERFACE
     if listener is None:
@@ -38,7 +38,7 @@ def meet(placement: Placement, listener: socket.socket | None, timeout: float) -
         if placement.num_hosts == 1:
             return store, network.LOOPBACK_INTERFACE
         if placement.node_rank == 0:
-            # Its own name often resolves to loopback here, so go by the address that the other hosts reached.
+            # The first host's name often resolves to loopback there, so use the address that the others reached.
             own_address = store.get("first_address").decode() if store.check(["first_address"]) else own_address
     except dist.DistError as error:
         raise CommunicationError(f"Worker 0 went away while the job was starting: {first_line(error)}") from None
@@ -46,7 +46,7 @@ def meet(placement: Placement, listener: socket.socket | None, timeout: float) -
 
 
 def serve(listener: socket.socket, timeout: float) -> dist.Store:
-    """A store on this socket, for as long as the result is kept."""
+    """Serve a store on this socket, for as long as the returned object is kept."""
     address, port = listener.getsockname()[:2]
     return dist.TCPStore(
         {"::": "::1", "0.0.0.0": "127.0.0.1"}.get(address, address),
@@ -59,7 +59,7 @@ def serve(listener: socket.socket, timeout: float) -> dist.Store:
 
 
 def of_this_attempt(store: dist.Store) -> dist.Store:
-    """torchrun's store outlives a restart, with the dead workers' addresses in it."""
+    """Prefix the store's keys with the restart count, as torchrun's store keeps the addresses of dead workers."""
     return dist.PrefixStore(f"distrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 

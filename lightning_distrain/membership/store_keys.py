@@ -1,4 +1,4 @@
-"""Makes keys for the job's store that all workers arrive at without a message."""
+"""Makes keys for the job's store that are the same on all workers, without communication."""
 
 from collections import Counter
 

@@ -32,7 +32,7 @@ def restore(state: dict[str, Any], device: torch.device | None = None) -> None:
 
 @contextmanager
 def preserved(device: torch.device | None = None) -> Iterator[dict[str, Any]]:
-    """Whatever is drawn inside, the generators go on afterwards from where they were."""
+    """Restore the global generators after the block, whatever is drawn inside it."""
     state = capture(device)
     try:
         yield state

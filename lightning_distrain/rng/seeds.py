@@ -37,7 +37,7 @@ def inherit() -> None:
 
 
 def _note_python_state() -> None:
-    """Its state is renewed at the first draw and then after each 624, so a few draws leave it recognisable."""
+    """Remember the next few states of Python's generator, so that it still counts as unseeded after a few draws."""
     twin = random.Random()
     twin.setstate(random.getstate())
     for _ in range(_PYTHON_RENEWALS):
@@ -46,7 +46,7 @@ def _note_python_state() -> None:
 
 
 def variables() -> dict[str, str]:
-    """Return the environment from which a worker's ``inherit`` reads."""
+    """Return the environment variables from which a worker's ``inherit`` reads the seeds."""
     return {_VARIABLE: json.dumps(_at_import)}
 
 
@@ -59,7 +59,7 @@ def is_numpy_seeded() -> bool:
 
 
 def is_python_seeded() -> bool:
-    """A seed from before the import goes unnoticed."""
+    """Return whether the user has seeded Python's generator. A seed from before the import goes unnoticed."""
     return hash(random.getstate()[1][:-1]) not in _automatic_python_states
 
 

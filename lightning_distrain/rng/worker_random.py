@@ -20,7 +20,7 @@ from lightning_distrain.rng import random_state, seeds
 
 
 def derive(seed: int, *parts: object) -> int:
-    """Return another seed for each value of ``parts``."""
+    """Derive a new seed from ``seed``, a different one for each value of ``parts``."""
     return zlib.crc32(repr((seed, *parts)).encode())
 
 
@@ -52,7 +52,7 @@ def agree_on_seeds(comm: Communicator) -> None:
         seeds.seed_torch(seed)
     if "numpy" in differing - seeded:
         seeds.seed_numpy(seed)
-    # If the others were seeded by rank, so may this one have been, before the import.
+    # If torch or NumPy was seeded by rank, Python may have been too, unnoticed before the import.
     if "python" in differing and not seeded & differing:
         seeds.seed_python(seed)
 
@@ -84,13 +84,13 @@ class PrivateGenerators:
             self._left_at = self._get()
 
     def has_drawn(self, seed: int) -> bool:
-        """At the end of a ``seeded`` block: whether anything was drawn in it."""
+        """Return whether anything was drawn in a ``seeded`` block. Call it at the end of that block."""
         after = self.next_draws()
         self._seed(seed)
         return after != self.next_draws()
 
     def next_draws(self) -> tuple[object, ...]:
-        """Return values that tell where the generators are. It advances NumPy's and Python's."""
+        """Return values that identify the generators' states. This advances NumPy's and Python's generators."""
         on_device = None if self._device is None else torch.get_device_module(self._device).get_rng_state(self._device)
         return seed_from_state(), np.random.random(), random.random(), None if on_device is None else on_device.tolist()
 
@@ -123,7 +123,7 @@ class PrivateGenerators:
 class WorkerRandom:
     """Runs blocks of the user's code on this worker's own random numbers.
 
-    Workers that hold one replica together get the same. A single worker draws from the global generators as ever.
+    Workers that share a batch get the same numbers. A job of one worker draws from the global generators as usual.
     """
 
     def __init__(self, comm: Communicator) -> None:
@@ -139,7 +139,7 @@ class WorkerRandom:
 
     @property
     def is_on(self) -> bool:
-        """Off in other threads too, because the global generators are shared by all threads."""
+        """Whether workers get their own numbers. False in other threads, as all share the global generators."""
         has_peers = self._comm.job.founding.world_size > self._comm.layout.batch_sharers
         return self.is_independent and has_peers and threading.get_ident() == self._thread
 
@@ -147,7 +147,7 @@ class WorkerRandom:
         return derive(seed, self._share, *parts)
 
     def for_share(self, share: int) -> "WorkerRandom":
-        """Return the numbers with which that share's own worker loads its batches."""
+        """Return the ``WorkerRandom`` with which that share's own worker loads its batches."""
         twin = WorkerRandom(self._comm)
         twin.is_independent, twin._share = self.is_independent, share
         return twin
@@ -158,7 +158,7 @@ class WorkerRandom:
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """For a training step. The global generator moves by one draw, however much the step draws."""
+        """Run a training step on this worker's own numbers. The global generator always moves by one draw."""
         with self._block_if_on(self._batch_seed()):
             yield
         if self.is_on:
@@ -166,7 +166,7 @@ class WorkerRandom:
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        """For a forward pass. The global generator moves by one draw, and only if the pass has drawn any."""
+        """Run a forward pass on this worker's own numbers. If it draws any, the global generator moves by one draw."""
         if not self.is_on or self._is_inside:
             yield
             return
@@ -178,8 +178,8 @@ class WorkerRandom:
             advance()
 
     def level(self, draws: int) -> None:
-        """After workers have run unequal numbers of forward passes, of which ``draws`` drew here, move the global
-        generator as far as on the worker that ran the most. Every worker must call it."""
+        """Advance the global generator as far as on the worker with the most forward passes that drew numbers.
+        ``draws`` is this worker's count of them. Every worker must call it."""
         if self.is_on:
             for _ in range(max(self._comm.all_gather_object("the end of an evaluation", draws)) - draws):
                 advance()

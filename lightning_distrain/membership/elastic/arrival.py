@@ -44,7 +44,7 @@ def arrive(placement: Placement, timeout: float) -> tuple[Member, dist.Store, No
 def _find_job(
     placement: Placement, me: Member, has_own_server: bool, replaces: bool, timeout: float
 ) -> tuple[Member, Note]:
-    """``me`` with its address, and the view that it is a founder of or has to join."""
+    """Wait for the job. Return ``me`` with its address, and the note of the view that it founds or has to join."""
     deadline, first, own = time.monotonic() + timeout, None, None
     while time.monotonic() < deadline:
         try:
@@ -130,7 +130,7 @@ def _check_reach(store: dist.Store, me: Member, note: Note) -> None:
             break
     store.set(f"reached/{me.slot}", "")
     keys = [f"reached/{each.slot}" for each in note.view.members]
-    # On one host there is nothing to find out, and a worker that is lost now need not end the job.
+    # On one host there is nothing to check, and a worker that is lost now need not end the job.
     deadline = time.monotonic() + 3 * _REACH_SECONDS
     has_hosts = len({each.host for each in note.view.members}) > 1
     while has_hosts and not store.check(keys) and time.monotonic() < deadline:

@@ -18,13 +18,13 @@ class Claims:
     def __init__(self, folders: Iterable[str], seconds: float) -> None:
         """``seconds`` is how long storage may take to answer at the moment of a division."""
         self.folders = list(folders)
-        """Those that the job is known to write to."""
+        """The folders that the job is known to write to."""
         self.is_lost = False
         self._seconds = seconds
         self._won: set[tuple[str, str]] = set()
 
     def claim_known(self, view: View) -> None:
-        """Storage that does not answer decides nothing now. It is asked again before anything is written to it."""
+        """Claim the known folders. If storage does not answer in time, the claim is made before the next write."""
         if view.divisions:
             with suppress(RuntimeError):
                 process_groups.abandonable(partial(self.claim, view, self.folders), self._seconds, lambda: False)

@@ -1,4 +1,4 @@
-"""A file in which supervised workers record their exceptions, so that the launcher can name the first cause."""
+"""A file in which supervised workers record their exceptions, so that the supervisor can name the first cause."""
 
 import json
 import os
@@ -35,7 +35,7 @@ def read(path: Path) -> list[Failure]:
 
 
 def first_cause(failures: list[Failure], seconds: float) -> str | None:
-    """Return the first of the last failures, each of which came within so many seconds of the next, or of now."""
+    """Return the likely cause of the latest run of failures, each within ``seconds`` of the next or of now."""
     recent, later = [], time.monotonic()
     for failure in reversed(failures):
         if later - failure.time > seconds:

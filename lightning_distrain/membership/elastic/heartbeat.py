@@ -22,7 +22,7 @@ RECORD = "record"
 _FOR_EVER = timedelta(days=20)
 _RETRY_SECONDS = 0.05
 _LOOKUP_SECONDS = 30
-"""torch's client asks DNS for the name of each address that it connects to, and a lost query takes seconds."""
+"""Extra time for a first connection: torch's client looks each address up in DNS, and a lost query takes seconds."""
 
 
 def store_of(member: Member, timeout: timedelta = _FOR_EVER) -> dist.Store:
@@ -31,17 +31,17 @@ def store_of(member: Member, timeout: timedelta = _FOR_EVER) -> dist.Store:
 
 class HeartbeatMonitor:
     def __init__(self, member: Member, timeout: float, pause: Callable[[], float], on_news: Callable[[], None]) -> None:
-        """``pause()`` is the time between two looks."""
+        """Start watching ``member``. ``pause()`` returns the seconds between two reads of its record."""
         self.member = member
         self.record: dict[str, Any] = {}
         self.is_dead = False
         self.silence = 0.0
         self.was_heard = True
-        """Cleared by the owner, and set by each answer."""
+        """Whether the member has answered since the quorum manager last cleared this."""
         self.join_request: tuple[str, str] | None = None
-        """A key and a value to leave in its store."""
+        """A key and a value to write to the member's store before every read."""
         self.outbox: deque[tuple[str, str]] = deque()
-        """More of them, which are left there once."""
+        """Keys and values to write to the member's store once."""
         self._timeout, self._pause, self._on_news = timeout, pause, on_news
         self._is_reachable = self._has_called_again = False
         self._wake, self._alarm = socket.socketpair()
@@ -52,7 +52,7 @@ class HeartbeatMonitor:
         self._call()
 
     def loss_after(self, seconds: float) -> Loss | None:
-        """Adds to the silence. Halfway it calls again: a host that accepts that call is not cut off."""
+        """Add to the silence, and return the loss, if any. Reconnect halfway, to tell frozen from cut off."""
         if self.is_dead or self._has_hung_up():
             self.is_dead = True
             return Loss.DEAD
@@ -81,7 +81,7 @@ class HeartbeatMonitor:
             thread.join(seconds)
 
     def _has_hung_up(self) -> bool:
-        """The watcher would see it too, unless it is held up in the store's client."""
+        """Return whether the idle connection has closed. The watching thread may be stuck in the store's client."""
         try:
             return self._line is not None and not self._line.recv(1, socket.MSG_PEEK)
         except OSError as error:
@@ -96,7 +96,7 @@ class HeartbeatMonitor:
         is_first_try = True
         while self._watcher is threading.current_thread() and not self.is_dead:
             try:
-                # This connection stays idle. Its closing shows a death at once, without the store client's log of it.
+                # An idle connection, whose closing shows a death at once and without the store client's logging.
                 with socket.create_connection((self.member.address, self.member.port), self._timeout / 4) as line:
                     line.setblocking(False)
                     self._line, self._is_reachable = line, is_first_try

@@ -1,4 +1,4 @@
-"""A job that outlives its workers. Every collective is a transaction, which all survivors complete or all repeat."""
+"""A job that survives lost workers. Every collective is a transaction, which all survivors complete or all repeat."""
 
 import os
 import sys
@@ -38,8 +38,8 @@ _STRAY = "its replica has lost a worker"
 
 
 class ElasticJob(Job):
-    """The council may be some views ahead. This worker takes up a new one only at the start of a collective, so ranks
-    change at the same point of the program on all workers."""
+    """A job whose membership can change. The quorum manager decides on new views in the background, but this worker
+    adopts one only at the start of a collective, so ranks change at the same point of the program on all workers."""
 
     is_elastic = True
     _note: rendezvous_server.Note
@@ -58,7 +58,7 @@ class ElasticJob(Job):
         self.ending: str | None = None
         """Why training cannot go on."""
         self.rebuilders: list[Callable[[], None]] = []
-        """Run by all workers together, in each new view."""
+        """Callbacks that all workers run together in each new generation."""
         self._timeouts, self._has_left = config.timeouts, False
         self._is_supervised = process.is_supervised()
         self._lock = threading.RLock()
@@ -70,7 +70,7 @@ class ElasticJob(Job):
         self.progress = 0.0
         """The steps taken so far."""
         self.on_failure: Callable[[], None] = lambda: None
-        """Run once when an exception ends this worker."""
+        """A callback that runs once when an exception ends this worker."""
         self.claims = Claims(filter(None, [config.recovery.folder]), config.recovery.heartbeat_timeout)
         self._noted_failure: BaseException | None = None
         self._shown = ShownPlace()
@@ -83,7 +83,7 @@ class ElasticJob(Job):
 
     @property
     def may_write(self) -> bool:
-        """After a pause, this waits to hear whether the others have gone on without this worker."""
+        """Whether this worker may write files. After a pause, it waits to learn if the others went on without it."""
         if (
             self.generation is None
             or self.is_detached
@@ -112,7 +112,7 @@ class ElasticJob(Job):
 
     @property
     def shown(self) -> tuple[int, int]:
-        """Until it has joined, a replacement is shown its founder's place, so that it makes the same data."""
+        """The rank and size that the script sees. A joiner sees those it was started with, to make the same data."""
         placement = self.placement if self.has_state else self.founding
         return self._shown.current or (placement.rank, placement.world_size)
 
@@ -126,14 +126,14 @@ class ElasticJob(Job):
         return 0.0 if is_hopeless or not self._may_join else self.recovery.replacement_timeout
 
     def end_training(self, cause: str) -> None:
-        """Note why training cannot go on, so that no worker is replaced any more."""
+        """Record and publish why training cannot go on, so that no more workers are replaced."""
         self.ending = self.ending or cause
         self._note = self._note._replace(is_ending=True)
         if self.founding.world_size > 1:
             self._publisher.announce(self._note)
 
     def claim(self, path: object) -> bool:
-        latest = self.quorum.generation if self.connected else None  # This worker may not have taken it up yet.
+        latest = self.quorum.generation if self.connected else None  # This worker may not have adopted it yet.
         return latest is None or self.claims.claim(latest.view, [os.path.dirname(str(path)) or "."])
 
     def concede(self) -> None:
@@ -147,7 +147,7 @@ class ElasticJob(Job):
             self.on_failure()
 
     def take_resume_folder(self) -> str | None:
-        """Only once, at the start of a job."""
+        """Return the folder to resume from, but only at the first call, and only on a worker that founded the job."""
         has_looked, self._has_looked = self._has_looked, True
         return None if has_looked or not self._is_founder else self.recovery.folder
 
@@ -203,8 +203,8 @@ class ElasticJob(Job):
     def commit(self, subgroup: Sequence[int], run: Callable[[], Result], vote: Callable[[], object] | None) -> Result:
         """Run a collective, and raise ``Reconfigured`` unless all survivors in ``subgroup`` have its result.
 
-        ``vote`` meets them afterwards. A worker that gets past it knows that, and any other learns it from the quorum.
-        Two workers can do without a vote: if both survive and only one has the result, the other leaves the job.
+        ``vote`` is a collective that follows ``run``. A worker that completes it knows that all have the result, and
+        any other asks the quorum. Two workers need no vote: if both survive and one lacks the result, it exits.
         """
         with self._lock:
             if self.is_committing or self.is_detached:
@@ -269,7 +269,7 @@ class ElasticJob(Job):
                 self._quit(True, "it was evicted")
 
     def admit(self, joining: list[Member]) -> None:
-        """Every worker must call it, and worker 0 says whom. If a loss comes between, nobody is admitted this time."""
+        """Admit worker 0's ``joining``, or nobody if a worker is lost meanwhile. Every worker must call it."""
         assert self.generation is not None
         with self._lock:
             if self.placement.rank:
@@ -279,7 +279,7 @@ class ElasticJob(Job):
             self._reconfigure()
 
     def enter(self) -> None:
-        """Waits until the running job admits this worker."""
+        """Ask to join the running job, and wait until it admits this worker."""
         self._shown.set(None)
         self.quorum.request_to_join()
         while not self.quorum.wait_until(lambda: self.quorum.generation, 1):
@@ -292,7 +292,7 @@ class ElasticJob(Job):
         self.setup_answers.load(self.notes.fetch_entry(setup_answers.KEY))
 
     def turn_away(self, message: str) -> NoReturn:
-        """End this worker, which has not been admitted. Its launcher does not start another, which would fare alike."""
+        """End this worker, which cannot be admitted. Its supervisor starts no other, as that would fail too."""
         if self._is_supervised:
             print(message, file=sys.stderr)
             process.exit_now(process.JOB_GONE_STATUS)
@@ -303,7 +303,7 @@ class ElasticJob(Job):
         self._place()
 
     def leave(self) -> None:
-        """The others go on without this worker."""
+        """Leave the job, so that the others go on without this worker."""
         self._has_left = True
         self._publisher.stop()
         self.quorum.leave()
@@ -411,7 +411,7 @@ class ElasticJob(Job):
         return Interrupted(rendezvous.first_line(error))
 
     def _place(self) -> None:
-        """A detached worker must not take itself for the one that writes, or for the source of a broadcast."""
+        """Update ``placement``. A detached worker avoids rank 0, which writes files and is a broadcast's source."""
         rank, size = self.founding.rank, self.founding.world_size
         if self.generation is not None:
             rank, size = self.view.ids.index(self.quorum.me.id), len(self.view.members)

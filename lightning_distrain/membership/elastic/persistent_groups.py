@@ -1,4 +1,4 @@
-"""Carries the process groups inside a replica over a regrouping, which destroys all that torch knows of."""
+"""Keeps the process groups inside a replica across a reconfiguration, which destroys every group that torch knows."""
 
 import ctypes
 
@@ -9,7 +9,7 @@ _TABLES = ("pg_map", "pg_names", "pg_backend_config", "pg_to_tag")
 
 
 class PersistentGroups:
-    """Shards and hooks refer to them. They need no repair: a replica's workers stay or go together."""
+    """Groups that shards and hooks refer to. They need no repair, as a replica's workers stay or leave together."""
 
     def __init__(self) -> None:
         self._entries: dict[dist.ProcessGroup, dict[str, object]] = {}
@@ -27,7 +27,7 @@ class PersistentGroups:
                 getattr(dist.distributed_c10d._world, table).pop(group, None)
 
     def restore(self, rank: int) -> None:
-        """Just after the new default group has been made."""
+        """Register the groups with torch again. Call it just after the new default group has been made."""
         world = dist.distributed_c10d._world
         for group, entries in self._entries.items():
             for table, entry in entries.items():

@@ -25,7 +25,7 @@ _reapers: list[threading.Thread] = []
 
 
 def abandonable(make: Callable[[], Result], seconds: float, is_hopeless: Callable[[], bool]) -> Result:
-    """Connecting blocks for as long as a peer is missing. So it runs in a thread, which can be left behind."""
+    """Run ``make`` in a thread, as it may block for ever. Abandon it and raise on a time-out or ``is_hopeless()``."""
     future: futures.Future[Result] = futures.Future()
     is_abandoned = False
 
@@ -34,7 +34,7 @@ def abandonable(make: Callable[[], Result], seconds: float, is_hopeless: Callabl
             raise SystemExit
 
     def run() -> None:
-        # Should it come back to Python after all, it must not register its group in place of a newer one.
+        # If an abandoned call returns to Python, it must not register its group in place of a newer one.
         sys.setprofile(end_if_abandoned)
         try:
             future.set_result(make())
@@ -52,7 +52,7 @@ def abandonable(make: Callable[[], Result], seconds: float, is_hopeless: Callabl
 
 
 def cut_off(groups: Sequence[dist.ProcessGroup], memories: Mapping[Any, Any]) -> None:
-    """Fails whatever waits on these groups, here and on the other workers. From any thread."""
+    """Fail every operation that waits on these groups, here and on the other workers. Any thread may call it."""
     for memory in list(memories.values()):
         if not isinstance(memory, str):
             memory.hang_up()
@@ -74,7 +74,7 @@ def _uses_gpus(group: dist.ProcessGroup) -> bool:
 
 
 def close_connections(group: dist.ProcessGroup) -> None:
-    """gloo has no abort, but it closes a group's connections when a receive times out."""
+    """Abort the group. gloo has no abort, but it closes a group's connections when a receive times out."""
     for device in group._device_types:
         backend = group._get_backend(device)
         if not isinstance(backend, dist.ProcessGroupGloo):
@@ -86,7 +86,7 @@ def close_connections(group: dist.ProcessGroup) -> None:
 
 
 def tame_watchdog() -> dict[str, str]:
-    """Variables, without which NCCL's watchdog ends the survivors or holds them for a minute."""
+    """Return the variables that keep NCCL's watchdog from ending the survivors or blocking them for a minute."""
     handling = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
     users = os.environ.keys() - ({handling} if dist.is_torchelastic_launched() else set())  # torchrun sets it itself.
     names = (handling, "TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC")
@@ -94,14 +94,14 @@ def tame_watchdog() -> dict[str, str]:
 
 
 def quieten() -> None:
-    """torch logs a C++ backtrace for each connection that a dead worker leaves. Its variable is read only at import."""
+    """Stop torch from logging a C++ backtrace for each dead connection. It reads its own variable only at import."""
     if "TORCH_CPP_LOG_LEVEL" not in os.environ:
         with suppress(OSError, ValueError):
             ctypes.c_int.in_dll(ctypes.CDLL("libc10.so"), "FLAGS_caffe2_log_level").value = _ERROR_LEVEL
 
 
 def has_lost_a_connection(group: dist.ProcessGroup) -> bool:
-    """On gloo. A receive from a closed connection fails as it starts, and one that is never matched does no harm."""
+    """Return whether a gloo group has a closed connection, on which a harmless trial receive fails at once."""
     try:
         for peer in set(range(group.size())) - {group.rank()}:
             group.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT)
@@ -111,14 +111,14 @@ def has_lost_a_connection(group: dist.ProcessGroup) -> bool:
 
 
 def retire(groups: Sequence[dist.ProcessGroup]) -> None:
-    """gloo does not fail a transfer that was half done when its connection closed, and a group's destructor waits for
-    it. So groups are kept until nothing else refers to them, and then dropped by a thread of their own."""
+    """Unregister these groups, but keep them until ``drop_unused`` can free them in a thread. A group's destructor
+    waits for transfers, and gloo never fails one that was half done when its connection closed."""
     for group in groups:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))  # Not even the interpreter's exit may destroy it.
         _retired.append(group)
     if dist.is_initialized():
         dist.destroy_process_group()
-    # What a group that was never finished has left would clash with the next one.
+    # The entries of a half-made group would clash with the next one.
     world = dist.distributed_c10d._world
     for table in (world.pg_map, world.pg_names, world.pg_group_ranks, world.pg_backend_config, world.pg_to_tag):
         table.clear()
@@ -141,6 +141,6 @@ def drop_unused() -> None:
 
 
 def await_dropping(seconds: float) -> None:
-    """A thread that comes back from a destructor while the interpreter exits aborts the process."""
+    """Wait for the threads that free groups. One that leaves a destructor while Python exits aborts the process."""
     while _reapers:
         _reapers.pop().join(seconds)

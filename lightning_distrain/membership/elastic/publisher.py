@@ -1,4 +1,4 @@
-"""Takes news of the running job to the hosts' desks, and reunites the halves of a divided job when they meet again."""
+"""Publishes the job's state to the hosts' rendezvous servers, and reunites the halves of a divided job."""
 
 import threading
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _REPEAT_SECONDS = 0.5
 
 
 class Publisher:
-    """Leaves each new note on this host's desk. Worker 0 also takes it to the first host and those that are away."""
+    """Sends each note to this host's rendezvous server. Worker 0 also sends it to the first host and absent ones."""
 
     def __init__(self, me: Member, port: int, has_own_server: bool, progress: Callable[[], float]) -> None:
         self._me, self._port, self._has_own_server, self._progress = me, port, has_own_server, progress
@@ -79,11 +79,11 @@ class Publisher:
             # A note of the second half would end workers that may be about to find themselves in the first.
             if not any(each.is_second for each in note.view.divisions):
                 rendezvous_server.write_note(connection.store, note)
-        elif not division.is_second:  # One half judges, or each might find the other to be further on.
+        elif not division.is_second:  # Only one half decides, or each might find the other to be further on.
             self._reunite(division.parent, note, theirs)
 
     def _reunite(self, division: str, ours: Note, theirs: Note) -> None:
-        """Have the launchers of the half that is behind start their workers again, to join the other half."""
+        """Have the supervisors of the half that is behind restart their workers, to join the other half."""
         winner = self._winners.setdefault(division, theirs if theirs.progress > ours.progress else ours)
         loser = theirs if winner.view.division_from(theirs.view) else ours
         for address in {member.address for member in loser.view.members}:
@@ -94,6 +94,6 @@ class Publisher:
 
 
 def _may_be_training(note: Note, apart_from: Note) -> bool:
-    """Whether workers on the host of this note's desk may be training without those of the other note."""
+    """Return whether workers on the host that holds ``note`` may be training without those of ``apart_from``."""
     here = [each.id for each in note.view.members if each.address == note.reached_at]
     return note.view.has_quorum and not note.is_ending and bool(here) and set(here).isdisjoint(apart_from.view.ids)

@@ -1,8 +1,8 @@
 """The rules by which workers agree on each new view. It has no thread, socket or clock of its own.
 
-Each worker publishes one record and reads the others'. After an alarm the record has the losses that the worker knows
-of, which only grow, and its count of results, which no longer does. A view is decided when all who are left publish the
-same losses, and a worker that sees another's decision takes it over.
+Each worker publishes one record and reads the others'. After an alarm, the record holds the losses that the worker
+knows of, which only grow, and its count of finished collectives, which is then fixed. The next view is decided when all
+survivors publish the same losses. A worker that sees another's decision adopts it.
 """
 
 import threading
@@ -27,7 +27,7 @@ class Excluded(Exception):
 
 
 class Generation:
-    """The time for which one view holds."""
+    """The state of the job during one view, until the next view replaces it."""
 
     def __init__(self, view: View) -> None:
         self.view = view
@@ -40,10 +40,10 @@ class Generation:
 
 
 class Quorum:
-    """One worker's side of the agreement. Its owner calls ``advance`` and publishes ``record``, in turn."""
+    """One worker's side of the agreement. Its owner alternately calls ``advance`` and publishes ``record``."""
 
     def __init__(self, me: Member, view: View, size: int, may_divide: bool) -> None:
-        """If ``me`` is not in ``view``, it only watches until it is admitted."""
+        """Start from ``view``. If ``me`` is not in it, only watch until it is admitted."""
         self.me, self.view = me, view
         """The latest view that this worker knows of."""
         self.generation = Generation(view) if me.id in view.ids else None
@@ -51,7 +51,7 @@ class Quorum:
         self._record: dict[str, Any] = {}
 
     def note_result(self, generation: Generation, subgroup: str) -> int | None:
-        """Count a collective whose result this worker has. Returns the count, or None if an alarm came first."""
+        """Count a collective whose result this worker has. Return the count, or None if an alarm came first."""
         if generation.alarm.is_set():
             return None
         generation.results[subgroup] = generation.results.get(subgroup, 0) + 1
@@ -97,7 +97,7 @@ class Quorum:
         self.view = latest
 
     def _read_proposals(self, generation: Generation, others: Mapping[str, Observation]) -> View | None:
-        """Add the others' losses to this worker's. Returns the next view if one of them has decided on it."""
+        """Add the others' losses to this worker's. Return the next view if one of them has decided on it."""
         kept = {each: seen for each, seen in others.items() if each not in generation.losses}
         if kept and all(seen.ended_unheard for seen in kept.values()):
             raise Excluded("it was frozen, and the others have ended meanwhile")

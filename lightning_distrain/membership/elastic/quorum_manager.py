@@ -30,7 +30,7 @@ class QuorumManager:
         self._published: dict[str, Any] = {}
         self._informed_at = time.monotonic()
         self._tick = min(_LONGEST_TICK_SECONDS, timeout / 10)
-        """Without a spare core, each waking of a thread holds up all workers. Deaths and alarms need no tick."""
+        """The time between checks. It is long, as each one stalls a busy host. Deaths and alarms do not wait for it."""
         self._expects_news_in: Generation | None = None
         self._changed = threading.Condition()
         self._news = threading.Event()
@@ -38,7 +38,7 @@ class QuorumManager:
 
     @property
     def generation(self) -> Generation | None:
-        """The latest one, or None until this worker is admitted."""
+        """The latest generation, or None until this worker is admitted."""
         return self._quorum.generation
 
     def start(self) -> None:
@@ -84,7 +84,7 @@ class QuorumManager:
             time.sleep(0.0005)
 
     def is_informed(self) -> bool:
-        """Whether this process has been running, and has heard from the others since any pause."""
+        """Return whether this process has been running, and has heard from all others since any pause."""
         return time.monotonic() - self._informed_at < self._timeout / 2
 
     def request_to_join(self) -> None:
@@ -119,7 +119,7 @@ class QuorumManager:
                     monitor.was_heard = False
             clock, work = clock + gap, work + worked
             has_heard_all = all(monitor.was_heard for monitor in self._monitors.values())
-            # Time in which this thread did not run is no evidence against anyone.
+            # Time in which this thread did not run does not count as the others' silence.
             losses = {each: monitor.loss_after(min(gap, 2 * self._tick)) for each, monitor in self._monitors.items()}
             with self._changed:
                 generation = self.generation

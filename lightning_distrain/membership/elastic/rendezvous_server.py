@@ -1,7 +1,7 @@
 """The store on ``MASTER_PORT``, where a worker learns whether it starts a job or joins one that is running.
 
-Our launcher keeps such a desk on each host, and the running job leaves a note on them, so that a host that is started
-again finds the job even if the first host is gone.
+Our supervisor runs such a server on each host, and the running job leaves a note on them, so that a restarted host
+finds the job even if the first host is gone.
 """
 
 import json
@@ -34,10 +34,10 @@ class Note(NamedTuple):
     servers: dict[str, str]
     """Each host's address, by node rank."""
     commands: list[str]
-    """Of all hosts that have been in the job. A desk with another is another job's, which has only the same port."""
+    """The checksums of all hosts that have been in the job. A server with any other belongs to another job."""
     progress: float = 0.0
     reached_at: str = ""
-    """The address of the desk that this copy is on."""
+    """The address of the rendezvous server that holds this copy."""
 
     @classmethod
     def of_founders(cls, founders: list[Member]) -> "Note":
@@ -65,14 +65,14 @@ def command_of(placement: Placement) -> str:
 
 
 def serve(listener: socket.socket, placement: Placement, timeout: float) -> dist.Store:
-    """Serve a desk on this socket, for as long as the result is kept."""
+    """Run a rendezvous server on this socket, for as long as the returned object is kept."""
     store = rendezvous.of_this_attempt(rendezvous.serve(listener, timeout))
     store.set(OWNER, command_of(placement))
     return store
 
 
 def connect(address: str, port: int) -> Connection | None:
-    """Return None if nothing listens there. The store's own client would log each failed attempt."""
+    """Connect to a rendezvous server, or return None. A plain socket tries first, as torch's client logs failures."""
     try:
         with socket.create_connection((address, port), timeout=1) as probe:
             own, theirs = probe.getsockname()[0], probe.getpeername()[0]

@@ -1,6 +1,6 @@
-"""The answers that a job's small collectives gave during its set-up, for a worker that runs that set-up later.
+"""Records the results of the small collectives of a job's set-up, for a joiner that runs that set-up later.
 
-Such a worker needs the job's seed, its name and its log folder before it can join. Nothing is recorded during training.
+A joiner needs the job's seed, its name and its log folder before it can join. Nothing is recorded during training.
 """
 
 import base64
@@ -15,7 +15,7 @@ _LARGEST_RECORD = 1 << 20
 
 
 class SetupAnswers:
-    """Lines of JSON, in this worker's store for others to fetch."""
+    """Keeps the results as lines of JSON in this worker's store, from which joiners fetch them."""
 
     def __init__(self, store: dist.Store) -> None:
         self.is_paused = False
@@ -33,7 +33,7 @@ class SetupAnswers:
             self._store.append(KEY, line)  # type: ignore[attr-defined]
 
     def load(self, text: str) -> None:
-        """Take another worker's record, or a longer copy of it. What has been recalled stays used."""
+        """Load another worker's record, or a longer copy of it. Answers that were recalled already stay used."""
         self._messages, self._length = defaultdict(list), len(text)
         for label, texts in map(json.loads, text.splitlines()):
             self._messages[label].append(texts)

@@ -18,7 +18,7 @@ _VARIABLES = ("RANK", "WORLD_SIZE")
 
 
 class ShownPlace:
-    """Changes what ``torch.distributed`` says of the default group, in one thread. Its collectives stay as they are."""
+    """Overrides the default group's rank and size as one thread sees them. Collectives are not affected."""
 
     def __init__(self) -> None:
         self._local = threading.local()

@@ -31,7 +31,7 @@ class StoredNotes(Notes):
         return json.loads(store.get(_stored_as(key))) if store.check([_stored_as(key)]) else None
 
     def fetch(self, key: str) -> Any:
-        """Wait until a member of the job keeps this note, and return it. For a worker that has not joined yet."""
+        """Wait until a member of the job has this note, and return it. A joiner calls it before it is admitted."""
         return json.loads(self.fetch_entry(_stored_as(key)))
 
     def fetch_entry(self, key: str) -> str:

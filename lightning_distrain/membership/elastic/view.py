@@ -10,28 +10,28 @@ from typing import Any, NamedTuple
 
 class Member(NamedTuple):
     id: str
-    """Of this process. Its replacement has another."""
+    """The id of this process. Its replacement has another."""
     slot: int
     """The rank that it was started with."""
     host: int
     address: str
     port: int
-    """Of its own store."""
+    """The port of its own store."""
     command: str = ""
-    """A checksum of what its host was started with."""
+    """A checksum of the command that started its host."""
 
 
 class Division(NamedTuple):
-    """The network has cut a view into equal halves, which may both be going on."""
+    """A network partition of a view into equal halves, which may both go on training."""
 
     parent: str
-    """That view's name."""
+    """The name of the view that was divided."""
     is_second: bool
     """Whether this is the half without that view's first worker."""
 
 
 class Loss(IntEnum):
-    """Why a worker is given up. Where workers differ on that, the highest counts."""
+    """Why a worker is given up. If workers disagree on the reason, the highest value counts."""
 
     CUT_OFF = 1
     """The only kind that may still be training, on the other side of a partition."""
@@ -53,11 +53,11 @@ class View:
     """How many of them have been there from the start."""
     has_quorum: bool = True
     losses: dict[str, int] = field(default_factory=dict)
-    """Of the view before, by id."""
+    """The workers that were lost from the previous view: a ``Loss`` for each id."""
     results: dict[str, dict[str, int]] = field(default_factory=dict)
-    """For each survivor of the view before: how many collectives of each team it had the result of."""
+    """For each survivor of the previous view: how many collectives of each subgroup it had the result of."""
     divisions: tuple[Division, ...] = ()
-    """Those since the job last had all of its workers."""
+    """The divisions since the job last had all of its workers."""
 
     @property
     def ids(self) -> list[str]:
@@ -65,7 +65,7 @@ class View:
 
     @property
     def name(self) -> str:
-        """Two sides of a partition have the same generation, but not the same name."""
+        """The generation and a checksum of the ids, so that the two sides of a partition have different names."""
         return f"{self.generation}-{zlib.crc32(' '.join(self.ids).encode()):x}"
 
     def to_json(self) -> dict[str, Any]:
@@ -78,12 +78,12 @@ class View:
         return replace(view, members=tuple(members), divisions=tuple(divisions))
 
     def strays(self, group_size: int) -> list[str]:
-        """Those whose group has lost a member."""
+        """Return the ids of the members whose replica has lost a worker."""
         sizes = Counter(member.slot // group_size for member in self.members)
         return [member.id for member in self.members if sizes[member.slot // group_size] < group_size]
 
     def is_quorum_without(self, losses: Mapping[str, int]) -> bool:
-        """More than half of those who may be training, or exactly half with the first of them."""
+        """Return whether more than half of those who may be training remain, or exactly half with the first one."""
         counted = [each for each in self.ids if losses.get(each, Loss.CUT_OFF) == Loss.CUT_OFF]
         kept = [each for each in counted if each not in losses]
         return self.has_quorum and (2 * len(kept), counted[0] in kept) >= (len(counted), True)
@@ -96,12 +96,12 @@ class View:
         return Division(self.name, is_second=not self.is_quorum_without(losses))
 
     def division_from(self, other: "View") -> Division | None:
-        """Return the division that has made these two views rivals, if they are."""
+        """Return the division that has put these two views in opposite halves, or None."""
         return next((each for each in self.divisions if (each.parent, not each.is_second) in other.divisions), None)
 
 
 def why_ending(view: View, losses: str, min_workers: int) -> str | None:
-    """Say why the workers of this view cannot go on training, if that is so."""
+    """Return why the workers of this view cannot go on training, or None if they can."""
     if not view.has_quorum:
         return f"Training cannot go on here: {losses}, and the other side of the network may be going on."
     if (size := len(view.members)) < min_workers:
