@@ -105,12 +105,12 @@ class JobStore:
 
         This is not a collective, so it does not disturb workers that never call it, whatever they are waiting in.
         """
-        verdict, deadline = f"occasion/{store_key}/verdict", time.monotonic() + seconds
+        verdict, deadline = f"meeting/{store_key}/verdict", time.monotonic() + seconds
         if self._store is None or self._placement.world_size == 1:
             return True
 
         def ask(store: dist.Store) -> str:
-            is_last = store.add(f"occasion/{store_key}/count", 1) == self._placement.world_size
+            is_last = store.add(f"meeting/{store_key}/count", 1) == self._placement.world_size
             while not is_last and not store.check([verdict]) and time.monotonic() < deadline:
                 time.sleep(0.01)
             return store.compare_set(verdict, "", "yes" if is_last else "no").decode()

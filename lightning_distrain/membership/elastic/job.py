@@ -61,6 +61,7 @@ class ElasticJob(Job):
         """Callbacks that all workers run together in each new generation."""
         self._timeouts, self._has_left = config.timeouts, False
         self._is_supervised = process.is_supervised()
+        self._supervisors_name = os.environ.get(process.SUPERVISED, "")  # Connecting removes it, and may then fail.
         self._lock = threading.RLock()
         self.is_committing = False
         self._retrying = threading.local()
@@ -143,7 +144,7 @@ class ElasticJob(Job):
     def note_failure(self, error: BaseException) -> None:
         if isinstance(error, Exception) and error is not self._noted_failure:
             self._noted_failure = error
-            failures.record(error, self.worker_id or os.environ.get(process.SUPERVISED, ""), self.founding.rank)
+            failures.record(error, self._supervisors_name, self.founding.rank)
             self.on_failure()
 
     def take_resume_folder(self) -> str | None:

@@ -82,17 +82,17 @@ def connect(address: str, port: int) -> Connection | None:
     return Connection(rendezvous.of_this_attempt(store), own, theirs)
 
 
-def read_note(desk: dist.Store, key: str = NOTE) -> Note | None:
-    if not desk.check([key]):
+def read_note(server: dist.Store, key: str = NOTE) -> Note | None:
+    if not server.check([key]):
         return None
-    protocol, view, *rest = json.loads(desk.get(key))
+    protocol, view, *rest = json.loads(server.get(key))
     if protocol != rendezvous.PROTOCOL:
         raise ConfigurationError(rendezvous.OTHER_RELEASE)
     return Note(View.from_json(view), *rest)
 
 
-def write_note(desk: dist.Store, note: Note, key: str = NOTE) -> None:
-    desk.set(key, json.dumps([rendezvous.PROTOCOL, note.view.to_json(), *note[1:]]))
+def write_note(server: dist.Store, note: Note, key: str = NOTE) -> None:
+    server.set(key, json.dumps([rendezvous.PROTOCOL, note.view.to_json(), *note[1:]]))
 
 
 def note_at(address: str, port: int) -> Note | None:

@@ -5,19 +5,21 @@ import socket
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import mortal
 import planned
 import pytest
 import toy
-from harness import free_port, messages, on_hosts, outcomes, run_alone
+from harness import free_port, messages, on_hosts, outcomes, run_alone, run_workers, torchrun_variables
 from mortal import Fate
 
 from lightning_distrain import ParallelExecutor
+from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.gradients.reducer import Reducer
 from lightning_distrain.launch import current_job
-from lightning_distrain.membership import network
-from lightning_distrain.membership.elastic import rendezvous_server
+from lightning_distrain.membership import network, process
+from lightning_distrain.membership.elastic import arrival, failures, rendezvous_server
 from lightning_distrain.membership.elastic.publisher import Publisher
 from lightning_distrain.membership.elastic.view import Member
 from lightning_distrain.membership.placement import Placement
@@ -110,3 +112,19 @@ def test_of_two_workers_one_that_alone_misses_a_steps_result_leaves():
     weights, left = outcomes(2, with_a_broken_connection)
     assert left is None
     toy.assert_match([weights], toy.one_process(toy.combined(toy.data(), 4)))
+
+
+def fail_to_arrive():
+    def refuse(*_):
+        raise ConfigurationError("another job")
+
+    arrival._find_job = refuse
+    os.environ.update({process.SUPERVISED: "this worker", failures.VARIABLE: "failures"})
+    with pytest.raises(ConfigurationError) as caught:
+        ParallelExecutor({"min_workers": 1})
+    current_job.current_job().note_failure(caught.value)
+    return [(each.worker, each.would_recur) for each in failures.read(Path("failures"))]
+
+
+def test_the_launcher_learns_whose_settings_were_refused_on_arrival():
+    assert run_workers(1, fail_to_arrive, variables=torchrun_variables(2)[:1]) == [[("this worker", True)]]
