@@ -1,1 +1,1 @@
-"""Averages named tensors over the workers, in buckets."""
+"""Average named tensors over the workers, in buckets."""

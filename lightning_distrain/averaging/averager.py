@@ -20,7 +20,7 @@ Report = dict[str, Any]
 
 
 class Averager:
-    """What lasts between the exchanges of one set of tensors: buckets, residuals and what was learnt about them."""
+    """Holds what persists between the exchanges of one set of tensors: their buckets, order and residuals."""
 
     def __init__(
         self, link: Link, compressor: Compressor | None = None, schedule: CompressionSchedule | None = None
@@ -34,7 +34,7 @@ class Averager:
         self.order: dict[str, int] = {}
         """The order in which worker 0's tensors were first ready."""
         self.unit = 0.0
-        """The last total weight. Like ``order`` it decides how sums are rounded, so checkpoints store both."""
+        """The last exchange's total weight. Like ``order``, it affects how sums round, so checkpoints store both."""
         self.repeated: set[str] = set()
         """Names that this worker has offered twice in one exchange. Their buckets wait until the end."""
         self._schedule = schedule or CompressionSchedule()
@@ -50,12 +50,12 @@ class Averager:
         self._plans.clear()
 
     def use(self, compressor: Compressor | None) -> None:
-        """Residuals stay, and go with the next exchanges."""
+        """Switch to another compressor. The residuals are kept, and sent with the next exchanges."""
         self.restore(self.order, self.unit, compressor)
         self.compresses = compressor is not None
 
     def relink(self, link: Link, compresses: bool) -> None:
-        """Residuals that are left over go with the next exchange."""
+        """Switch to ``link``, and turn compression on or off. Remaining residuals are sent with the next exchange."""
         if link is not self.link:
             for residual in self.feedback.residuals.values():
                 residual.mul_(self.link.residual_share)
@@ -63,13 +63,13 @@ class Averager:
         self.compresses = compresses and self.compressor is not None
 
     def reconnect(self, link: Link) -> None:
-        """Forgets what its workers may not have in common."""
+        """Switch to ``link``, and forget the order, plans and total weight, which its workers may not share."""
         self.link, self.comm, self.unit = link, link.comm, 0.0
         for learnt in (self.order, self._plans, self._sparse):
             learnt.clear()
 
     def forget(self, names: set[str]) -> None:
-        """Drop what is known of these tensors. Others of any shape may then come under the same names."""
+        """Drop what is known of these tensors, so that tensors of any shape can reuse their names."""
         self.feedback.forget(names)
         self._sparse -= names
         self._plans.clear()
@@ -105,8 +105,8 @@ class Averager:
 
 
 class Exchange:
-    """One averaging. The calls come in this order: ``note_arrival``, ``offer`` and ``start_ready`` as tensors arrive;
-    ``report``; then, with every worker's report, ``start_rest``, ``wait`` and ``read``.
+    """One averaging of the tensors. Call ``note_arrival``, ``offer`` and ``start_ready`` as tensors arrive, then
+    ``report``, and then, with every worker's report, ``start_rest``, ``wait`` and ``read``.
 
     Buckets start in the plan's order on every worker. One whose tensors have all arrived starts early; the others wait
     for the reports, and are left out if no worker has anything for them. Nothing is changed before ``read``.
@@ -132,26 +132,26 @@ class Exchange:
 
     @property
     def offers(self) -> list[Offer]:
-        """Between ``start_rest`` and ``read``: this worker's own values."""
+        """This worker's own values. They are valid between ``start_rest`` and ``read``."""
         return [*self._inputs.offers.values(), *filter(None, self._sparse_offers.values())]
 
     def has_offer(self, name: str) -> bool:
         return name in self._inputs.offers
 
     def offer(self, name: str, offer: Offer) -> None:
-        """A second offer for a name replaces the first."""
+        """Set this worker's value for ``name``, replacing any earlier one."""
         if name in self._sent:
             self._late.add(name)
         self._inputs.offers[name] = offer
 
     def note_arrival(self, name: str) -> None:
-        """Its bucket need not wait for it any more, whether or not there is an offer."""
+        """Record that the bucket of ``name`` need not wait for it any more, whether or not there is an offer."""
         if name in self._arrivals:
             self._averager.repeated.add(name)
         self._arrivals[name] = None
 
     def start_ready(self) -> int:
-        """Starts the buckets whose turn has come. Returns the fewest arrivals that the next one lacks, or 0."""
+        """Start the buckets that are ready. Return how many arrivals the next needs at least, or 0 if none is left."""
         if self._plan is None:
             return 1
         self._averager.link.stopwatch.poll()
@@ -166,8 +166,8 @@ class Exchange:
         return 0
 
     def start_all(self) -> None:
-        """Without waiting for the reports. A GPU collective that another worker has started can block that worker's
-        backward pass, which must end before it reports."""
+        """Start all remaining buckets without waiting for the reports. A GPU collective that only some workers have
+        started can block their backward passes, which must end before they report."""
         offers = self._inputs.offers
         for bucket in (self._plan or [])[self._early :]:
             sparse = {
@@ -219,20 +219,20 @@ class Exchange:
                 self._start(bucket)
 
     def discard(self) -> None:
-        """Instead of all that follows the reports, if no worker's pass has reached these tensors."""
+        """Finish and drop the started buckets. Use it if the reports show that no worker's pass used the tensors."""
         for bucket in self._started:
             bucket.wait()
             bucket.release_residuals()
 
     def abandon(self) -> None:
-        """Instead of all that is left, if the pass has raised."""
+        """Give up the exchange after the backward pass has raised. The link finishes the started transfers later."""
         for bucket in self._started:
             bucket.abandon()
 
     def wait(self, multiplier: float) -> None:
-        """Completes all transfers. The results will be ``multiplier`` times the mean."""
+        """Complete all transfers. The results will be ``multiplier`` times the mean."""
         self._multiplier = multiplier
-        # These start only now: an early bucket of a later exchange may already be on the channel of another worker.
+        # These start only now, as another worker may already have started an early bucket of a later exchange.
         for name in self._templates if not self._dense <= self._sent else ():
             if name in self._dense and name not in self._sent:
                 self._start(self._averager.bucket({name: self._templates[name]}))
@@ -251,7 +251,7 @@ class Exchange:
             self._sparse_means[name] = average_sparse(comm, name, like, offer, self._weights, multiplier)
 
     def read(self, spare: Callable[[str], Tensor]) -> dict[str, Tensor]:
-        """The means of the names that any worker offered; ``spare(name)`` is memory for one. Stages residuals."""
+        """Return the means of all offered names, and stage the residuals. ``spare(name)`` gives memory for a mean."""
         means = dict(self._sparse_means)
         for bucket in self._started:
             for name in bucket.templates:

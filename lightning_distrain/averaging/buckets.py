@@ -1,4 +1,4 @@
-"""What all buckets share, and those for tensors that are not compressed."""
+"""The base classes of buckets, and the buckets for uncompressed tensors."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ _LARGE_TENSOR = 1 << 16
 
 
 class Offer(NamedTuple):
-    """This worker's value for one name is ``tensor * factor``, in true units."""
+    """This worker's value for one name, which is ``tensor * factor``. The factor removes any scaling."""
 
     tensor: Tensor
     factor: float
@@ -25,13 +25,13 @@ class Offer(NamedTuple):
 
 @dataclass
 class Inputs:
-    """What this worker brings to one exchange. Buckets read it and leave the tensors as they are."""
+    """This worker's input to one exchange. Buckets read it and leave the tensors unchanged."""
 
     weight: float
     unit: float = 1.0
-    """The previous exchange's total weight. This one's is not known when the first bucket leaves."""
+    """The previous exchange's total weight, used because this one's is not known when the first bucket starts."""
     update: int = 0
-    """Grows by one with each exchange whose result is applied."""
+    """A counter that grows by one with each exchange whose result is applied."""
     offers: dict[str, Offer] = field(default_factory=dict)
 
 
@@ -39,7 +39,7 @@ class Bucket(ABC):
     def __init__(self, templates: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback) -> None:
         self.templates = dict(templates)
         self.residuals: dict[str, Tensor | None] = {}
-        """What this worker would have left over, if the exchange is used."""
+        """The residuals that this worker keeps if the exchange's result is used."""
         self._link, self._transport, self._feedback = link, link.first, feedback
         self._transfer: InFlight | None = None
 
@@ -52,25 +52,25 @@ class Bucket(ABC):
             transfer.wait()
 
     def spread(self, weights: list[float]) -> None:  # noqa: B027
-        """After ``wait``: the transfers that need all workers' weights."""
+        """Run the transfers that need all workers' weights. Call it after ``wait``."""
 
     def abandon(self) -> None:
         if self._transfer is not None:
             self._link.abandoned.append(self._transfer)
 
     def release_residuals(self) -> None:
-        """After ``wait``, of those that will not be used."""
+        """Recycle the memory of the residuals that will not be used. Call it after ``wait``."""
         while self.residuals:
             self._feedback.recycle(*self.residuals.popitem())
 
     @abstractmethod
     def read(self, name: str, spare: Callable[[str], Tensor], weights: list[float], multiplier: float) -> Tensor:
-        """``multiplier`` times the weighted mean, once. ``spare(name)`` is memory for it, in the right layout."""
+        """Return ``multiplier`` times the weighted mean, once only. ``spare(name)`` gives memory in its layout."""
 
 
 class DenseBucket(Bucket):
-    """The parts of its buffer are handed out as the results, which saves copying them back. It is used again only if
-    they have all been let go."""
+    """All-reduces uncompressed tensors in one buffer. The results are views of it, which saves a copy, so it is reused
+    only when they have all been released."""
 
     def __init__(self, templates: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback) -> None:
         super().__init__(templates, link, feedback)
@@ -96,7 +96,7 @@ class DenseBucket(Bucket):
                 else:
                     torch.mul(offer.tensor, offer.factor * share, out=slot)
         for name, slot in self._slots.items() if share else ():
-            # From compressed steps before.
+            # Earlier compressed steps may have left a residual.
             if (residual := self._feedback.current(name)) is not None:
                 slot.add_(residual, alpha=share)
                 self.residuals[name] = None
@@ -117,7 +117,7 @@ class DenseBucket(Bucket):
 
 
 class UnsentBucket(Bucket):
-    """A worker that is alone has the mean already."""
+    """The bucket of a worker that is alone. It sends nothing, as the worker's own value is the mean."""
 
     def start(self, inputs: Inputs) -> None:
         self._offers, self.residuals = inputs.offers, {}
@@ -133,7 +133,7 @@ class UnsentBucket(Bucket):
 
 
 class CompressedBucket(Bucket):
-    """Each worker encodes its own mean. Weights are applied to the payloads, so residuals stay in true units."""
+    """A bucket in which each worker encodes its own mean. Weights apply to the payloads, so residuals stay unscaled."""
 
     def read(self, name: str, spare: Callable[[str], Tensor], weights: list[float], multiplier: float) -> Tensor:
         out = spare(name)
@@ -146,11 +146,11 @@ class CompressedBucket(Bucket):
 
     @abstractmethod
     def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
-        """Overwrites ``total``, which is contiguous."""
+        """Overwrite ``total``, which is contiguous, with ``multiplier`` times the weighted mean."""
 
     def _corrected(self, name: str, inputs: Inputs, share: float = 1.0) -> Tensor:
-        """The offer plus a share of the residual. It is the new residual, once what is sent has been subtracted and
-        the rest of the old one added."""
+        """Return the offer plus ``share`` of the old residual, and keep it as the new residual. The caller must
+        subtract what it sends, and add the rest of the old residual."""
         tensor, factor = inputs.offers.get(name, (None, 0.0))
         corrected = self.residuals[name] = self._feedback.corrected(name, self.templates[name], tensor, factor, share)
         return corrected

@@ -1,4 +1,4 @@
-"""Makes replicas equal, and notices when they are not."""
+"""Make replicas equal, and detect when they differ."""
 
 import itertools
 import zlib
@@ -66,7 +66,7 @@ def broadcast_module(comm: Communicator, module: nn.Module) -> None:
 
 
 def make_equal(comm: Communicator, tensors: Sequence[Tensor], label: str = "the broadcast of the model") -> None:
-    """To worker 0's. Only those that differ travel: a pretrained or seeded model is the same everywhere already."""
+    """Copy worker 0's tensors to all. Only those that differ are sent, so a seeded or pretrained model costs little."""
     if comm.world_size == 1 or comm.job.is_detached:
         return
     by_position = {str(position): tensor for position, tensor in enumerate(tensors)}
@@ -81,13 +81,13 @@ def broadcast_tensors(comm: Communicator, label: str, tensors: Sequence[Tensor],
         comm.broadcast(label, flat, source)
         if comm.rank != source:
             for tensor, part in zip(chunk, flat.split([tensor.nbytes for tensor in chunk]), strict=True):
-                # Through .data: a graph that is kept for a second backward may have saved this tensor.
+                # Use .data, as a graph that is kept for a second backward pass may have saved this tensor.
                 tensor.data.copy_(wire.from_bytes(part, tensor.dtype, tensor.shape))
 
 
 @torch.no_grad()
 def check_drift(comm: Communicator, parameters: Mapping[str, Tensor], updates: int) -> None:
-    """Compares checksums. Unlike processors round differently, which is mended; a larger difference is an error."""
+    """Compare the workers' weights. Repair rounding differences between processors, and raise for larger ones."""
     if comm.world_size == 1 or not parameters:
         return
     label = "the comparison of weights"
@@ -113,7 +113,7 @@ def check_drift(comm: Communicator, parameters: Mapping[str, Tensor], updates: i
 
 @torch.no_grad()
 def average_differing(comm: Communicator, label: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Gives all workers the mean of each tensor that differs, or worker 0's integers. Returns the old values."""
+    """Set each tensor that differs to the workers' mean (worker 0's value for integers), and return the old values."""
     before = {name: tensors[name].detach().clone() for name in _differing(comm, label, tensors)}
     by_dtype: dict[torch.dtype, list[Tensor]] = {}
     for name in before:
@@ -168,9 +168,9 @@ def _chunks(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
 
 
 def _checksum(tensor: Tensor) -> Tensor:
-    """Each word has a multiplier of its own. In a plain sum, rounding differences of opposite sign cancel.
+    """Return a checksum with a multiplier for each word, as in a plain sum opposite rounding differences cancel.
 
-    Checkpoints store the result, so another sum needs another format version.
+    Checkpoints store the result, so changing the formula needs a new format version.
     """
     data = wire.as_bytes(tensor)
     total, multipliers = data.new_zeros((), dtype=torch.int64), _multipliers(data.device)

@@ -1,4 +1,4 @@
-"""Buckets for any compressor, through ``encode`` and ``add_decoded``: payloads that are summed, or gathered."""
+"""Buckets that work with any compressor through ``encode`` and ``add_decoded``, and sum or gather its payloads."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ _ALIGNMENT = 8
 
 
 class EncodedBucket(CompressedBucket):
-    """A payload can hide that its input was not finite, so a probe goes with it: 0 if it was, and NaN if not."""
+    """Sends a probe with the payloads, as they can hide inf and NaN: 0 if the input was finite, and NaN if not."""
 
     def __init__(
         self, templates: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback, compressor: Compressor
@@ -40,10 +40,10 @@ class EncodedBucket(CompressedBucket):
 
     @abstractmethod
     def _received(self, index: int, weights: list[float]) -> list[tuple[Tensor, float]]:
-        """The payloads for one tensor, each with its weight."""
+        """Return the received payloads for one tensor, each with its weight."""
 
     def _encode(self, inputs: Inputs) -> tuple[list[Tensor], Tensor]:
-        """The payloads and the probe."""
+        """Encode this worker's tensors, and return the payloads and the probe."""
         self._compressor = at_update(self._compressor, inputs.update)
         payloads, sums = [], []
         for name in self.templates:
@@ -84,7 +84,7 @@ class SummedBucket(EncodedBucket):
 
 
 class GatheredBucket(EncodedBucket):
-    """A worker's message is its probe and then its payloads, each padded so that it can be viewed in place."""
+    """All-gathers messages that hold a worker's probe and then its payloads, each padded to be viewed in place."""
 
     def start(self, inputs: Inputs) -> None:
         payloads, probe = self._encode(inputs)
@@ -98,7 +98,7 @@ class GatheredBucket(EncodedBucket):
             self._check_fixed(lengths[1:])
             self._gather([lengths] * self._transport.size)
         else:
-            # Also the first time for a fixed size: a backend can crash on messages of unequal length.
+            # Even fixed sizes are compared once, as a backend can crash on messages of unequal length.
             own = torch.tensor(lengths, device=probe.device)
             self._length_table = own.new_empty((self._transport.size, len(own)))
             self._transfer = self._transport.all_gather(self._length_table, own, LABEL)

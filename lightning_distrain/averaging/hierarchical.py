@@ -1,4 +1,4 @@
-"""Sums within each host, lets only each host's first worker use the link between hosts, and spreads the result."""
+"""Sum within each host, average among the hosts' first workers, and broadcast the result within each host."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -17,10 +17,10 @@ from lightning_distrain.compression import ErrorFeedback
 
 
 class TieredLink(Link):
-    """Its own channel connects a host's workers, and ``between`` connects the hosts' first workers.
+    """A link whose own transport connects a host's workers, while ``between`` connects the hosts' first workers.
 
-    The hop between hosts needs the host's sum, and backward must not wait for the neighbours. So on CPUs a thread does
-    that waiting. Elsewhere everything is put off until backward is over, as a second thread could deadlock a GPU.
+    The transfer between hosts needs the host's sum, and backward must not wait for that. So on CPUs a thread does the
+    waiting. Elsewhere all transfers are put off until backward is over, as a second thread could deadlock a GPU.
     """
 
     def __init__(self, job: Communicator, host: Communicator, two_rounds: bool) -> None:
@@ -39,11 +39,11 @@ class TieredLink(Link):
 
     @property
     def bytes_sent(self) -> int:
-        """Only those that leave the host."""
+        """The bytes sent to other hosts."""
         return self.between.bytes_sent
 
     def later(self, call: Callable[[], None]) -> InFlight:
-        """Until ``wait``, the calls have the channels to themselves."""
+        """Queue ``call`` for the thread, or else for ``wait``. Nothing else may use the transports until ``wait``."""
         if self._thread is None:
             self._put_off.append(torch.no_grad()(call))
         else:
@@ -66,7 +66,7 @@ class TieredLink(Link):
             self.between.poll()
 
     def before_start(self) -> None:
-        """A bucket is only queued here, so nothing has to go before it."""
+        """Do nothing, as starting a bucket on this link only queues it."""
 
     def abort_if_stranded(self) -> None:
         super().abort_if_stranded()
@@ -96,7 +96,7 @@ class TieredLink(Link):
 
 
 class TieredBucket(DenseBucket):
-    """To ``inner``, the bucket between hosts, a host is one worker with the mean and the weight of all its workers."""
+    """Sums within the host, then averages through ``inner``, where a host is one worker with its mean and weight."""
 
     def __init__(self, templates: Mapping[str, Tensor], link: TieredLink, inner: Bucket) -> None:
         super().__init__(templates, link, ErrorFeedback())

@@ -1,4 +1,4 @@
-"""The channels on which one replica's buckets travel, and the order of second rounds."""
+"""The transports that carry one replica's buckets, and the order of the second rounds of two-round transfers."""
 
 from collections import deque
 from collections.abc import Callable
@@ -16,7 +16,7 @@ class InFlight(Protocol):
 
 
 class Relay:
-    """A transfer of two rounds. ``proceed`` works on the first one's result, and starts the second."""
+    """A transfer in two rounds. ``proceed`` processes the result of the first round and starts the second."""
 
     def __init__(self, link: "Link", first: Transfer, proceed: Callable[[], Transfer]) -> None:
         self.first, self.proceed = first, proceed
@@ -30,22 +30,22 @@ class Relay:
 
 
 class Link:
-    """A first round ends at a different moment on each worker, and backward must not wait for it. So second rounds
-    have a channel of their own, where they keep the order of the first rounds, whenever they start."""
+    """The transports for buckets. A first round ends at a different time on each worker, and backward must not wait
+    for it. So on gloo, second rounds have their own transport, where they start in the order of the first rounds."""
 
     def __init__(self, comm: Communicator, two_rounds: bool, through_owners: bool = False) -> None:
         self.comm, self.stopwatch = comm, comm.instruments.stopwatch
         self.through_owners = through_owners and comm.world_size > 1
         """Whether each worker is the server of a shard, for any compressor or none."""
         self.residual_shares = [1] * comm.place.replicas
-        """For each replica, for how many replicas its residuals stand."""
+        """For each replica, the number of replicas that its residuals stand for."""
         self._lender = comm
         self.first = comm.open_transport()
-        # Collectives of two communicators can deadlock a GPU, so there the one order is kept on one channel.
+        # Collectives on two process groups can deadlock a GPU, so there both rounds share one transport.
         self._in_lockstep = comm.backend != "gloo"
         self.second = comm.open_transport() if two_rounds and not self._in_lockstep else self.first
         self.abandoned: list[InFlight] = []
-        """From backward passes that raised. The channels are still in step only if every worker has as many."""
+        """Transfers of backward passes that raised. The transports stay in step only if all workers have as many."""
         self._waiting: deque[Relay] = deque()
 
     @property
@@ -58,7 +58,7 @@ class Link:
 
     @property
     def needs_polling(self) -> bool:
-        """Often, to start second rounds soon, or for a profile that tells when each transfer has ended."""
+        """Whether to call ``poll`` often, to start second rounds early or to profile when each transfer ends."""
         return self.stopwatch.keeps_spans or (bool(self._waiting) and not self._in_lockstep)
 
     def relay(self, first: Transfer, proceed: Callable[[], Transfer]) -> Relay:
@@ -66,14 +66,14 @@ class Link:
         return self._waiting[-1]
 
     def poll(self) -> None:
-        """Starts the second rounds that need no waiting."""
+        """Start the second rounds whose first rounds have finished."""
         while not self._in_lockstep and self._waiting and self._waiting[0].first.is_done():
             self.advance()
 
     def before_start(self) -> None:
-        """In lockstep, a second round starts just before the next bucket. On a GPU only the stream waits for that."""
+        """Start the pending second rounds before the next bucket, except on gloo. On a GPU only the stream waits."""
         if self._in_lockstep:
-            self.comm.queue.drain()  # The executor's calls in the background come first on every worker.
+            self.comm.queue.drain()  # The executor's background calls must come first on every worker.
             self.flush()
 
     def abort_if_stranded(self) -> None:

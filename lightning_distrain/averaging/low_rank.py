@@ -1,4 +1,4 @@
-"""PowerSGD's two sums."""
+"""The bucket for PowerSGD, which all-reduces the two low-rank factors one after the other."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ from lightning_distrain.compression.powersgd import PowerSGDCompressor, as_matri
 
 
 class LowRankBucket(CompressedBucket):
-    """Input that is not finite spreads to the factors by itself."""
+    """Averages with PowerSGD. It needs no check for inf and NaN, as they spread to the factors."""
 
     def __init__(
         self, templates: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback, compressor: PowerSGDCompressor

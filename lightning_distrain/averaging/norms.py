@@ -1,4 +1,4 @@
-"""One figure for many tensors. It stays on the device until someone reads it."""
+"""Reduce many tensors to one number, which stays on the device until it is read."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ from lightning_distrain.compression import working_dtype
 
 @torch.no_grad()
 def total_norm(terms: Iterable[tuple[Tensor, float]]) -> Tensor:
-    """Of the tensors, each times its factor."""
+    """Return the joint L2 norm of the tensors, each multiplied by its factor."""
     groups: dict[tuple[float, torch.dtype, torch.device], list[Tensor]] = {}
     for tensor, factor in terms:
         values = tensor.coalesce().values() if tensor.is_sparse else tensor
@@ -23,7 +23,7 @@ def total_norm(terms: Iterable[tuple[Tensor, float]]) -> Tensor:
 
 
 def stacked(scalars: list[Tensor]) -> Tensor:
-    """Of a model that may lie on several devices."""
+    """Stack scalars that may be on several devices, on the device of the first."""
     return torch.stack([each.to(scalars[0].device) for each in scalars]) if scalars else torch.zeros(0)
 
 

@@ -1,4 +1,4 @@
-"""Buckets whose payloads are written straight into messages that last from step to step."""
+"""Buckets that encode their payloads straight into message buffers, which are reused from step to step."""
 
 import itertools
 from abc import abstractmethod
@@ -29,7 +29,7 @@ class PackedBucket(CompressedBucket):
         self._is_allocated = False
 
     def start(self, inputs: Inputs) -> None:
-        # A pass that raised has left its transfer behind, and that still owns the old messages.
+        # The transfer of a backward pass that raised still uses the old buffers.
         if not self._is_allocated or self._transfer is not None:
             self._allocate()
             self._is_allocated = True
@@ -51,7 +51,7 @@ class PackedBucket(CompressedBucket):
 
 class _Part(NamedTuple):
     pieces: list[tuple[Piece, Tensor]]
-    """Each with the place of its payload in ``message``."""
+    """The pieces, each with the view of ``message`` that holds its payload."""
     message: Tensor
     rows: Tensor
     """Every worker's message."""
@@ -64,7 +64,7 @@ class _Transfers(list[Transfer]):
 
 
 class DirectBucket(PackedBucket):
-    """Every worker sends its payloads to every other. A large bucket leaves in parts, as they are encoded."""
+    """Sends each worker's payloads to every other. A large bucket is sent in parts, as they are encoded."""
 
     def _allocate(self) -> None:
         count = min(_MOST_PARTS, sum(like.nbytes for like in self.templates.values()) // _PART_BYTES)

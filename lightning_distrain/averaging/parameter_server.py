@@ -1,4 +1,4 @@
-"""Buckets that are pushed to each shard's owner, and pulled back averaged. ``ShardedBucket`` is a third."""
+"""Buckets that are pushed to each shard's owner and pulled back averaged. ``ShardedBucket`` works this way too."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -18,7 +18,7 @@ from lightning_distrain.compression.feedback import take_payload
 
 
 class DenseServerBucket(DenseBucket):
-    """The buffer is cut into one shard for each worker."""
+    """Splits the uncompressed buffer into one shard for each worker, which sums it and sends it to all."""
 
     def _new_buffer(self, length: int) -> Tensor:
         buffer = super()._new_buffer(length + -length % self._transport.size)
@@ -44,7 +44,7 @@ class DenseServerBucket(DenseBucket):
 
 
 class EncodedServerBucket(CompressedBucket):
-    """For any compressor. Payloads may have any length, so they leave only once their lengths are known everywhere.
+    """Averages through the shards' owners with any compressor. Payloads may have any length, so lengths are sent first.
 
     Residuals are kept as in ``ShardedBucket``.
     """
@@ -61,7 +61,7 @@ class EncodedServerBucket(CompressedBucket):
     def start(self, inputs: Inputs) -> None:
         self._compressor = at_update(self._compressor, inputs.update)
         corrected = {name: self._corrected(name, inputs) for name in self.templates}
-        # A payload can hide that its input was not finite. This is 0 if it was, and NaN if not.
+        # A payload can hide inf and NaN. The probe is 0 if the input was finite, and NaN if not.
         probe = float(torch.stack([tensor.sum() for tensor in corrected.values()]).mul_(0).sum())
         pushes = [
             (
@@ -105,7 +105,7 @@ class EncodedServerBucket(CompressedBucket):
         return [take_payload(self._compressor, piece.of(corrected[piece.name])) for piece in self._shards[owner]]
 
     def _start_swap(self, values: list[Any]) -> Callable[[], list[Any]]:
-        """One value for each worker. Returns what fetches theirs for this one, once ``_transfer`` is complete."""
+        """Start to send each worker its value. Return a function that completes the swap once ``_transfer`` is done."""
         transport, messages = self._transport, list(map(wire.dumps, values))
         sent = list(map(len, messages))
         table = torch.empty((transport.size, transport.size), dtype=torch.long, device=self._device)

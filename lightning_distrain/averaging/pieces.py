@@ -1,4 +1,4 @@
-"""Cuts a bucket's tensors into pieces, and lays their payloads out in a message."""
+"""Split a bucket's tensors into pieces, and lay out their payloads in a message."""
 
 import itertools
 from collections.abc import Mapping
@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 _ALIGNMENT = 8
-# Fewer rows, or entries of a vector, would be outweighed by their scales.
+# In smaller pieces, the scales would take too much of the payload.
 _FEWEST_ROWS, _FEWEST_ENTRIES = 16, 1024
 
 
 class Piece(NamedTuple):
     name: str
     rows: slice | None
-    """None: the whole tensor."""
+    """The rows of the tensor that belong to this piece, or None for all of it."""
     shape: torch.Size
 
     def of(self, tensor: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ class Piece(NamedTuple):
 
 
 def deal(templates: Mapping[str, Tensor], owners: int) -> list[list[Piece]]:
-    """So many runs of about equal length through the tensors, cut between rows."""
+    """Split the tensors, between rows, into ``owners`` consecutive shards of about equal size."""
     total, offset = sum(like.numel() for like in templates.values()), 0
     shards: list[list[Piece]] = [[] for _ in range(owners)]
     for name, like in templates.items():
@@ -46,7 +46,7 @@ def _by_rows(tensor: Tensor) -> Tensor:
 
 
 class Layout:
-    """Where the parts of a message lie."""
+    """The aligned positions of the parts of a message."""
 
     def __init__(self, lengths: list[int]) -> None:
         self._spans = [span for length in lengths for span in (length, -length % _ALIGNMENT)]

@@ -1,4 +1,4 @@
-"""Groups named tensors into buckets, and chooses how each travels."""
+"""Group named tensors into buckets, and choose how each bucket is sent."""
 
 from collections.abc import Mapping
 
@@ -17,14 +17,14 @@ from lightning_distrain.compression import Compressor, ErrorFeedback
 from lightning_distrain.compression.built_in import Packed
 from lightning_distrain.compression.powersgd import PowerSGDCompressor
 
-# Enough buckets that transfer starts early in backward, few enough that their latency does not count.
+# More buckets start the transfer earlier in backward, but each adds latency.
 _TARGET_BUCKETS = 4
 _SMALLEST_BUCKET_BYTES = 1 << 20
 _LARGEST_BUCKET_BYTES = 25 << 20
 
 
 def plan_buckets(tensors: Mapping[str, Tensor], compressor: Compressor | None) -> list[tuple[str, ...]]:
-    """Buckets of one dtype, device and kind. ``tensors`` and the buckets are in the order in which they are ready."""
+    """Group the names by dtype, device and compression. Input and output are in the order of becoming ready."""
     total = sum(tensor.nbytes for tensor in tensors.values())
     capacity = min(max(total // _TARGET_BUCKETS, _SMALLEST_BUCKET_BYTES), _LARGEST_BUCKET_BYTES)
     filling: dict[tuple[torch.dtype, torch.device, bool], tuple[list[str], int]] = {}
@@ -57,7 +57,7 @@ def make_bucket(
     if isinstance(compressor, PowerSGDCompressor):
         return LowRankBucket(templates, link, feedback, compressor)
     if isinstance(compressor, Packed):
-        # Two workers send no more by swapping whole payloads, and that rounds once instead of twice.
+        # For two workers, swapping whole payloads costs no more bytes, and rounds once instead of twice.
         in_shards = compressor.shardable and link.first.size > 2
         return (ShardedBucket if in_shards else DirectBucket)(templates, link, feedback, compressor)
     return (SummedBucket if compressor.summable else GatheredBucket)(templates, link, feedback, compressor)

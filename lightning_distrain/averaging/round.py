@@ -9,7 +9,7 @@ from lightning_distrain.averaging.buckets import Inputs, Offer
 
 
 class Round:
-    """Starts at once, and travels in the background. Every worker must have the same names and shapes."""
+    """An averaging that starts at once and runs in the background. All workers must have the same names and shapes."""
 
     def __init__(self, averager: Averager, templates: Mapping[str, Tensor], inputs: Inputs) -> None:
         self._averager, self._templates = averager, templates
@@ -26,7 +26,7 @@ class Round:
             bucket.spread(weights)
 
     def read(self, weights: list[float]) -> dict[str, Tensor]:
-        """The means; none if no worker has any weight. Stages residuals."""
+        """Return the means and stage the residuals. The result is empty if all weights are zero."""
         means = {}
         for bucket in self._buckets:
             if any(weights):

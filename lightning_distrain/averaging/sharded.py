@@ -16,23 +16,23 @@ _WEIGHT_BYTES = 8
 
 
 class _Messages(NamedTuple):
-    """The second round runs the first backwards, through the same memory."""
+    """The buffers of both rounds. The second round reuses those of the first, in the opposite direction."""
 
     theirs: Tensor
-    """One message for each other owner, end to end."""
+    """One message for each other owner, concatenated."""
     mine: Tensor
-    """A row for each other worker, about this worker's shard."""
+    """One row for each other worker, with its message for this worker's shard."""
     by_owner: list[tuple[Tensor, ...]]
     """Each message's weight, then its payloads. This worker's own is the first row of ``mine``."""
     by_sender: list[tuple[Tensor, ...]]
 
 
 class ShardedBucket(PackedBucket):
-    """Each worker owns a shard. It gets the others' payloads for it, and sends their mean back, compressed again.
+    """Each worker owns a shard. It receives the others' payloads for it, and sends their mean back, compressed again.
 
-    Its own gradient for that shard never travels, so there its residual is free to hold what the second compression
-    leaves out. That is kept times the number of workers: the workers' mean residual is then all that is unsent.
-    Weights travel in the messages, as the second round may start before the header.
+    Its own gradient for that shard is never sent, so there its residual holds the error of the second compression. That
+    is stored times the number of workers, so that the workers' mean residual is all that is unsent.
+    Weights travel in the messages, as the second round may start before the headers are exchanged.
     """
 
     def _allocate(self) -> None:
@@ -76,7 +76,7 @@ class ShardedBucket(PackedBucket):
         for index, piece in enumerate(self._shards[self._transport.rank], start=1):
             total = piece.of(corrected[piece.name]).mul_(own_share)
             if (residual := earlier[piece.name]) is not None:
-                # It counts once, whatever this worker's weight.
+                # The old residual counts once, whatever this worker's weight.
                 total.addcmul_(piece.of(residual), 1 - own_share, value=self._compressor.feedback_share)
             decoded = scratch("decoded", total.numel(), total).view(total.shape)
             for parts, share in zip(messages.by_sender, shares, strict=True):

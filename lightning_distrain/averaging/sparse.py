@@ -1,4 +1,4 @@
-"""Averages a sparse gradient by gathering the rows that each worker touched."""
+"""Average a sparse gradient by gathering the rows that each worker touched."""
 
 import torch
 from torch import Tensor

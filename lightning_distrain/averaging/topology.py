@@ -1,4 +1,4 @@
-"""Who exchanges with whom, for each ``sync_strategy``."""
+"""Choose which workers exchange with each other under each ``sync_strategy``."""
 
 from lightning_distrain.averaging.hierarchical import TieredLink
 from lightning_distrain.averaging.link import Link
@@ -7,7 +7,7 @@ from lightning_distrain.config import DistributedConfig, compressor_for, leaves_
 
 
 def connect(config: DistributedConfig, comm: Communicator) -> tuple[Link, Communicator | None]:
-    """The link of the whole job, and if there may be local steps, the team that still shares gradients."""
+    """Return the job's link and, if local steps are possible, the subgroup that still averages its gradients."""
     compresses = compressor_for(config) is not None or config.auto_tune
     if config.sync_strategy == "hierarchical":
         subgroup = comm.split(comm.hosts(), within_hosts=True)

@@ -1,1 +1,1 @@
-"""All communication: collectives with deadlines, and the count of their bytes and time."""
+"""Communication between workers: collectives with timeouts, and counters of their bytes and time."""

@@ -1,4 +1,4 @@
-"""Finds the first difference between descriptions that all workers should have alike."""
+"""Find the first difference between descriptions that should be the same on all workers."""
 
 import itertools
 import zlib
@@ -7,7 +7,7 @@ from lightning_distrain.comm.communicator import Communicator
 
 
 def first_difference(comm: Communicator, label: str, lines: list[str]) -> str | None:
-    """Say how the first worker whose ``lines`` are not worker 0's differs from it. Every worker must call it."""
+    """Describe the first difference from worker 0's ``lines``, or return None. Every worker must call it."""
     digests = comm.all_gather_object(label, zlib.crc32("\n".join(lines).encode()))
     rank = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
     if rank is None:

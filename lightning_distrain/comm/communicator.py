@@ -25,13 +25,13 @@ _SMALL_BYTES = control.INLINE_BYTES - 100
 
 class _Split(NamedTuple):
     subgroups: Subgroups | Callable[[int], Subgroups]
-    """A function of the number of workers, for teams that outlast a regrouping."""
+    """The ranks of each subgroup. Subgroups that outlast a reconfiguration are a function of the number of workers."""
     within_hosts: bool
     instruments: Instruments
 
 
 class Communicator:
-    """Each call opens with a labelled message, which carries a small tensor along and vouches for a large one."""
+    """Collectives with a timeout. Ranks first exchange a label, and raise ``CommunicationError`` if theirs differ."""
 
     mesh: object | None = None
     """Set on the whole job's communicator if the model is split. ``mesh_of`` returns it with its type."""
@@ -49,10 +49,10 @@ class Communicator:
         self.instruments: Instruments = subgroup_of.instruments if subgroup_of else Instruments(Stopwatch(device))
         self.queue = CallQueue()
         self.transport_name = backend
-        """For the summary."""
+        """The name of the transport in use, as the summary shows it."""
         self.layout = layout_for(config, job.founding)
         self.wide = self
-        """Carries the headers of exchanges. Under model parallelism, those of all parts travel and commit as one."""
+        """The communicator for exchanges' headers. A split model uses the whole job's, so its parts commit as one."""
         self._config, self.timeout, self._subgroup_of = config, config.timeouts.collective, subgroup_of
         self._on_one_host = job.placement.num_hosts == 1 or (subgroup_of is not None and subgroup_of.within_hosts)
         self._take_place()
@@ -67,31 +67,31 @@ class Communicator:
         return self.layout.place(self.job.placement)
 
     def own_of(self, values: list[Result]) -> list[Result]:
-        """Of the values that ``wide`` has shared, those of this courier's workers."""
+        """Return the values of this communicator's workers, out of those gathered through ``wide``."""
         return values if self.wide is self else [values[rank] for rank in self.ranks]
 
     def commit(self, run: Callable[[], Result], is_step: bool = False) -> Result:
-        """Makes the communication in ``run`` a transaction, which all survivors of a loss complete or all give up.
+        """Call ``run`` as a transaction: if a worker is lost, all survivors complete it or all give it up.
 
-        ``is_step``: it is a step's exchange, which is worth sparing a round trip.
+        ``is_step`` marks a step's exchange, for which a job of two workers skips the confirming round trip.
         """
         return run()
 
     def run_atomic(self, run: Callable[[], Result]) -> Result:
-        """``commit``, until it succeeds."""
+        """Call ``run`` through ``commit``, and retry after each reconfiguration until it succeeds."""
         return self.job.retry_on_reconfigure(lambda: self.commit(run))
 
     def follow(self, rank: int) -> Callable[[], int]:
-        """What gives this worker's rank from now on, or 0 once it is lost."""
+        """Return a function that gives the current rank of the worker that now has ``rank``, or 0 once it is lost."""
         return lambda: rank
 
     def split(self, subgroups: Subgroups | Callable[[int], Subgroups], within_hosts: bool = False) -> "Communicator":
-        """A courier for this worker's team. Every worker must ask at the same point."""
+        """Return a communicator for this worker's subgroup. Every worker must call it at the same point."""
         split = _Split(subgroups, within_hosts, self.instruments)
         return type(self)(self.job, self.backend, self.device, self._config, split)
 
     def hosts(self) -> Subgroups:
-        """Every worker must ask."""
+        """Return the ranks grouped by host. Every worker must call it."""
         node_ranks = self.all_gather_object("the list of hosts", self.job.placement.node_rank)
         ranks_at: dict[int, list[int]] = {}
         for rank, node_rank in enumerate(node_ranks):
@@ -99,13 +99,13 @@ class Communicator:
         return tuple(map(tuple, ranks_at.values()))
 
     def open_transport(self) -> Transport:
-        """A group of its own, for gradients. Every worker must ask at the same point."""
+        """Return a transport on a group of its own, for gradients. Every worker must call it at the same point."""
         return self._add_shared_memory(
             self._transport(self.job.lease_group(self.backend, self.timeout, self.subgroups))
         )
 
     def persistent_transport(self, group: dist.ProcessGroup) -> Transport:
-        """On a group from ``Job.lasting_group``."""
+        """Return a transport that outlasts reconfigurations, on a group from ``Job.persistent_group``."""
         transport = self._transport(group if self.world_size > 1 else None)
         transport.alarm = self.job.persistent_alarm
         return self._add_shared_memory(transport, self.job.persistent_memories)
@@ -125,7 +125,7 @@ class Communicator:
         return self.commit(lambda: control.exchange(self._control, label, body, idle_allowed))
 
     def start_all_gather(self, label: str, value: object) -> Callable[[], list[Any]]:
-        """``all_gather_object`` for a few numbers, in the background. Returns what waits for the result."""
+        """Start ``all_gather_object`` for a few numbers, and return a function that waits for the result."""
         self.queue.drain()
         body = wire.dumps(value)
         assert len(body) <= control.INLINE_BYTES
@@ -133,16 +133,16 @@ class Communicator:
         return lambda: [wire.loads(each or b"") for each in arrival()]
 
     def all_gather_object(self, label: str, value: object) -> list[Any]:
-        """Every worker's ``value`` (plain data), by rank."""
+        """Return every worker's ``value``, which must be plain data, by rank."""
         return [wire.loads(body or b"") for body in self.post(label, wire.dumps(value))]
 
     def all_gather_among_active(self, label: str, value: object) -> dict[int, Any]:
-        """The same, but idle workers are left out instead of being a disagreement."""
+        """Return the ``value`` of each worker that is not idle, by rank."""
         bodies = self.post(label, wire.dumps(value), idle_allowed=True)
         return {rank: wire.loads(body) for rank, body in enumerate(bodies) if body is not None}
 
     def gather_object(self, label: str, value: object) -> list[Any] | None:
-        """Every worker's ``value`` on worker 0, None elsewhere. For values too large to send to all."""
+        """Return every worker's ``value`` on worker 0, and None elsewhere. It suits values too large to send to all."""
         message = wire.byte_tensor(wire.dumps(value) if self.rank else b"")
         lengths = self.all_gather_object(label, len(message))
 
@@ -155,7 +155,7 @@ class Communicator:
         return self.commit(transfer)
 
     def send_recv(self, label: str, data: bytes, sources: dict[int, int]) -> bytes | None:
-        """``sources`` says for some workers whose ``data`` they get."""
+        """Return the ``data`` of worker ``sources[rank]`` on each rank in ``sources``, and None on the others."""
         lengths = self.all_gather_object(label, len(data))
 
         def transfer() -> bytes | None:
@@ -171,12 +171,12 @@ class Communicator:
         self.post(label, b"", idle_allowed=True)
 
     def idle_until_all_are(self) -> None:
-        """Lets the others' messages complete without this worker, until they all have come here too."""
+        """Answer the other workers' messages as an idle worker, until all of them are idle too."""
         while not self.job.is_detached and any(body is not None for body in self.post(control.IDLE, b"", True)):
             pass
 
     def all_reduce(self, label: str, tensor: Tensor, op: str, abstain: bool = False) -> Tensor:
-        """In place, over the workers that are not idle and do not ``abstain``."""
+        """Reduce ``tensor`` in place, over the workers that are not idle and do not ``abstain``."""
         _, combine = REDUCTIONS[op]
         label = f"{label} [{op} of {_describe(tensor)}]"
         _, parts = self._announce(label, tensor, abstain)
@@ -194,7 +194,7 @@ class Communicator:
         return _write_back(tensor, staged)
 
     def all_gather(self, label: str, tensor: Tensor, abstain: bool = False) -> list[Tensor]:
-        """The tensors, of any shapes, of the workers that are not idle and do not ``abstain``."""
+        """Return the tensors, of any shapes, of the workers that are not idle and do not ``abstain``."""
         layouts, parts = self._announce(label, tensor, abstain)
         if parts is None:
             lengths = [dtype.itemsize * torch.Size(shape).numel() for dtype, shape in layouts]
@@ -206,7 +206,7 @@ class Communicator:
         return [part.to(tensor.device) for part in parts]
 
     def broadcast(self, label: str, tensor: Tensor, source: int) -> Tensor:
-        """In place."""
+        """Overwrite ``tensor`` in place with that of worker ``source``."""
         label = f"{label} [{_describe(tensor)} from worker {source}]"
         if tensor.nbytes <= _SMALL_BYTES:
             body = wire.as_bytes(tensor).cpu().numpy().tobytes() if self.rank == source else b""
@@ -238,7 +238,7 @@ class Communicator:
         subgroups = self._subgroup_of.subgroups if self._subgroup_of else (tuple(range(placement.world_size)),)
         self.subgroups: Subgroups = subgroups(placement.world_size) if callable(subgroups) else subgroups
         self.ranks = next(subgroup for subgroup in self.subgroups if placement.rank in subgroup)
-        """In the job, of the workers that this courier connects. ``rank`` and ``world_size`` count among them."""
+        """The job-wide ranks of this communicator's workers. ``rank`` and ``world_size`` count among them."""
         self.rank, self.world_size = self.ranks.index(placement.rank), len(self.ranks)
 
     def _connect(self) -> None:
@@ -258,7 +258,8 @@ class Communicator:
     def _announce(
         self, label: str, tensor: Tensor, abstain: bool = False
     ) -> tuple[list[tuple[torch.dtype, list[int]]], list[Tensor] | None]:
-        """Each active worker's dtype and shape; and their tensors, unless those are to go on the data channel."""
+        """Return the active workers' dtypes, shapes and tensors. Small tensors travel with the label; for large ones
+        that need the data transport, return None in their place."""
         layout = f"{wire.dtype_name(tensor.dtype)} {' '.join(map(str, tensor.shape))}\n".encode()
 
         def message(with_data: bool) -> list[bytes]:
@@ -276,7 +277,7 @@ class Communicator:
         return layouts, [wire.from_bytes(part, *layout) for part, layout in zip(data, layouts, strict=True)]
 
     def _staged(self, tensor: Tensor) -> Tensor:
-        """``tensor``, or a copy of it that the backend can carry."""
+        """Return ``tensor``, or a copy of it if the backend needs another device or contiguous memory."""
         device = self.device if self.backend == "nccl" else tensor.device
         return tensor.detach().to(device).contiguous()
 

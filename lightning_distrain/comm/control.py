@@ -1,7 +1,7 @@
 """Small labelled messages that every worker sends to every other.
 
-All of them start as an envelope of one size on one group. So workers that disagree on the next collective still
-complete a round together, read each other's labels, and fail at once instead of mixing values or hanging.
+Each starts with an envelope of a fixed size on the same group. Workers that disagree on the next collective therefore
+still receive each other's labels, and fail at once instead of mixing values or hanging.
 """
 
 import struct
@@ -20,14 +20,14 @@ IDLE = "its wait for the others' remaining evaluation batches"
 
 
 def exchange(transport: Transport, label: str, body: bytes, idle_allowed: bool = False) -> list[bytes | None]:
-    """Each worker's body by rank; None for an idle worker."""
+    """Send ``body`` to all workers, and return each worker's body by rank, or None for an idle worker."""
     return start_exchange(transport, label, body, idle_allowed)()
 
 
 def start_exchange(
     transport: Transport, label: str, body: bytes, idle_allowed: bool = False
 ) -> Callable[[], list[bytes | None]]:
-    """Returns what waits for the result. Other messages may come in between, if no body is over ``INLINE_BYTES``."""
+    """Start ``exchange`` and return its wait function. Others may overlap it if no body exceeds ``INLINE_BYTES``."""
     own, stats = label.encode(errors="replace"), b"" if transport.all_stats is None else transport.all_stats.own
     arrival = transport.gather_bytes(_ENVELOPE.pack(zlib.crc32(own), len(body), own, stats, body), label)
     return lambda: _read(transport, label, body, list(map(_ENVELOPE.unpack, arrival())), idle_allowed)

@@ -1,4 +1,4 @@
-"""The courier of a job that outlives its workers."""
+"""The communicator of a job that continues when workers are lost."""
 
 import weakref
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from lightning_distrain.parsing import parse_count
 
 
 class _NotRecorded(Exception):
-    """The set-up's record has no answer."""
+    """Raised when a detached worker finds no recorded answer for a collective."""
 
 
 def communicator_for(job: Job, backend: str, device: torch.device, config: DistributedConfig) -> Communicator:
@@ -35,15 +35,15 @@ def evict(comm: Communicator, rank: object) -> None:
 
 
 class FaultTolerantCommunicator(Communicator):
-    """Each call is repeated among the survivors until it succeeds.
+    """A communicator that retries each collective among the surviving workers until it succeeds.
 
-    A detached worker is answered from the record of the job's set-up, or else as if all had sent what it does.
+    A detached worker gets the answers recorded during the job's set-up, or else acts as if all had sent its own value.
     """
 
     job: ElasticJob
     _depth = 0
     _alarm: object = None
-    """Of the groups that it is connected by."""
+    """The job's alarm when this communicator last connected. A new alarm means that it must connect again."""
 
     def commit(self, run: Callable[[], Result], is_step: bool = False) -> Result:
         job = self.job
@@ -122,6 +122,6 @@ class FaultTolerantCommunicator(Communicator):
         self.run_atomic(lambda: None)
 
     def _staged(self, tensor: Tensor) -> Tensor:
-        """A collective that fails leaves its buffer partly overwritten."""
+        """Return a copy for the backend, because a collective that fails leaves its buffer partly overwritten."""
         staged = super()._staged(tensor)
         return staged.clone() if staged.data_ptr() == tensor.data_ptr() else staged

@@ -28,7 +28,7 @@ def leaves(sample: object, depth: int = _DEEPEST) -> Iterator[object]:
     elif hasattr(sample, "__array_interface__"):
         yield np.asarray(sample)
     elif isinstance(sample, list) and len(sample) > _FIELDS and all(type(each) in (int, float) for each in sample):
-        yield repr(sample)  # Tokens, for which a leaf each would be slow.
+        yield repr(sample)  # One leaf for each token would be slow.
     elif depth:
         for part in _parts(sample):
             yield from leaves(part, depth - 1)

@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 class Handle(Generic[Result]):
-    """A collective in the background. ``wait()`` or ``await`` gives its result, or raises its error."""
+    """A collective that runs in the background. ``wait()`` or ``await`` returns its result or raises its error."""
 
     def __init__(self, future: "futures.Future[Result]") -> None:
         self._future = future
@@ -45,13 +45,13 @@ class CallQueue:
         return future
 
     def drain(self) -> None:
-        """Waits for all earlier calls, so that a blocking one keeps its place in the order."""
+        """Wait for all submitted calls, so that a blocking call keeps its place in the order."""
         if self._last is not None and threading.current_thread() is not self._thread:
             futures.wait([self._last])
             self._last = None
 
     def close(self) -> None:
-        """The thread ends after its last call."""
+        """Let the thread end after the calls that are already submitted."""
         self._calls.put(None)
 
     def _run(self) -> None:

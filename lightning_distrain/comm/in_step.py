@@ -14,7 +14,7 @@ _MOST_COUNTS = 8
 
 
 def is_count(tensor: Tensor) -> bool:
-    """Whether it holds a few whole numbers."""
+    """Return whether the tensor holds only a few whole numbers."""
     if not 0 < tensor.numel() <= _MOST_COUNTS or tensor.requires_grad or tensor.dtype == torch.bool:
         return False
     if not tensor.is_floating_point():
@@ -24,7 +24,7 @@ def is_count(tensor: Tensor) -> bool:
 
 
 def all_reduce(comm: Communicator, tensor: Tensor, op: str) -> Tensor:
-    """In place. A stand-in's count is taken as zero."""
+    """Reduce ``tensor`` in place, and report small sums to the step watcher. A stand-in's count is taken as zero."""
     watcher, workers = comm.step_watcher, comm.world_size
     if op not in ("sum", "mean") or not _may_enter_loss(comm, tensor):
         return comm.all_reduce("all_reduce", tensor, op)
@@ -51,7 +51,7 @@ def all_gather(comm: Communicator, tensor: Tensor, may_abstain: bool = False, sy
 
 
 def watch_torch_collectives(comm: Communicator) -> None:
-    """Until the job ends, treat a count in ``torch.distributed.all_reduce`` or ``all_gather`` in the same way."""
+    """Until the job ends, patch torch's ``all_reduce`` and ``all_gather`` to pass counts to the step watcher too."""
 
     def is_watched(group: Any, inputs: Any) -> bool:
         is_single = group is dist.group.WORLD and isinstance(inputs, list) and len(inputs) == 1
@@ -75,7 +75,7 @@ def watch_torch_collectives(comm: Communicator) -> None:
         return work
 
     for name, replacement in (("allreduce", reduce), ("allgather", gather)):
-        comm.job.patches.pop(name, lambda: None)()  # An earlier strategy's.
+        comm.job.patches.pop(name, lambda: None)()  # Undo an earlier strategy's patch.
         comm.job.patches[name] = replace_on_class(dist.ProcessGroup, name, replacement)
 
 

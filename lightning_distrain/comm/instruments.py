@@ -1,11 +1,11 @@
-"""What a courier and all of its channels count."""
+"""The counters and timers that a communicator shares with all its transports."""
 
 from dataclasses import dataclass, field
 
 from lightning_distrain.comm.stopwatch import Stopwatch
 
 SAMPLING_STEPS = 25
-"""Memory and norms are read once in so many steps."""
+"""The number of steps between readings of memory use and gradient norms."""
 STATS_BYTES = 320
 
 
@@ -15,18 +15,18 @@ class Traffic:
 
     collectives: int = 0
     bytes_sent: int = 0
-    """Payload that left this worker, as the ring algorithms send it. TCP's own headers are not counted."""
+    """The payload that this worker has sent, assuming ring algorithms. TCP headers are not counted."""
     seconds_waited: float = 0.0
-    """Time blocked in collectives. Transfers that were hidden behind other work add nothing."""
+    """The time spent blocked in collectives. Transfers that overlap with other work add nothing."""
 
 
 @dataclass
 class StatsSlots:
-    """A worker's figures ride on the messages that it sends anyway, so that metrics need no collective."""
+    """Worker stats that travel with the messages that are sent anyway, so that metrics need no collective."""
 
     own: bytes = bytes(STATS_BYTES)
     received: dict[int, bytes] = field(default_factory=dict)
-    """The latest by rank, with this worker's of the same time."""
+    """The latest stats of each rank, including this worker's own from the same moment."""
 
 
 @dataclass
@@ -35,4 +35,4 @@ class Instruments:
     traffic: Traffic = field(default_factory=Traffic)
     all_stats: StatsSlots = field(default_factory=StatsSlots)
     bytes_within_hosts: int = 0
-    """The part of the traffic that the hierarchical strategy keeps off the link."""
+    """The bytes sent in subgroups that stay within a host, as under the hierarchical strategy."""

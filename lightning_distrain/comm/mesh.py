@@ -1,4 +1,4 @@
-"""The communication of a job whose replicas are split: inside a group, and between peers."""
+"""Communication under model parallelism: inside a replica's group, and among peers that hold the same part."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ DIMENSIONS = {"sharded": "data_parallel", "tensor": "tensor_parallel", "pipeline
 
 @dataclass
 class _Shared:
-    """What all of a process's meshes of one layout have in common, as a model outlives a Trainer."""
+    """The state that a process's meshes of one layout share, because a model can outlive a Trainer."""
 
     process_group: dist.ProcessGroup
     device_mesh: DeviceMesh
@@ -30,9 +30,9 @@ class _Shared:
 
 
 class Mesh:
-    """torch's own transfers inside a group are neither checked nor interruptible. So a labelled message of the group
-    goes before each run of them, and before each message of the whole job. Workers that disagree then fail at once,
-    and none waits there for a worker that is regrouping."""
+    """The communicators and the device mesh of a split model. torch's transfers inside a group cannot be checked or
+    interrupted, so the group exchanges a labelled message before each series of them and before each job-wide message.
+    Workers that disagree then fail at once, and none blocks in a transfer while another is reconfiguring."""
 
     def __init__(self, comm: Communicator, is_hybrid: bool) -> None:
         self.layout, self._comm, job = comm.layout, comm, comm.job
@@ -62,13 +62,13 @@ class Mesh:
 
     @property
     def transport(self) -> Transport:
-        """For large tensors inside the group. A regrouping does not interrupt it."""
+        """The transport for large tensors inside the group. A reconfiguration does not interrupt it."""
         self._transport.ranks = tuple(dist.get_process_group_ranks(self.process_group))
         return self._transport
 
     @contextmanager
     def explaining_losses(self, label: str) -> Iterator[None]:
-        """Around torch's own transfers, which raise a bare ``RuntimeError`` when a worker has gone."""
+        """Turn the bare ``RuntimeError`` that gloo raises for a lost worker into a ``CommunicationError``."""
         try:
             yield
         except RuntimeError as error:
@@ -78,7 +78,7 @@ class Mesh:
             raise
 
     def add_service(self, serve: Callable[[], None]) -> int:
-        """A method that an idle worker runs when another of its group asks for that number."""
+        """Register a method for idle workers to run when their group calls ``ask``, and return its number."""
         self._shared.services.append(weakref.WeakMethod(serve))
         return len(self._shared.services) - 1
 
@@ -93,7 +93,7 @@ class Mesh:
             serve()
 
     def _reconnect(self) -> None:
-        """In one order, as the workers may have been interrupted in the collectives of different couriers."""
+        """Reconnect the communicators in a fixed order, as workers may have been interrupted in different ones."""
         for comm in (self.group, self.peers, self._comm):
             comm.commit(lambda: None)
 

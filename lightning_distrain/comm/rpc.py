@@ -1,4 +1,4 @@
-"""Requests and replies between two workers, for which no third one waits."""
+"""Requests and replies between two workers, which do not hold up any other worker."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -19,19 +19,17 @@ from lightning_distrain.comm.transport import Transport
 from lightning_distrain.membership.elastic.process_groups import close_connections
 
 _REQUEST, _REPLY = range(2)
-# The deadline is kept by whoever waits for the thread. An idle server has none.
+# Whoever waits for the thread enforces the timeout. An idle server needs none.
 _FOR_EVER = timedelta(days=20)
 _JOIN_SECONDS = 0.1
 
 
 class Rpc:
-    """One thread sends this worker's requests, in order. For each other worker, one thread answers its requests.
-
-    Messages are plain data, on a gloo group of their own.
-    """
+    """Sends and answers requests of plain data, on a gloo group of its own. One thread sends this worker's requests in
+    order, and for each other worker one thread answers its requests."""
 
     def __init__(self, comm: Communicator, timeout: float, answer: Callable[[int, Any], Any]) -> None:
-        """``answer(sender, request)`` is called from several threads."""
+        """Start the server threads, which may call ``answer(sender, request)`` concurrently."""
         self._comm, self._timeout, self._answer = comm, timeout, answer
         self._group = comm.job.lease_group("gloo", timeout, comm.subgroups)
         self._transport = Transport(comm.job, self._group, comm.ranks, timeout, comm.instruments)
@@ -58,7 +56,7 @@ class Rpc:
         return self._comm.job.guard(lambda: self._transport.wait_for(future, label))
 
     def ask(self, requests: Mapping[int, Any]) -> dict[int, Any]:
-        """Only inside a submitted call. The replies, by rank."""
+        """Send each rank its request, and return the replies by rank. Call it only inside a submitted call."""
         own = self._transport.rank
         asked = [rank for rank in requests if rank != own]
         sending = [work for rank in asked for work in self._send(requests[rank], rank, _REQUEST)]
@@ -71,7 +69,7 @@ class Rpc:
         return replies
 
     def close(self) -> None:
-        """Once no worker has anything left to ask."""
+        """Stop the servers and release the group. Call it only when no worker has a request left."""
 
         def take_leave() -> None:
             _wait([work for peer in self._peers for work in self._send(None, peer, _REQUEST)])
@@ -83,7 +81,7 @@ class Rpc:
         self._comm.job.release_group(self._group, "gloo", self._timeout, self._comm.subgroups)
 
     def abort(self) -> None:
-        """Wakes the threads that wait on the group's connections."""
+        """Close the group's connections, which wakes the threads that wait on them."""
         if self._group is not None:
             close_connections(self._group)
         self._queue.close()

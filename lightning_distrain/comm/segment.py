@@ -1,7 +1,7 @@
-"""Sets up memory and pipes that the workers of one host share. Linux only.
+"""Set up the memory and pipes that the workers of one host share. This works only on Linux.
 
-Neither has a name, so nothing can be left behind. A worker opens the others' through ``/proc``, which the kernel allows
-only to the same user.
+Neither has a name, so nothing can be left behind. A worker opens the others' files through ``/proc``, which the kernel
+allows only to the same user.
 """
 
 import mmap
@@ -16,15 +16,15 @@ from lightning_distrain.comm.shared_memory import SharedMemory
 
 FOLDER = "/dev/shm"
 MAX_WORKERS = 32
-"""Each pair of workers has pipes of its own."""
+"""The most workers that can share memory, as each pair of them needs its own pipes."""
 _WANTED_BYTES = 8 << 20
 _SMALLEST_SLOT_BYTES = 1 << 17
 _LARGEST_SHARE = 1 / 16
-"""Of the folder's free space. DataLoader workers need it too."""
+"""The largest share of the folder's free space to take. DataLoader workers need that space too."""
 
 
 def connect(rank: int, size: int, share: Callable[[Any], list[Any]]) -> SharedMemory | str:
-    """The memory, or why there is none. ``share`` gathers a value from every worker, and all get the same answer."""
+    """Return the shared memory, or on all workers the reason why there is none. ``share`` all-gathers a value."""
     if size > MAX_WORKERS:
         return f"it is for up to {MAX_WORKERS} workers"
     if not hasattr(os, "O_TMPFILE"):
@@ -60,7 +60,7 @@ def connect(rank: int, size: int, share: Callable[[Any], list[Any]]) -> SharedMe
 
 
 def _reserve(size: int, token: bytes, cleanup: ExitStack) -> FileIO:
-    """Allocated at once: a page that is missing later would end the process with SIGBUS."""
+    """Create the shared file and allocate all of it now, as a page that is missing later would raise SIGBUS."""
     space = os.statvfs(FOLDER)
     free, unit = space.f_bavail * space.f_frsize, 2 * size * _SMALLEST_SLOT_BYTES
     if not (length := int(min(_WANTED_BYTES, free * _LARGEST_SHARE)) // unit * unit):
@@ -77,7 +77,7 @@ def _address(file: FileIO) -> tuple[str, int, int]:
 
 
 def _open(address: tuple[str, int, int], mode: int) -> FileIO:
-    """In another container, the same path can be another process's file."""
+    """Open another worker's file, checking its inode first: in another container the path can mean another file."""
     path, device, inode = address
     status = os.stat(path)
     if (status.st_dev, status.st_ino) != (device, inode):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 SLICE_SECONDS = 0.2
-"""Signal handlers, Ctrl-C among them, run only between the slices of a wait."""
+"""The length of one slice of a wait. Signal handlers, such as that of Ctrl-C, run only between slices."""
 _SPIN_SECONDS = 0.002
 _ONE_ROUND_BYTES = 1 << 19
 _SIGNAL = struct.Struct("<cQ")
@@ -23,12 +23,12 @@ Combine = Callable[..., Tensor]
 
 
 class SharedMemory:
-    """A collective is a series of rounds: each worker writes its slot, signals the others, awaits them, and reads.
+    """Runs collectives in rounds: each worker writes its slot, signals the others, waits for them, and reads.
 
     Rounds alternate between two banks of slots, so a slot is rewritten only after all have finished reading it.
     Signals go through pipes, which order memory accesses, let a waiter sleep, and close when a worker dies.
 
-    Nothing runs in the background: the copying would only take cores from the computation. A collective is queued, and
+    Nothing runs in the background, as the copying would take cores from the computation. A collective is queued, and
     runs when it, or a later one, is waited for.
     """
 
@@ -42,7 +42,7 @@ class SharedMemory:
         self._finished = 0
         self._is_running = False
         self._on_slice: Callable[[], None] = lambda: None
-        # Waking up takes longer than most waits, but a worker without a core of its own must give way at once.
+        # Spinning is faster than waking from sleep, but only if every worker has a core of its own.
         self._spin = _SPIN_SECONDS if size <= len(os.sched_getaffinity(0)) else 0.0
         _open.add(self)
 
@@ -51,7 +51,7 @@ class SharedMemory:
         return self._finished + len(self._queue)
 
     def run_until(self, index: int, on_slice: Callable[[], None]) -> None:
-        """``on_slice`` is called now and then during a long wait, and ends it by raising."""
+        """Run the queued collectives up to ``index``. A long wait calls ``on_slice``, which may end it by raising."""
         if self._is_running or not self._banks:
             raise RuntimeError("an earlier collective did not finish")
         self._is_running, self._on_slice = True, on_slice
@@ -62,7 +62,7 @@ class SharedMemory:
         self._is_running = False
 
     def hang_up(self) -> None:
-        """Fails the others' waits. From any thread."""
+        """Close the outgoing pipes, so that the other workers' waits fail. Any thread may call this."""
         for outbox in self._outboxes:
             outbox.close()
 
@@ -72,7 +72,7 @@ class SharedMemory:
         self._banks = []
 
     def all_reduce(self, flat: Tensor, combine: Combine) -> None:
-        """All combine in rank order, and so get the same bits."""
+        """Reduce ``flat`` in place. Values are combined in rank order, so all workers get the same bits."""
         in_one_round = self._size == 2 or flat.nbytes * self._size <= _ONE_ROUND_BYTES
         for chunk in _chunks(flat, self._slot_bytes):
             slots = list(self._slots_for(chunk).unbind())
@@ -100,7 +100,7 @@ class SharedMemory:
             start += chunk.numel()
 
     def gather_bytes(self, data: bytes, gathered: list[bytes]) -> None:
-        """For a few bytes, where handling tensors would take most of the time."""
+        """Append each worker's ``data`` to ``gathered``. It avoids tensors, which are slow for a few bytes."""
         first = self._rounds % 2 * self._size
         starts = [(first + rank) * self._slot_bytes for rank in range(self._size)]
         self._memory[starts[self._rank] : starts[self._rank] + len(data)] = data
@@ -117,7 +117,7 @@ class SharedMemory:
                 chunk.copy_(slot)
 
     def all_to_all(self, incoming: list[Tensor], outgoing: list[Tensor], longest: int) -> None:
-        """Bytes from and for each rank. ``longest`` is the most that any worker has for another."""
+        """Exchange bytes with each rank. ``longest`` is the most that any worker sends to another."""
         step = self._slot_bytes // self._size
         for start in range(0, longest, step):
             cells = self._bank()[:, : step * self._size].view(self._size, self._size, step)
@@ -179,7 +179,7 @@ _open: "weakref.WeakSet[SharedMemory]" = weakref.WeakSet()
 
 
 def _close_inherited() -> None:
-    """A forked loader worker would keep the pipes of a dead worker open."""
+    """Close the pipes in a forked child, such as a loader worker, which would keep a dead worker's pipes open."""
     for memory in _open:
         memory.close()
 

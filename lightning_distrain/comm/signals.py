@@ -6,7 +6,7 @@ STOP, FINISH, REQUEUE, ADMIT, TUNE = "stop", "finish", "requeue", "admit", "tune
 
 
 class Signals:
-    """A request travels in the header of the next exchange, so no step needs a vote of its own."""
+    """Tracks requests. Each travels in the header of the next exchange, so agreeing needs no extra collective."""
 
     def __init__(self) -> None:
         self.pending: set[str] = set()

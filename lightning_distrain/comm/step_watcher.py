@@ -4,7 +4,7 @@ from torch import Tensor
 
 
 class StepWatcher:
-    """What a collective needs to know of the current step, and what it tells it. This base is for outside training."""
+    """Tells collectives about the current step, and records what they do. This base class is used outside training."""
 
     @property
     def is_before_loss(self) -> bool:
@@ -22,11 +22,11 @@ class StepWatcher:
         return 1.0
 
     def leaves_out(self, tensor: Tensor) -> bool:
-        """Whether this is a stand-in's count, which must go into a sum as zero."""
+        """Return whether ``tensor`` is a count from a stand-in batch, which must enter a sum as zero."""
         return False
 
     def note_sum(self, own: Tensor, total: Tensor, workers: int) -> None:
-        """A few numbers have been summed over the workers."""
+        """Record that a few numbers, ``own`` on this worker, were summed over the workers to ``total``."""
 
     def note_joint_loss(self) -> None:
-        """Rows have been gathered with their gradients."""
+        """Record that tensors were gathered with gradients, so the loss may depend on other workers' batches."""

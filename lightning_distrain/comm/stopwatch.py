@@ -1,4 +1,4 @@
-"""Says which phase each moment of training belongs to. On a GPU it reads the device's clock, and never waits for it."""
+"""Measure the time spent in each phase of training. On a GPU, this uses events and does not block the host."""
 
 import threading
 import time
@@ -18,7 +18,7 @@ _MAIN_THREAD = threading.main_thread().ident
 
 class Phase(IntEnum):
     OUTSIDE = 0
-    """No part of a step: set-up, evaluation, checkpoints."""
+    """Time that belongs to no step: set-up, evaluation and checkpoints."""
     DATA = 1
     COMPUTE = 2
     BACKWARD = 3
@@ -29,7 +29,7 @@ class Phase(IntEnum):
 class Span(NamedTuple):
     phase: int
     end: float
-    """By the wall clock."""
+    """The wall-clock time at which the span ended."""
     seconds: float
 
 
@@ -38,9 +38,9 @@ _UNTIMED = nullcontext()
 
 
 class Stopwatch:
-    """The loop moves it from phase to phase with ``enter``, and our own code interrupts that with ``timing``.
+    """Adds up the time in each phase. The loop sets the phase with ``enter``, and ``timing`` overrides it for a block.
 
-    Between the model's operations the caches are cold, so a change of phase is only noted, and ``read`` adds them up.
+    A change of phase is only recorded, as CPU caches are cold between the model's operations. ``read`` does the sums.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -52,13 +52,13 @@ class Stopwatch:
         self._nested: list[Phase] = []
         self._timings = [_Timing(self, phase) for phase in Phase]
         self._unread: deque[tuple[Phase, float, Any, Callable[[], None] | None]] = deque()
-        """Each span's phase, and its end by the host's clock and as a GPU's event."""
+        """The spans not yet added up: the phase, the end by the host's clock and as a GPU event, and a callback."""
         self._read_until: tuple[float, Any] | None = None
         self._clock = 0.0
         self._flights: deque[Callable[[], bool]] = deque()
         self._polled_at = self._hidden_seconds = self._stream_seconds = 0.0
         self._own_stream: torch.Stream | None = None
-        """That of the last step's end. A prefetcher's stream may be ahead of it, and time would run backwards."""
+        """The stream on which the last step ended. Events on a prefetcher's stream could make time run backwards."""
         self._flight_stream: torch.cuda.Stream | None = None
         self._stream_flights: deque[tuple[Any, Any]] = deque(maxlen=_MOST_UNREAD)
         self._landed: Any = None
@@ -67,12 +67,12 @@ class Stopwatch:
 
     @property
     def travel_seconds(self) -> float:
-        """In which a transfer was under way, hidden or not."""
+        """The time during which a transfer was under way, whether or not it overlapped with computation."""
         return max(self.seconds[Phase.BLOCKED] + self._hidden_seconds, self._stream_seconds)
 
     @property
     def loader_cpu_share(self) -> float:
-        """Of the wait for batches, in which this process was computing and not blocked. Only while it keeps spans."""
+        """The share of the wait for batches that this process spent on the CPU. It needs ``keeps_spans``."""
         return min(1.0, self._loader_cpu_seconds / (self._loader_seconds or 1.0))
 
     def pause(self) -> None:
@@ -84,14 +84,14 @@ class Stopwatch:
         self._turn()
 
     def timing(self, phase: Phase) -> AbstractContextManager[None]:
-        """A context, which also labels the phase in ``torch.profiler``."""
-        # Our own threads work behind the step. A GPU's backward pass has a thread too, but the loop waits for it.
+        """Return a context that counts its time as ``phase`` and labels it in ``torch.profiler``."""
+        # Our background threads do not hold up the step. A GPU's backward thread does, so it is timed.
         is_behind = threading.get_ident() != _MAIN_THREAD and threading.current_thread().name.startswith("distrain")
         return _UNTIMED if is_behind else self._timings[phase]
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        """Nothing inside belongs to a step."""
+        """Count the time inside the block as outside training."""
         earlier = self._base
         self.enter(Phase.OUTSIDE)
         try:
@@ -100,7 +100,7 @@ class Stopwatch:
             self.enter(earlier)
 
     def lap(self, on_read: Callable[[], None]) -> None:
-        """Calls ``on_read`` when ``seconds`` has reached this moment: at once, or when the GPU has."""
+        """Call ``on_read`` once ``seconds`` includes this moment: at once on a CPU, or when the GPU has caught up."""
         self.poll()
         self._own_stream = None
         self._unread.append((self._phase, time.perf_counter(), self._device and self._event(), on_read))
@@ -131,14 +131,14 @@ class Stopwatch:
                 on_read()
 
     def note_flight(self, is_over: Callable[[], bool]) -> None:
-        """A transfer that goes on behind the worker's own work."""
+        """Track a background transfer until ``is_over`` returns true."""
         if self._phase:
             if not self._flights:
                 self._polled_at = time.perf_counter()
             self._flights.append(is_over)
 
     def note_stream_flight(self, work: dist.Work) -> None:
-        """The same for NCCL, which the host runs ahead of. The caller must keep the tensors until it has waited."""
+        """Track an NCCL transfer with GPU events. The caller must keep the tensors alive until it has waited."""
         if self._phase and self._device is not None:
             self._flight_stream = self._flight_stream or torch.cuda.Stream(self._device)
             start = self._event()
@@ -153,7 +153,7 @@ class Stopwatch:
             self._flights.popleft()
         now = time.perf_counter()
         if self._phase not in _HIDES_NOTHING:
-            # One that has ended did so at some time since the last look.
+            # The last transfer ended at an unknown time since the previous poll, so count half.
             self._hidden_seconds += (now - self._polled_at) * (1.0 if self._flights else 0.5)
         self._polled_at = now
 

@@ -1,4 +1,4 @@
-"""One process group, with a deadline and a count on every collective."""
+"""Collectives on one process group, each with a timeout and a count of its traffic."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -34,13 +34,13 @@ _SCATTER_SUMS = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single"
 
 
 class Transfer:
-    """A collective in flight."""
+    """A collective that has been started and can be waited for."""
 
     def __init__(self, finish: Callable[[], None] | None = None, work: dist.Work | None = None) -> None:
         self._finish, self.work = finish, work
 
     def is_done(self) -> bool:
-        """Whether ``wait`` is sure to return at once."""
+        """Return whether ``wait`` is sure to return at once."""
         return self._finish is None or (self.work is not None and self.work.is_completed())
 
     def wait(self) -> None:
@@ -52,29 +52,29 @@ class Transfer:
 class Transport:
     """Starts collectives without checking them: every worker must make the same calls in the same order.
 
-    Tensors are contiguous. After a failure the channel refuses all further calls, as its workers are no longer in step.
+    Tensors must be contiguous. After a failure it refuses all further calls, as its workers are no longer in step.
     """
 
     def __init__(
         self, job: Job, group: dist.ProcessGroup | None, ranks: Sequence[int], timeout: float, instruments: Instruments
     ) -> None:
-        """``ranks`` are the members' ranks in the job. Every other rank here counts within the group."""
+        """Wrap ``group``, whose members have ``ranks`` in the job. All other ranks here count within the group."""
         self.group, self.ranks = group, ranks
         self.memory: SharedMemory | None = None
-        """If set, it takes the group's place for collectives of CPU tensors."""
+        """The shared memory, if any, that replaces the group for collectives of CPU tensors."""
         self.rank, self.size = ranks.index(job.placement.rank), len(ranks)
         self.long_wait_listeners: list[Callable[[bool], None]] = []
         self.in_flight = 0
         self.bytes_sent = 0
         self.all_stats: StatsSlots | None = None
-        """Only the whole job's control messages carry them."""
+        """The worker stats that travel with control messages. Only the whole job's control transport has them."""
         self.is_within_host = False
         self._job, self._timeout, self._instruments = job, timeout, instruments
         self._traffic, self._stopwatch = instruments.traffic, instruments.stopwatch
         self._is_gloo = group is not None and dist.get_backend(group) == "gloo"
         self._is_nccl = group is not None and "nccl" in dist.get_backend(group)
         self._swaps: dict[Transfer, list[dist.Work | None]] = {}
-        """gloo holds only weak references to what it sends and receives."""
+        """The pending sends and receives of each swap, kept alive because gloo holds only weak references to them."""
         self._failure: str | None = None
         self.alarm = job.alarm
 
@@ -93,7 +93,7 @@ class Transport:
         return self._start(label, tensor, sent, "all_reduce", tensor, op=torch_op)
 
     def all_gather(self, rows: Tensor, tensor: Tensor, label: str) -> Transfer:
-        """Fills ``rows[rank]`` with each worker's ``tensor``, which has one dimension."""
+        """Start to fill ``rows[rank]`` with each worker's one-dimensional ``tensor``."""
         sent = tensor.nbytes * (self.size - 1)
         if memory := self._memory_for(tensor):
             return self._queue(label, sent, memory, partial(memory.all_gather, rows, tensor))
@@ -110,7 +110,7 @@ class Transport:
         return self._start(label, tensor, sent, "all_to_all_single", rows, tensor.repeat(self.size, 1))
 
     def gather_bytes(self, data: bytes, label: str) -> Callable[[], list[bytes]]:
-        """Returns what waits for each worker's ``data``, which has the same length on all."""
+        """Start to gather ``data``, of equal length on all workers, and return a function that waits for the result."""
         gathered: list[bytes] = []
         if self.size == 1:
             return lambda: [data]
@@ -128,13 +128,13 @@ class Transport:
         return wait
 
     def gather_shards(self, whole: Tensor, shard: Tensor, label: str) -> Transfer:
-        """Both have one dimension, and ``shard`` may be its own part of ``whole``."""
+        """Start to gather all shards into ``whole``. Both are flat, and ``shard`` may be a view of ``whole``."""
         if shard.is_cpu:
             return self.all_gather(whole.view(self.size, -1), shard, label)
         return self._start(label, shard, shard.nbytes * (self.size - 1), _GATHER_INTO, whole, shard)
 
     def sum_shards(self, shard: Tensor, whole: Tensor, spare: Callable[[], Tensor], label: str) -> None:
-        """Each worker gets the sum of all workers' parts of ``whole`` for it. ``spare()`` is memory like ``whole``."""
+        """Reduce-scatter ``whole`` into ``shard`` as a sum. ``spare()`` returns scratch memory like ``whole``."""
         if not shard.is_cpu:
             self._start(label, shard, shard.nbytes * (self.size - 1), _SCATTER_SUMS, shard, whole).wait()
             return
@@ -146,20 +146,20 @@ class Transport:
             shard.add_(rows[rank])
 
     def to_owners(self, mine: Tensor, theirs: Tensor, lengths: list[int], label: str) -> Transfer:
-        """``theirs`` has ``lengths[rank]`` bytes for each other rank. ``mine`` gets a row from each."""
+        """Start to send each other rank its ``lengths[rank]`` bytes of ``theirs``. ``mine`` gets a row from each."""
         own = self._but_own([lengths[self.rank]] * self.size)
         return self.all_to_all(mine.view(-1), own, theirs, self._but_own(lengths), max(lengths), label)
 
     def from_owners(self, theirs: Tensor, mine: Tensor, lengths: list[int], label: str) -> Transfer:
-        """The reverse of ``to_owners``."""
+        """Start the reverse of ``to_owners``: send each other rank a row of ``mine``, and receive into ``theirs``."""
         own = self._but_own([lengths[self.rank]] * self.size)
         return self.all_to_all(theirs, self._but_own(lengths), mine.view(-1), own, max(lengths), label)
 
     def all_to_all(
         self, into: Tensor, received: list[int], out: Tensor, sent: list[int], longest: int, label: str
     ) -> Transfer:
-        """So many bytes from and for each rank; a worker's own part need not arrive. ``longest`` is the most that any
-        worker has for another."""
+        """Start to send ``sent[rank]`` bytes of ``out`` to each rank, and receive ``received[rank]`` into ``into``.
+        A worker's own part may not be copied. ``longest`` is the most that any worker sends to another."""
         leaving = sum(self._but_own(sent))
         if memory := self._memory_for(out):
             incoming, outgoing = (
@@ -184,7 +184,7 @@ class Transport:
         return self._start(label, tensor, 0, "irecv", tensor, src=self.ranks[source])
 
     def wait_for(self, future: "futures.Future[Result]", label: str) -> Result:
-        """For communication in another thread: the same deadline, and the same errors."""
+        """Return the result of communication in another thread, with a collective's timeout and errors."""
 
         self._refuse_after_failure(label)
         self.in_flight += 1
@@ -192,19 +192,19 @@ class Transport:
         return future.result()
 
     def wait_for_device(self, device: torch.device, label: str) -> None:
-        """Until NCCL's results have arrived. An aborted collective ends too, but leaves garbage."""
+        """Wait until NCCL's results have arrived. Raise if a collective was aborted, as its output is then garbage."""
         self.in_flight += 1
         self._finish(label, partial(wait_for_event, torch.accelerator.current_stream(device).record_event()))
         self._refuse_after_failure(label)
 
     def on_host(self, received: Tensor, label: str) -> Tensor:
-        """For a result that is to be parsed."""
+        """Return a received tensor on the CPU, waiting for NCCL with the timeout if need be."""
         if not received.is_cpu and self._is_nccl:
             self.wait_for_device(received.device, label)
         return received.cpu()
 
     def abort_if_stranded(self) -> None:
-        """After a failure, a collective that no peer joins would hold the GPU, and so whatever waits for that."""
+        """Abort unfinished NCCL collectives after a failure, as one that no peer joins would block the GPU."""
         if self._job.failed and self._is_nccl and self.in_flight and self.group is not None:
             cut_off([self.group], {})
 
@@ -217,9 +217,9 @@ class Transport:
         return [0 if rank == self.rank else length for rank, length in enumerate(lengths)]
 
     def _swap(self, incoming: list[Tensor], outgoing: list[Tensor], label: str) -> Transfer:
-        """gloo's all-to-all says that it is ready to receive only behind its own data, so on a slow link the two
-        directions take turns. Here the receives go first. They cannot be polled or waited for in slices, but a tiny
-        collective that follows them on the same connections can."""
+        """Start an all-to-all as receives followed by sends. gloo's own announces its receives only after its data, so
+        on a slow link the two directions take turns. Sends and receives cannot be polled or waited for in slices, so a
+        tiny collective follows them on the same connections and is watched instead."""
         peers = [(self.rank + offset) % self.size for offset in range(1, self.size)]
         self._refuse_after_failure(label)
         try:
@@ -296,7 +296,7 @@ class Transport:
                 board.post_waiting(label)
                 posted = True
             if waited > next_probe and self._is_gloo and self.group is not None:
-                # gloo does not fail a transfer that was half done. A peer that has merely finished gets one more turn.
+                # gloo misses a break in mid-transfer. Raise one probe later, as the peer may merely have finished.
                 if was_broken:
                     raise RuntimeError("a connection has closed")
                 next_probe, was_broken = waited + _PROBE_SECONDS, has_lost_a_connection(self.group)

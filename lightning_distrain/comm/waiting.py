@@ -1,4 +1,4 @@
-"""Waits in slices, between which deadlines, alarms and Ctrl-C are heeded. ``on_slice`` ends a wait by raising."""
+"""Wait in short slices, so that timeouts, lost workers and Ctrl-C are noticed. ``on_slice`` ends a wait by raising."""
 
 import time
 from collections.abc import Callable
@@ -22,13 +22,13 @@ def wait_in_slices(work: dist.Work, on_slice: Callable[[], None]) -> None:
             return
         except RuntimeError:
             if work.is_completed():
-                work.wait()  # Raises unless it was only the slice that ran out.
+                work.wait()  # Raises if the work failed, and not if only the slice timed out.
                 return
         on_slice()
 
 
 def wait_aside(work: dist.Work, on_slice: Callable[[], None]) -> None:
-    """For gloo's send and receive, where a timed wait closes the connection."""
+    """Wait for a send or a receive in another thread, because in gloo a timed wait closes the connection."""
     thread = CallQueue()
     future = thread.submit(work.wait)
     thread.close()
@@ -36,9 +36,9 @@ def wait_aside(work: dist.Work, on_slice: Callable[[], None]) -> None:
 
 
 def wait_on_stream(work: dist.Work, tensors: object, on_slice: Callable[[], None]) -> None:
-    """It orders the GPU's stream without blocking, and NCCL's watchdog enforces the deadline.
+    """Make the GPU's stream wait for ``work`` without blocking the host. NCCL's watchdog enforces the timeout.
 
-    ``tensors`` must live until now: torch lets go of them at the first wait, which is the stopwatch's.
+    ``tensors`` is passed to keep them alive: torch releases them at the first wait, which the stopwatch has made.
     """
     work.wait()
 

@@ -1,4 +1,4 @@
-"""Turns plain data into bytes and back. Unlike pickle, reading a message never runs code.
+"""Serialise plain data to bytes and back. Unlike with pickle, reading a message never runs code.
 
 A message is the length of a JSON text (8 bytes, little-endian), that text, then the raw bytes of its tensors.
 """
@@ -16,7 +16,7 @@ _LARGE_BYTES = 1 << 16
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """The tensor's bytes in row-major order. A view of it, if it is contiguous."""
+    """Return the tensor's bytes in row-major order, as a view if it is contiguous."""
     flat = tensor.detach().resolve_conj().reshape(-1)
     return (flat if flat.stride(0) == 1 else flat.new_empty(flat.shape).copy_(flat)).view(torch.uint8)
 
@@ -43,9 +43,9 @@ def named_dtype(name: str) -> torch.dtype:
 
 
 def dumps(value: object, apart: list[Tensor] | None = None) -> bytes:
-    """Raises ``TypeError`` for anything but scalars, text, bytes, paths, arrays, tensors and built-in containers.
+    """Serialise scalars, text, bytes, paths, arrays, tensors and built-in containers, or raise ``TypeError``.
 
-    With ``apart``, the bytes of large tensors are not copied into the message, but added to that list.
+    If ``apart`` is given, the bytes of large tensors are appended to it instead of being copied into the message.
     """
     blobs: list[bytes] = []
 
@@ -84,7 +84,7 @@ def dumps(value: object, apart: list[Tensor] | None = None) -> bytes:
 
 
 def loads(message: bytes, fetch: Callable[[int], Tensor] | None = None) -> Any:
-    """Tensors come back on the CPU. ``fetch(length)`` gives the bytes of the next one that was set apart."""
+    """Deserialise a message, with tensors on the CPU. ``fetch(length)`` returns the next entry of ``apart``."""
     view = memoryview(message)
     position = 8 + int.from_bytes(view[:8], "little")
     tree = json.loads(bytes(view[8:position]))
