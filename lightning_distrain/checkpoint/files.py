@@ -20,7 +20,10 @@ from lightning_distrain.errors import CheckpointError
 
 
 def write_on_first(path: object, write: Callable[[], None], comm: Communicator | None, is_first: bool) -> bool:
-    """Every worker learns how it went. Returns False if worker 0 may not write, as when it has been cut off."""
+    """Call ``write`` on worker 0, and return on all workers whether it wrote. If it fails, all of them raise.
+
+    Worker 0 does not write if it has been cut off, or if the other side of a divided job has claimed the folder.
+    """
     error, is_written, is_ours = None, False, True
     if is_first and (comm is None or comm.job.may_write):
         try:
@@ -44,7 +47,7 @@ def write_on_first(path: object, write: Callable[[], None], comm: Communicator |
 
 
 class _NoLongerAllowed(Exception):
-    """The others have gone on without this worker while it was writing."""
+    """Raised if the other workers have gone on without this one while it was writing."""
 
 
 def new_draft(path: Path) -> Path:
@@ -60,7 +63,7 @@ def _draft_name(path: Path, token: str) -> str:
 
 
 def replace_file(checkpoint: dict[str, Any], path: Path, comm: Communicator | None) -> None:
-    """Lightning's own writer goes through the temporary folder, and a move between file systems is not atomic."""
+    """Write ``path`` atomically. Lightning's writer moves a file from the temporary folder, which may not be atomic."""
     path.parent.mkdir(parents=True, exist_ok=True)
     for abandoned in drafts_of(path):
         abandoned.unlink(missing_ok=True)
@@ -78,7 +81,7 @@ def replace_file(checkpoint: dict[str, Any], path: Path, comm: Communicator | No
 
 
 def load(source: Path | BinaryIO, weights_only: bool | None = True, mmap: bool = False) -> dict[str, Any]:
-    """Runs no code, unless ``weights_only`` is False."""
+    """Load a checkpoint onto the CPU. No code in the file is run, unless ``weights_only`` is False."""
     with reading(source if isinstance(source, Path) else "that another worker sent"):
         state: dict[str, Any] = torch.load(
             source, map_location="cpu", weights_only=weights_only is not False, mmap=mmap
@@ -88,7 +91,7 @@ def load(source: Path | BinaryIO, weights_only: bool | None = True, mmap: bool =
 
 def check_intact(path: Path) -> None:
     """Raise if the file's content does not match its checksums, which ``torch.load`` does not look at."""
-    with suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as archive:  # Loading names other damage.
+    with suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as archive:  # Loading reports these errors.
         # `torch.serialization.set_crc32_options(False)` leaves zeros in their place.
         if any(entry.CRC for entry in archive.infolist()) and (name := archive.testzip()) is not None:
             raise CheckpointError(f"The checkpoint {path} is damaged: its part {name} does not match its checksum.")

@@ -1,4 +1,4 @@
-"""A folder of checkpoints, on a disk or at any URL of fsspec's."""
+"""A folder of checkpoints, on a local disk or at any URL that fsspec supports."""
 
 import re
 import tempfile
@@ -17,7 +17,7 @@ _KEPT_FILES = 2
 
 
 class Folder:
-    """Files are named by their paths below it."""
+    """Lists, reads and writes the files in a folder. A file's name is its path relative to the folder."""
 
     def __init__(self, url: str) -> None:
         self.url = url
@@ -30,7 +30,7 @@ class Folder:
         return f"{self.url}/{name}" if self.local is None else str(self.local / name)
 
     def name_of(self, url: object) -> str | None:
-        """Return the name of that file, or None if it is not below this folder."""
+        """Return the name of the file at ``url``, or None if it is not below this folder."""
         filesystem, path = url_to_fs(str(url))
         is_below = type(filesystem) is type(self._filesystem) and path.startswith(f"{self._root}/")
         return path.removeprefix(f"{self._root}/") if is_below else None
@@ -66,7 +66,7 @@ class Folder:
             self._filesystem.put_file(str(path), f"{self._root}/{name}")
 
     def keep_latest(self, prefix: str) -> None:
-        """Of the files that are named ``prefix`` and a step, delete all but the last few."""
+        """Delete the files named ``<prefix><step>.ckpt``, except the ``_KEPT_FILES`` with the highest steps."""
         names = (Path(each).name for each in self._filesystem.ls(self._root, detail=False))
         steps = {
             int(found[1]): each for each in names if (found := re.fullmatch(rf"{re.escape(prefix)}(\d+)\.ckpt", each))

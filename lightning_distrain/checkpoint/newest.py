@@ -1,4 +1,4 @@
-"""Finds the whole checkpoint that is furthest on, among those of all hosts."""
+"""Finds the intact checkpoint with the most steps, among those of all hosts."""
 
 import pickle
 import tempfile
@@ -32,9 +32,9 @@ class _Found(NamedTuple):
 def newest_checkpoint(
     comm: Communicator, url: str, key: str, also: Iterable[Path] = (), weights_only: bool | None = True
 ) -> Path | None:
-    """Return this host's copy of the checkpoint with ``key`` that has the most steps. Every worker must ask.
+    """Return this host's copy of the checkpoint that contains ``key`` and has the most steps, or None.
 
-    A host that lacks that checkpoint gets it from one that has it, and keeps it in its own folder.
+    Every worker must call it. A host that lacks that checkpoint gets it from one that has it, and keeps a copy.
     """
     folder, scratch = Folder(url), tempfile.TemporaryDirectory(prefix="distrain-")
     comm.job.end_callbacks.append(scratch.cleanup)
@@ -56,7 +56,7 @@ def newest_checkpoint(
 
 
 def progress_of(checkpoint: dict[str, Any], key: str) -> tuple[int, int]:
-    """Return its step and its epoch."""
+    """Return the checkpoint's step and epoch."""
     own = checkpoint[key] if isinstance(checkpoint[key], dict) else {}
     return checkpoint.get("global_step", own.get("steps", 0)), checkpoint.get("epoch", 0)
 
@@ -85,7 +85,7 @@ def _furthest(
                 raise  # The storage may only be out of reach, and an older checkpoint would lose progress.
             skip(folder, name, "it is torn or unreadable")
         except pickle.UnpicklingError:
-            # If it is whole, it holds the user's own classes, and going back to an older one would lose progress.
+            # If it is intact, it holds the user's own classes, and going back to an older one would lose progress.
             if _is_whole(folder.fetch(name, scratch)):
                 raise
             skip(folder, name, "it is damaged")
@@ -110,12 +110,12 @@ def _is_whole(path: Path) -> bool:
 
 
 def _keep(content: bytes, path: Path) -> Path:
-    """Several workers of one host may write the same file at once."""
+    """Check and store a received checkpoint. The write is atomic, as several workers of a host may do it at once."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = files.new_draft(path)
     try:
         draft.write_bytes(content)
-        files.load(draft, mmap=True)  # Whatever the user allows for files of their own.
+        files.load(draft, mmap=True)  # Always with weights_only, as it came from the network.
         return draft.replace(path)
     except pickle.UnpicklingError:
         raise CheckpointError(

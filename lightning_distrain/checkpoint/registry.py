@@ -11,14 +11,14 @@ from lightning_distrain.rng.worker_random import WorkerRandom
 
 
 class Scope(Enum):
-    """What the state is taken for."""
+    """The purpose for which the state is captured."""
 
     CHECKPOINT = auto()
-    """All workers contribute, and only worker 0's result is whole."""
+    """A checkpoint to which all workers contribute. Only worker 0's result is complete."""
     ALONE = auto()
     """A checkpoint in which this worker's state stands for all. It needs no other worker."""
     JOINER = auto()
-    """The same for a worker that joins this one just before the next batch."""
+    """Like ``ALONE``, but to heal a joiner just before the next batch."""
 
 
 Capture = Callable[[Scope], Any]
@@ -27,9 +27,9 @@ Capture = Callable[[Scope], Any]
 class StateRegistry:
     def __init__(self, comm: Communicator, random: WorkerRandom) -> None:
         self.front_end: Capture | None = None
-        """Returns the model, the optimizers and the user's own state, if the front end knows all of them."""
+        """A callback that returns the model, the optimizers and the user's state, if the front end knows them all."""
         self.random_to_save: dict[str, Any] | None = None
-        """The generators' state that training will go on from, while that is not their present one."""
+        """The random state to save instead of the current one, if training will continue from another state."""
         self._comm, self._random = comm, random
         self._parts: dict[str, Capture] = {}
         self._workers_parts: dict[str, Capture] = {}
@@ -40,7 +40,7 @@ class StateRegistry:
         (self._workers_parts if per_worker else self._parts)[name] = capture
 
     def own_entry(self, scope: Scope = Scope.CHECKPOINT) -> dict[str, Any]:
-        """Return the registered parts, which a checkpoint has under ``schema.KEY``."""
+        """Return the state of the registered parts, which a checkpoint stores under ``schema.KEY``."""
         workers = [{name: capture(scope) for name, capture in self._workers_parts.items()}]
         if scope is Scope.CHECKPOINT:
             workers = (
@@ -55,7 +55,7 @@ class StateRegistry:
         return dict(self.front_end(scope)) | {schema.KEY: self.own_entry(scope)}
 
     def restore_random(self, saved: dict[str, Any]) -> None:
-        """A worker that the checkpoint does not have takes worker 0's generators."""
+        """Restore this worker's random state. If none was saved and workers draw independently, use worker 0's."""
         schema.check_format(saved)
         # Format 1 has no such key. Its runs go on as they began, with the same numbers on all workers.
         self._random.is_independent = saved.get("independent_random", False)

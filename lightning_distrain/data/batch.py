@@ -1,4 +1,4 @@
-"""What all kinds of loader are read with, and what they yield."""
+"""The settings of one pass over a loader, and the batches that it yields."""
 
 import copy
 from collections.abc import Callable, MutableMapping
@@ -22,17 +22,17 @@ class Pass:
     """What one pass over a loader depends on."""
 
     seed: int
-    """From the global generator, at the start of the epoch."""
+    """The seed of the pass, derived from the global generator at the start of the epoch."""
     number: int = 0
-    """Of the epoch."""
+    """The number of the epoch."""
     first_step: int = 0
-    """The batches before it were read before a resume."""
+    """The step to start at. Earlier batches were read before a resume."""
     is_training: bool = False
     tail: Callable[[], Tail] = lambda: Tail.EVEN
 
 
 def copy_containers(batch: Any, depth: int = 3) -> Any:
-    """A step may change its batch's containers, as with ``batch.pop("labels")``. The tensors are shared."""
+    """Copy a batch's containers but not its tensors, as a step may change them, as with ``batch.pop("labels")``."""
     if depth and isinstance(batch, MutableMapping):
         twin = copy.copy(batch)
         twin.update({key: copy_containers(part, depth - 1) for key, part in batch.items()})

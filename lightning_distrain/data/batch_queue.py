@@ -15,16 +15,16 @@ _ANNOUNCEMENT = 1 << 40
 
 
 class BatchQueue:
-    """A ticket is a batch's place in one process's order. A counter in the job's store says which is next.
+    """Hands out batch indices, which number the batches in a single process's order, from a counter in the job's store.
 
-    Tickets are claimed an accumulation window at a time. Each worker's come in ascending order.
+    A worker claims one accumulation window of indices at a time, and gets its indices in ascending order.
     """
 
     def __init__(self, job: Job, key: str, window: int, timeout: float, signals: Signals) -> None:
         self.claimed: deque[int] = deque()
-        """This worker's, that it has not trained on yet. A loader may have read ahead."""
+        """The indices that this worker has claimed but not trained on yet. A loader may have read ahead."""
         self.requests: dict[int, set[str]] = {}
-        """For all workers to heed at a ticket, which none has passed when it learns of them."""
+        """The requests that all workers must act on, by batch index. A worker learns of one before it passes it."""
         self._job, self._key, self._window, self._timeout = job, key, window, timeout
         self._signals = signals
         self._announced: set[str] = set()
@@ -33,14 +33,14 @@ class BatchQueue:
         self.start_from([], 0)
 
     def start_from(self, left_over: list[int], start: int) -> None:
-        """The tickets to deal are those that are ``left_over``, and all from ``start`` on."""
+        """Set the indices to hand out: first those in ``left_over``, then all from ``start`` on."""
         self._start = start + -start % self._window
         self._left_over = sorted({*left_over, *range(start, self._start)})
         by_window = itertools.groupby(self._left_over, lambda index: index // self._window)
         self._first_windows = [list(window) for _, window in by_window]
 
     def __iter__(self) -> Iterator[int]:
-        """Without end: the sampler knows where the data ends."""
+        """Yield this worker's indices, claiming more without end. Only the sampler knows where the data ends."""
         yield from list(self.claimed)
         while True:
             window = self._claim()
@@ -68,12 +68,12 @@ class BatchQueue:
         return len(self._announcements)
 
     def note_meeting(self, heard: int) -> None:
-        """All workers have acted on so many."""
+        """Record that all workers have acted on the first ``heard`` announcements."""
         self.heeded = heard
         self._announced.clear()
 
     def place(self) -> dict[str, Any]:
-        """For a worker that joins."""
+        """Return the state that a joiner passes to ``join``."""
         requests = {index: sorted(each) for index, each in self.requests.items()}
         return self.state() | {
             "key": self._key,
@@ -88,7 +88,7 @@ class BatchQueue:
         self.requests = {index: set(each) for index, each in place["requests"].items()}
 
     def _claim(self) -> list[int]:
-        """A request raises the counter's high part too, so whoever claims a later ticket learns of it."""
+        """Claim the next window of indices, and announce any new requests in the counter's high bits for all to see."""
         news = self._signals.pending - self._announced
 
         def ask(store: dist.Store) -> str:

@@ -14,11 +14,11 @@ from lightning_distrain.data.shares import own_reader, readers_of
 from lightning_distrain.rng import random_state
 
 Opener = Callable[[Item], Iterator[Batch]]
-"""Returns the batches of the item's share and part, from its position on."""
+"""A function that returns the batches of an item's share and part, from its position on."""
 
 
 class CatchUp:
-    """For one epoch. Every worker must make the same calls."""
+    """Assigns and reads the extra batches of one epoch. Every worker must make the same calls."""
 
     def __init__(
         self, comm: Communicator, readers: list[Reader], can_read: Callable[[int], bool], opener: Opener
@@ -28,13 +28,13 @@ class CatchUp:
         """Whether the next draw is an extra batch."""
         self.is_flushing = self.is_closed = False
         self.draws = 0
-        """Since the optimizer was last called."""
+        """The number of batches drawn since the optimizer was last called."""
         self._comm, self._readers, self._can_read, self._opener = comm, readers, can_read, opener
         self._stream = readers[0].stream if len(readers) == 1 else None
         if self._stream is not None:
             self._stream.recent = {}
         self.padding = 0
-        """The draws that the loop will make until it next calls the optimizer."""
+        """The number of batches that the loop will still draw before it next calls the optimizer."""
         self._able: dict[int, list[str]] = {}
         """For each share without an owner, the workers that can read it."""
         self._able_among: list[str] | None = None
@@ -48,7 +48,7 @@ class CatchUp:
         return bool(self.ledger.owed)
 
     def note_draw(self, position: int, is_followed: bool) -> None:
-        """Every worker draws its own batch. Without ``is_followed``, it is unknown when the loop trains on it."""
+        """Record that all workers drew a batch. Unless ``is_followed``, keep no record, as the loop reads ahead."""
         self.ledger.note_step(position, self._owners())
         self._random_at_draw = random_state.capture(self._comm.device)
         self.draws += 1
@@ -60,14 +60,14 @@ class CatchUp:
             self.ledger.load(Ledger().state())
 
     def note_shared(self, is_applied: bool) -> None:
-        """What the present workers have trained on has reached all of them."""
+        """Record that what the present workers have trained on has reached all of them."""
         self.ledger.keep_only(readers_of(self._comm))
         self.ledger.note_shared()
         if is_applied:
             self.ledger.note_applied()
 
     def end_window(self, begins: bool) -> None:
-        """The optimizer has been called. With ``begins``, as many extra batches follow as the loop drew for that."""
+        """Record a call of the optimizer. With ``begins``, start an equally long window of extra batches."""
         if begins:
             self.is_running, self.padding = self.owes, self.draws
         else:
@@ -75,12 +75,12 @@ class CatchUp:
         self.draws = 0
 
     def flush(self) -> None:
-        """At the epoch's end, have the next draws be whatever is owed. It goes into the next epoch's first step."""
+        """Make the next draws the owed batches. At an epoch's end, they go into the next epoch's first step."""
         self.is_running, self.padding = self.owes, 0
         self.is_flushing |= self.is_running
 
     def rewind_random(self) -> None:
-        """An extra batch starts from the random state that this worker's own did, so it ends with the same too."""
+        """Restore the random state of this worker's last own draw, so that an extra batch ends in the same state."""
         if self.is_running and self._random_at_draw is not None:
             random_state.restore(self._random_at_draw, self._comm.device)
 
@@ -93,7 +93,7 @@ class CatchUp:
         return sorted({item.share for item in self.ledger.owed if self._able.get(item.share) == []})
 
     def has_batch(self, position: int) -> bool:
-        """Whether a share that this worker stands in for may have a batch at this step. Only after ``prepare_vote``."""
+        """Return whether a lost share may have a batch for this worker at this step. Call ``prepare_vote`` first."""
         own = own_reader(self._comm)
         items = [Item(share, position, 0, self._parts_of(share)) for share in self._able]
         return any(
@@ -119,7 +119,7 @@ class CatchUp:
         return self.ledger.state() | {"is_running": self.is_running, "padding": self.padding, "draws": self.draws}
 
     def load(self, state: dict[str, Any], has_same_workers: bool) -> None:
-        """With other workers, what the earlier ones had not shared is owed, and its step is taken again."""
+        """Load a ``state``. If the workers have changed, unapplied batches become owed, and their step is redone."""
         self.ledger.load(state)
         self.is_running, self.padding, self.draws = state["is_running"], state["padding"], state["draws"]
         if not has_same_workers:
@@ -141,7 +141,7 @@ class CatchUp:
         return 1 if sizes is None else -(-sizes[share] // min(sizes))
 
     def _fits(self, share: int) -> bool:
-        """The batches of several loaders are not cut, so they must be no larger than this worker's own."""
+        """Return whether the share's batches fit this worker. Those of several loaders cannot be cut into parts."""
         sized = [(each.sizes, each.shares.own or 0) for each in self._readers if len(self._readers) > 1]
         return all(sizes is None or sizes[share] <= sizes[own] for sizes, own in sized)
 
@@ -162,7 +162,7 @@ class CatchUp:
         self.ledger.keep_only(readers_of(comm))
 
     def _holder_of(self, item: Item) -> str:
-        """Worker 0 comes first, as it logs the step's values."""
+        """Return the worker that must train on the item. Worker 0 comes first, as it logs the step's values."""
         if (able := self._able.get(item.share)) is None:
             return self._owners()[item.share] or ""
         earlier = sum(self._parts_of(share) for share in self._able if share < item.share)

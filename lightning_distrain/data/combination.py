@@ -13,9 +13,9 @@ from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.rng.worker_random import derive
 
 Combine = Callable[[list[Iterable[Any]]], Iterator[Any]]
-"""Makes one batch for each step out of the loaders' batches, as Lightning's ``CombinedLoader`` does."""
+"""A function that makes one batch per step out of the loaders' batches, as Lightning's ``CombinedLoader`` does."""
 Vote = Callable[[str, int, bool], bool]
-"""Takes a subject, a step and whether this worker has a batch for it. Returns whether any worker has."""
+"""A function of a subject, a step and whether this worker has a batch for it, which returns whether any worker has."""
 _MOST_CYCLES = 1 << 20
 
 
@@ -37,7 +37,7 @@ def combined_batches(readers: list[Reader], combine: Combine, current: Pass, vot
 
 
 class _Level:
-    """One loader, which gives every worker a batch for as long as any worker has one."""
+    """Wraps one loader, and repeats this worker's last batch for as long as any other worker has one."""
 
     def __init__(
         self, reader: Reader, index: int, current: Pass, vote: Vote, vary: bool, sizes: list[int | None]

@@ -68,10 +68,10 @@ def _subsets(dataset: Any) -> Iterator[int]:
 
 
 def _describe_samples(loader: DataLoader[Any]) -> list[list[Any]]:
-    """Describe each leaf of some samples. A leaf that is not the same in two loads of any sample is left out."""
+    """Return a fingerprint of each leaf of some samples, or None for a leaf that differs between two loads."""
     try:
         indices = list(spaced(len(loader.dataset), _COMPARED_SAMPLES))  # type: ignore[arg-type]
-        # In a loader process if the user's loader has any: a data set may open files there that must not be forked.
+        # Use a loader process if the user's loader does: the data set may open files that must not be forked.
         probe = DataLoader(
             loader.dataset,
             batch_size=None,
@@ -86,7 +86,7 @@ def _describe_samples(loader: DataLoader[Any]) -> list[list[Any]]:
         with PrivateGenerators().seeded(0):
             loaded = list(probe)
     except Exception:
-        return []  # It takes other keys than numbers, or is not ready. If it is broken, it raises again in training.
+        return []  # Its keys are not numbers, or it is not ready. A broken data set raises again in training.
     first, second = loaded[: len(indices)], loaded[len(indices) :]
     pairs = (enumerate(zip(one, other, strict=False)) for one, other in zip(first, second, strict=True))
     unstable = {place for sample in pairs for place, (one, other) in sample if one != other}
@@ -104,7 +104,7 @@ def _describe_sample(sample: object) -> list[Any]:
 
 
 def _describe(leaf: object) -> Any:
-    """Floats become a weighted sum and its scale, as processors round differently. A path becomes its last part."""
+    """Return a checksum, or for floats a weighted sum and a norm, to allow for rounding. A path counts as its name."""
     if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.layout == torch.strided:
         leaf = leaf.detach().double().cpu().numpy()
     if isinstance(leaf, float | np.floating) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"):

@@ -5,19 +5,19 @@ from functools import lru_cache
 
 
 class Tail(Enum):
-    """How to deal an epoch's last step if it is short."""
+    """How to divide an epoch's last step among the workers if it has too few samples."""
 
     EVEN = auto()
-    """In turn, like any other step. A worker may get one sample, or none."""
+    """Deal the samples in turn, as in any other step. A worker may get one sample, or none."""
     PAIRS = auto()
-    """To fewer workers, so that none gets a single sample, as far as the batch sizes allow.
+    """Deal to fewer workers, so that none gets a single sample, as far as the batch sizes allow.
 
-    One sample for each worker stays so. Stock DDP has the same, and scripts may rely on equal batches.
+    If every worker has exactly one, nothing changes: stock DDP does the same, and scripts may rely on equal batches.
     """
     PAIRS_ALWAYS = auto()
-    """The same in any case, even if one batch then has three samples in place of two. For BatchNorm."""
+    """Like ``PAIRS``, but in every case, even if a batch then has three samples instead of two. BatchNorm needs it."""
     FILLED = auto()
-    """Samples are repeated until every worker has some. For a step that also has batches of other loaders."""
+    """Repeat samples until every worker has some. This is for a step that also has batches of other loaders."""
 
 
 @lru_cache(maxsize=64)

@@ -12,7 +12,7 @@ from lightning_distrain.data.training_data import TrainingData
 
 
 class DynamicEpoch(Epoch):
-    """``position`` counts the batches of all workers.
+    """An epoch whose batches come from a ``BatchQueue``. ``position`` counts the batches of all workers.
 
     With ``steps``, the loop passes through every position, and gets a stand-in where the batch is another worker's. So
     all workers' counters, schedulers and callbacks go through the same values. Without, it gets only its own batches.
@@ -55,7 +55,7 @@ class DynamicEpoch(Epoch):
         return self._announce(batch)
 
     def give_back(self) -> BatchQueue:
-        """After a mere look at some batches. They are still this worker's to train on."""
+        """Put the drawn batches back and return the queue, after the loop has only looked at them without training."""
         self.queue.claimed.extendleft(reversed(self._drawn))
         return self.queue
 
@@ -65,7 +65,7 @@ class DynamicEpoch(Epoch):
             self._sampler.queue = None
 
     def state(self) -> dict[str, Any]:
-        """``items`` is for a run that deals in another way: no sample before it is left."""
+        """Return this worker's place. A run that deals differently uses "items", before which no sample is left."""
         queue, size = self.queue.state(), self._sampler.items_per_batch
         first_open = self.position if self._steps is not None else min([*queue["claimed"], self.position])
         return super().state() | {"items": first_open * size, "exhausted": False, "tickets": queue | {"size": size}}

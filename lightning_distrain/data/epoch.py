@@ -33,7 +33,7 @@ from lightning_distrain.rng.worker_random import advance, derive, seed_from_stat
 
 
 class Epoch:
-    """Draws from one loader, or from several that ``combine`` makes one batch of."""
+    """Draws an epoch's batches from one loader, or from several whose batches ``combine`` merges."""
 
     def __init__(
         self,
@@ -44,10 +44,10 @@ class Epoch:
         combine: Combine | None = None,
         is_training: bool = True,
     ) -> None:
-        """``steps`` is the agreed length, if that is reliable. Without it the workers vote before each step."""
+        """Set up an epoch of ``steps`` steps. Without a reliable length, the workers vote before each step."""
         self.position = 0
         self.reads_ahead = False
-        """Whether the loop draws batches before it has trained on the last, so that it can take no stand-in."""
+        """Whether the loop draws a batch before it has trained on the last, so that it cannot be given a stand-in."""
         self._data, self._comm = data, data.comm
         self._readers, self._number, self._combine, self._is_training = readers, number, combine, is_training
         self._loader, is_single = readers[0].loader, len(readers) == 1
@@ -56,7 +56,7 @@ class Epoch:
             self._stream.count_from(None, 0)
         self.others = [OtherShares(each, self._pass) for each in readers]
         self.catch_up: CatchUp | None = None
-        """Only in training, where workers can be lost and have their steps in common."""
+        """Takes over lost workers' batches. None except in training of an elastic job that is not asynchronous."""
         if is_training and self._comm.job.is_elastic and not data.model.is_asynchronous:
             self.catch_up = CatchUp(self._comm, readers, self._can_read, self._open_share)
         self._votes, self._is_recalling = Votes(data), False
@@ -89,7 +89,7 @@ class Epoch:
 
     @property
     def owes_first_step(self) -> bool:
-        """Nothing has been drawn yet, and other workers are known to have a batch."""
+        """Whether nothing has been drawn yet, and other workers are known to have a batch."""
         return self.position == self._first_position and self._steps is not None and self.position < self._steps
 
     @property
@@ -98,14 +98,14 @@ class Epoch:
         return self.catch_up is not None and self.catch_up.is_running
 
     def place(self, is_for_joiner: bool) -> dict[str, Any]:
-        """Return a place from which any worker can go on just before the next draw. It needs no other worker."""
+        """Return a state from which any worker can continue just before the next draw. It needs no other worker."""
         own: dict[str, Any] = {
             "orders": places.orders_of(self._readers),
             "catch_up": self.catch_up and self.catch_up.state(),
         }
-        if self._data.model.steps_alone and not is_for_joiner:  # This worker's weights have had its batches.
+        if self._data.model.steps_alone and not is_for_joiner:  # Its weights already include its batches.
             del own["catch_up"]
-        elif not is_for_joiner and own["catch_up"] and own["catch_up"]["unapplied"]:  # So its step is taken again.
+        elif not is_for_joiner and own["catch_up"] and own["catch_up"]["unapplied"]:  # Makes a resume redo the step.
             own["catch_up"]["unshared"].setdefault("exchanged", [])
         more = {"steps": self._steps, "agreed_more": self._agreed_more, "is_for_joiner": is_for_joiner}
         more["is_fetched"] = is_for_joiner and self._has_fetched
@@ -117,13 +117,13 @@ class Epoch:
         return self._next is not None
 
     def tail(self) -> Tail:
-        """How to deal the last step if it is short. The answer stays the same once it has been given."""
+        """Return how to deal the last step if it is short. The first answer holds for the whole epoch."""
         if self._tail is None:
             self._tail = choose_tail(self._data, self, self.reads_ahead) if self._is_training else Tail.EVEN
         return self._tail
 
     def has_more(self, lookahead: bool = False) -> bool:
-        """Whether any worker has another batch. ``lookahead``: a checkpoint may come before that batch is drawn."""
+        """Return whether any worker has another batch. Pass ``lookahead`` if a checkpoint may come before its draw."""
         if self._steps is not None:
             return self.position < self._steps
         if self._agreed_more is None:
@@ -153,7 +153,7 @@ class Epoch:
         return self._announce(batch)
 
     def close(self) -> None:
-        """The place can still be saved."""
+        """End the epoch and release its batches. Its state can still be saved."""
         self._data.weights.note_epoch_end(self)
         self._data.epochs.pop(self, None)
         self._batches, self._next, self._last, self._has_fetched = iter(()), None, None, False
@@ -163,7 +163,7 @@ class Epoch:
             self.catch_up.close()
 
     def state(self) -> dict[str, Any]:
-        """This worker's place. ``loader`` is of use after the epoch's end too."""
+        """Return this worker's place in the epoch. The "loader" entry is also needed after the epoch's end."""
         if self._resumed is not None:
             return self._resumed | self._owing()
         items, owed, shares = None, self._owed, self._readers[0].shares
@@ -185,7 +185,7 @@ class Epoch:
         return (self._before_lookahead or self._loaders_place()) | own | self._owing()
 
     def resume(self, states: list[dict[str, Any]]) -> None:
-        """Go on from the workers' ``state``, or from one ``place``. Other numbers of shares divide the rest anew."""
+        """Continue from all workers' ``state``, or from one ``place``. With other shares, the rest is divided anew."""
         first, is_joining = states[0], states[0].get("is_for_joiner", False)
         for reader, report in zip(self._readers, first["reports"] if is_joining else (), strict=False):
             reader.adopt(report)
@@ -223,20 +223,20 @@ class Epoch:
             self._resumed = self._resumed | {"is_for_joiner": False} if is_open else None
 
     def follow(self, states: list[dict[str, Any]]) -> None:
-        """Starts after the epoch whose last ``state`` these are: a stream's state may outlast an epoch."""
+        """Start after the epoch that ended with these ``states``, as a stream's state may outlast an epoch."""
         own = places.own_of(states, self._readers)
         places.restore(self._readers, own or states[0], states[0], is_same_pass=False)
         if own is not None and self._stateful is not None and own["loader"] is not None and own["exhausted"]:
             self._stateful.load_state_dict(own["loader"])
 
     def skip(self, steps: int) -> None:
-        """Goes on after ``steps``, which is all that a checkpoint of another strategy says."""
+        """Skip the first ``steps`` steps. A checkpoint of another strategy records only that number."""
         items = None if self._shards is None else steps * self._shards.items_per_step
         place: dict[str, Any] = {"position": steps, "items": items, "taken": steps, "streams": [], "orders": None}
         self.resume([self.state() | place | {"streams_at": [], "votes": None}])
 
     def move_to(self, position: int) -> None:
-        """Gives the place that was resumed another index."""
+        """Set the step number of the resumed place, without changing which data comes next."""
         if self._steps is not None and self._counted:
             self._steps += position - self.position
         self.position = self._first_position = position
@@ -252,7 +252,7 @@ class Epoch:
         return batch.data
 
     def _owing(self) -> dict[str, Any]:
-        """What is held but not yet exchanged is in the checkpoint too, so it is not owed."""
+        """Return the catch-up state. Unexchanged batches are not owed, as the checkpoint has their gradients."""
         if self.catch_up is None:
             return {"catch_up": None, "reports": [each.report() for each in self._readers if self._comm.job.is_elastic]}
         return {
@@ -264,7 +264,7 @@ class Epoch:
         }
 
     def _resume_owing(self, first: dict[str, Any], is_joining: bool, is_alike: bool) -> bool:
-        """Take over the batches that are owed, if they mean the same here."""
+        """Load the owed batches if the data is divided as it was when they were saved. Return True if loaded."""
         if first.get("votes"):
             self._votes.load(first["votes"] | ({} if is_joining else {"occasion": None}))
         if self.catch_up is None or not first.get("catch_up") or not is_alike:
@@ -322,7 +322,7 @@ class Epoch:
         resumed, self._resumed = self._resumed, None
         with self._comm.instruments.stopwatch.timing(Phase.DATA), ExitStack() as stack:
             if resumed is not None or self._batches is None:
-                # Only afterwards: a loader without worker processes may first read its sampler for its first batch.
+                # Reset them only afterwards: a loader without processes may not read its sampler until the first batch.
                 stack.callback(self._reset_samplers)
             if resumed is not None:
                 stack.callback(setattr, self, "_is_recalling", False)
@@ -348,7 +348,7 @@ class Epoch:
             updates = self._data.model.update_counts()[-1:] if is_level else []
             self._seed = derive(seed_from_state(), self._number, updates)
         current = self._pass(first_step)
-        # Loaders draw unlike numbers of seeds, as a stateful one does after a resume. One draw stands for them all.
+        # Loaders differ in how many seeds they draw, as a stateful one does after a resume, so count exactly one draw.
         draws_once = random.is_on or self._stateful is not None
         with random_state.preserved() if draws_once else nullcontext():
             if self._combine is None:
@@ -360,7 +360,7 @@ class Epoch:
         return batches
 
     def _reopen(self, state: dict[str, Any]) -> Iterator[Batch]:
-        """Skips by index if the sampler is ours, by the loader's own state if it has one, else by reading."""
+        """Reopen the loader at a saved place: by index with our sampler, else by its own state, else by reading."""
         first_step, skipped, self._seed = 0, state["taken"], state.get("seed")
         if self._shards is not None and state["items"] is not None:
             self._shards.offset, self._shards.owed = self._offset, self._owed

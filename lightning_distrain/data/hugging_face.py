@@ -12,12 +12,12 @@ from lightning_distrain.comm.fingerprint import outline
 from lightning_distrain.errors import ConfigurationError
 
 _SHARDS_PER_WORKER = 4
-"""With so many, it matters little that some workers get one shard more."""
+"""With this many shards each, it matters little that some workers get one more."""
 _SMALLEST_AUTOMATIC_SEED = 2**64
 
 
 def hash_if_shardable(loader: Any, workers: int) -> str | None:
-    """Return the hash of the stream's definition, or None if it is no such stream or cannot be split by shards."""
+    """Return the hash of a Hugging Face stream's definition, or None for other data or if it cannot be sharded."""
     if (dataset := _stream_of(loader)) is None:
         return None
     is_too_uneven = dataset.num_shards % workers and dataset.num_shards < _SHARDS_PER_WORKER * workers
@@ -83,6 +83,6 @@ def _steps(step: Any) -> Iterator[Any]:
 
 
 def _depends_on_position(step: Any) -> bool:
-    """Whether it takes, skips, interleaves or numbers samples. Each worker would do that within its own shards."""
+    """Return whether the step takes, skips, interleaves or numbers samples, which sharding would change."""
     name = type(step).__name__
     return name.startswith(("Take", "Skip", "Step")) or "Cycling" in name or bool(vars(step).get("with_indices"))

@@ -67,7 +67,7 @@ class _Indices:
         return self._noted(items, current, self.sizes)
 
     def _drawn_alike(self, seed: int) -> Iterator[Any]:
-        """The user's sampler may shard by what it draws, so it gets the same numbers on all workers."""
+        """Yield the sampler's items, drawn with the same random numbers on all workers, as it may shard by them."""
         generators, items = PrivateGenerators(), None
         while True:
             with generators.continued(seed):
@@ -86,7 +86,7 @@ class _Indices:
 
 
 class IndexedSource:
-    """Each batch is loaded with random numbers that depend only on the epoch, the step and the worker."""
+    """Reads an indexed loader. A batch's random numbers depend only on the epoch, the step and the worker."""
 
     def __init__(self, loader: DataLoader[Any], random: WorkerRandom) -> None:
         # Persistent processes would keep our sampler if the user went through the loader.

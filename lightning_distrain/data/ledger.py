@@ -19,13 +19,13 @@ class Item(NamedTuple):
 
 class Ledger:
     def __init__(self, parts_of: Callable[[int], int] = lambda _: 1) -> None:
-        """``parts_of(share)`` says into how many parts that share's batches are cut to fit any worker."""
+        """Start empty. ``parts_of(share)`` is the number of parts to cut a share's batches into, to fit any worker."""
         self.owed: list[Item] = []
-        """What no present worker has drawn, though its step has come."""
+        """The batches whose step has come, but which no present worker has drawn."""
         self._unshared: dict[str, list[Item]] = {}
-        """What each worker has drawn since the last exchange. It would be lost with that worker."""
+        """The batches that each worker has drawn since the last exchange. They would be lost with that worker."""
         self._unapplied: list[Item] = []
-        """What has been exchanged since the optimizer was last called. No checkpoint has its gradient."""
+        """The batches exchanged since the optimizer was last called. No checkpoint has their gradients."""
         self._parts_of = parts_of
 
     @property
@@ -34,7 +34,7 @@ class Ledger:
         return min((item.position for items in (self.owed, *self._unshared.values()) for item in items), default=None)
 
     def note_step(self, position: int, owners: Sequence[str | None]) -> None:
-        """Each share's owner draws its batch. That of a share without an owner is owed."""
+        """Record that each share's owner has drawn its batch. The batch of a share without an owner becomes owed."""
         for share, owner in enumerate(owners):
             if owner is None:
                 self._owe(Item(share, position))
@@ -49,12 +49,12 @@ class Ledger:
         self._unapplied.clear()
 
     def owe_all(self) -> None:
-        """For a resume: whatever no optimizer has had is to be trained on again."""
+        """Mark as owed every batch that no optimizer has had, so that a resumed run trains on it again."""
         self._unshared[""], self._unapplied = self._unapplied, []
         self.keep_only(())
 
     def keep_only(self, workers: Collection[str]) -> None:
-        """All others are lost, with what they had not shared."""
+        """Treat everyone but ``workers`` as lost, and mark the batches that they had not exchanged as owed."""
         for lost in [each for each in self._unshared if each not in workers]:
             for item in self._unshared.pop(lost):
                 self._owe(item)
@@ -64,7 +64,7 @@ class Ledger:
         return max(Counter(map(holder_of, self.owed)).values(), default=0)
 
     def next_round(self, holder_of: Callable[[Item], str]) -> dict[str, Item]:
-        """Give each worker the first owed item that it holds."""
+        """Give each worker the first owed item that ``holder_of`` assigns to it."""
         dealt: dict[str, Item] = {}
         for item in self.owed:
             dealt.setdefault(holder_of(item), item)

@@ -30,7 +30,7 @@ def shards_of(loader: object) -> ShardSampler | None:
 
 
 def batch_size_of_loader(loader: object) -> int | None:
-    """None unless the loader makes batches of one fixed size itself."""
+    """Return the loader's batch size, or None unless it makes batches of one fixed size itself."""
     if not isinstance(loader, DataLoader):
         return None
     return loader.batch_sampler.batch_size if type(loader.batch_sampler) is BatchSampler else loader.batch_size
@@ -41,12 +41,12 @@ def is_indexed(loader: object) -> bool:
 
 
 def has_exact_length(loader: object) -> bool:
-    """A stream's or a custom batch sampler's ``len`` may be an estimate."""
+    """Return whether the loader's ``len`` is exact. A stream's or a custom batch sampler's may be an estimate."""
     return is_indexed(loader) and (getattr(loader, "batch_sampler", None) is None or bool(batch_size_of_loader(loader)))
 
 
 def altered(loader: DataLoader[Any], **attributes: object) -> DataLoader[Any]:
-    """A copy, not a new instance: a subclass's constructor may take any arguments."""
+    """Return a copy with these attributes. The constructor is not called, as a subclass's may take any arguments."""
     twin = copy.copy(loader)
     vars(twin).update(attributes, _iterator=None)
     if is_stateful(twin) and "_initial_iter_for_state_dict" in vars(twin):
@@ -70,7 +70,7 @@ def is_stateful(loader: object) -> bool:
 
 
 def with_sampler(loader: DataLoader[Any], sampler: Any, batch_size: int | None = None) -> DataLoader[Any]:
-    """For a loader without a custom batch sampler."""
+    """Return a copy of the loader with another sampler. The loader must not have a custom batch sampler."""
     if loader.batch_sampler is None:
         return altered(loader, sampler=sampler)
     batches = copy.copy(loader.batch_sampler)
@@ -93,7 +93,7 @@ def resized(loader: Any, batch_size: int | None) -> Any:
 
 
 def deal_among(sampler: DistributedSampler[Any], share: int, count: int) -> None:
-    """Make torch's own sampler yield this share of so many, whatever ranks it was made with."""
+    """Make a ``DistributedSampler`` yield share ``share`` of ``count``, whatever ranks it was made with."""
     resized = DistributedSampler(sampler.dataset, count, share, sampler.shuffle, sampler.seed, sampler.drop_last)  # type: ignore[var-annotated]
     vars(sampler).update(vars(resized), epoch=sampler.epoch)
 
@@ -115,7 +115,7 @@ def seeded_for_rank(worker_init_fn: Any, rank: int) -> Any:
 
 
 def seeded_alike(worker_init_fn: Any, comm: Communicator) -> Any:
-    """Lightning seeds a loader's processes by the worker's rank. Workers that share a batch need the same seeds."""
+    """Return a ``worker_init_fn`` that seeds by share, not by rank, so workers that share a batch draw alike."""
     is_shared = comm.layout.batch_sharers > 1
     return seeded_for_rank(worker_init_fn, Shares.of_founders(comm).own or 0) if is_shared else worker_init_fn
 
@@ -136,8 +136,8 @@ def sharded(
 ) -> Any:
     """Return a copy of an indexed loader that yields this worker's share. Every worker must call it.
 
-    ``whole``: it has the length of one process's, and tickets will say which batches are this worker's.
-    ``global_batch``: a step has so many items. No batch grows for that, so there may be more shares than workers.
+    With ``whole``, the copy keeps its full length, and the batch queue decides which batches are this worker's.
+    ``global_batch`` fixes the items in a step. No batch grows for that, so there may be more shares than workers.
     """
     proposals = comm.all_gather_object(
         "the set-up of a loader", (seed or torch.initial_seed(), length_of(loader.dataset))

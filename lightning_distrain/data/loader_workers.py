@@ -16,7 +16,7 @@ def outlast_sigterm(loader: object) -> None:
 
 
 class OutlastingStart:
-    """A ``worker_init_fn`` that calls the loader's ``own``."""
+    """A ``worker_init_fn`` that ignores SIGUSR1, and SIGTERM unless the parent sent it. It then calls ``own``."""
 
     def __init__(self, own: Callable[[int], None] | None) -> None:
         self.own = own

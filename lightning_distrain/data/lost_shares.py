@@ -18,13 +18,13 @@ _Task = int | list[Any]
 
 
 class LostShares:
-    """For one pass over a loader. All workers ask at the same points, after they have evaluated their own shares."""
+    """Reassigns the lost shares of one pass. All workers call it at the same points, after their own shares."""
 
     def __init__(self, reader: Reader, others: OtherShares, limit: int | None = None, may_read: bool = True) -> None:
-        """``limit`` is the most batches that a worker takes of its share. Without ``may_read``, none is taken over."""
+        """Take at most ``limit`` batches of each share. Without ``may_read``, this worker offers to read none."""
         self._may_read = may_read
         self.indices: list[list[Any]] = []
-        """Of the batches that ``take`` has last returned, where we know them."""
+        """The sample indices of the batches that ``take`` last returned, if they are known."""
         self._reader, self._others, self._comm, self._limit = reader, others, reader.comm, limit
         self._open = set(range(reader.shares.count))
         """The shares that have not been given to others."""

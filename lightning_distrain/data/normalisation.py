@@ -26,7 +26,7 @@ class Normalisation:
         """Whether the loss has been divided by a sum of ones and zeros, which elsewhere are flags."""
         self._sums: list[tuple[Tensor, Tensor, int]] = []
         self._verdict = True
-        """The last that was beyond doubt."""
+        """Whether the loss was normalised in the last step in which that was unambiguous."""
         self._unwatch: Callable[[], None] | None = None
 
     def begin_step(self) -> None:
@@ -42,7 +42,7 @@ class Normalisation:
             return
         factors = list(_factors(loss.grad_fn))
         if None in factors:
-            # A compiled or custom function hides its arithmetic. Then a count gets stock DDP's result.
+            # A compiled or custom function hides its arithmetic, so assume that a summed count divides the loss.
             self.is_found |= any(is_count(total) and total.max() > workers for _, total, workers in self._sums)
         known = [each for each in factors if each is not None]
         for owns, totals, workers in self._sums:
@@ -63,7 +63,7 @@ class Normalisation:
             if divisor != 1 or own * workers == total
         ) or (own == 0 and total > 0 and 0 in factors)
         if own * workers == total:
-            # The worker's own count would look the same, so it goes by the earlier steps, as the other workers do.
+            # Dividing by the worker's own count would look the same, so decide by the earlier steps.
             self.is_found |= is_match and self._verdict
         elif is_match:
             self.is_found = self._verdict = True
@@ -72,7 +72,7 @@ class Normalisation:
             self._verdict = False
 
     def _watch_backward(self) -> None:
-        """A hand-written loop may call ``loss.backward()``, which shows the loss to none of our hooks."""
+        """Patch ``torch.autograd.backward`` to see the loss, as ``loss.backward()`` shows it to none of our hooks."""
         if self._unwatch is not None:
             return
         original = torch.autograd.backward

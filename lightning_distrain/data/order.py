@@ -33,7 +33,7 @@ def parts_of(sampler: Any) -> list[Any]:
 def seeded_order(sampler: Iterable[Any], entropy: list[int], variant: tuple[int, ...] = ()) -> Iterator[Any]:
     """Yield the sampler's items, drawn with the global generators and its ``generator`` seeded from ``entropy``.
 
-    It draws them in runs, so that an endless sampler works too. Afterwards all those generators are as they were.
+    Items are drawn in chunks, so that an endless sampler works too. The generators are restored after each chunk.
     """
     found = (getattr(part, "generator", None) for part in parts_of(sampler))
     generators, items = [each for each in found if isinstance(each, torch.Generator)], None
@@ -61,7 +61,7 @@ class SharedOrder:
         self._first_part: list[Any] | None = None
 
     def follow(self, own: Iterator[Any], is_same_pass: bool) -> Iterator[Any]:
-        """Yield worker 0's ``own``. With ``is_same_pass``, the order that was sent or loaded last is used again."""
+        """Yield the items of worker 0's ``own``. With ``is_same_pass``, reuse the last order sent or loaded."""
         length = _length_of_part(self._sampler)
         for number in itertools.count():
             if number == 0 and is_same_pass and self._first_part is not None:
@@ -99,7 +99,7 @@ def load_generator_states(sampler: Any, states: list[str]) -> None:
 
 
 def shared_order_for(sampler: Any, seed: int, comm: Communicator) -> SharedOrder | None:
-    """Return None if the sampler gives one order on all workers by itself. Every worker must call it."""
+    """Return a ``SharedOrder``, or None if all workers get the same order anyway. Every worker must call it."""
     if comm.job.founding.world_size == 1:
         return None
     starts = comm.all_gather_object(_LABEL, [_checksum(order) for order in _two_orders(sampler, seed, ITEMS_PER_DRAW)])
@@ -120,7 +120,7 @@ def shared_order_for(sampler: Any, seed: int, comm: Communicator) -> SharedOrder
 
 
 def _two_orders(sampler: Any, seed: int, length: int) -> list[list[Any]]:
-    """Draw twice from a copy, so that a sampler with state starts its first pass untouched."""
+    """Return the start of two passes, drawn from a copy so that a sampler with state is not changed."""
     if type(sampler) in (RandomSampler, SequentialSampler) or isinstance(sampler, Iterator):
         return []
     try:
@@ -144,7 +144,7 @@ def copy_of_sampler(sampler: Any, depth: int = 2) -> Any:
 
 
 def _length_of_part(sampler: Any) -> int:
-    """One more than a finite sampler has, so that a single message shows its end."""
+    """Return the number of items per message: one more than a finite sampler has, so that one message shows its end."""
     try:
         return min(len(sampler) + 1, _LONGEST_MESSAGE) if isinstance(sampler, Sized) else ITEMS_PER_DRAW
     except (TypeError, NotImplementedError):

@@ -29,8 +29,8 @@ _Maker = Callable[[int], Any]
 
 
 class OtherShares:
-    """For one pass. Where only the user's code knows a share, that code is shown the share's rank, and what it then
-    makes counts only if it begins with the batch that the share's own worker began with."""
+    """Reads other workers' shares during one pass. If only the user's code knows a share, that code is run with the
+    share's rank, and the result is used only if it begins with the batch that the share's owner began with."""
 
     def __init__(self, reader: Reader, current: Callable[[], Pass]) -> None:
         self._reader, self._current = reader, current
@@ -83,7 +83,7 @@ class OtherShares:
         return self._begins_as_noted(maker, own, own) is True and self._begins_as_noted(maker, share, own) is False
 
     def _begins_as_noted(self, maker: _Maker, share: int | None, noted_for: int | None) -> bool | None:
-        """Whether ``maker`` gives ``share`` the first batch of share ``noted_for``. None if that cannot be tried."""
+        """Return whether ``maker``'s loader for ``share`` begins as ``noted_for`` did, or None if it can't be tried."""
         reader = self._reader
         note, own_size = starts.start_of(reader, noted_for), batch_size_of_loader(reader.loader)
         if note is None or share is None or (note["batch_size"] or 0) > (own_size or math.inf):

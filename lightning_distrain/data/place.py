@@ -1,4 +1,4 @@
-"""Saved places in an epoch: which one is a share's, and the parts of them that belong to the loaders."""
+"""Finds a share's saved place in an epoch, and saves and restores the loaders' parts of it."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ def for_any_share(place: dict[str, Any]) -> dict[str, Any]:
 
 
 def owed_samples(place: dict[str, Any], length: int) -> tuple[int, list[int]]:
-    """Return a sampler's ``offset`` and ``owed`` with the batches that the place still owes, for another division."""
+    """Convert a place's owed batches into a sampler's ``offset`` and ``owed``, to resume with other shares."""
     ledger, sizes = place["catch_up"], tuple(place["reports"][0]["sizes"])
     items = [
         Item(*each) for items in (ledger["owed"], ledger["unapplied"], *ledger["unshared"].values()) for each in items
@@ -54,13 +54,13 @@ def orders_of(readers: list[Reader]) -> list[dict[str, Any] | None]:
 
 
 def is_shared_stream(place: dict[str, Any]) -> bool:
-    """Whether the place is in one stream that all workers read, so that it holds for any number of workers."""
+    """Return whether the place is in a stream that all workers read, so that it holds for any number of workers."""
     streams = place.get("streams", [])
     return len(streams) == 1 and streams[0] is not None and streams[0]["split"] == IN_TURN
 
 
 def restore(readers: list[Reader], own: dict[str, Any], first: dict[str, Any], is_same_pass: bool) -> None:
-    """Give the loaders what they had decided and drawn, from this worker's saved place and from worker 0's."""
+    """Restore the readers' start notes, stream splits and sample orders from this worker's place and worker 0's."""
     for reader, report in zip(readers, first.get("reports", ()), strict=False):
         if first["shares"] == reader.shares.count:
             starts.keep_notes(reader, report["notes"])

@@ -10,14 +10,14 @@ from lightning_distrain.data.shares import Shares
 
 
 class Plan:
-    """Any loader that we split keeps it on fewer workers, and an indexed one on more workers too."""
+    """Keeps the global batch on fewer workers for any loader that we split, and on more for an indexed one."""
 
     def __init__(self, comm: Communicator) -> None:
         self._comm, self._founders = comm, Shares.of_founders(comm)
         self.workers = self._founders.count
         """The number of workers that the run began with."""
         self._batches: dict[int | None, int] = {}
-        """The items in a step of each indexed loader, by the length of its data set."""
+        """The number of items in a step of each indexed loader, by the length of its data set."""
         self._other_sizes: set[int | None] = set()
         """The batch sizes of the other loaders that we split."""
         self._accumulation = 1
@@ -35,7 +35,7 @@ class Plan:
         return None if self.workers == self._founders.count else size
 
     def shares_for(self, loader: Any) -> Shares:
-        """Return the shares to split it into. If its batch size has changed, the user has made a new plan."""
+        """Return the shares to split the loader into. The saved number is dropped if its batch size has changed."""
         is_other = not is_indexed(loader) or distributed_sampler_of(loader) is not None
         is_kept = is_other and batch_size_of_loader(loader) in self._other_sizes
         return replace(self._founders, count=max(self.workers, self._founders.count)) if is_kept else self._founders

@@ -1,4 +1,4 @@
-"""A loader that has been set up for the job, of whatever kind."""
+"""Wraps a loader of any kind, indexed or stream, to read this worker's share of it."""
 
 import copy
 import weakref
@@ -64,16 +64,16 @@ class Reader:
         shares: Shares,
         users_shares: Shares | None = None,
     ) -> None:
-        """``loader`` comes from ``shared_out``. ``shard``: a stream that is the same on all workers is split.
+        """Wrap a loader from ``shared_out``. With ``shard``, split a stream that is the same on all workers.
 
-        ``name`` is the same on all workers. ``users_shares``: if the user's code has seen other ranks than ``shares``.
+        ``name`` must be the same on all workers. Pass ``users_shares`` if user code saw other ranks than ``shares``.
         """
         self.loader, self.shards, self.name, self.comm = loader, shards_of(loader), name, comm
         self.stream = None if is_indexed(loader) else StreamSource(loader, comm, random, shares, may_split=shard)
         self.longest: int | None = None
         """The most batches that any worker has in a pass, if the workers have agreed on that."""
         self.remake: Callable[[], Any] | None = None
-        """Runs the user's code that has made the loader once more."""
+        """A function that makes the loader again by running the user's code."""
         self.at_start = loader
         """The loader as it was when the pass began."""
         if self.shards is not None and not self.shards.is_whole:
@@ -113,12 +113,12 @@ class Reader:
         return None if self.shards is None else self.shards.sizes
 
     def length(self) -> int | None:
-        """Return this worker's batches in a pass."""
+        """Return the number of this worker's batches in a pass, or None if it is unknown."""
         with self.showing():
             return length_of(self.loader) if self.stream is None else self.stream.length()
 
     def showing(self, share: int | None = None) -> AbstractContextManager[None]:
-        """Inside the block, the user's code sees the rank that goes with the share."""
+        """Return a context in which the user's code sees the rank that belongs to the share."""
         job, sharers, shares = self.comm.job, self.comm.layout.batch_sharers, self.shares
         if job.members is None or not self.is_split_by_user:
             return nullcontext()
@@ -152,7 +152,7 @@ class Reader:
         return twin
 
     def share_among_present(self) -> None:
-        """Divide the next pass anew. For asynchronous workers, who cannot stand in for each other within a pass."""
+        """Divide the next pass among the present workers, as asynchronous ones cannot take over batches in a pass."""
         if self.is_split_by_user or self.shards is not None:
             return
         self._shares = shares = Shares.of_present(self.comm)
@@ -181,7 +181,7 @@ class Reader:
             self.stream.close()
 
     def report(self) -> dict[str, Any]:
-        """Return what a worker that joins must learn of this loader."""
+        """Return what a joiner must know about this loader."""
         owner = self.stream or self.shards
         return {
             "sizes": None if owner is None else list(owner.sizes),
@@ -192,7 +192,7 @@ class Reader:
         }
 
     def adopt(self, report: dict[str, Any]) -> None:
-        """Take over another worker's ``report``."""
+        """Take the batch sizes, seed, split and notes from another worker's ``report``."""
         if (owner := self.stream or self.shards) is not None and report["sizes"]:
             owner.sizes = tuple(report["sizes"])
         if self.shards is not None:
@@ -204,7 +204,7 @@ class Reader:
         starts.keep_notes(self, report["notes"])
 
     def too_small_for(self, report: dict[str, Any]) -> str | None:
-        """Say why this worker cannot read its share of the loader of this ``report``, if that is so."""
+        """Return a message if this worker's batch size is too small for its share in ``report``, else None."""
         own, sizes = batch_size_of_loader(self.loader), report["sizes"]
         is_dealt = self.shards is not None or (report["stream"] or {}).get("by_sample")
         if is_dealt and own is not None and len(sizes) > 1 and own < (size := sizes[self._shares.own or 0]):
@@ -214,7 +214,7 @@ class Reader:
     def _open(self, current: Pass) -> Iterator[Batch]:
         if self.stream is not None:
             return self.stream.open(current)
-        # Only now, because Lightning gives the loader its worker_init_fn after the set-up.
+        # Made late, because Lightning gives the loader its worker_init_fn after the set-up.
         self._indexed = self._indexed or IndexedSource(self.loader, self._random)
         return self._indexed.open(current)
 

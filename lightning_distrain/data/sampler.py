@@ -26,31 +26,31 @@ class ShardSampler(Sampler[Any]):
         self.rank, self.seed = rank, seed
         self.items_per_batch, self.drop_last = items_per_batch, drop_last
         self.sizes = (items_per_batch,) * world_size
-        """Each share's items in a step."""
+        """The number of items that each share gets in a step."""
         self.part = 0, 1
-        """Yield only this part of so many of each batch."""
+        """The part of each batch to yield, as its index and the number of parts."""
         self.shared_order: SharedOrder | None = None
         self.epoch = 0
         self.variant: tuple[int, ...] = ()
-        """Gives another order within one epoch, to each of several loaders and to each cycle of a short one."""
+        """An extra seed that gives each of several loaders, and each cycle of a short one, its own order."""
         self.offset = 0
-        """So many items were used before a resume: the first, but for ``owed``."""
+        """The number of items used before a resume. They are the first in the order, apart from ``owed``."""
         self.owed: list[int] = []
         """The places of earlier items that have not been trained on. They come first."""
         self.is_same_pass = False
-        """The next iteration continues a pass that has begun, here or before a checkpoint."""
+        """Whether the next iteration continues a pass that has begun, here or before a checkpoint."""
         self.yields_batches = False
-        """Each item is a whole batch of a custom batch sampler."""
+        """Whether each item is a whole batch of a custom batch sampler."""
         self.is_whole = False
-        """It has one process's length, however many workers there are."""
+        """Whether the sampler has the length of the whole data, however many workers there are."""
         self.stand_in = False
-        """Yield the epoch's first batch: something to run on for a worker whose shard is empty."""
+        """Whether to yield only the epoch's first batch, as a stand-in for a worker whose share is empty."""
         self.queue: Iterable[int] | None = None
-        """Yield the batches of these numbers, which ascend, instead of a fixed share."""
+        """The ascending indices of the batches to yield instead of a fixed share."""
 
     @property
     def sampler(self) -> "ShardSampler":
-        """Where Lightning looks for ``set_epoch`` on a batch sampler."""
+        """The sampler itself, because Lightning looks here for ``set_epoch`` on a batch sampler."""
         return self
 
     @property
@@ -64,7 +64,7 @@ class ShardSampler(Sampler[Any]):
                 part.set_epoch(epoch)
 
     def remaining(self, offset: int = 0) -> int:
-        """The items from ``offset`` on, of all workers together."""
+        """Return the number of items from ``offset`` on, for all workers together."""
         items = max(0, len(self.source) - offset)  # type: ignore[arg-type]
         return items - items % self.items_per_step if self.drop_last else items
 
@@ -72,7 +72,7 @@ class ShardSampler(Sampler[Any]):
         return math.ceil(self.remaining(offset) / self.items_per_step)
 
     def is_uneven(self, tail: Tail) -> bool:
-        """Whether some workers have no batch in the last step."""
+        """Return whether some workers have no batch in the last step."""
         count = self.remaining() % self.items_per_step
         return count > 0 and not all(places(count, self.sizes, rank, tail) for rank in {0, len(self.sizes) - 1})
 
@@ -105,7 +105,7 @@ class ShardSampler(Sampler[Any]):
             self.is_same_pass = True
 
     def rest(self, offset: int, owed: list[int], steps: int) -> tuple[int, list[int]]:
-        """Return ``offset`` and ``owed`` after so many more steps."""
+        """Return ``offset`` and ``owed`` as they will be after ``steps`` more steps."""
         return offset + steps * self.items_per_step, owed[max(0, steps) * self.items_per_step :]
 
     def _pick(self, order: Iterator[Any], queue: Iterable[int]) -> Iterator[list[Any]]:

@@ -13,9 +13,9 @@ from lightning_distrain.comm.communicator import Communicator
 class Shares:
     count: int
     own: int | None
-    """None for a worker that came after the data was divided among particular workers."""
+    """This worker's share, or None if it joined after the data was divided among the workers in ``made_by``."""
     made_by: tuple[str, ...] | None = None
-    """Those workers' ids, if the division goes by the ranks that they had then."""
+    """The ids of the workers that the data was divided among, if it was divided by their ranks at that time."""
 
     @classmethod
     def of_founders(cls, comm: Communicator) -> "Shares":
@@ -31,7 +31,7 @@ class Shares:
         return cls(len(ids := readers_of(comm)), ids.index(own_reader(comm)), tuple(ids))
 
     def owners(self, comm: Communicator) -> list[str | None]:
-        """Return each share's worker, or None where that is lost. Only for a job whose workers can change."""
+        """Return the id of each share's owner, or None where the owner is lost. The job must be elastic."""
         ids, sharers = readers_of(comm), comm.layout.batch_sharers
         if self.made_by is not None:
             return [each if each in ids else None for each in self.made_by]
@@ -45,6 +45,6 @@ def readers_of(comm: Communicator) -> list[str]:
 
 
 def own_reader(comm: Communicator) -> str:
-    """Return the one of ``readers_of`` that stands for this worker."""
+    """Return the id in ``readers_of`` that stands for this worker."""
     members = comm.job.members or []
     return readers_of(comm)[members.index(comm.job.worker_id) // comm.layout.batch_sharers]

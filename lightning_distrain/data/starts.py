@@ -1,6 +1,6 @@
-"""What each worker tells the others of its own data, so that they can recognise it if they have to read it themselves.
+"""Notes that each worker posts about its data, so that another can check that it reads the same when it takes over.
 
-It is an outline of the data set at the set-up, and the order and the first batch's checksum at the start of each pass.
+A worker posts a checksum of the data set at set-up, and the order and the first batch's checksum as each pass starts.
 """
 
 import zlib
@@ -87,13 +87,13 @@ def post_start(reader: _Reader, current: Pass, order: dict[str, Any], first: Bat
 
 
 def start_of(reader: _Reader, share: int | None) -> dict[str, Any] | None:
-    """Return the latest note of that share's start, if it is of the same division of the data."""
+    """Return the latest note on the start of that share's pass, or None if there is none for the current shares."""
     note, made_by = reader.comm.job.notes.read(_key(reader, "start", share)), reader.shares.made_by
     return note if note is not None and note["made_by"] == (made_by and list(made_by)) else None
 
 
 def take_over_start(reader: _Reader, number: int) -> int | None:
-    """Give the loader the order with which its share's last worker began this pass. Returns that pass's seed."""
+    """Give the loader the order with which its share's last owner began this pass, and return that pass's seed."""
     note = start_of(reader, reader.shares.own) if reader.is_split_by_user else None
     if note is None or note["number"] != number:
         return None
@@ -104,7 +104,7 @@ def take_over_start(reader: _Reader, number: int) -> int | None:
 
 
 def longest_with_lost(reader: _Reader, longest: int) -> int:
-    """Return the most batches of any share, given that of the present workers. A lost worker's may have been more."""
+    """Return the most batches of any share, lost ones included, given the ``longest`` of the present workers."""
     job, key = reader.comm.job, _key(reader, "length", None)
     if job.members is not None and None in reader.shares.owners(reader.comm):
         return max(
@@ -120,12 +120,12 @@ def founders_outlines(reader: _Reader) -> list[int | None]:
 
 
 def is_known_to_differ(reader: _Reader) -> bool:
-    """Whether the founders' loaders had different data when they were set up."""
+    """Return whether the loaders of the job's original workers had different data when they were set up."""
     return len(set(founders_outlines(reader)) - {None}) > 1
 
 
 def is_split(reader: _Reader) -> bool:
-    """Whether the workers are known to read different data through a loader that we have not split."""
+    """Return whether the workers are known to read different data through a loader that we have not split."""
     notes = [start_of(reader, share) for share in range(reader.shares.count)]
     is_ordered = reader.stream is not None or reader.shares.made_by is not None
     if is_known_to_differ(reader) or (is_ordered and len({each["checksum"] for each in notes if each}) > 1):
@@ -134,7 +134,7 @@ def is_split(reader: _Reader) -> bool:
 
 
 def differs_from_lost(reader: _Reader) -> bool:
-    """Whether workers that were lost before they had begun a stream had other streams than this one."""
+    """Return whether workers that were lost before they had begun a stream had other streams than this one."""
     if (shares := reader.shares).count == 1:
         return False
     if is_known_to_differ(reader):

@@ -27,14 +27,13 @@ _STEPS_PER_CHECK = 100
 
 
 class StreamSource:
-    """The workers compare the start of their streams once. If all have the same, each takes a part of it.
+    """Reads a stream. The workers compare the start of their streams once, and if all are the same, each takes a part.
 
     That part is some of the shards of a Hugging Face data set. Of any other stream, every worker reads everything and
-    keeps its turns, and the workers go on comparing what they have read.
+    keeps only its turns, and the workers go on comparing what they have read.
     """
 
     def __init__(self, loader: Any, comm: Communicator, random: WorkerRandom, shares: Shares, may_split: bool) -> None:
-        """``shares`` are those to split it into."""
         self._comm, self.shares = comm, shares
         self._batch_size = batch_size_of_loader(loader)
         has_peers = max(shares.count, Shares.of_founders(comm).count) > 1
@@ -43,12 +42,12 @@ class StreamSource:
         self.sizes = (self.batch_size,) * shares.count
         """Each share's batch size."""
         self.differs_from_lost: Callable[[], bool] = lambda: False
-        """Says whether workers that were lost before the comparison had other streams."""
+        """A function that returns whether workers that were lost before the comparison had other streams."""
         self._by_sample = False
         self._name = ""
         self._seed: int | None = None
         self._origin = 0, 0
-        """A step of the pass, and the units before it. They are not 0 after a resume on another number of workers."""
+        """A step and the number of units before it. Both are 0 except after a resume on another number of workers."""
         self._has_own_seed: bool | None = None
         self._begin_reading(loader, random)
 
@@ -58,14 +57,14 @@ class StreamSource:
         self._users_loader, self._loader = loader, altered(loader) if is_persistent else loader
         self._random, self._is_twin, self._part = random, False, (0, 1)
         self.recent: dict[int, Callable[[int, int, int], Batch | None]] | None = None
-        """If it is a dictionary, it gets for each step in turns what makes a part of any share's batch."""
+        """Unless None, a split in turns stores here, for each step, a function that makes any share's batch."""
         self._units: Units | None = None
         self._ahead: deque[Unit] = deque()
         """Units that were read for a comparison and are still to be used."""
         self._first_checksums: list[list[int]] | None = None
-        """Of a stream that may go on from where it was when it is opened again."""
+        """The first unit's checksums, kept to tell whether a reopened stream has restarted or continues."""
         self._borrowed: list[Unit] = []
-        """What copies of the stream have read. If they share its source, the first pass comes out short of them."""
+        """The units that copies of the stream have read. If they share its source, the first pass lacks these."""
         self._passes: Counter[int] = Counter()
         self._is_open = False
         self._count = 0
@@ -98,7 +97,7 @@ class StreamSource:
         return twin
 
     def length(self) -> int | None:
-        """Return this worker's steps in a pass, if the loader has a length."""
+        """Return the number of this worker's steps in a pass, or None if the loader has no length."""
         if (length := length_of(self._loader)) is None or self.split != IN_TURN:
             return length
         units = (length_of(self._loader.dataset) or 0) if self._by_sample else length
@@ -161,14 +160,14 @@ class StreamSource:
         return self._in_turn(self._units, current) if split == IN_TURN else self._all(self._units)
 
     def first_batch(self) -> Batch | None:
-        """Return the stream's first batch, whoever's it is. It needs no other worker."""
+        """Return the stream's first batch, whichever share it belongs to. It needs no other worker."""
         loader = (
             altered(self._loader, persistent_workers=False) if isinstance(self._loader, DataLoader) else self._loader
         )
         return next((Batch(data, 0) for data in loader), None)
 
     def state(self, is_loader_saved: bool) -> dict[str, Any]:
-        """Return the split, and the place in the pass. ``is_loader_saved``: a resume need not read up to that place."""
+        """Return the split and the place in the pass. With ``is_loader_saved``, a resume need not read up to it."""
         random = self._units.random_state() if is_loader_saved and self._units is not None else None
         return self._loaded or self.state_at(0) | {"count": self._count, "random": random}
 
@@ -182,13 +181,13 @@ class StreamSource:
         }
 
     def adopt(self, decision: dict[str, Any]) -> None:
-        """Take over the ``decision`` of another worker or of a checkpoint."""
+        """Use the ``decision`` of another worker or of a checkpoint."""
         self._seed, self._has_own_seed = decision["seed"], decision["has_own_seed"]
         if self.split != OWN and decision["split"] is not None:
             self.split, self._by_sample, self._name = decision["split"], decision["by_sample"], decision["name"]
 
     def load(self, state: dict[str, Any] | None) -> None:
-        """Have the next pass go on from ``state``. None: from a checkpoint of a pass that was not split."""
+        """Make the next pass continue from ``state``. None stands for a checkpoint of a pass that was not split."""
         if state is not None:
             self.adopt(state)
         state = state or self.decision() | {"split": OWN, "count": 0, "random": None}
@@ -200,7 +199,7 @@ class StreamSource:
         return self.decision() | {"count": count, "random": None, "origin": [*self._origin, self._units_per_step]}
 
     def count_from(self, state: dict[str, Any] | None, position: int) -> None:
-        """Take note that ``state`` is at this step. None: a pass starts at the top."""
+        """Record that ``state`` belongs to step ``position``. None means that the pass starts from the beginning."""
         step, count, units = (state or {}).get("origin", (0, 0, None))
         is_same = state is None or units == self._units_per_step
         self._origin = (step, count) if is_same or state is None else (position, state["count"])
@@ -224,7 +223,7 @@ class StreamSource:
         return bool(getattr(self._loader, "drop_last", False))
 
     def _agree_on_units(self) -> bool:
-        """Agree on reading samples or batches. Returns whether the stream has a length on all workers.
+        """Agree on whether to read samples or batches, and return whether the stream has a length on all workers.
 
         Single samples can be dealt as an indexed data set's are, but cost more to pass from a loader's processes.
         """
@@ -242,7 +241,7 @@ class StreamSource:
         return is_alike and not (self._comm.place.data_size == 1 and self.differs_from_lost())
 
     def _decide(self, start: list[Unit] | None) -> None:
-        """``start`` is None if the workers' first samples differ."""
+        """Choose the split from the stream's first units. ``start`` is None if the workers' first samples differ."""
         if start is None:
             self.split = OWN
         else:
@@ -289,7 +288,7 @@ class StreamSource:
             deque(itertools.islice(units, self._count), maxlen=0)
 
     def _choose_seed(self, current: Pass, split: str) -> None:
-        """A stream may shard by its random numbers. It gets its own only if they are seen not to choose samples."""
+        """Give the stream a seed per worker, unless its random numbers may choose samples and so shard it."""
         assert self._units is not None
         self._ahead.extend(itertools.islice(self._units, 0 if self._ahead else 1))
         reading, self._has_own_seed = self._reading(current, split), False

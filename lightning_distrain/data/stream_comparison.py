@@ -20,14 +20,14 @@ _PROBED_SAMPLES = 16
 
 
 def start_alike(first: list[Unit], comm: Communicator) -> bool:
-    """Whether all workers' streams have the same first sample. Every worker must call it."""
+    """Return whether all workers' streams have the same first sample. Every worker must call it."""
     own = _digest(first[0].checksums[0]) if first and any(first[0].checksums) else None
     firsts = comm.all_gather_object(LABEL, own)
     return len(set(firsts)) == 1 and None not in firsts
 
 
 def read_start(read: list[Unit], units: Iterator[Unit]) -> list[Unit]:
-    """Return ``read`` and so many more of ``units`` as are to be compared."""
+    """Return ``read``, extended from ``units`` until it has enough samples or bytes for the comparison."""
     read = list(read)
     samples, nbytes = sum(unit.size or 1 for unit in read), sum(unit.nbytes for unit in read)
     while samples < _MOST_SAMPLES and nbytes < _MOST_BYTES and (unit := next(units, None)) is not None:
@@ -69,7 +69,7 @@ def check_still_same(comm: Communicator, place: str, digest: int) -> None:
 
 
 def is_only_augmented(loader: Any, reading: Reading) -> tuple[bool, list[int] | None]:
-    """Return whether the stream's random numbers leave its choice of samples alone, and its first sample's checksums.
+    """Return whether the stream's random numbers only augment its samples, and its first sample's checksums.
 
     They do if some part of the samples, such as a label, varies among them but is the same under another seed.
     """

@@ -23,19 +23,19 @@ class Unit(NamedTuple):
     data: Any
     size: int | None
     checksums: list[list[int]]
-    """Of each leaf of each sample, before collation. Empty if they were not asked for."""
+    """The checksum of each leaf of each sample, before collation. Empty if they were not asked for."""
     nbytes: int = 0
     has_drawn: bool = False
-    """Only for the first unit: whether the stream drew from the global generators to make it."""
+    """Whether the stream drew from the global generators to make this unit. Only the first unit records it."""
 
 
 class Reading(NamedTuple):
     """How to read one pass."""
 
     seed: int
-    """For the stream's own code."""
+    """The seed for the stream's own code."""
     collate_seed: int | None
-    """For ``collate_fn``. None: everything draws from the global generators, as in one process."""
+    """The seed for ``collate_fn``. If None, everything draws from the global generators, as in one process."""
     by_sample: bool = False
     with_checksums: bool = False
     is_seed_shared: bool = True
@@ -43,10 +43,8 @@ class Reading(NamedTuple):
 
 
 class Units:
-    """An iterator over one pass."""
-
     def __init__(self, loader: Any, reading: Reading, dataset: Any = None) -> None:
-        """``dataset`` replaces the loader's own."""
+        """Start a pass over the loader, with ``dataset`` in place of its own if that is given."""
         self.count = 0
         self._reading, self._generators = reading, PrivateGenerators()
         self._swap: dict[str, Any] = {} if dataset is None else {"dataset": dataset}
@@ -88,7 +86,7 @@ class Units:
         return self._reading.by_sample
 
     def collating(self, step: int) -> AbstractContextManager[None]:
-        """For the caller's own call of ``collate_fn`` on single samples."""
+        """Return a context that seeds the generators for the caller's own call of ``collate_fn`` on single samples."""
         return self._describe.collating(step)
 
     def random_state(self) -> dict[str, Any]:
@@ -104,7 +102,7 @@ class Units:
 
 
 def yields_what_it_collates(loader: object) -> bool:
-    """Whether it is a ``DataLoader`` of torch or torchdata whose ``__iter__`` no subclass has replaced."""
+    """Return whether it is a ``DataLoader`` of torch or torchdata whose ``__iter__`` no subclass has replaced."""
     return isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith(("torch.", "torchdata."))
 
 
@@ -119,7 +117,7 @@ def copy_of(loader: Any) -> Any:
 
 
 def probe(twin: Any, reading: Reading) -> tuple[list[Unit], Iterator[Unit]]:
-    """Start reading a result of ``copy_of``. Returns its first unit, if there is one, and the rest."""
+    """Start reading a loader from ``copy_of``. Return its first unit, if there is one, and an iterator of the rest."""
     if twin is None:
         return [], iter(())
     try:
@@ -130,14 +128,14 @@ def probe(twin: Any, reading: Reading) -> tuple[list[Unit], Iterator[Unit]]:
 
 
 def _copy_of(stream: Any) -> Any:
-    """Copy its state, but not the data that it holds in memory."""
+    """Copy a stream's state, but not the data that it holds in memory."""
     values = stream if isinstance(stream, list | tuple) else getattr(stream, "__dict__", {}).values()
     is_large = (Tensor, np.ndarray, nn.Module, tuple)
     return copy.deepcopy(stream, {id(value): value for value in values if isinstance(value, is_large)})
 
 
 class _Describe:
-    """Takes the place of a loader's ``collate_fn``, in its processes too."""
+    """Replaces a loader's ``collate_fn``, in its processes too, and wraps each sample or batch in a ``Unit``."""
 
     def __init__(self, collate: Callable[[Any], Any] | None, reading: Reading, is_batched: bool) -> None:
         self._collate, self._reading, self._is_batched = collate, reading, is_batched

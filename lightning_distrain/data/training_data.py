@@ -47,7 +47,7 @@ class TrainingData:
         self.epochs: dict[object, CatchUp | None] = {}
         """The epochs that are under way, each with the batches that it takes over from lost workers."""
         self.on_draw: Callable[[CatchUp], None] = lambda _: None
-        """Called after each batch of an epoch that can take over such batches."""
+        """A callback for each batch that is drawn in an epoch that can take over lost workers' batches."""
         self.loader_batch_sizes: list[int | None] = []
         self.loader_workers = 0
         self.accumulation = config.gradient_accumulation_steps or 1

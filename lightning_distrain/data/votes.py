@@ -8,7 +8,7 @@ from lightning_distrain.data.training_data import TrainingData
 
 
 class Votes:
-    """For one epoch. Every worker must ask the same questions."""
+    """Holds the votes of one epoch. Every worker must ask the same questions."""
 
     def __init__(self, data: TrainingData) -> None:
         self._data = data
@@ -22,7 +22,7 @@ class Votes:
         return goes_on
 
     def recall(self, subject: str, step: int, _: bool) -> bool:
-        """Answer as ``ask`` did for a step that is over. It needs no other worker."""
+        """Return what ``ask`` returned for an earlier step. It needs no other worker."""
         return step < self._ends.get(subject, math.inf)
 
     def state(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from lightning_distrain.errors import ConfigurationError
 
 
 def batch_size_of(batch: object, depth: int = 6) -> int | None:
-    """The length of the first tensor in ``batch``, or None if there is none."""
+    """Return the length of the first tensor in ``batch``, or None if there is none."""
     shape = getattr(batch, "shape", None)
     if isinstance(shape, tuple):
         return int(shape[0]) if shape else None
@@ -29,18 +29,18 @@ def batch_size_of(batch: object, depth: int = 6) -> int | None:
 
 
 class BatchWeights(StepWatcher):
-    """The weight that the user gave, else the batch's size as its loader knows it, else 1. A stand-in weighs 0.
+    """Tracks a batch's weight: the one that the user gave, else its size from the loader, else 1. A stand-in weighs 0.
 
-    If the loss has been divided by a sum over the workers, as stock DDP needs it, all count equally.
+    If the loss has been divided by a sum over the workers, as stock DDP needs it, all workers count equally.
     """
 
     def __init__(self) -> None:
         self.samples = 0
-        """Of the batches that have had a backward pass. For the metrics only, so it may come from a tensor's shape."""
+        """The number of samples that have had a backward pass. Only metrics use it, so it may come from a shape."""
         self.is_in_step = True
         """False in Trainer outside ``training_step``, where a backward pass is no part of training."""
         self.on_set: Callable[[], None] = lambda: None
-        """Told when the user gives the current batch a weight."""
+        """A callback for when the user gives the current batch a weight."""
         self._uncounted = 0
         self._given: float | None = None
         self._drawn: dict[object, int | None] = {}
@@ -75,7 +75,7 @@ class BatchWeights(StepWatcher):
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
-        """Whatever batches come inside, the current one counts as a stand-in afterwards only if it does now."""
+        """Restore the current batch's size after the block, so that batches drawn inside do not make it a stand-in."""
         drawn = dict(self._drawn)
         try:
             yield
@@ -96,7 +96,7 @@ class BatchWeights(StepWatcher):
         self._normalisation.stop_watching()
 
     def note_backward(self) -> None:
-        """Without a loader of ours, a backward pass is the only sign that a batch is over."""
+        """Count the batch's samples. Without a loader of ours, also clear its weight, as nothing else ends a batch."""
         self.samples, self._uncounted, self._awaits_backward = self.samples + self._uncounted, 0, False
         self.on_set = lambda: None
         if not self._drawn:
