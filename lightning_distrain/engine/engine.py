@@ -40,7 +40,7 @@ START = "the start of a replica"
 
 
 class Engine:
-    """Every front end has one. Its parts never refer to it; each is given the parts that it needs."""
+    """The owner of a front end's training parts. They never refer to it; each is given the parts that it needs."""
 
     _replica_class: type[Replica] = Replica
     _observer_class: type[Observer] = Observer
@@ -53,10 +53,10 @@ class Engine:
         micro_batches: int | None = None,
         is_hand_written: bool = True,
     ) -> None:
-        """``micro_batches`` replaces ``gradient_accumulation_steps`` where the caller counts the windows itself."""
+        """Build the parts. A caller that counts micro-batches itself overrides the config with ``micro_batches``."""
         self.config, self.comm, meter = config, comm, Meter(comm)
         self.settings = settings.shared_settings(config)
-        """What all workers must have alike. One that joins later is compared with it too."""
+        """The settings that must be the same on all workers, joiners included."""
         settings.check_same_settings(comm, self.settings)
         keys = StoreKeys(comm.all_gather_object(START, uuid.uuid4().hex)[0])
         self.signals = Signals()
@@ -72,7 +72,7 @@ class Engine:
             self.recovery = RecoveryManager(comm.job, replica, data, self.saved_state, self.settings)
         self.loop = LoopRecovery(self.recovery, self.states) if self.recovery and is_hand_written else None
         self.activity = 0
-        """Grows with every backward pass and every optimizer step."""
+        """A counter that grows with every backward pass and every optimizer step."""
         self.did_update = self.has_started = self._is_stepping = False
         self._micro_batches = micro_batches or data.accumulation
         self._unsynchronised: Counter[nn.Module] = Counter()
@@ -130,14 +130,14 @@ class Engine:
 
     def forward(self, module: nn.Module, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call ``run`` on this worker's random numbers, and watch its output for the start of a backward pass."""
-        # A compiled graph needs none of this: its backward is one node, which the parameters' own hooks see.
+        # A compiled graph's backward is one node, which the parameters' own hooks see.
         if torch.compiler.is_compiling():
             return run(*args, **kwargs)
         if is_training := torch.is_grad_enabled():
             self._before_forward((args, kwargs))
         elif module.training:
             self.replica.snapshot.before_forward()
-        elif self.replica.trains(module):  # An evaluation, and not a teacher's pass.
+        elif self.replica.trains(module):  # An evaluation, and not the pass of a frozen teacher model.
             self.observer.pause()
         with self.data.random.forward():
             output = run(*args, **kwargs)
@@ -217,7 +217,7 @@ class Engine:
         self.replica.reducer.take_gradient(parameter)
 
     def _finish(self, demanded: Collection[GradientGroup] = ()) -> bool:
-        """Wait for the exchange, which leaves the averages in ``.grad``. Returns whether there was one."""
+        """Wait for the exchange, which leaves the averages in ``.grad``, and return whether there was one."""
         replica = self.replica
         self.activity += 1
         self.data.weights.note_backward()
@@ -231,7 +231,7 @@ class Engine:
         return exchanged
 
     def _begin_from_hook(self) -> None:
-        """Do for a plain ``loss.backward()`` what ``backward`` does."""
+        """Open the exchange for a plain ``loss.backward()``, and have it finished when that pass ends."""
         if self.data.weights.is_in_step and not self.replica.reducer.is_open and not self.comm.job.is_detached:
             self._begin(self.data.weights.current)
             after_this_backward(self._finish_from_hook)
@@ -267,12 +267,12 @@ class Engine:
         self.did_update = False
 
     def scaled_step(self, optimizer: Optimizer, step: Callable[[], Any], closure: Callable[[], Any] | None) -> Any:
-        """Run ``step``, which goes through a ``GradScaler`` or a precision plugin, unless the window goes on."""
+        """Run ``step``, which goes through a ``GradScaler`` or a precision plugin, or hold it if it is not due."""
         update, has_scaler = self.replica.optimizer_steps[optimizer], self.replica.scaler is not None
         return self._step(update, lambda: update.step_through(step, closure, has_scaler))
 
     def _step(self, update: OptimizerStep, step: Callable[[], Any]) -> Any:
-        """Tell the parts before and after ``step``. It is entered twice if a scaler calls the optimizer."""
+        """Run ``step`` and notify the parts before and after. It is re-entered if a scaler calls the optimizer."""
         is_outermost, self._is_stepping = not self._is_stepping, True
         replica, recovery = self.replica, self.recovery if is_outermost else None
         counted = update.updates + update.skipped

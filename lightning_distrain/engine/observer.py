@@ -1,4 +1,4 @@
-"""Measures one replica's steps, and answers for its metrics and its profile."""
+"""Measures one replica's steps, and provides its metrics and its profile."""
 
 import math
 import os
@@ -32,7 +32,7 @@ _PREFIX = "distrain/"
 
 
 class Observer:
-    """A step is an update of the busiest optimizer, with all of its micro-batches. No call here waits for a worker."""
+    """Times steps without waiting for other workers. A step is an update of the optimizer that updates most often."""
 
     def __init__(self, replica: Replica, data: TrainingData, meter: Meter) -> None:
         self.meter, self._data = meter, data
@@ -40,10 +40,10 @@ class Observer:
         self.loggers: Callable[[], Sequence[Any]] = tuple
         self.log_every = _DEFAULT_LOG_EVERY
         self.log_step: Callable[[], int] = lambda: self._steps
-        """Trainer has its own."""
+        """Returns the step number for the loggers. Under a ``Trainer``, it is Lightning's own count."""
         self.on_step: Callable[[], None] = lambda: None
         self.raw_bytes = 0
-        """What this worker would have sent for its gradients in a plain all-reduce."""
+        """The bytes that this worker would have sent for its gradients in a plain all-reduce."""
         self._replica, self._settings = replica, replica.config.telemetry
         self._steps: int = 0
         self._saw_forward = False
@@ -56,7 +56,7 @@ class Observer:
         self._folder = self._settings.make_folder(sweep_number())
         if self._folder is not None:
             self.enable_profiling()
-            replica.comm.job.end_callbacks.insert(0, self.close)  # The last to run.
+            replica.comm.job.end_callbacks.insert(0, self.close)  # End callbacks run in reverse, so this is last.
 
     def enable_profiling(self) -> None:
         self.profile = self.profile or Profile(self.meter)
@@ -71,7 +71,7 @@ class Observer:
         self.raw_bytes += sum(group.dense_bytes for group in self._replica.groups) * 2 * (workers - 1) // workers
 
     def pause(self) -> None:
-        """Count no time towards steps until training goes on."""
+        """Stop counting time towards steps until training continues."""
         self._replica.comm.instruments.stopwatch.pause()
 
     def outside_steps(self) -> AbstractContextManager[None]:
@@ -82,14 +82,14 @@ class Observer:
         self.note_work()
 
     def note_step(self, updated: GradientGroup | None) -> None:
-        """None for a micro-batch that was held."""
+        """Record a call of the optimizer's step. ``updated`` is None if the step was held."""
         replica = self._replica
         if updated is not None and self._leads(updated):
             self._steps += 1
             self.meter.end_step(self._samples(), replica.sent_bytes)
             self._log_if_due()
             self.on_step()
-        # With a loader that is not ours, all until the next forward pass is taken to be the wait for its batch.
+        # A loader that is not ours is not timed, so the time until the next forward pass counts as data loading.
         if self._saw_forward and not self._data.epochs:
             self.meter.enter(Phase.DATA)
         self._saw_forward = False
@@ -162,7 +162,7 @@ class Observer:
         )
 
     def close(self) -> None:
-        """The figures stay as they are now."""
+        """Freeze the metrics, and on worker 0 write the profile if a folder is set for it."""
         if self._bytes_at_close is not None:
             return
         comm = self._replica.comm
@@ -181,7 +181,7 @@ class Observer:
         return self._data.weights.samples
 
     def _leads(self, group: GradientGroup) -> bool:
-        """An optimizer that updates twice while the leader rests takes its place."""
+        """Return whether this group's updates count as steps. It leads once it updates twice without the leader."""
         if self._leader is None or group is self._leader or group in self._updated_since_leader:
             self._leader, self._updated_since_leader = group, []
         else:
@@ -205,7 +205,7 @@ class Observer:
         return instruments.traffic.bytes_sent - instruments.bytes_within_hosts
 
     def _tail_share(self) -> float:
-        """The last bucket is ready only when backward ends. The one before is taken to be half sent by then."""
+        """Estimate the share of the gradients that is unsent when backward ends: the last bucket and a half."""
         group = self._replica.groups[0]
         names = sorted(group.active, key=lambda name: -group.averager.order.get(name, 0))[::-1]
         sizes = [

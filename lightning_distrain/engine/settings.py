@@ -1,4 +1,4 @@
-"""The settings that all workers must have alike."""
+"""The settings that must be the same on all workers."""
 
 import numbers
 from dataclasses import fields, replace
@@ -40,7 +40,7 @@ def check_same_settings(comm: Communicator, lines: list[str], label: str = "the 
 
 
 def _text(value: Any) -> str:
-    """Numbers are rounded, because unlike processors may compute a schedule's first rate differently."""
+    """Format a value for comparison. Numbers are rounded, as processors may compute a first rate differently."""
     if isinstance(value, list | tuple):
         return f"({', '.join(map(_text, value))})"
     if isinstance(value, bool | str | None):

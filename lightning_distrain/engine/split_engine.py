@@ -24,7 +24,7 @@ def engine_for(config: DistributedConfig, comm: Communicator, *args: Any, **kwar
 
 
 class SplitEngine(Engine):
-    """Towards its peers, a group counts as one worker, whose weight is that of the group's whole batch."""
+    """An engine whose group of workers counts as one worker to its peers, weighted by the group's whole batch."""
 
     replica: SplitReplica
     _replica_class, _observer_class, _states_class = SplitReplica, SplitObserver, SplitStates
@@ -74,7 +74,7 @@ class SplitEngine(Engine):
         super()._begin(None if weight is None else sum(weights), gain)
 
     def _is_without_data(self) -> bool:
-        """Under sharding, the gradient also has the samples of the group's other workers."""
+        """Return whether the pass has no real samples. Under sharding it also has the other workers' samples."""
         return self.comm.layout.kind != "sharded" and self.data.weights.is_stand_in
 
     def _take_gradient(self, parameter: Tensor) -> None:
@@ -84,7 +84,7 @@ class SplitEngine(Engine):
         super()._take_gradient(parameter)
 
     def _finish(self, demanded: Collection[GradientGroup] = ()) -> bool:
-        # Converting a module, even to the device that it is on, takes a DTensor's hooks away.
+        # Converting a module, even to its current device, removes a DTensor's hooks.
         for parameter in self.replica.registry.pieces:
             if parameter.grad is not None and parameter not in self._arrived:
                 self._take_gradient(parameter)
@@ -98,5 +98,5 @@ class SplitEngine(Engine):
         return super()._finish(demanded)
 
     def _finish_from_hook(self) -> None:
-        """Behind ``fully_shard``'s own callback, which sends the last gradients."""
+        """Finish the exchange after ``fully_shard``'s own callback, which sends the last gradients."""
         after_this_backward(super()._finish_from_hook)

@@ -10,14 +10,14 @@ from lightning_distrain.telemetry.report import ProfilingReport
 
 class SplitObserver(Observer):
     def metrics(self) -> TrainingMetrics:
-        """Only the mean gradient has a norm that is known for the whole model."""
+        """Return the metrics without the norm before averaging, which is not known for the whole model."""
         norms = [
             each for update in self._replica.optimizer_steps.values() if (each := vars(update)["last_norm"]) is not None
         ]
         return replace(super().metrics(), grad_norm_before=None, grad_norm_after=math.hypot(*norms) if norms else None)
 
     def report(self) -> ProfilingReport | None:
-        """Without what rests on the cost model, which is for whole replicas."""
+        """Return the report without the parts that need the cost model, which assumes whole replicas."""
         if (report := super().report()) is None:
             return None
         layout, kept = self._replica.comm.layout, ("data", "memory")

@@ -1,4 +1,4 @@
-"""At the start of training: are all options in force, and what do they come to?"""
+"""Checks at the start of training that every option takes effect, and describes the resulting setup."""
 
 from lightning_distrain.averaging.plan import is_compressed
 from lightning_distrain.config import (

@@ -1,4 +1,4 @@
-"""``auto_tune``: the workers measure together between two steps, and all take up worker 0's choice."""
+"""``auto_tune``: the workers measure together between two steps, and all apply worker 0's choice."""
 
 import time
 from dataclasses import replace
@@ -22,21 +22,21 @@ _LATEST_STEPS = 9
 
 
 class Tuning:
-    """The wish to measure travels as a request in the exchange, so no step votes on it."""
+    """Chooses compression and sync frequency. Worker 0 asks for a measurement by a signal, so no step needs a vote."""
 
     def __init__(self, replica: Replica, observer: Observer, signals: Signals, states: OptimizerStates) -> None:
         self.choice: dict[str, Any] | None = None
-        """Values for the fields that the user has left unset."""
+        """The chosen values for the config fields that the user has left unset."""
         self._replica, self._observer, self._meter, self._signals = replica, observer, observer.meter, signals
         states.restore_tuned = self.restore
         self._watch = tuner.Watch(self._meter)
         self._members = replica.comm.job.members
         self._was_unsure = False
         self._at_start: Cluster | None = None
-        """Until the first steps are timed."""
+        """The measurement of the link from before training, kept until the first choice is made."""
 
     def start(self) -> None:
-        """On a slow link, the steps that are needed to choose would otherwise take the longest of all."""
+        """Measure the link, and start with compression if it is slow, so that the first timed steps are not slow."""
         replica, comm = self._replica, self._replica.comm
         has_begun = any(update.updates or update.skipped for update in replica.optimizer_steps.values())
         if has_begun or comm.job.is_detached or self.choice is not None or not leaves_compression(replica.config):
@@ -53,18 +53,18 @@ class Tuning:
         if TUNE in self._signals.agreed:
             with self._observer.outside_steps():
                 self._meet()
-            self._signals.take(TUNE)  # Only now, because a fragment that arrives meanwhile may repeat the request.
+            self._signals.take(TUNE)  # Only now, as a fragment that arrives meanwhile may repeat the request.
         elif replica.comm.rank == 0 and self._meter.totals.steps >= tuner.FIRST_STEPS:
             has_other_members = replica.comm.job.members != self._members
             if self._is_first or has_other_members or self._watch.is_due():
                 self._signals.request(TUNE)
 
     def restore(self, choice: dict[str, Any] | None) -> None:
-        """From a checkpoint, or from another worker. What the user has set since then comes first."""
+        """Apply a choice from a checkpoint or another worker, except for fields that the user has set since."""
         if choice is None:
             return
         if choice.get("compressor") is not None:
-            saved_compressor(choice["compressor"])  # Raises before the config, which may name code, gets to see it.
+            saved_compressor(choice["compressor"])  # Refuse a compressor that names code before the config can load it.
         config = self._replica.config
         unset = COMPRESSION_FIELDS * leaves_compression(config) + overrides.FREQUENCY_FIELDS * leaves_frequency(config)
         self._put_in_force({name: value for name, value in choice.items() if name in unset}, is_loaded=True)
@@ -80,12 +80,12 @@ class Tuning:
     def _meet(self) -> None:
         replica, comm = self._replica, self._replica.comm
         if replica.local is not None:
-            replica.local.settle()  # Or the measurement would share the link with a fragment.
+            replica.local.settle()  # Otherwise the measurement would share the link with a pending fragment.
         self._meter.catch_up()
         situation, started = self._observer.situation(), time.monotonic()
 
         def measure() -> Any:
-            # A worker that has joined since then has no such figure, but then the members differ for all.
+            # A joiner lacks the first measurement, but then all workers see changed members and measure again.
             known = self._at_start if comm.job.members == self._members else None
             cluster = known or measure_link(comm, self._model_bytes())
             return cluster, comm.all_gather_object(_LABEL, [self._typical_step(), situation.may_step_alone])
@@ -122,7 +122,7 @@ class Tuning:
                 "transfer": chosen.exposed_seconds(workload, cluster),
             }
 
-        # The others may not have timed the codecs, which takes a moment that they would only spend waiting.
+        # Only worker 0 decides, so the others need not time the codecs.
         decision = comm.run_atomic(lambda: comm.all_gather_object(_LABEL, None if comm.rank else decide())[0])
         has_changed, is_first = decision["choice"] is not None, self._is_first
         self._at_start = None
@@ -144,7 +144,7 @@ class Tuning:
         return f"\n  Local steps multiply the learning rate by {max(scales):.3g}; local_steps.inner_lr_scale sets that."
 
     def _typical_step(self) -> list[float]:
-        """The lower quartile, as the first steps still warm up. What comes only with an exchange needs a mean."""
+        """Return the lower quartile of recent steps, to ignore warm-up, but the mean of their bytes and encoding."""
         recent = list(self._meter.recent)[-_LATEST_STEPS - 1 :]
         steps = [later.since(earlier) for earlier, later in pairwise(recent)] or [Totals()]
         typical = Totals(*(sorted(column)[len(steps) // 4] for column in zip(*steps, strict=True)))

@@ -1,1 +1,1 @@
-"""A gradient's way from its hook to the optimizer's step."""
+"""Takes each gradient from its backward hook, through averaging, to the optimizer's step."""

@@ -1,6 +1,6 @@
-"""What one worker has computed for an optimizer and not yet seen applied.
+"""Tracks the gradients that one worker has computed for an optimizer and that no step has applied yet.
 
-During a backward pass ``.grad`` holds that pass alone. Around it, a gradient is in one of three places:
+During a backward pass ``.grad`` holds that pass alone. Between passes, a gradient is in one of three states:
 
 - *pending*: from passes that were not exchanged. Clearing ``.grad`` discards it.
 - *held*: from earlier micro-batches of an accumulation window. Only the window's end discards it.
@@ -19,14 +19,14 @@ from lightning_distrain.compression import ErrorFeedback, working_dtype
 
 
 def add(total: Tensor | None, term: Tensor) -> Tensor:
-    """The sum, in ``total``'s memory where possible."""
+    """Return the sum, in ``total``'s memory where possible."""
     if total is None:
         return term
     return term + total if total.is_sparse and not term.is_sparse else total.add_(term)
 
 
 class _Shown:
-    """A gradient as we left it in ``.grad``, by which we see what the user has done to it since."""
+    """A record of the gradient that we left in ``.grad``, to detect what the user has done to it since."""
 
     def __init__(self, parameter: Tensor, grad: Tensor, may_be_zero: bool) -> None:
         self.parameter, self._grad, self._version = parameter, grad, grad._version
@@ -64,15 +64,15 @@ class LocalGradients:
         self._feedback = feedback
 
     def forget_cleared(self) -> bool:
-        """Drops what the user has cleared. Returns whether that was everything in ``.grad``."""
+        """Drop the gradients that the user has cleared, and return whether that was all of them."""
         cleared = [name for name, shown in self._shown.items() if shown.parameter.grad is None]
-        # Writes through `.data` leave no trace, so pending gradients are always looked at.
+        # Writes through `.data` do not change the version, so pending gradients are always checked.
         touched = [
             name
             for name, shown in self._shown.items()
             if shown.parameter.grad is not None and (shown.is_changed or name in self.pending)
         ]
-        # A compressor may send nothing. That zero, even after clipping has written to it, is no sign of zero_grad.
+        # A compressor may send nothing, so a gradient that was zero already is no sign of zero_grad.
         if all(self._shown[name].is_zero for name in touched) and any(self._shown[name].had_values for name in touched):
             cleared += touched
         for name in cleared:
@@ -85,7 +85,7 @@ class LocalGradients:
         return bool(cleared) and not self._shown
 
     def adopt_edits(self) -> None:
-        """What the user has done to an unsynchronised ``.grad``, such as masking it, goes into the pending sum."""
+        """Copy the user's edits of an unsynchronised ``.grad``, such as a mask, into the pending sum."""
         for name in self.pending:
             shown = self._shown[name]
             if shown.is_changed and (grad := shown.parameter.grad) is not None:
@@ -104,13 +104,13 @@ class LocalGradients:
                 parameter.grad = None
 
     def total_weight(self, pass_weight: float | None) -> float:
-        """Passes within one micro-batch add up, as their gradients do in one process, so their weights are averaged."""
+        """Return the window's weight. One micro-batch's passes add their gradients, so their weights are averaged."""
         weights = self._pending_weights + ([] if pass_weight is None else [pass_weight])
         weights = list(filter(None, weights)) if self._skips_stand_ins else weights
         return self.held_weight + (fmean(weights) if weights else 0.0)
 
     def offer(self, name: str, fresh: Tensor | None, factor: float, total_weight: float) -> Offer | None:
-        """This worker's mean for ``name``, where the pass adds ``fresh * factor`` to the weighted sum."""
+        """Return this worker's weighted mean gradient for ``name``, including ``fresh * factor``, or None."""
         held = None if name in self._held_is_settled else self.held.get(name)
         earlier = [term for term in (held, self.pending.get(name)) if term is not None]
         if not total_weight or (fresh is None and not earlier):
@@ -134,7 +134,7 @@ class LocalGradients:
         self._earlier.clear()
 
     def end_local_pass(self, parameters: Mapping[str, Tensor], weight: float | None, factor: float) -> None:
-        """``weight`` None: the pass is thrown away."""
+        """Add a pass that was not exchanged to the pending gradients, or discard it if ``weight`` is None."""
         touched = False
         for name, parameter in parameters.items():
             fresh, earlier = parameter.grad, self._earlier.get(name)
@@ -160,7 +160,7 @@ class LocalGradients:
             self.held[name] = add(self.held.get(name), term)
             self._shown[name].parameter.grad = self._settled.get(name)
         if is_deferred:
-            self._skips_stand_ins = True  # They only fill up the further batches to the length of the loop's window.
+            self._skips_stand_ins = True  # Stand-in batches only pad the extra batches to the window's length.
             for name, shown in self._shown.items():
                 if (settled := shown.parameter.grad) is not None:
                     self.carried[name], shown.parameter.grad = add(self.carried.get(name), settled.clone()), None

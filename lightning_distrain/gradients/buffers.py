@@ -9,7 +9,7 @@ from lightning_distrain.comm.communicator import Communicator
 
 
 class Buffers:
-    """A buffer is compared with a copy until it is seen to change. From then on it is sent with every exchange.
+    """Compares each buffer with a copy until it changes, and from then on broadcasts it with every exchange.
 
     Buffers outside the ``state_dict`` are caches, which may rightly differ, and are left alone.
     """
@@ -24,7 +24,7 @@ class Buffers:
         self._to_report: list[int] = []
 
     def reconnect(self, comm: Communicator) -> None:
-        """The workers may differ on which buffers are changing, so each reports its own again."""
+        """Switch to ``comm``, and report the changing buffers again, as the workers may disagree on them."""
         self._to_report = sorted({*self._changing, *self.newly_changed()})
         self._comm, self._changing, self._constant = comm, [], list(range(len(self._places)))
         self.take_copy()
@@ -56,7 +56,7 @@ class Buffers:
         return self._to_report + [index for index, *pair in pairs if not torch.equal(*pair)]
 
     def synchronise(self, newly_changed: list[list[int]], source: int) -> None:
-        """``newly_changed`` has each worker's list. All get the buffers of worker ``source``."""
+        """Broadcast the changing buffers from worker ``source``. ``newly_changed`` has each worker's new ones."""
         self._to_report = []
         if changed := set().union(*newly_changed):
             self._changing = sorted(changed.union(self._changing))

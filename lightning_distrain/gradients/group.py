@@ -1,4 +1,4 @@
-"""The parameters of one optimizer on their way through a backward pass."""
+"""``GradientGroup``: one optimizer's parameters, and the state of their gradients in a backward pass."""
 
 import zlib
 from collections.abc import Mapping
@@ -18,29 +18,29 @@ from lightning_distrain.gradients.accumulation import LocalGradients
 
 @dataclass(frozen=True)
 class Pass:
-    """One backward pass."""
+    """The weight and the scales of one backward pass."""
 
     weight: float | None
-    """None: this worker has no pass, and only joins the others' exchange."""
+    """The batch's weight, or None if this worker has no pass and only joins the others' exchange."""
     loss_scale: float = 1.0
     gain: float = 1.0
-    """What the loss was divided by, and must not be."""
+    """The factor that undoes a division of the loss."""
 
     @property
     def factor(self) -> float:
-        """Turns the pass's gradient into its term of the weighted sum."""
+        """The factor that turns the pass's gradient into its term of the weighted sum."""
         return (self.weight or 0.0) * self.gain / self.loss_scale
 
 
 class GradientGroup:
-    """Each optimizer has a lane, as each has its own window and residuals. One more takes the other parameters."""
+    """One optimizer's parameters, accumulation window and residuals. One more group has those of no optimizer."""
 
     def __init__(self, averager: Averager, optimizer: Optimizer | None, micro_batches: int = 1) -> None:
         self.averager = averager
         self.optimizer = optimizer
         self.parameters: dict[str, Tensor] = {}
         self.borrowed: list[str] = []
-        """The optimizer's parameters that are in a later optimizer's lane."""
+        """The names of the optimizer's parameters that belong to a later optimizer's group."""
         self.local = LocalGradients(averager.feedback)
         self.micro_batches = micro_batches
         self.micro_batch = 0
@@ -49,17 +49,17 @@ class GradientGroup:
         self.is_averaged = False
         """Whether ``.grad`` is what a step may apply."""
         self.steps = 0
-        """Calls of ``step``, which the workers compare."""
+        """The number of calls of ``step``, which the workers compare."""
         self.had_pass: bool | None = None
-        """If some workers joined the last exchange only from ``step``: whether this one did not."""
+        """Whether this worker ran a backward pass for the last exchange. None unless only some workers did."""
         self.active: dict[str, Tensor] = {}
         self.exchange: Exchange | None = None
         self._pass = Pass(None)
         self.weight = 0.0
         self.dense_bytes = 0
-        """Of the gradients that the last pass has averaged."""
+        """The size of the dense gradients that the last pass averaged."""
         self.norms: tuple[Tensor, Tensor] | None = None
-        """Of a recent gradient: this worker's own, and the mean."""
+        """The norms of a recent gradient before and after averaging."""
 
     @property
     def is_due(self) -> bool:
@@ -71,10 +71,10 @@ class GradientGroup:
         return self._pass.loss_scale
 
     def catch_up(self) -> None:
-        """Takes note of what the user has done to the gradients."""
+        """Account for the gradients that the user has cleared or edited since the last pass."""
         if self.local.forget_cleared():
             self.is_averaged = False
-        # In a window that we count, the loop also clips the micro-batches that it means to add up. That is ignored.
+        # Edits inside a window that we count are ignored, as the loop also clips each micro-batch there.
         if self.micro_batches == 1 and not self.is_deferred:
             self.local.adopt_edits()
 
@@ -87,7 +87,7 @@ class GradientGroup:
         self.exchange = Exchange(self.averager, self.active, self.weight) if exchanged and self.active else None
 
     def offer_again(self) -> None:
-        """The pass's gradients are still in ``.grad``, whatever became of their exchange."""
+        """Start a new exchange with the pass's gradients, which are still in ``.grad``."""
         assert self.exchange is not None
         arrivals, self.exchange = self.exchange.arrivals, Exchange(self.averager, self.active, self.weight)
         for name in dict.fromkeys([*arrivals, *self.active]):
@@ -124,7 +124,7 @@ class GradientGroup:
         return zlib.crc32(repr(self.rates()).encode())
 
     def placed(self, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Copies of a checkpoint's tensors, each beside its parameter and in at least float32."""
+        """Return copies of a checkpoint's tensors, each on its parameter's device and in at least float32."""
         for name, tensor in saved.items():
             if name not in self.parameters or self.parameters[name].shape != tensor.shape:
                 raise CheckpointError(
@@ -168,7 +168,7 @@ class GradientGroup:
             self.local.close_window()
 
     def end_untouched(self) -> None:
-        """No worker's pass reached these parameters, as when another optimizer has its turn."""
+        """Discard the pass and restore the earlier gradients, as when it only reached another optimizer's group."""
         self.exchange = None
         self.local.end_local_pass(self.active, None, 0.0)
 
@@ -191,6 +191,6 @@ class GradientGroup:
         self.is_averaged, self.had_pass = False, None
 
     def _spare(self, name: str) -> Tensor:
-        """The pass's own gradient has been sent, so its memory can take the result."""
+        """Return a tensor to hold the average. The pass's own gradient has been sent, so it is reused if possible."""
         grad = self.active[name].grad
         return torch.empty_like(self.active[name]) if grad is None or grad.is_sparse or grad.requires_grad else grad

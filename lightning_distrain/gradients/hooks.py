@@ -1,4 +1,4 @@
-"""Tells when a backward pass begins, when each gradient arrives, and when the pass is over."""
+"""Autograd hooks that report when a backward pass begins, when each gradient arrives, and when the pass ends."""
 
 from collections.abc import Callable
 
@@ -22,7 +22,7 @@ class BackwardHooks:
         self._handles: dict[Tensor, list[RemovableHandle]] = {}
 
     def watch_parameter(self, parameter: Tensor) -> None:
-        """A frozen parameter is watched too, as it may be unfrozen at any time."""
+        """Register the hooks on a parameter, even a frozen one, as it may be unfrozen at any time."""
         if not (parameter.is_floating_point() or parameter.is_complex()):
             return
         trainable = parameter.requires_grad
@@ -34,14 +34,14 @@ class BackwardHooks:
         parameter.requires_grad_(trainable)
 
     def run_last(self) -> None:
-        """A bucket may leave from our hook, so a hook that the user has added since, such as a mask, must go first."""
+        """Move our hooks behind the user's, such as a mask, because ours may send the gradient at once."""
         for parameter, handles in self._handles.items():
             if parameter.requires_grad and next(reversed(parameter._post_accumulate_grad_hooks)) != handles[1].id:
                 handles.pop().remove()
                 handles.append(parameter.register_post_accumulate_grad_hook(self._on_gradient))
 
     def watch_output(self, output: object) -> None:
-        """Under reentrant checkpointing a parameter's hook runs in an inner pass, but an output's in the outermost."""
+        """Hook the outputs, which see the outermost pass. Under reentrant checkpointing, parameters see inner ones."""
         for leaf in tree_leaves(output):
             inner = vars(leaf).values() if not isinstance(leaf, Tensor) and hasattr(leaf, "__dict__") else [leaf]
             for tensor in inner:

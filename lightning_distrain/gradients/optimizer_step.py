@@ -32,12 +32,11 @@ class LocalSteps(Protocol):
 
 
 class _StepRefused(Exception):
-    """Leaves ``optimizer.step`` from inside its closure, before it has changed anything."""
+    """Aborts ``optimizer.step`` from inside its closure, before the step has changed anything."""
 
 
 class OptimizerStep:
-    """Stands in for ``optimizer.step``. The optimizer's own ``lr`` is multiplied only while the step runs, so
-    schedulers and checkpoints never see the multiplied rate."""
+    """Replaces ``optimizer.step``. It scales ``lr`` only in the step, so schedulers and checkpoints never see that."""
 
     def __init__(
         self,
@@ -54,9 +53,9 @@ class OptimizerStep:
         self.skips = SkipCounter(lambda: self._subgroup.is_whole_job)
         self.did_update = False
         self.clipping: str | None = None
-        """How the loop itself last clipped this optimizer's gradient, for the workers to compare."""
+        """A description of how the user's loop last clipped the gradient, which the workers compare."""
         self.applied_rate: float | None = None
-        """The first parameter group's, in the last update."""
+        """The learning rate of the first parameter group in the last update."""
         self.tuned: dict[str, Any] | None = None
         """What ``auto_tune`` has chosen, for checkpoints."""
         self._config, self._comm, self._average = config, comm, average
@@ -76,7 +75,7 @@ class OptimizerStep:
 
     @property
     def multiplier(self) -> float:
-        """Of the next update."""
+        """The factor on the learning rate in the next update."""
         warmup = min(1.0, (self.updates + 1) / max(1, self._config.warmup_steps))
         local = 1.0 if self.local is None else self.local.rate_scale(self.optimizer)
         return rate_multiplier(self._config, self.count_replicas()) * warmup * local
@@ -152,7 +151,7 @@ class OptimizerStep:
         return loss
 
     def ensure_averaged(self) -> None:
-        """For a worker that skipped backward, or ran it only under ``no_sync``."""
+        """Average the gradients now if this worker skipped backward, or ran it only under ``no_sync``."""
         self.group.catch_up()
         if not self.group.is_averaged:
             self._average(self.group)
@@ -162,7 +161,7 @@ class OptimizerStep:
 
     @torch.no_grad()
     def _admit(self) -> bool:
-        """Whether there is a finite gradient to apply; if so, it is clipped. The team answers alike."""
+        """Average and clip the gradient, and return whether to apply it. The whole subgroup gets the same answer."""
         self.ensure_averaged()
         if self.group.is_deferred:
             return False
@@ -182,7 +181,7 @@ class OptimizerStep:
         if not gradients:
             return False
         if self._config.max_grad_norm is None and all(grad.is_cpu and not grad.is_sparse for grad in gradients):
-            # There a sum takes half the time of a norm. Uncompressed gradients are views of a few buckets.
+            # On the CPU a sum takes half the time of a norm. Uncompressed gradients are views of a few buckets.
             wholes = {id(whole := grad if grad._base is None else grad._base): whole for grad in gradients}
             return sums_are_finite(wholes.values()) or sums_are_finite(gradients)
         norm = float(torch.nn.utils.get_total_norm(list(map(values_for_norm, gradients))))
@@ -197,7 +196,7 @@ class OptimizerStep:
         return True
 
     def _follow_edits(self, had_pass: bool, gradients: list[Tensor]) -> None:
-        """A worker that skipped backward got its gradients only now, after the loop's own clipping has run."""
+        """Broadcast gradients that the loop has edited, as by clipping, to the workers that skipped backward."""
         label = "the step after a skipped backward pass"
         edits = self._subgroup.all_gather_object(label, self.group.local.is_changed() if had_pass else None)
         source = next((rank for rank, is_edited in enumerate(edits) if is_edited is not None), 0)
@@ -260,7 +259,7 @@ class OptimizerStep:
         self._own_rates = []
 
     def _mean_loss(self, loss: Tensor | None) -> Tensor:
-        """LBFGS decides from the loss how often to run the closure, so all workers need the same one."""
+        """Return the workers' weighted mean loss, so that LBFGS runs its closure equally often on all of them."""
         weight = 0.0 if loss is None else self.group.weight
         own = weight, float(loss.detach()) if loss is not None and weight else 0.0
         pairs = self._comm.job.retry_on_reconfigure(
@@ -292,7 +291,7 @@ def values_for_norm(grad: Tensor) -> Tensor:
 
 
 def _check_same_clipping(comm: Communicator, clipping: str | None) -> None:
-    """A worker that has not clipped yet, as after a batch without a loss, is left out."""
+    """Raise if the workers clip differently. Ignore one that has not clipped yet, as after a batch without a loss."""
     if comm.world_size == 1:
         return
     by_rank = zip(comm.ranks, comm.all_gather_object("the comparison of clipping", clipping), strict=True)

@@ -1,4 +1,4 @@
-"""Runs a backward pass through the lanes: buckets leave as gradients arrive, and one header settles the rest."""
+"""Averages a backward pass's gradients. Buckets are sent as they fill, and one header at the end decides the rest."""
 
 import json
 import threading
@@ -35,12 +35,12 @@ class Reducer:
         self._arrived: list[Tensor] = []
         self._awaited = 1
         self._arrival = threading.RLock()
-        """Autograd has a thread for each device."""
+        """A lock, because autograd has a thread for each device."""
         self._warned_of_rates = False
         self.on_shared: Callable[[Communicator], None] = lambda _: None
-        """Told that the work so far has reached all of that courier's workers."""
+        """Called when the work so far has reached all workers of the given communicator."""
         self.is_deferred: Callable[[], bool] = lambda: False
-        """Asked before each attempt at an exchange: whether a lost worker's batches have to come first."""
+        """Returns whether an interrupted exchange has to wait for a lost worker's batches."""
         self.saw_gradient = False
         self.saw_forward = False
         self.starts_before_header = link.comm.backend != "gloo"
@@ -54,14 +54,14 @@ class Reducer:
         self._carries_requests = carries_requests
         self._is_interrupted = True
         self.is_alone = link.comm.world_size == 1
-        """Then no transfer could overlap with backward, and it is faster to take all gradients at its end."""
+        """Whether there is no other worker. Nothing overlaps with backward then, so gradients are taken at its end."""
 
     def reconnect(self, link: Link) -> None:
         self.buffers.reconnect(link.comm)
         self.relink(link, self.buffers, self._carries_requests)
 
     def agree_on_losses(self) -> None:
-        """After a regrouping, make sure that all workers have had it, so that they may act on it."""
+        """After a reconfiguration, wait until all workers have completed it, so that they may act on it."""
         if self._comm.wide.is_whole_job and not self._comm.job.is_settled:
             self._comm.wide.barrier("the agreement on who is lost")
 
@@ -73,7 +73,7 @@ class Reducer:
         self._exchanging = [group for group in groups if group.exchange is not None]
 
     def take_gradient(self, parameter: Tensor) -> None:
-        """The caches are cold between the model's operations, so this only takes note until a bucket may be full."""
+        """Record a finished gradient. Work waits until a bucket may be full, as the CPU's caches are cold here."""
         self.saw_gradient = True
         if self.is_alone:
             self._link.stopwatch.poll()
@@ -86,9 +86,9 @@ class Reducer:
 
     @torch.no_grad()
     def finish(self, demanded: Collection[GradientGroup] = ()) -> bool:
-        """Leaves the averages in ``.grad``, and returns whether there were any.
+        """Complete the exchange, leave the averages in ``.grad``, and return whether there were any.
 
-        A ``demanded`` lane is exchanged even if the pass did not reach it.
+        A ``demanded`` group is exchanged even if the pass did not reach it.
         """
         try:
             self._offer_arrived()
@@ -106,7 +106,7 @@ class Reducer:
 
     @torch.no_grad()
     def abandon(self) -> None:
-        """Puts the gradients back as they were before the pass."""
+        """Restore the gradients to what they were before the pass."""
         if self._pass is not None:
             self._pass = None
             for group in self._groups:
@@ -123,7 +123,7 @@ class Reducer:
                     group.offer(name, group.active[name].grad)
 
     def _start_ready(self) -> None:
-        # One order on every worker: a lane's buckets start only after all those of the lanes before it.
+        # To keep one order on all workers, a group's buckets start only after those of all earlier groups.
         try:
             for group in self._exchanging if not self._is_interrupted else ():
                 if group.exchange is not None and (awaited := group.exchange.start_ready()):
@@ -136,7 +136,7 @@ class Reducer:
         assert self._pass is not None
         if (outcome := self._comm.job.retry_on_reconfigure(lambda: self._attempt(demanded))) is None:
             for group in self._exchanging:
-                group.exchange = None  # The regrouping has ended its transfers, and the pass becomes a local one.
+                group.exchange = None  # The reconfiguration ended its transfers, so the pass becomes a local one.
             return []
         averaged, headers = outcome
         self.saw_forward &= self._pass.weight is None
@@ -231,7 +231,7 @@ class Reducer:
             raise_different_names(self._comm.wide, {name for group in self._exchanging for name in group.active})
 
     def equalise_rates(self, group: GradientGroup, reports: list[Report], comm: Communicator) -> None:
-        """A scheduler that is stepped with a metric of its own worker would pull the replicas apart."""
+        """Give all workers worker 0's learning rates if they differ, as when a scheduler follows a local metric."""
         if group.optimizer is None or len({report["rates"] for report in reports}) == 1:
             return
         rates = comm.all_gather_object("the agreement on learning rates", group.rates())[0]

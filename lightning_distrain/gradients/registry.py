@@ -1,4 +1,4 @@
-"""Gives each parameter a lasting name and a lane."""
+"""Gives each parameter a persistent name and a gradient group."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -19,14 +19,14 @@ def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
 
 
 class ParameterRegistry:
-    """Knows the parameters of the modules and of the optimizers.
+    """Tracks the parameters of the modules and of the optimizers.
 
-    A tied parameter has its first name. One that several optimizers have goes with the last to be set up.
+    A tied parameter has its first name. One that several optimizers share belongs to the last that was set up.
     """
 
     def __init__(self, spare_group: GradientGroup, hooks: BackwardHooks) -> None:
         self.groups = [spare_group]
-        """The optimizers' lanes in the order of their set-up, then the one for parameters that no optimizer has."""
+        """The optimizers' groups in the order of their set-up, then the group for parameters of no optimizer."""
         self.on_replaced: Callable[[set[str]], bool] = lambda _: True
         """Drops whatever else is kept under these names, and returns whether they may be used again."""
         self._hooks = hooks
@@ -49,7 +49,7 @@ class ParameterRegistry:
         self._identities = None
 
     def remove_module(self, module: nn.Module) -> list[Optimizer]:
-        """Returns the optimizers that had parameters of this module and have none of any other."""
+        """Remove the module, and return the optimizers that had its parameters and have no other module's."""
         del self._prefixes[module]
         kept = {parameter for other in self._prefixes for parameter in self._parameters_in(other).values()}
         gone = set(self._parameters_in(module).values()) - kept
@@ -76,7 +76,7 @@ class ParameterRegistry:
         return {group for module in modules for group in self._groups_of_module.get(module, ())}
 
     def refresh(self) -> list[Tensor]:
-        """Deals the parameters out again if an optimizer has changed. Returns those that were not known before."""
+        """Assign the parameters to groups again if a module or optimizer has changed, and return the new ones."""
         owned = [(group, group.optimizer) for group in self.groups if group.optimizer is not None]
         # No id can be reused, because `_names` keeps these parameters alive.
         identities = [list(map(id, parameters_of(optimizer))) for _, optimizer in owned]

@@ -1,4 +1,4 @@
-"""Residuals in a checkpoint. What is unsent is their mean over the workers, which a resume keeps on any workers."""
+"""Saves and loads compression residuals. A resume on other workers keeps their mean, which is what is unsent."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,7 +21,7 @@ def own_residuals(averager: Averager) -> dict[str, Any]:
 def restore_residuals(
     averager: Averager, workers: list[dict[str, Any]], warm_starts: Mapping[str, Tensor], group: GradientGroup
 ) -> None:
-    """``workers`` has each worker's ``own_residuals``, or nothing."""
+    """Load the residuals and warm starts. ``workers`` has each worker's ``own_residuals``, or is empty."""
     residuals: dict[str, Tensor] = {}
     if [worker["residual_share"] for worker in workers] == averager.link.residual_shares:
         residuals = workers[averager.comm.place.replica]["residuals"]

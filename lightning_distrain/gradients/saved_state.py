@@ -20,7 +20,7 @@ from lightning_distrain.log import log
 
 
 def saved_compressor(description: Mapping[str, Any]) -> Compressor:
-    """Return the built-in compressor that a checkpoint or another worker describes. They can name no other code."""
+    """Return the built-in compressor that a checkpoint or another worker describes, and refuse any other code."""
     try:
         return built_in_compressor(description)
     except (ConfigurationError, TypeError, ValueError) as error:
@@ -45,7 +45,7 @@ def replicated_state(update: OptimizerStep) -> dict[str, Any]:
 
 
 def whole_state(update: OptimizerStep, comm: Communicator) -> dict[str, Any]:
-    """Every worker must call it. Only worker 0's result has ``workers``."""
+    """Return the replicated state, and on worker 0 also each worker's own. Every worker must call it."""
     group = update.group
     own = own_residuals(group.averager) | {
         "held": on_cpu(group.local.held),
@@ -76,7 +76,7 @@ def restore(update: OptimizerStep, state: Mapping[str, Any], config: Distributed
 
     group.close_window(applied=False)
     restore_residuals(group.averager, workers, state["warm_starts"], group)
-    # Under local steps these differ between teams.
+    # Under local steps these differ between subgroups.
     order, total_weight = own.get("rounding", (state["order"], state["total_weight"]))
     group.averager.restore(order, total_weight, compressor)
     group.local.held, group.local.held_weight = held, own["held_weight"]
@@ -84,7 +84,7 @@ def restore(update: OptimizerStep, state: Mapping[str, Any], config: Distributed
 
 
 def _own_window(workers: list[dict[str, Any]], rank: int, world_size: int) -> dict[str, Any]:
-    """On another number of workers, worker 0 takes the whole held sum."""
+    """Return this worker's saved accumulation window. If the number of workers differs, worker 0 gets the sum."""
     if len(workers) == world_size:
         return workers[rank]
     holders = workers if rank == 0 else []

@@ -77,7 +77,7 @@ class SkipCounter:
         self._check(MOST_IN_A_ROW)
 
     def check_at_end(self, updates: int) -> None:
-        """Raise if the run ends while it skips, or without having applied any of its ``updates``."""
+        """Raise if the run ends after many skipped steps in a row, or after any if ``updates`` is 0."""
         self._check(MOST_AT_THE_END if updates else 1)
 
     def _check(self, limit: int) -> None:

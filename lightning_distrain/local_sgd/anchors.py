@@ -1,4 +1,4 @@
-"""The weights that the workers last agreed on, from which their changes are measured."""
+"""The anchors: the weights after the last exchange, from which each worker's changes are measured."""
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -11,7 +11,7 @@ from lightning_distrain.compression import working_dtype
 
 
 class Anchors(dict[str, Tensor]):
-    """By parameter name, in at least float32. A parameter gets one just before its first local step."""
+    """The anchors by parameter name, in at least float32. A parameter gets one just before its first local step."""
 
     def take(self, parameters: Mapping[str, Tensor]) -> None:
         for name, parameter in parameters.items():
@@ -24,15 +24,15 @@ class Anchors(dict[str, Tensor]):
             self.pop(name, None)
 
     def change(self, name: str, parameter: Tensor) -> Tensor:
-        """What a low-precision parameter has lost of its anchor by rounding is no change."""
+        """Return the parameter's change since its anchor, leaving out the rounding to a low-precision dtype."""
         anchor = self[name]
         start = anchor if anchor.dtype == parameter.dtype else anchor.to(parameter.dtype).to(anchor.dtype)
         return torch.sub(parameter.data, start, out=torch.empty_like(anchor))
 
     def move(self, name: str, parameter: Tensor, step: Tensor, sent: Tensor | None) -> None:
-        """Puts ``step`` in the place of the change that was ``sent``, and keeps what the worker has done since.
+        """Move the anchor by ``step``, and replace the change that was ``sent`` with it in the parameter.
 
-        ``sent`` None: it has done nothing since.
+        The worker's later changes are kept. ``sent`` is None if there are none.
         """
         anchor = self[name]
         if sent is None:
@@ -45,12 +45,12 @@ class Anchors(dict[str, Tensor]):
             parameter.data.copy_(since.add_(anchor.add_(step)))
 
 
-# Not in the hook itself, which is copied and pickled with the module.
+# Kept outside the hook, because hooks are copied and pickled with the module.
 _listeners: "weakref.WeakKeyDictionary[nn.Module, Callable[[], None]]" = weakref.WeakKeyDictionary()
 
 
 def watch_loading(module: nn.Module, listener: Callable[[], None]) -> ExitStack:
-    """Weights that are loaded in mid-run are no step, which the outer optimizer should extend or compress."""
+    """Call ``listener`` when weights are loaded, so that they are not taken for a step. Closing the result stops it."""
     undo = ExitStack()
     for part in module.modules():
         if next(part.parameters(recurse=False), None) is not None:

@@ -1,4 +1,4 @@
-"""Puts the workers' mean weights in the model for a while, and each worker's own back afterwards."""
+"""Swaps the workers' averaged weights into the model, and each worker's own back afterwards."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -11,28 +11,28 @@ _LABEL = "the averaging of the workers' weights"
 
 
 class AveragedWeights:
-    """So a validation or a checkpoint sees the same weights on every worker, and does not change the run."""
+    """Gives a validation or a checkpoint the same weights on every worker, without changing the run."""
 
     def __init__(self, comm: Communicator, tensors: Callable[[], dict[str, Tensor]]) -> None:
         self.is_swapped_in = False
         self.own: dict[str, Tensor] = {}
-        """While shown: this worker's values of the tensors that differ between workers."""
+        """This worker's values of the tensors that differ between workers, while the averages are swapped in."""
         self.sums: dict[str, int] = {}
-        """While shown: checksums, by which we see what the user has changed since."""
+        """The checksums of the swapped-in tensors, which reveal what the user has changed since."""
         self._comm, self._tensors = comm, tensors
 
     def is_swapped_in_everywhere(self) -> bool:
-        """Every worker must ask."""
+        """Return whether all workers have the averages swapped in and unedited. Every worker must call it."""
         return all(self._comm.all_gather_object(_LABEL, self.is_swapped_in and not self._edited(self._tensors())))
 
     def swap_in(self) -> None:
-        """Every worker must call it, with its own weights in the model."""
+        """Replace this worker's own weights with the averages. Every worker must call it."""
         tensors = self._tensors()
         self.own = average_differing(self._comm, _LABEL, tensors)
         self.is_swapped_in, self.sums = True, checksums(tensors)
 
     def swap_out(self) -> set[str]:
-        """Needs no other worker. Returns the names whose values the user has changed, which stay as they are."""
+        """Restore this worker's weights, without a collective. Keep the user's edits, and return their names."""
         if not self.is_swapped_in:
             return set()
         tensors = self._tensors()
@@ -43,13 +43,13 @@ class AveragedWeights:
         return edited
 
     def forget(self, names: Iterable[str]) -> None:
-        """The model's values of these become the worker's own."""
+        """Keep the model's current values of the named tensors as this worker's own."""
         for name in list(names):
             self.own.pop(name, None)
             self.sums.pop(name, None)
 
     def load(self, own: Mapping[str, Tensor], sums: Mapping[str, int]) -> None:
-        """From a checkpoint, whose agreed weights are in the model."""
+        """Load the saved values to restore at ``swap_out``. The model must hold the saved averaged weights."""
         self.is_swapped_in = True
         self.own |= own
         self.sums |= sums

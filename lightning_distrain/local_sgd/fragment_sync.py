@@ -1,4 +1,4 @@
-"""One fragment's exchange, which may travel behind the next steps, and is sent again if workers are lost meanwhile."""
+"""One fragment's exchange, which may overlap the next steps, and is repeated if workers are lost meanwhile."""
 
 import zlib
 from collections.abc import Callable, Mapping
@@ -27,7 +27,7 @@ class FragmentSync:
         templates: Mapping[str, Tensor],
         inputs: Inputs,
     ) -> None:
-        """``names`` are those of all fragments."""
+        """Prepare the exchange. ``names`` lists the parameters of all fragments, which the workers compare."""
         self._averager, self._label, self._names, self._templates, self._inputs = (
             averager,
             label,
@@ -39,13 +39,13 @@ class FragmentSync:
         self._underway: tuple[object, Round, Callable[[], Headers]] | None = None
 
     def start(self, checks_names: bool) -> None:
-        """Not while some workers may have yet to take up new groups: the messages would come in different orders."""
+        """Start the exchange, unless some worker may still be reconfiguring, which would reorder the messages."""
         if self._averager.comm.job.is_settled:
             with suppress(Interrupted):
                 self._start(checks_names)
 
     def wait(self) -> tuple[Headers, dict[str, Tensor]]:
-        """Every worker's header, and the means."""
+        """Finish the exchange, restarting it if need be, and return every worker's header and the mean changes."""
 
         def wait() -> tuple[Round, Headers]:
             if self._underway is None or self._underway[0] is not self._averager.link:

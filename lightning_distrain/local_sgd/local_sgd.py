@@ -1,4 +1,4 @@
-"""The part of a run in which gradients stay within a worker, or within a host, and weight changes travel instead."""
+"""Local steps: gradients stay within a worker or a host, and the workers exchange weight changes instead."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -24,7 +24,7 @@ from lightning_distrain.local_sgd.policy import PolicyContext, SyncPolicy
 
 
 class LocalSGD:
-    """Gradients are averaged as ever, but only within this worker's subgroup, which is itself or its host.
+    """Averages gradients only within this worker's subgroup, which is the worker itself or its host.
 
     After each step, the optimizer's ``SyncPolicy`` may exchange weight changes with all workers.
     """
@@ -54,12 +54,12 @@ class LocalSGD:
 
     @property
     def counts_skipped_steps(self) -> bool:
-        """One worker may skip a step alone, and its counters and schedulers must not fall behind the others'."""
+        """Whether a skipped step counts as an update, so that a worker that skips alone does not fall behind."""
         return self.is_on and not self.is_asynchronous
 
     @property
     def bytes_sent(self) -> int:
-        """The bytes that were sent past the job's link."""
+        """The number of bytes that were sent outside the job's link."""
         return 0
 
     @property
@@ -75,14 +75,14 @@ class LocalSGD:
         return self._config.local_steps.rate_scale(optimizer, len(self.subgroup.subgroups)) if self.is_on else 1.0
 
     def reconnect(self, link: Link, subgroup: Communicator) -> Link:
-        """Among other workers. Returns the link that gradients take."""
+        """Switch to the link and subgroup of a new membership, and return the link for gradients."""
         self.subgroup, self._job_link, self._subgroup_link = subgroup, link, Link(subgroup, two_rounds=False)
         for policy in self.policies.values():
             policy.averager.reconnect(link)
         return self._subgroup_link if self.is_on else link
 
     def reconfigure(self, config: DistributedConfig, is_loaded: bool) -> None:
-        """Between two steps, on every worker. ``is_loaded``: a checkpoint is about to replace the state anyway."""
+        """Apply a new config on every worker between steps. ``is_loaded`` means that a checkpoint is being loaded."""
         earlier, self._config = self._config, config
         if (earlier.sync_frequency or 1, earlier.local_steps) != (config.sync_frequency or 1, config.local_steps):
             self.settle()
@@ -110,14 +110,14 @@ class LocalSGD:
         self.policies[group] = self._new_policy(group, averager)
 
     def remove_group(self, group: GradientGroup) -> None:
-        """Every worker must call it. The agreed values of its parameters stay."""
+        """Remove the group, leaving its averaged weights in the model. Every worker must call it."""
         self.swap_in()
         self.averaged.forget(group.parameters)
         self.anchors.drop(group.parameters)
         del self.policies[group]
 
     def _forget(self, names: set[str]) -> bool:
-        """Drop the state of replaced parameters. Returns False if asynchronous servers still have it."""
+        """Drop the state of replaced parameters. Return False if asynchronous servers still have it."""
         for policy in self.policies.values():
             policy.forget(names)
         self.averaged.forget(names)
@@ -125,7 +125,7 @@ class LocalSGD:
         return not self.is_asynchronous
 
     def follow_counters(self) -> None:
-        """It begins when an optimizer has applied ``local_steps.start`` updates."""
+        """Turn local steps on or off. They begin when an optimizer has applied ``local_steps.start`` updates."""
         groups = self._registry.groups
         is_on = max(group.averager.updates for group in groups) >= self._config.local_steps.start
         is_on &= takes_local_steps(self._config)
@@ -150,13 +150,13 @@ class LocalSGD:
             self.follow_counters()
 
     def swap_in(self) -> None:
-        """Puts the agreed weights in the model, until training goes on. Every worker must call it."""
+        """Put the averaged weights in the model until training continues. Every worker must call it."""
         if self.is_on and not self._job_link.comm.job.is_detached:
             self._job_link.comm.job.retry_on_reconfigure(self._swap_in)
 
     def _swap_in(self) -> None:
         if not self.averaged.is_swapped_in:
-            # Before this worker rests in a collective, so that its last push is within the bound on staleness.
+            # Push before resting in a collective, so that the last push stays within the staleness limit.
             self.settle()
         if not self._is_swapped_in_everywhere():
             self.swap_out()
@@ -172,7 +172,7 @@ class LocalSGD:
         weight_copies.average(self._job_link.comm, frozen | self.weight_copies())
 
     def swap_out(self) -> None:
-        """Training goes on."""
+        """Restore this worker's own weights after ``swap_in``, keeping those that the user has edited."""
         edited = self.averaged.swap_out()
         for policy in self.policies.values() if edited else ():
             if not edited.isdisjoint(policy.parameters):
@@ -188,7 +188,7 @@ class LocalSGD:
             policy.settle()
 
     def state_for_joiner(self) -> dict[str, Any]:
-        """Return what a worker that joins needs to go on with this one's period. It needs no other worker."""
+        """Return what a joiner needs to continue this worker's period. It needs no other worker."""
         averaged = self.averaged
         return {"averaged": (averaged.own, averaged.sums) if averaged.is_swapped_in else None} | self._policy_states()
 
@@ -215,7 +215,7 @@ class LocalSGD:
         return self._policy(group, averager, PolicyContext(self._config, self.anchors, self._reducer, self._buffers))
 
     def _note_loading(self) -> None:
-        """While the agreed weights are shown, checksums tell whether the loaded ones are any different."""
+        """Tell the policies that weights were loaded. While the averages are swapped in, ``swap_out`` checks that."""
         for policy in self.policies.values() if not self.averaged.is_swapped_in else ():
             if policy.parameters:
                 policy.note_replaced_weights()

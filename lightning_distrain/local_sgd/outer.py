@@ -1,4 +1,4 @@
-"""The outer optimizer, which turns the workers' weight changes into a step of the agreed weights."""
+"""The outer optimizer, which turns the workers' weight changes into a step of the anchors."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ class OuterRule:
     momentum: float
 
     def step(self, mean: Tensor, velocity: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The step, in the memory of ``mean``, and the new velocity."""
+        """Return the step, in the memory of ``mean``, and the new velocity."""
         if self.momentum:
             velocity = (
                 mean.clone() if velocity is None else torch.add(mean, velocity, alpha=self.momentum, out=velocity)
@@ -27,10 +27,10 @@ class OuterRule:
 
 
 class DelayedMomentum:
-    """The same rule for changes that come one at a time (Liu et al., arXiv 2401.09135).
+    """``OuterRule`` for changes that arrive one at a time (Liu et al., arXiv 2401.09135).
 
-    Each is applied at once, as its share of a mean. The velocity moves only after as many as there are workers: moved
-    by each, it would build up that many times too fast. One change from each worker comes to one ``OuterRule.step``.
+    Each is applied at once, as its share of a mean. The velocity moves only after as many as there are workers, or it
+    would build up that many times too fast. One change from each worker adds up to one ``OuterRule.step``.
     """
 
     def __init__(self, rule: OuterRule, workers: int) -> None:

@@ -38,7 +38,7 @@ class SyncPolicy:
 
     @property
     def parameters(self) -> dict[str, Tensor]:
-        """Those that take local steps."""
+        """The group's parameters that take local steps."""
         return {name: parameter for name, parameter in self.group.parameters.items() if name in self._anchors}
 
     def after_step(self, applied: bool) -> None:
@@ -71,11 +71,11 @@ class SyncPolicy:
         self.steps = outer["steps"]
 
     def restore_together(self, outer: dict[str, Any], own: dict[str, Any] | None) -> None:
-        """``restore`` where every worker calls it."""
+        """Restore the state when every worker does so at once, which allows collectives."""
         self.restore(outer, own)
 
     def restore_as_joiner(self, outer: dict[str, Any], own: dict[str, Any]) -> None:
-        """``restore`` from the states of another worker, whose steps must not count twice."""
+        """Restore the state of another worker, without counting its steps twice."""
         self.restore(outer, own)
 
     def agree_on_signals(self) -> None:
@@ -83,7 +83,7 @@ class SyncPolicy:
         self._signals.agree(*self.averager.comm.wide.all_gather_object("the requests", sorted(self._signals.pending)))
 
     def _changes(self, parameters: dict[str, Tensor]) -> tuple[dict[str, Tensor], bool]:
-        """And whether they are of use. One worker whose weights have overflowed must not ruin the others'."""
+        """Return the weight changes and whether they are finite. If not, reset the weights, to protect the others."""
         changes = {name: self._anchors.change(name, parameter) for name, parameter in parameters.items()}
         if sums_are_finite(changes.values()):
             return changes, True

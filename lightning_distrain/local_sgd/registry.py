@@ -16,7 +16,7 @@ _POLICIES: dict[str, tuple[type[SyncPolicy], type[LocalSGD]]] = {}
 
 
 def register_policy(name: str, policy: type[SyncPolicy], owner: type[LocalSGD] = LocalSGD) -> None:
-    """Make ``sync_strategy=name`` take local steps under ``policy``. ``owner`` holds what its optimizers share."""
+    """Make ``sync_strategy=name`` take local steps under ``policy``. ``owner`` holds what its instances share."""
     _POLICIES[name] = policy, owner
     POLICY_NAMES.append(name)
 

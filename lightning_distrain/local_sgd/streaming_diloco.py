@@ -1,5 +1,4 @@
-"""Every ``sync_frequency`` steps, all workers exchange their weight changes. Streamed, fragments take turns
-(Douillard et al., arXiv 2501.18512)."""
+"""Streaming DiLoCo (Douillard et al., arXiv 2501.18512), which averages weight changes one fragment at a time."""
 
 import zlib
 from collections.abc import Mapping
@@ -23,7 +22,7 @@ from lightning_distrain.local_sgd.policy import PolicyContext, SyncPolicy
 
 @dataclass
 class _PendingFragment:
-    """One fragment, from when it leaves until it is merged. Checkpoints store the fields by these names."""
+    """A fragment that has been sent and is not merged yet. Checkpoints store the fields by these names."""
 
     due: int
     ends_period: bool
@@ -33,7 +32,7 @@ class _PendingFragment:
 
 
 class StreamingDiLoCo(SyncPolicy):
-    """A step counts on every worker, also on one that skipped it, so all reach each exchange together."""
+    """Exchanges each fragment every ``sync_frequency`` steps. Skipped steps count, so the workers stay in step."""
 
     def __init__(self, group: GradientGroup, averager: Averager, context: PolicyContext) -> None:
         super().__init__(group, averager, context)
@@ -47,7 +46,7 @@ class StreamingDiLoCo(SyncPolicy):
         count = config.local_steps.fragments
         self._leaving = {(index + 1) * self.period // count % self.period: index for index in range(count)}
         self._weights = [0.0] * count
-        """For each fragment, of the steps since it last left."""
+        """For each fragment, the total batch weight of the steps since it was last sent."""
         self._velocities: dict[str, Tensor] = {}
         self._names: list[str] = []
         self._fragments: list[list[str]] = []
@@ -71,16 +70,16 @@ class StreamingDiLoCo(SyncPolicy):
 
     @torch.no_grad()
     def settle(self) -> None:
-        """The fragment is still merged only when it is due."""
+        """Wait for the pending fragment's exchange. The fragment is still merged only when it is due."""
         if (transfer := self._transfer) is not None:
             self._receive(transfer)
 
     @torch.no_grad()
     def hand_back(self) -> None:
-        """Leaves all of this worker's changes in its weights: none in flight, and none in a residual."""
+        """Merge the pending fragment and add the residuals, so that the weights have all of this worker's changes."""
         if self._pending is not None:
             self._merge(self._pending)
-        self._changes(self.parameters)  # Weights that have overflowed must not get into the mean.
+        self._changes(self.parameters)  # Resets weights that have overflowed, to keep them out of the mean.
         for name, residual in self.averager.feedback.residuals.items():
             self.group.parameters[name].data.add_(residual, alpha=self.averager.link.residual_share)
         self.averager.feedback.load({}, self.averager.feedback.warm_starts)
@@ -187,7 +186,7 @@ class StreamingDiLoCo(SyncPolicy):
 
 
 def _cut(parameters: Mapping[str, Tensor], count: int) -> list[list[str]]:
-    """Fragments of whole tensors, as equal in size as that allows."""
+    """Divide the parameters into ``count`` fragments of whole tensors, as equal in size as possible."""
     fragments: list[list[str]] = [[] for _ in range(count)]
     sizes = [0] * count
     for name in sorted(parameters, key=lambda name: -parameters[name].numel()):

@@ -19,14 +19,14 @@ _LABEL = "the change of the local steps' period"
 
 @torch.no_grad()
 def make_weights_equal(comm: Communicator, policies: Iterable[SyncPolicy], tensors: dict[str, Tensor]) -> None:
-    """They become the workers' exact mean, with all that compression has held back. Every worker must call it."""
+    """Set the weights to the workers' exact mean, compression residuals included. Every worker must call it."""
     for policy in policies:
         policy.hand_back()
     comm.job.retry_on_reconfigure(lambda: average_differing(comm, _LABEL, tensors))
 
 
 def make_states_equal(comm: Communicator, optimizer: Optimizer) -> None:
-    """Every worker gets worker 0's, as when a checkpoint of local steps is resumed without them."""
+    """Give every worker worker 0's optimizer state, as when a checkpoint of local steps is resumed without them."""
     own = type(optimizer).state_dict(optimizer)
 
     def first() -> bytes:
@@ -46,19 +46,19 @@ def make_states_equal(comm: Communicator, optimizer: Optimizer) -> None:
 
 
 def has_plain_state(optimizer: Optimizer) -> bool:
-    """Only such a state can be sent, for a checkpoint of local steps or at their end."""
+    """Return whether the optimizer's state can be sent, as a checkpoint or the end of local steps requires."""
     return _is_plain([dict(each) for each in optimizer.state.values()])
 
 
 def _statistics(group: dict[str, Any]) -> dict[str, Any]:
-    """Optimizers such as Prodigy keep some in their groups. The rates are equal already."""
+    """Return a group's plain entries, where Prodigy keeps statistics, without the rates, which are equal already."""
     return {
         key: value for key, value in group.items() if key not in ("params", "lr", "initial_lr") and _is_plain(value)
     }
 
 
 def _undo_casts(loaded: dict[str, Any], sent: dict[str, Any]) -> None:
-    """Loading gives every tensor its parameter's dtype, which worker 0's need not have."""
+    """Restore the dtypes of worker 0's tensors, which loading has cast to their parameter's dtype."""
     for key, tensor in sent.items():
         if isinstance(tensor, Tensor) and isinstance(cast := loaded.get(key), Tensor) and cast.dtype != tensor.dtype:
             loaded[key] = tensor.to(cast.device)

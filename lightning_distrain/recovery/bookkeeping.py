@@ -1,4 +1,4 @@
-"""Keeps a loop's own work after ``optimizer.step`` from counting when that step was held for further batches.
+"""Undoes what a loop does after ``optimizer.step`` if that step was held for a lost worker's batches.
 
 torch's schedulers do nothing until the next batch. The entries that were given to ``restore`` are put back then.
 """
@@ -26,7 +26,7 @@ class Bookkeeping:
         call, which schedulers follow that call, and whether it ends after a number of batches that it counts itself."""
         self._optimizers = optimizers
         self._at_start: dict[str, Any] = {}
-        """The numbers at the step's first batch."""
+        """The loop's numeric entries at the step's first batch."""
         self._at_step: dict[str, Any] | None = None
         self._schedulers_at_step: dict[str, int] = {}
         self._held_calls = 0
@@ -48,7 +48,7 @@ class Bookkeeping:
             undo.callback(self.state.load_state_dict, copied(self.state.objects()))
             for history in self.state.histories():
                 undo.callback(history.__delitem__, slice(len(history), None))
-            # So that the rest of the loop's body counts up to where it was, and does not take this for the last step.
+            # Rewind the counters, so that the rest of the loop's body does not take this for the last step.
             after = self.habits["after_step"]
             self.state.load_state_dict({key: value - after.get(key, 0) for key, value in self._at_start.items()})
             undo.callback(self.state.load_state_dict, self._at_start)
@@ -71,14 +71,14 @@ class Bookkeeping:
         self._at_start, self._at_step = self._numbers(), None
 
     def counters_at_boundary(self) -> dict[str, int]:
-        """Return the counters that grow with the steps as they were before the current step, or will be after it."""
+        """Return the step counters' values from before this step or, once the optimizer has run, from after it."""
         growing, after = [key for key, each in self.habits["per_step"].items() if each > 0], self.habits["after_step"]
         if self._at_step is None:
             return {key: self._at_start[key] for key in growing if key in self._at_start}
         return {key: self._at_step[key] + after.get(key, 0) for key in growing if key in self._at_step}
 
     def complete_step(self) -> dict[str, Any]:
-        """After an error, step the schedulers that the loop would have stepped next. Returns their states."""
+        """After an error, step the schedulers that the loop would have stepped next, and return their states."""
         schedulers = {} if self.state is None or self._at_step is None else self.state.schedulers()
         due = [key for key in self.habits["schedulers"] if key in schedulers]
         behind = [key for key in due if schedulers[key].last_epoch == self._schedulers_at_step.get(key)]
@@ -92,7 +92,7 @@ class Bookkeeping:
         if not self._held_calls:
             self.habits["per_step"] = in_step
             return
-        # A counter that cannot be put back, as in `for step in range(...)`. With no epoch beside it, it ends the loop.
+        # A counter as in `for step in range(...)` cannot be rewound. If there is no other, it ends the loop.
         usual = self.habits["per_step"]
         counted = [0 < count == usual.get(key, 0) * (self._held_calls + 1) for key, count in in_step.items()]
         self.habits["counts_batches"] |= bool(counted) and all(counted)

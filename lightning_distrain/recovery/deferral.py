@@ -30,14 +30,14 @@ class Deferral:
         self.bookkeeping = Bookkeeping(replica.optimizer_steps)
         self._replica = replica
         self._drawn: list[CatchUp] = []
-        """Of the epochs that the current step has batches from."""
+        """The ``CatchUp`` of each epoch that the current step has batches from."""
         self._has_stepped = self._has_held = False
         self._warnings: set[str] = set()
         replica.reducer.is_deferred = self.mark_groups
 
     @property
     def can_hold(self) -> bool:
-        """If not, each extra batch is a step of its own. LBFGS runs its closure many times on one batch."""
+        """Whether a step can wait for extra batches. If not, as with LBFGS and its closure, each is its own step."""
         optimizers = self._replica.optimizer_steps
         if self.bookkeeping.habits["counts_batches"]:
             self._warn_once(_COUNTS_BATCHES)
@@ -52,7 +52,7 @@ class Deferral:
         self.mark_groups()
 
     def mark_groups(self) -> bool:
-        """Tell the lanes whether their step has to wait, and return that."""
+        """Tell the gradient groups whether their step has to wait, and return that."""
         drawn = [each for each in self._drawn if not each.is_closed]
         is_deferred = any(each.owes or each.is_flushing for each in drawn) and self.can_hold
         for group in self._replica.groups:

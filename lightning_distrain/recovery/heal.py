@@ -1,6 +1,6 @@
-"""What a worker that joins takes from another, besides the state of modules and optimizers.
+"""Captures and restores what a joiner takes from another worker, besides the state of modules and optimizers.
 
-Unlike a checkpoint it is taken by one worker alone. The newcomer becomes a copy of it, without residuals.
+Unlike a checkpoint, it is captured by one worker alone. The joiner becomes a copy of that worker, without residuals.
 """
 
 from typing import Any
@@ -33,7 +33,7 @@ def capture(replica: Replica, data: TrainingData, bookkeeping: Bookkeeping) -> d
 
 @torch.no_grad()
 def restore(replica: Replica, data: TrainingData, bookkeeping: Bookkeeping, saved: dict[str, Any]) -> None:
-    """After the modules and optimizers have been loaded."""
+    """Load the result of ``capture``. The modules and optimizers must have been loaded already."""
     replica.refresh()
     if saved["name"] != data.keys.prefix or len(saved["counters"]) != len(replica.groups):
         raise ReplicaError("This worker cannot join: its script is at another model or optimizer than the others.")
@@ -55,7 +55,7 @@ def restore(replica: Replica, data: TrainingData, bookkeeping: Bookkeeping, save
 
 
 def restore_counts(data: TrainingData, saved: dict[str, Any]) -> None:
-    """Also just before the first batch, as the script's way there moves the generators and sets up loaders."""
+    """Restore the generators and store key counts. Repeat it before the first batch, as the set-up changes them."""
     generators, data.random.is_independent = saved["random"]
     if data.random.is_independent:
         random_state.restore(generators, data.comm.device)

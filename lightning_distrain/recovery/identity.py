@@ -1,4 +1,4 @@
-"""What tells one job from another, so that a worker of another experiment is refused before it is admitted."""
+"""Identifies a job, so that a worker of another experiment is refused before it is admitted."""
 
 import itertools
 import json
@@ -21,14 +21,14 @@ _OF_THE_HOST = ("batch_size", "num_workers", "node_rank", "local_rank", "device"
 
 
 class Identity:
-    """Facts about the job, by name. A fact that differs among the founders is each worker's own, and is not kept."""
+    """Named facts about the job, which a joiner must match."""
 
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
         self._facts: dict[str, str] = {}
 
     def agree_on(self, facts: dict[str, str]) -> None:
-        """Every worker must call it."""
+        """Keep those facts that are the same on all workers. Every worker must call it."""
         reports = (
             [facts] if self._comm.job.is_detached else self._comm.all_gather_object("the description of the job", facts)
         )
@@ -38,7 +38,7 @@ class Identity:
         return json.dumps([settings, self._facts, list(reports.items())])
 
     def difference(self, settings: list[str], readers: dict[int, Reader], theirs: str) -> str | None:
-        """Compare with a member's ``text``. If nothing differs, take its facts over for later workers."""
+        """Describe the first difference from a member's ``text``, or return None. Adopt its facts if they match."""
         their_settings, facts, reports = json.loads(theirs)
         pairs = list(zip(settings, their_settings, strict=False))
         pairs += [
@@ -81,7 +81,7 @@ def facts_of_command() -> dict[str, str]:
 
 
 def _arguments() -> Iterator[tuple[str, str]]:
-    """Yield each argument's name and value. One without a name is named by its place. A config file has no folder."""
+    """Yield each argument's name, or else its position, and its value. A config file's path loses its folder."""
     words, places = deque(sys.argv[1:]), itertools.count(1)
     while words:
         name, has_value, value = words.popleft().partition("=")
@@ -99,12 +99,12 @@ def _is_plain(value: object) -> bool:
 
 
 def _is_of_the_job(name: str, value: object) -> bool:
-    """Paths, and settings that suit a machine, may differ on a new host."""
+    """Return whether a setting identifies the job. Paths and machine-specific settings may differ on a new host."""
     return not any(word in name.lower() for word in _OF_THE_HOST) and not (isinstance(value, str) and os.sep in value)
 
 
 def facts_of_data(loader: Any, number: int) -> dict[str, str]:
-    """Only of a data set that we share out. Any other may be this worker's own part."""
+    """Return the length and checksum of a data set that we share out. Any other may be this worker's own part."""
     if not is_indexed(loader) or shards_of(loader) is None:
         return {}
     return {

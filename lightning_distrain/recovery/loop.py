@@ -1,5 +1,6 @@
-"""Recovery in a hand-written loop, which has no hooks: it happens where the loop next asks for a batch, or without a
-loader of ours, runs the model. There the user's own updates of the last step are complete."""
+"""Recovery in a hand-written loop, which has no hooks. It acts when the loop has finished its last step's updates:
+at the next request for a batch or, without a loader of ours, at the next forward pass.
+"""
 
 import signal
 import time
@@ -32,7 +33,7 @@ _LINE_TO_ADD = 'fabric.strategy.restore({"model": model, "optimizer": optimizer,
 
 
 def restore_loop(loop: "LoopRecovery | None", entries: dict[str, Any]) -> bool:
-    """Without ``min_workers`` there is no ``loop``, and nothing to restore from."""
+    """Fill ``entries`` from saved state, and return whether there was any. ``loop`` is None without ``min_workers``."""
     if not isinstance(entries, dict):
         raise ConfigurationError(f"restore takes a dictionary, got {type(entries).__name__}.", on_all_workers=True)
     return loop is not None and loop.restore(entries)
@@ -48,7 +49,7 @@ class LoopRecovery:
         """What ``restore`` has loaded, until the first batch."""
         self._early_loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
         self._unclaimed: dict[int, dict[str, Any]] = {}
-        """The places of loaders that the script sets up only inside its loop."""
+        """The saved positions of loaders that the script sets up only inside its loop."""
         self.checkpoints = LoopCheckpoints(recovery, states, self.progress)
         self._flag = StopFlag(self._job, self._data.keys.prefix)
         self._met_in: str | None = None
@@ -82,12 +83,12 @@ class LoopRecovery:
         return self._loaded is not None
 
     def _note_checkpoint(self) -> dict[str, Any]:
-        """The script knows how to load its own checkpoint, but we do not. So ours follows it."""
+        """Request our own checkpoint after the script's, which we cannot load, and return the step count to save."""
         self.progress.wants_checkpoint = self._job.recovery.folder is not None
         return {"step_calls": self.progress.steps}
 
     def _note_loaded(self, saved: dict[str, Any]) -> None:
-        """A script that resumes by itself starts its loop further on."""
+        """Adopt the step count of a checkpoint that the script has loaded by itself."""
         self.progress.steps = max(self.progress.steps, saved.get("step_calls", 0))
 
     def note_step(self) -> None:
@@ -106,7 +107,7 @@ class LoopRecovery:
             self._recovery.listen()
 
     def before_pass(self, loader: Loader) -> bool:
-        """Before a pass that may be training. Returns False if it was over when the loaded state was taken."""
+        """Prepare for a pass that may be training. Return False if it was over when the loaded state was saved."""
         self._begin()
         if self._unclaimed and loader not in self._early_loaders:
             loader.take_number(min(self._unclaimed))
@@ -120,13 +121,13 @@ class LoopRecovery:
         return True
 
     def has_batch(self, number: int, epoch: Epoch, has_more: Callable[[], bool], has_trained: bool) -> bool:
-        """Whether a synchronous pass goes on, with a batch of this worker's or of a lost one. Workers may join here."""
+        """Return whether a synchronous pass has another batch, its own or a lost worker's. Workers may join here."""
         recovery, catch_up = self._recovery, epoch.catch_up
         assert catch_up is not None
         if not has_trained and not self.progress.is_training(number):
             return has_more()
         recovery.deferral.bookkeeping.before_batch()
-        # Inside the loop's own accumulation window, `.grad` holds what no saved state has.
+        # Inside the loop's own accumulation window, `.grad` holds gradients that no saved state has.
         is_boundary = (self.has_just_stepped or not self._replica.optimizer_steps) and self.progress.is_training(number)
         if has_trained and epoch.reads_ahead and (lost := catch_up.lost_shares()):
             recovery.give_up(lost, ", because the loop reads ahead of the batch that it trains on")
@@ -169,7 +170,7 @@ class LoopRecovery:
         self.has_just_stepped = False
 
     def between_steps(self) -> None:
-        """Every worker comes here at the same step."""
+        """Stop or write a checkpoint if that is due. Every worker must call it at the same step."""
         self.listen()
         if self._recovery.must_stop():
             self._stop()
@@ -180,7 +181,7 @@ class LoopRecovery:
         self._recovery.admit()
 
     def meet(self, has_batch: bool) -> bool:
-        """Asynchronous workers have no step in common, so they wait for each other. Returns whether any has a batch."""
+        """Wait for all asynchronous workers, then stop, save or admit if due. Return whether any has a batch."""
         replica, signals = self._replica, self._data.signals
         replica.swap_in_averaged()
         heard = {number: loader.announcements_heard() for number, loader in self.progress.running.items()}
@@ -207,7 +208,7 @@ class LoopRecovery:
         raise CommunicationError(self._job.ending or "", on_all_workers=True)
 
     def heed_signal(self, store_key: str, started: float) -> None:
-        """Before a batch of an evaluation: stop there if a worker has had a signal and all are in this evaluation."""
+        """Stop before an evaluation batch if a worker has had a signal and all workers are in this evaluation."""
         job, signals = self._job, self._data.signals
         if self.progress.state is None or store_key == self._met_in or time.monotonic() - started < POLL_SECONDS:
             return
@@ -264,11 +265,11 @@ class LoopRecovery:
         raise SystemExit(STOPPED_STATUS)
 
     def _begin(self) -> None:
-        """At the first batch, when the script has set everything up."""
+        """Install the signal handlers and check that ``restore`` was called, once, at the first batch."""
         if self._has_begun:
             return
         self._has_begun = self._job.setup_answers.is_paused = True
-        # The handler stays, because a signal to the whole process group comes again from the launcher.
+        # The handlers stay, because the launcher repeats a signal that was sent to the whole process group.
         for number in STOP_SIGNALS:
             handle_unless_taken(number, partial(self._note_signal, number))
         if self.progress.state is not None:
@@ -318,7 +319,7 @@ class LoopRecovery:
         del saved["modules"], saved["optimizers"]
 
     def _go_on_from_loaded(self) -> None:
-        """The state is from just before a batch, so what the script has done to it on its way here is undone."""
+        """Reapply the loaded state before the first batch, to undo the script's changes to it since ``restore``."""
         replica, saved, self._loaded = self._replica, self._loaded, None
         if saved is None or self.progress.state is None:
             return

@@ -1,4 +1,4 @@
-"""Takes the state of a hand-written loop, for a checkpoint or for a worker that joins."""
+"""Captures the state of a hand-written loop, for a checkpoint or for a joiner."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,8 +22,9 @@ class _EndOfPass(NamedTuple):
 
 
 class LoopCheckpoints:
-    """Between two training passes, the state is that at the end of the earlier one. A resume then repeats what the
-    script does after a pass, such as its evaluation and the step of a scheduler."""
+    """Saves the loop's state. Between two training passes it saves the state from the end of the earlier one,
+    so that a resume repeats what the script does after a pass, such as evaluating and stepping a scheduler.
+    """
 
     def __init__(self, recovery: RecoveryManager, states: OptimizerStates, loop: LoopProgress) -> None:
         self._replica, self._recovery, self._states, self._loop = recovery.replica, recovery, states, loop
@@ -34,13 +35,13 @@ class LoopCheckpoints:
         return self._recovery.job.recovery.folder or str(Path.cwd())
 
     def note_pass_end(self, loader: Loader | None) -> None:
-        """None: training goes on, so the last pass's end is no longer needed."""
+        """Remember the state at the end of ``loader``'s pass. With None, drop it, because training has continued."""
         entries = None if loader is None else self._entries()
         groups = group_settings(self._replica.optimizer_steps)
         self._ended = None if loader is None else _EndOfPass(loader, entries and copied(entries), groups)
 
     def save(self) -> str:
-        """Every worker must call it."""
+        """Write a checkpoint and return its path. Every worker must call it."""
         replica, job = self._replica, self._recovery.job
         folder, name = Folder(self.folder), f"{_PREFIX}{self._loop.steps}.ckpt"
 
@@ -61,7 +62,7 @@ class LoopCheckpoints:
         return folder.url_of(name)
 
     def rescue(self) -> None:
-        """Only with ``restore``, which alone can resume from it."""
+        """Write a checkpoint after an exception, if the script has called ``restore``, which alone can load it."""
         is_evaluating = self._recovery.data.is_evaluating or not any(each.training for each in self._replica.modules)
         if self._loop.state is not None and (self._recovery.checkpoints.has_trained_weights or not is_evaluating):
             stepped = self._recovery.deferral.bookkeeping.complete_step()
@@ -71,7 +72,7 @@ class LoopCheckpoints:
             self._recovery.checkpoints.rescue(self.folder)
 
     def save_after_pass(self) -> None:
-        """By worker 0 alone, if a training pass has ended and its weights are still in the model."""
+        """Write a checkpoint on worker 0 alone, if a training pass has ended and its weights are still in the model."""
         own, job = self._recovery.checkpoints, self._recovery.job
         if self._replica.comm.mesh is not None or job.is_detached:
             return

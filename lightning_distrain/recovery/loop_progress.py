@@ -1,4 +1,4 @@
-"""How far a hand-written loop has come, as far as its loaders and its optimizers show."""
+"""The progress of a hand-written loop, as its loaders and optimizers show it."""
 
 import weakref
 from typing import Any, Protocol
@@ -27,7 +27,7 @@ class Loader(Protocol):
 class LoopProgress:
     def __init__(self) -> None:
         self.steps = 0
-        """The calls of ``optimizer.step``."""
+        """The number of calls of ``optimizer.step``."""
         self.state: LoopState | None = None
         """What the loop has given to ``restore``."""
         self.wants_checkpoint = False
@@ -35,8 +35,8 @@ class LoopProgress:
         self.running: dict[int, Loader] = {}
         """The loaders that are in a pass that may be training."""
         self.trained: set[int] = set()
-        """The numbers of those that a step has been taken in."""
+        """The numbers of the loaders during whose passes a step has been taken."""
 
     def is_training(self, number: int) -> bool:
-        """A pass may also be an evaluation that has left gradients on. Until any step is taken, there is no telling."""
+        """Return whether this loader is for training, and not evaluation. Before the first step, assume that it is."""
         return number in self.trained or not self.trained

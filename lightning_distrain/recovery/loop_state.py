@@ -31,7 +31,7 @@ class LoopState:
         self._entries, self._modules, self._optimizers, self._loaders = entries, modules, optimizers, loaders
 
     def check(self) -> None:
-        """Raise now for an entry that could be saved but not loaded again, as nothing is ever unpickled."""
+        """Raise for an entry that could be saved but not loaded again, as loading unpickles no arbitrary objects."""
         for key, value in self.state_dict().items():
             if isinstance(self._entries[key], nn.Module):
                 continue
@@ -77,7 +77,7 @@ class LoopState:
         return _states_of({key: value for key, value in self._entries.items() if not self._is_set_up(value)})
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """``saved`` stays as it is, so that it can be loaded again."""
+        """Fill the entries from ``saved``, which stays unchanged so that it can be loaded again."""
         for key, value in saved.items():
             self._entries[key] = _filled(self._entries.get(key), value)
 
@@ -89,7 +89,7 @@ class LoopState:
             )
 
     def entries_of_format_1(self, schedulers: dict[str, Any], epoch: int | None) -> dict[str, Any]:
-        """Such a checkpoint has the schedulers by optimizer and class, and of the loop's own values only the epoch."""
+        """Return the entries of a format 1 checkpoint: its schedulers, stored by optimizer and class, and the epoch."""
         found = {} if epoch is None or "epoch" not in self._entries else {"epoch": epoch}
         for key, value in self._entries.items():
             groups = getattr(getattr(value, "optimizer", None), "param_groups", None)
@@ -101,7 +101,7 @@ class LoopState:
         return found
 
     def _is_set_up(self, value: Any) -> bool:
-        """Fabric hands out wrappers of its own."""
+        """Return whether ``value`` is a module, optimizer or loader that was set up, or Fabric's wrapper of one."""
         if isinstance(value, nn.Module):
             known = {id(each) for module in self._modules for each in (*module.parameters(), *module.buffers())}
             tensors = (*value.parameters(), *value.buffers())
@@ -135,7 +135,7 @@ def _filled(present: Any, saved: Any) -> Any:
 
 
 def _is_history(value: object) -> bool:
-    """A list of numbers or the like only grows, so its length says what to put back."""
+    """Return whether ``value`` is a list of scalars or the like, taken to only grow, so truncating restores it."""
     return isinstance(value, list) and not (value and isinstance(value[0], Tensor) and value[0].dim())
 
 

@@ -40,12 +40,12 @@ _HANDOVER = "the handover to a worker that joins"
 
 
 class RecoveryManager:
-    """Stopping and admitting are ``Signals``, so all workers act on them at the same step."""
+    """Handles lost workers, joiners and stopping. Requests are ``Signals``, so all workers act at the same step."""
 
     def __init__(
         self, job: ElasticJob, replica: Replica, data: TrainingData, saved_state: StateRegistry, settings: list[str]
     ) -> None:
-        """``settings`` are what a worker must have alike to join. The list may still grow."""
+        """Attach to the job. ``settings`` lists what a joiner must match, and may still grow."""
         self.job, self.replica, self.data, self.saved_state = job, replica, data, saved_state
         self._comm, self._signals, self._settings = replica.comm, data.signals, settings
         self._is_signalled = self._must_all_stop = self._is_published = False
@@ -80,9 +80,9 @@ class RecoveryManager:
         self.deferral.after_step(group)
 
     def find_readers(self, catch_up: CatchUp) -> bool:
-        """Before an extra batch: wait for a replacement if no worker can read a lost share. False if the job must stop.
+        """Wait for a replacement while no worker can read a lost share. Return False if the job must stop.
 
-        Every worker must call it.
+        Every worker must call it, before an extra batch.
         """
         job, started = self.job, time.monotonic()
         patience = 0.0 if self.saved_state.front_end is None else job.replacement_patience
@@ -112,7 +112,7 @@ class RecoveryManager:
         )
 
     def _note_shared(self, comm: Communicator) -> None:
-        """Tell the ledgers that the batches so far have reached all workers, so that a loss no longer costs them."""
+        """Tell the ledgers that the batches so far have reached all workers, so that they survive a worker's loss."""
         replica = self.replica
         for catch_up in self.data.epochs.values() if comm.wide.is_whole_job else ():
             if catch_up is not None:
@@ -121,7 +121,7 @@ class RecoveryManager:
     # Admitting a worker
 
     def describe_job(self, hyperparameters: Mapping[str, Any] | None = None) -> None:
-        """Note what a worker must have alike to join. Every worker must call it, once all is set up."""
+        """Record the facts that a joiner must match. Every worker must call it, once everything is set up."""
         facts = facts_of_command() | facts_of_hyperparameters(hyperparameters or {})
         for number, module in enumerate(self.replica.modules):
             facts |= facts_of_model(module, number)
@@ -131,7 +131,7 @@ class RecoveryManager:
         self._is_published = False
 
     def listen(self) -> None:
-        """This replica is the one that is training."""
+        """Publish the job's identity and direct join requests to this replica, as the one that is training."""
         if not self._is_published:
             self.job.notes.keep(_IDENTITY, self.identity.text(self._settings, self._reports()))
             self._is_published = True
@@ -140,7 +140,7 @@ class RecoveryManager:
         self.job.progress = self.replica.job_step
 
     def admit(self) -> None:
-        """Every worker must call it at the same point, just before a batch is drawn."""
+        """Admit the waiting joiners and send them the state. All workers must call it just before the same batch."""
         if ADMIT not in self._signals.agreed:
             return
         self._comm.instruments.stopwatch.pause()
@@ -153,7 +153,7 @@ class RecoveryManager:
             self.job.retry_on_reconfigure(lambda: self._hand_over(has_state=True))
 
     def enter(self) -> dict[str, Any]:
-        """Joins the running job. Returns the state of a worker in it, and stays detached until its first step."""
+        """Join the running job and return a member's state. This worker stays detached until its first step."""
         self.replica.refresh()
         theirs = self.job.notes.fetch(_IDENTITY)
         if difference := self.identity.difference(self._settings, dict(self.data.readers), theirs):
@@ -178,7 +178,7 @@ class RecoveryManager:
         heal.restore(self.replica, self.data, self.deferral.bookkeeping, saved)
 
     def _hand_over(self, has_state: bool) -> bytes | None:
-        """A worker on the same host is the nearest, and under hierarchical local steps has the same weights."""
+        """Send each joiner the state, from its own host if possible: that is nearest and shares its local weights."""
         job, comm = self.job, self._comm
         holders = [rank for rank, has in enumerate(comm.all_gather_object(_HANDOVER, has_state)) if has]
         if not holders:
@@ -193,7 +193,7 @@ class RecoveryManager:
         return comm.send_recv(_HANDOVER, data, sources)
 
     def _encode(self) -> bytes:
-        """By this worker alone. A failure must cost the newcomer, not this worker."""
+        """Serialise this worker's state for a joiner. An error is sent in its place, so that only the joiner fails."""
         try:
             with self.job.alone():
                 state = self.saved_state.state_dict(Scope.JOINER)
@@ -218,7 +218,7 @@ class RecoveryManager:
         self._signals.request(STOP)
 
     def must_stop(self) -> bool:
-        """If enough workers have had no SIGTERM, those that have exit here, and the others go on."""
+        """Return whether the whole job must stop. If enough workers would remain, only those with a SIGTERM exit."""
         job = self.job
         if STOP not in self._signals.agreed:
             return False
@@ -240,7 +240,7 @@ class RecoveryManager:
         return False
 
     def failure(self, checkpoint: object, folder: str) -> CommunicationError:
-        """Return the error that ends a job which has saved ``checkpoint``, unless the other half has that folder."""
+        """Return the error that ends the job. If a network split cost it the folder, write a separate checkpoint."""
         if self.job.claims.is_lost:
             own = None if self._comm.rank else self.checkpoints.write(folder, f"half{self.job.view.name}-step=")
             checkpoint = self._comm.all_gather_object("the writing of a checkpoint", own)[0]

@@ -28,7 +28,7 @@ class OwnCheckpoints:
 
     @property
     def has_trained_weights(self) -> bool:
-        """False if other weights have been put in the model since ``note_weights``, such as an average to evaluate."""
+        """Whether the weights are those of ``note_weights``, and not others, such as an average to evaluate."""
         return self._replica.steps_alone or self._probe is None or torch.equal(self._probe, self._probed())
 
     def note_weights(self) -> None:
@@ -51,7 +51,7 @@ class OwnCheckpoints:
             self._copy(folder, progress, own)
 
     def rescue(self, url: str) -> None:
-        """After an exception, save what has been learnt, in case that the same exception ends every worker in turn."""
+        """Write a checkpoint on worker 0 after an exception, in case the same one ends every worker in turn."""
         job = self._job
         is_first = job.connected and not job.is_detached and job.placement.rank == 0
         is_due = is_first and self._replica.job_step and not job.is_stopping and self._replica.comm.mesh is None
@@ -59,7 +59,7 @@ class OwnCheckpoints:
             log.warning(f"The state before this worker's error is in the checkpoint {path}")
 
     def write(self, url: str, prefix: str, own: dict[str, Any] | None = None) -> str | None:
-        """Return where the checkpoint is. An error is only logged, because something else matters more."""
+        """Write a checkpoint and return its path. On an error, log it and return None, so that the caller goes on."""
         folder, name, registry = Folder(url), f"{prefix}{int(self._job.progress)}.ckpt", self._saved_state
         try:
             with self._job.alone():
@@ -86,7 +86,7 @@ class OwnCheckpoints:
 
 
 def _has(folder: Folder, name: str | None, key: str, progress: object) -> bool:
-    """Whether this host sees worker 0's file, so that the folder is a shared one."""
+    """Return whether this host sees worker 0's file, which means that the folder is shared."""
     try:
         return name is not None and progress_of(folder.peek(name), key) == progress
     except Exception:

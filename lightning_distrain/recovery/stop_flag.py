@@ -13,11 +13,11 @@ class StopFlag:
         self._asked_at = time.monotonic()
 
     def raise_it(self) -> None:
-        """It returns at once, so a signal handler may call it."""
+        """Set the flag without waiting, so that a signal handler may call this."""
         self._job.store.raise_flag(self._name)
 
     def is_raised(self) -> bool:
-        """It asks the job's store only now and then, and is False in between."""
+        """Return whether the flag is set. Ask the job's store once in ``POLL_SECONDS``, and return False in between."""
         if time.monotonic() - self._asked_at < POLL_SECONDS:
             return False
         self._asked_at = time.monotonic()

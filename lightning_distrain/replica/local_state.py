@@ -1,4 +1,4 @@
-"""What a checkpoint stores of the local phase for one optimizer, beside the agreed weights."""
+"""Saves and loads one optimizer's state of local steps, which a checkpoint stores beside the averaged weights."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ from lightning_distrain.replica.replica import Replica
 
 
 def save(replica: Replica, local: LocalSGD, update: OptimizerStep, own_optimizer: object) -> dict[str, Any]:
-    """While the agreed weights are shown. Every worker must call it; only worker 0's result is whole."""
+    """Gather the state on worker 0. Every worker must call it, with the averaged weights swapped in."""
     policy, optimizer, averaged = local.policies[update.group], update.optimizer, local.averaged
     names, config, scaler = _names_of(local, update.group), replica.in_force, replica.scaler
     own = policy.own_state() | own_residuals(policy.averager)
@@ -50,11 +50,11 @@ def restore(
     state: dict[str, Any],
     load_optimizer: Callable[[Optimizer, dict[str, Any]], None],
 ) -> None:
-    """``state`` is all of ours for the optimizer. If it has no local steps, they start from the loaded weights."""
+    """Load the local steps from our entry ``state``. If it has none, start them from the loaded weights."""
     group, config, scaler = update.group, replica.in_force, replica.scaler
     policy = local.policies[group]
     saved = state.get("local_steps") or {"steps": 0, "velocities": {}, "warm_starts": {}, "workers": []}
-    # An optimizer's own state_dict() has neither key, and one worker may load it alone, as a newcomer does.
+    # An optimizer's own state_dict() has neither key, and one worker may load it alone, as a joiner does.
     is_loaded_by_all = ("workers" in state or "local_steps" in state) and not replica.comm.job.is_detached
     if not local.is_asynchronous:
         policy.settle()
@@ -75,7 +75,7 @@ def restore(
 
 
 def _names_of(local: LocalSGD, group: GradientGroup) -> set[str]:
-    """Buffers, and parameters of no optimizer, are stored with the first."""
+    """Return the names saved with this group. The first group also gets buffers and parameters of no optimizer."""
     if group is not next(iter(local.policies)):
         return set(group.parameters)
     elsewhere = {name for other in local.policies if other is not group for name in other.parameters}
@@ -83,7 +83,7 @@ def _names_of(local: LocalSGD, group: GradientGroup) -> set[str]:
 
 
 def _layout(local: LocalSGD, config: DistributedConfig) -> dict[str, Any]:
-    """Each worker's own state fits only a run in which all this is the same."""
+    """Return the settings that must be unchanged for each worker's own saved state to be loaded."""
     return {
         "teams": list(map(list, local.subgroup.subgroups)),
         "asynchronous": local.is_asynchronous,

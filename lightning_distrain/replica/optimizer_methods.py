@@ -27,7 +27,7 @@ def check_not_taken(optimizer: Optimizer) -> None:
 
 
 def move_state_to_parameters(optimizer: Optimizer) -> None:
-    """Its module may have moved since it was made. Loading puts each tensor where this optimizer wants it."""
+    """Move the optimizer's state to its parameters' devices by reloading it, in case the module has moved."""
     entries = (
         (each, *entry) for each, own in optimizer.state.items() if isinstance(own, dict) for entry in own.items()
     )
@@ -38,7 +38,7 @@ def move_state_to_parameters(optimizer: Optimizer) -> None:
 def take_over(
     optimizer: Optimizer, update: OptimizerStep, states: OptimizerStates, run_step: Callable[..., Any], options: str
 ) -> ExitStack:
-    """``run_step(update, step)`` goes around each step. Closing the result gives the methods back.
+    """Patch the optimizer so that each step runs through ``run_step(update, step)``. Closing the result undoes it.
 
     A step of an inner optimizer counts as this one's if it comes from outside ``step``, as from SAM's ``second_step``.
     ``options`` names the settings that act in a step. If there are any, a step that bypasses both is refused.
@@ -79,7 +79,7 @@ def take_over(
     patches.callback(delattr, optimizer, _MARK)
     for method in (step, load_state_dict, state_dict):
         patches.callback(replace_method(optimizer, method.__name__, method))
-    # Several inner optimizers would make several steps of one.
+    # With several inner optimizers, one step would be counted several times.
     if len(inner := inner_optimizers(optimizer)) == 1 and not getattr(inner[0], _MARK, False):
         patches.callback(replace_method(inner[0], "step", step))
     if options:

@@ -23,19 +23,19 @@ class OptimizerStates:
         self.restore_tuned: Callable[[dict[str, Any] | None], None] = lambda _: None
 
     def with_ours(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        """The optimizer's entry in a checkpoint. Every worker must call it."""
+        """Return ``saved`` with our state added, for a checkpoint. Every worker must call it."""
         return saved | {schema.KEY: self.whole(optimizer)}
 
     def joined(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """As worker 0 is to store it. Every worker must call it."""
+        """Return the checkpoint with a split model's parts joined on worker 0. Every worker must call it."""
         return checkpoint
 
     def for_torch(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        """What the optimizer itself loads of that entry."""
+        """Return the part of a checkpoint's entry that the optimizer itself loads."""
         return {key: value for key, value in saved.items() if key != schema.KEY}
 
     def own_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        """Under local steps, it differs between replicas."""
+        """Return the optimizer's state without its parameter groups. Under local steps it differs by replica."""
         return {key: part for key, part in type(optimizer).state_dict(optimizer).items() if key != "param_groups"}
 
     def load_own_state(self, optimizer: Optimizer, own: dict[str, Any]) -> None:
@@ -43,7 +43,7 @@ class OptimizerStates:
         type(optimizer).load_state_dict(optimizer, own | {"param_groups": groups})
 
     def whole(self, optimizer: Optimizer) -> dict[str, Any]:
-        """Every worker must call it."""
+        """Return our state for the optimizer, with all workers' parts on worker 0. Every worker must call it."""
         replica, local, update = self._replica, self._replica.local, self._replica.optimizer_steps[optimizer]
         replica.comm.instruments.stopwatch.pause()
         replica.refresh()

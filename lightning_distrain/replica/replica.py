@@ -24,7 +24,7 @@ from lightning_distrain.local_sgd.registry import local_sgd_for
 
 
 class Replica:
-    """It knows nothing of data, metrics or recovery. The engine decides when each of its methods is called."""
+    """Holds the modules and optimizers. The engine calls its methods; it knows nothing of data, metrics or recovery."""
 
     _registry_class: type[ParameterRegistry] = ParameterRegistry
 
@@ -36,7 +36,7 @@ class Replica:
         self.scaler: torch.amp.GradScaler | None = None
         self.optimizer_steps: dict[Optimizer, OptimizerStep] = {}
         self.pending_loads: dict[OptimizerStep, Callable[[], None]] = {}
-        """The loading of optimizers' states that waits for ``refresh``, because the parameters need their names."""
+        """Loads of optimizer state that wait for ``refresh``, which gives the parameters their names."""
         self.snapshot = BufferSnapshot(lambda: self.reducer.buffers.tensors())
         self.is_closed = False
         self._bytes_of_old_links = 0
@@ -109,7 +109,7 @@ class Replica:
         self._watch_buffers()
 
     def remove_module(self, module: nn.Module, remove_optimizer: Callable[[Optimizer], None]) -> None:
-        """Forget the module, and call ``remove_optimizer`` for each optimizer that served no other."""
+        """Remove the module, and call ``remove_optimizer`` for each optimizer that trained no other module."""
         for optimizer in self.registry.remove_module(module):
             remove_optimizer(optimizer)
         if self.local is not None:
@@ -138,7 +138,7 @@ class Replica:
         self.registry.remove_group(group)
 
     def refresh(self) -> None:
-        """Take note of new optimizers, parameter groups and loaded state."""
+        """Register new optimizers and parameters, and finish the pending loads of optimizer state."""
         if newcomers := self.registry.refresh():
             consistency.make_equal(self.peers, newcomers, "the broadcast of new parameters")
         while self.pending_loads:

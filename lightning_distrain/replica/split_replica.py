@@ -21,7 +21,7 @@ from lightning_distrain.replica.replica import Replica
 
 
 def share_parts(comm: Communicator, parts: Parts) -> None:
-    """Gives every replica the values of the first."""
+    """Give every replica the first replica's parameters and buffers."""
     parts.rest()
     tensors = [*map(piece_of, parts.named.values()), *(each for each in parts.module.buffers() if not each.is_sparse)]
     consistency.make_equal(mesh_of(comm).peers, tensors)
@@ -44,7 +44,7 @@ class PieceRegistry(ParameterRegistry):
 
 
 class SplitReplica(Replica):
-    """It averages with its peers, which hold the same part of the other replicas."""
+    """One part of a split model. It averages with its peers, which hold the same part of the other replicas."""
 
     registry: PieceRegistry
     _registry_class = PieceRegistry
@@ -83,7 +83,7 @@ class SplitReplica(Replica):
         share_parts(self.comm, parts)
 
     def _check_model(self, module: nn.Module) -> None:
-        """That was done before the split."""
+        """Do nothing, because the models were compared before the split."""
 
     def _watch_buffers(self) -> None:
         super()._watch_buffers()

@@ -1,1 +1,1 @@
-"""Local steps without common steps, through servers that the workers share out."""
+"""Asynchronous local steps, through a parameter server of which each worker holds a shard."""

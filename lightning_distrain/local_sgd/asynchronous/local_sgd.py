@@ -20,7 +20,7 @@ from lightning_distrain.local_sgd.policy import SyncPolicy
 
 
 class ServedLocalSGD(LocalSGD):
-    """It owns the servers, which the ``AsyncLocalSGD`` policies of all optimizers share."""
+    """Local steps that own the servers, which the ``AsyncLocalSGD`` policies of all optimizers share."""
 
     is_asynchronous = True
 
@@ -43,7 +43,7 @@ class ServedLocalSGD(LocalSGD):
     def reconnect(self, link: Link, subgroup: Communicator) -> Link:
         gradient_link, servers = super().reconnect(link, subgroup), self._new_servers()
         for policy in self.policies.values():
-            # It may be a checkpoint's. No push can come before the collective that follows.
+            # The compressor may come from a checkpoint. No push can arrive before the next collective.
             servers.shard.use(policy.averager.compressor)
         servers.job_step = self._take_freshest_anchors(link.comm, self.servers.job_step)
         self.servers = servers
@@ -88,7 +88,7 @@ class ServedLocalSGD(LocalSGD):
 
     @torch.no_grad()
     def _pull_all(self) -> None:
-        """Also for parameters that only others have stepped."""
+        """Pull the servers' updates for all trained parameters, including those that only others have stepped."""
         parameters = self._parameters()
         self.anchors.take(parameters)
         for name, step in self.servers.pull(self.anchors).items():
@@ -97,7 +97,7 @@ class ServedLocalSGD(LocalSGD):
 
     @torch.no_grad()
     def _take_freshest_anchors(self, comm: Communicator, job_step: float) -> float:
-        """A lost server's shard is gone, but the worker that pulled last has it. Each keeps its unpushed changes."""
+        """Adopt the newest anchors of any worker, as a shard may be lost. Keep this worker's unpushed changes."""
         label, parameters = "the search for the freshest weights", self._parameters()
         offers = comm.all_gather_object(label, (job_step if comm.job.has_state else -1.0, list(parameters)))
         source = max(range(len(offers)), key=lambda rank: offers[rank][0])

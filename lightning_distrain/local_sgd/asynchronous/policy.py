@@ -22,7 +22,7 @@ class _PendingFragment(NamedTuple):
 
 
 class AsyncLocalSGD(SyncPolicy):
-    """Only applied steps count. Each push counts the same, whatever its batches' weights."""
+    """Pushes to the servers without waiting for others. Only applied steps count, and all pushes weigh the same."""
 
     servers: Servers
 
@@ -42,13 +42,13 @@ class AsyncLocalSGD(SyncPolicy):
         self.averager.comm.job.retry_on_reconfigure(self._exchange_if_due)
 
     def change_servers(self, servers: Servers) -> None:
-        """What was on its way to the old ones is still in the weights, and is pushed again."""
+        """Switch to new servers. A pending push is still in the weights, so it is pushed again."""
         self.servers, self._pending, self._unpushed = servers, None, max(1, self._unpushed)
         self.averager.feedback.load({}, {})
 
     @torch.no_grad()
     def settle(self) -> None:
-        """Afterwards the servers have all of this worker's changes, the residuals too."""
+        """Push all of this worker's remaining changes, residuals included, and merge the servers' answer."""
         self._merge()
         if self._unpushed or self.averager.feedback.residuals:
             self._push(exactly=True)
@@ -59,7 +59,7 @@ class AsyncLocalSGD(SyncPolicy):
         self.averager.feedback.load({}, {})
 
     def outer_state(self) -> dict[str, Any]:
-        """The shards' momenta as whole tensors, so that any number of workers can take them over."""
+        """Gather the shards' momenta on worker 0 as whole tensors, so that any number of workers can load them."""
         comm, label = self.averager.comm, "the collection of the servers' state"
         own: dict[str, Any] = {}
         for name in self.group.parameters:

@@ -1,4 +1,4 @@
-"""A worker's dealings with the server shards, and its own part in serving."""
+"""Pushes to and pulls from the server shards, and serves this worker's own shard."""
 
 import sys
 import time
@@ -32,7 +32,7 @@ class Servers:
     def __init__(self, comm: Communicator, config: DistributedConfig, rule: OuterRule) -> None:
         self._comm, self._size = comm, comm.world_size
         self.staleness = Staleness(0.0, 0, config.local_steps.staleness_limit(self._size))
-        """As of this worker's last push or pull, like ``job_step``."""
+        """The staleness as of this worker's last push or pull, like ``job_step``."""
         self._steps, self._steps_before = 0, 0.0
         self.shard = Shard(rule, self._size, compressor_for(config), config.compression_schedule)
         self._limiter = StalenessLimiter(self._size, self.staleness.limit)
@@ -50,7 +50,7 @@ class Servers:
 
     @property
     def job_step(self) -> float:
-        """The steps that have been pushed, for each worker."""
+        """The number of steps that have been pushed, divided by the number of workers."""
         return self._steps_before + self._steps / self._size
 
     @job_step.setter
@@ -60,7 +60,7 @@ class Servers:
     def push(
         self, changes: Mapping[str, Tensor], compressor: Compressor | None, updates: int, number: int, steps: int
     ) -> Callable[[], dict[str, Tensor]]:
-        """Leaves in ``changes`` what is not sent. Returns what waits for the pull: how far the weights have moved."""
+        """Start a push, leaving what is unsent in ``changes``. Return a function that waits for the weights' moves."""
         self._is_failing = False
         compressor = compressor and at_update(compressor, number)
         codecs = {name: compressor if is_compressed(change, compressor) else None for name, change in changes.items()}
@@ -83,7 +83,7 @@ class Servers:
         return lambda: self._assemble(self._rpc.wait(future, "a push to the servers"), changes, codecs)
 
     def pull(self, templates: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """All that this worker has yet to get. Every worker must call it, after its last push has been answered."""
+        """Return all updates that this worker lacks. Every worker must call it, after its last push is answered."""
         self._comm.barrier("the meeting of the asynchronous workers")
 
         def converse() -> dict[int, Any]:
@@ -96,7 +96,7 @@ class Servers:
 
     @contextmanager
     def resting(self) -> Iterator[None]:
-        """Around a meeting. The deadline for that starts only when no worker is pushing any more."""
+        """Mark this worker as resting for a block of collectives, which starts once no worker is pushing."""
         self._rest(True)
         questions, pushes, since = dict.fromkeys(range(self._size), ("activity",)), -1, time.monotonic()
         while time.monotonic() - since < self._timeout / 2:
@@ -110,7 +110,7 @@ class Servers:
 
     @contextmanager
     def starting_over(self, names: Iterable[str]) -> Iterator[None]:
-        """Around the loading of a checkpoint, on every worker: no push from before or after it reaches a shard then."""
+        """Reset the named pieces, and keep pushes out while the block loads a checkpoint. All workers must enter."""
         with self.resting():
             self._comm.barrier("the loading of a checkpoint")
             self._note(self._rpc.wait(self._rpc.submit(self._ask_for_figures), "the loading of a checkpoint"))
@@ -120,11 +120,11 @@ class Servers:
             self._comm.barrier("the end of the loading of a checkpoint")
 
     def pieces(self, name: str, like: Tensor) -> list[tuple[int, Piece]]:
-        """Each with its owner."""
+        """Return the tensor's pieces, each with the rank of its owner."""
         return _pieces(name, like.shape, self._size)
 
     def close(self) -> None:
-        """It waits for the others, who may still need this worker's shard."""
+        """Stop serving. Unless this worker has failed, first wait for the others, who may still need its shard."""
         job = self._comm.job
         job.failed |= self._is_failing
         try:
@@ -142,7 +142,7 @@ class Servers:
                 self._comm.barrier("the end of asynchronous training")
 
     def _note_exit(self, status: Any = None, /) -> NoReturn:
-        """A worker that fails must not wait for the others at exit, but exit handlers are not told the status."""
+        """Replace ``sys.exit`` to record a failure, which exit handlers cannot see, so that ``close`` does not wait."""
         self._is_failing = status not in (None, 0)
         self._exit(status)
 
@@ -202,7 +202,7 @@ class Servers:
 
 @lru_cache(maxsize=1 << 14)
 def _pieces(name: str, shape: torch.Size, owners: int) -> list[tuple[int, Piece]]:
-    """Turned by the name, so that the tensors that are too small to cut do not all go to one owner."""
+    """Cut a tensor into pieces with owners. The name rotates the owners, so that small tensors are spread out."""
     shards = deal({name: torch.empty(shape, device="meta")}, owners) if shape.numel() else []
     turn = zlib.crc32(name.encode())
     return [((index + turn) % owners, piece) for index, shard in enumerate(shards) for piece in shard]

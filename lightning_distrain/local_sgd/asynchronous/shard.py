@@ -1,4 +1,4 @@
-"""One worker's part of the server."""
+"""One worker's shard of the parameter server."""
 
 import copy
 import threading
@@ -23,7 +23,7 @@ class _Piece:
     """The sum of all outer steps. It starts at zero, so a server needs no copy of the weights."""
     outer: DelayedMomentum
     delivered: dict[int, Tensor] = field(default_factory=dict)
-    """How much of ``moved`` each worker has got. A pull is the rest, so what compression leaves out comes later."""
+    """The part of ``moved`` that each worker has received. It pulls the rest, so compression loses nothing."""
 
     def undelivered(self, rank: int) -> Tensor:
         if rank not in self.delivered:
@@ -41,13 +41,13 @@ class Shard:
         self.use(compressor)
 
     def use(self, compressor: Compressor | None) -> None:
-        """A copy, as the worker's own is in use in another thread."""
+        """Use a copy of ``compressor``, because another thread uses the worker's own."""
         self._stages = self._schedule.stages(copy.deepcopy(compressor))
 
     def push(self, rank: int, payloads: Mapping[str, Any], updates: int, number: int) -> dict[str, Tensor]:
-        """Applies a worker's changes. Returns what it has yet to get, encoded as the changes were.
+        """Apply a worker's changes, and return the updates that it lacks, encoded as the changes were.
 
-        With each payload come the piece's shape and dtype if it is compressed, else None.
+        Each payload comes with the piece's shape and dtype if it is compressed, and otherwise with None.
         """
         pulled = {}
         with self._lock:
@@ -67,7 +67,7 @@ class Shard:
         return pulled
 
     def pull(self, rank: int) -> dict[str, Tensor]:
-        """All that a worker has yet to get, exactly."""
+        """Return all updates that a worker lacks, uncompressed."""
         with self._lock:
             pulled = {name: piece.undelivered(rank) for name, piece in self._pieces.items()}
             for piece in self._pieces.values():
@@ -75,14 +75,14 @@ class Shard:
         return pulled
 
     def outer(self, name: str, like: Tensor) -> DelayedMomentum:
-        """To save or restore, while no worker pushes."""
+        """Return a piece's outer optimizer, to save or restore it. No worker may push meanwhile."""
         return self._piece(name, like).outer
 
     def outer_if_any(self, name: str) -> DelayedMomentum | None:
         return self._pieces[name].outer if name in self._pieces else None
 
     def forget(self, names: Iterable[str]) -> None:
-        """Their momenta, and what workers have yet to get of them. While no worker pushes."""
+        """Drop the named pieces, with their momenta and undelivered updates. No worker may push meanwhile."""
         for name in names:
             self._pieces.pop(name, None)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Staleness:
-    """Over all workers' pushes so far: how many pushes of others came between a push and the same worker's last."""
+    """Statistics of how many pushes by other workers came between two pushes of the same worker."""
 
     mean: float
     max: int
@@ -14,9 +14,9 @@ class Staleness:
 
 
 class StalenessLimiter:
-    """Every push passes it first. It runs on worker 0.
+    """Admits each push, and delays one that would make another worker too stale. It runs on worker 0.
 
-    A worker that waits in a collective is *resting*. It holds nobody up, or those whom it waits for could never come.
+    A worker that waits in a collective is *resting*. It delays nobody, or the others could never join it there.
     """
 
     def __init__(self, workers: int, limit: int) -> None:
@@ -43,7 +43,7 @@ class StalenessLimiter:
             self._changed.notify_all()
 
     def level(self) -> None:
-        """All workers have the same weights."""
+        """Record that all workers have the same weights, so that none is stale."""
         with self._changed:
             self._last = [self._pushes] * len(self._last)
 
@@ -53,17 +53,17 @@ class StalenessLimiter:
             self._changed.notify_all()
 
     def figures(self) -> tuple[float, int, int]:
-        """The mean and the largest staleness, and the steps that have been pushed."""
+        """Return the mean and the largest staleness, and the number of steps that have been pushed."""
         with self._changed:
             return self._total / max(1, self._pushes), self._max, self._steps
 
     def activity(self) -> int | None:
-        """The pushes so far, or None if all workers rest."""
+        """Return the number of pushes so far, or None if all workers are resting."""
         with self._changed:
             return None if len(self._resting) == len(self._last) else self._pushes
 
     def _has_room(self, rank: int) -> bool:
-        """Whether after this push the others can still pass within the limit, the stalest first."""
+        """Return whether, after this worker's push, the others could still push within the limit, stalest first."""
         others = sorted(last for each, last in enumerate(self._last) if each != rank and each not in self._resting)
         if not others or self._last[rank] <= others[0]:
             return True
