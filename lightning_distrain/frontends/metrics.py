@@ -1,4 +1,4 @@
-"""Keeps torchmetrics right when shards are uneven, and puts its collectives under our deadline and checks."""
+"""Keeps torchmetrics correct on uneven shards, and gives its collectives our timeout and checks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,8 +13,7 @@ from lightning_distrain.patching import replace_on_class
 
 
 class Gather:
-    """A metric's ``dist_sync_fn``. torchmetrics calls it for each element of a list state, and the workers' lists may
-    differ in length; so the call for the first element sends the whole list."""
+    """A ``dist_sync_fn`` that sends a whole list state with its first element, as workers' lists differ in length."""
 
     def __init__(self, name: str, metric: Metric, comm: Communicator) -> None:
         self._label = f"the synchronisation of the metric {name!r}"
@@ -38,7 +37,7 @@ class Gather:
         return parts
 
     def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
-        """A copy of the metric is not part of the job, and gets the default."""
+        """Pickle as None, so that a copy of the metric, which is not part of the job, uses the default function."""
         return type(None), ()
 
 
@@ -57,7 +56,7 @@ def route_other_metrics(comm: Communicator) -> None:
     def sync(original: Callable[..., None], metric: Metric, gather: Any = gather_all_tensors, **options: Any) -> None:
         if gather is gather_all_tensors and (options.get("process_group") or metric.process_group) is None:
             gather = Gather(type(metric).__name__, metric, comm)
-        # As one transaction, so that all of a metric's states come from the same workers.
+        # Retried as a whole, so that all of a metric's states come from the same workers.
         job.retry_on_reconfigure(lambda: original(metric, gather, **options))
 
     if Metric not in job.patches:
@@ -66,7 +65,7 @@ def route_other_metrics(comm: Communicator) -> None:
 
 @contextmanager
 def metrics_unchanged(module: nn.Module) -> Iterator[None]:
-    """For a stand-in batch, whose samples have been counted before."""
+    """Undo the block's updates to the module's metrics, so that a stand-in batch is not counted twice."""
     states = [
         (metric, name, list(value) if isinstance(value, list) else value.clone())
         for metric in module.modules()

@@ -16,7 +16,7 @@ from lightning_distrain.rng.worker_random import agree_on_seeds
 
 
 def prepare(comm: Communicator) -> None:
-    """Every worker must call it. What it changes in other libraries is undone when the job ends."""
+    """Agree on seeds, and patch torch and torchmetrics until the job ends. Every worker must call it."""
     agree_on_seeds(comm)
     route_other_metrics(comm)
     watch_torch_collectives(comm)
@@ -24,14 +24,14 @@ def prepare(comm: Communicator) -> None:
 
 
 def check_progress_at_end(engine: Engine) -> None:
-    """Have the job fail if a hand-written loop, whose end we do not see, was skipping its steps by then."""
+    """Make the job fail at its end if a hand-written loop was still skipping its steps when it finished."""
     check = weakref.WeakMethod(engine.replica.check_progress)
     engine.comm.job.end_callbacks.append(lambda: (check() or (lambda: None))())
 
 
 def _watch_compiled_modules(comm: Communicator) -> None:
-    """Our wrapper cannot change the generators from inside a compiled graph, so that is done around the graph."""
-    from torch._dynamo.eval_frame import OptimizedModule  # It takes a moment, which every optimizer spends anyway.
+    """Switch to this worker's random generators around a compiled module, as that cannot be done inside its graph."""
+    from torch._dynamo.eval_frame import OptimizedModule  # Slow to import, but every optimizer imports it anyway.
 
     def call(original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():

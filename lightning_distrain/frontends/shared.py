@@ -1,4 +1,4 @@
-"""The methods that several front ends have alike."""
+"""The methods that several front ends share."""
 
 from torch import Tensor
 
@@ -10,32 +10,32 @@ from lightning_distrain.telemetry.report import ProfilingReport
 
 
 class Observed:
-    """None of them waits for another worker, so one worker alone may call them."""
+    """The metrics and profiling methods. None waits for another worker, so one worker alone may call them."""
 
     _engine: Engine | None
     _wants_profile = False
     _figures: tuple[TrainingMetrics, ProfilingReport | None] = TrainingMetrics(), None
-    """For a process that does not train itself, such as a notebook whose forks have."""
+    """The metrics and report to return in a process without an engine, such as a notebook whose forks trained."""
 
     def get_metrics(self) -> TrainingMetrics:
-        """Running totals, which are always kept."""
+        """Return the running totals of training, which are kept even without profiling."""
         return self._figures[0] if self._engine is None else self._engine.observer.metrics()
 
     def enable_profiling(self) -> None:
-        """From the next step on."""
+        """Start profiling from the next step on."""
         self._wants_profile = True
         if self._engine is not None:
             self._engine.observer.enable_profiling()
 
     def get_profiling_report(self) -> ProfilingReport | None:
-        """None until profiling has been enabled."""
+        """Return the profiling report, or None if profiling has not been enabled."""
         if self._engine is None:
             return self._figures[1] or (ProfilingReport() if self._wants_profile else None)
         return self._engine.observer.report()
 
 
 class FrontEnd(Observed):
-    """The properties of both strategies and of ``DistributedDataParallel``."""
+    """The members that both strategies and ``DistributedDataParallel`` share."""
 
     @property
     def did_update(self) -> bool:
@@ -49,20 +49,30 @@ class FrontEnd(Observed):
 
     @property
     def job_step(self) -> float:
-        """The first optimizer's updates so far. Asynchronous: their mean over the workers, to drive a scheduler by."""
+        """The first optimizer's updates so far. In asynchronous mode, their mean over the workers, for schedulers."""
         return 0 if self._engine is None else self._engine.replica.job_step
 
     @property
     def staleness(self) -> Staleness | None:
-        """Asynchronous: the ``mean``, ``max`` and ``limit`` of the job's pushes so far."""
+        """The ``mean``, ``max`` and ``limit`` of the staleness of the job's pushes. None unless it is asynchronous."""
         return None if self._engine is None else self._engine.replica.staleness
 
     def sync_parameters(self) -> None:
-        """Gives every worker the parameters and buffers of worker 0; under local steps, the agreed ones."""
+        """Give every worker the parameters and buffers of worker 0, or under local steps the averaged weights.
+
+        Every worker must call it.
+        """
         self._training_engine().replica.sync_parameters()
 
     def set_batch_weight(self, weight: float | Tensor) -> None:
-        """What the current micro-batch's loss is a mean over, such as a token count. The default is the batch size."""
+        """Set how much the current micro-batch counts in the averaged gradient. Call it before backward.
+
+        Args:
+            weight: What the loss is a mean over, such as a token count. Without this call, it is the batch size.
+
+        Raises:
+            ValueError: If ``weight`` is not one finite number, 0 or more, or if training has not started.
+        """
         self._training_engine().data.weights.set(weight)
 
     def _training_engine(self) -> Engine:

@@ -22,7 +22,7 @@ def write_file(
     rank: int,
     comm: Communicator | None,
 ) -> bool:
-    """By the strategy's ``CheckpointIO``, or atomically. Returns whether the file was written."""
+    """Write one file from worker 0, atomically or through ``checkpoint_io``, and return whether it was written."""
     if comm is not None and comm.mesh is not None:
         checkpoint = joining.join(checkpoint, comm)
 
@@ -56,7 +56,7 @@ def write_folder(
 
 
 def read(path: Any, checkpoint_io: Any, weights_only: bool | None, parts: Collection[str] | None) -> Any:
-    """``parts`` are the keys under which this worker needs only its part of each tensor; None if nothing is split."""
+    """Read a checkpoint. Under the keys in ``parts`` (None if unsplit), only this worker's part is needed."""
     local = _plain_path(path, checkpoint_io)
     if local is not None and local.is_dir():
         return folder.read_folder(local, parts or (), weights_only)

@@ -23,7 +23,7 @@ _ALSO_SAFE: list[Any] = [argparse.Namespace, pathlib.PosixPath, pathlib.WindowsP
 
 
 class Collectives:
-    """Each does nothing where there is no job: before launch, and in the notebook that waits for the workers."""
+    """A strategy's collectives. They do nothing without a job: before launch, and in a notebook's own process."""
 
     def __init__(self, comm: Callable[[], Communicator | None]) -> None:
         self._comm = comm
@@ -34,7 +34,7 @@ class Collectives:
 
     @contextmanager
     def about(self, subject: str, abstain: bool = False, mute: bool = False) -> Iterator[None]:
-        """Names the logged value that a reduction is for. ``abstain``: leave ours out. ``mute``: do not reduce."""
+        """Label the block's reductions with ``subject``. ``abstain`` leaves our value out, and ``mute`` skips them."""
         earlier = self._subject, self._abstains, self._muted
         self._subject, self._abstains, self._muted = subject, abstain, mute or self._muted or self._is_alone
         try:
@@ -44,7 +44,7 @@ class Collectives:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """No other worker is where this one is, so logged values are not reduced."""
+        """Leave logged values unreduced inside the block, which no other worker is running."""
         self._is_alone = True
         try:
             yield
@@ -72,12 +72,12 @@ class Collectives:
             return comm.broadcast_bytes("broadcast", _encode(obj) if comm.rank == find() else b"", find())
 
         if not (message := comm.job.retry_on_reconfigure(send)):
-            return obj  # A detached worker has no record of it.
+            return obj  # A detached worker has no recorded answer to this broadcast.
         decoded = _decode(message)  # On the source too, so that all workers fail alike.
         return obj if comm.rank == find() else _to_own_device(decoded, comm.device)
 
     def reduce(self, tensor: Any, group: Any, op: Any) -> Any:
-        """In place, except for the mean of integers, which is a new tensor of floats."""
+        """Reduce ``tensor`` in place and return it. The mean of integers is a new tensor of floats instead."""
         comm = self._comm()
         if not isinstance(tensor, Tensor) or comm is None or self._muted:
             return tensor
@@ -92,7 +92,7 @@ class Collectives:
         return comm.all_reduce(self._subject, tensor, name, self._abstains or is_counted_twice)
 
     def all_gather(self, tensor: Tensor, group: Any, sync_grads: bool) -> Tensor:
-        """One row for each worker with a batch. Tensors of unequal length are joined into one row, unpadded."""
+        """Return one row for each worker with a batch. Tensors of unequal length are joined into one row, unpadded."""
         comm = self._comm()
         if comm is None:
             return tensor
@@ -122,7 +122,7 @@ def _encode(obj: object) -> bytes:
 
 
 def _decode(message: bytes) -> Any:
-    """An object of the user's that is not plain data goes through torch's restricted loader, which runs no code."""
+    """Decode a broadcast. Anything but plain data goes through torch's restricted loader, which runs no code."""
     if message[:1] == b"d":
         return wire.loads(message[1:])
     try:

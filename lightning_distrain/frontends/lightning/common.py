@@ -1,4 +1,4 @@
-"""What the Trainer's and Fabric's strategies share. They cannot be one class: their signatures clash."""
+"""The code that the Trainer's and Fabric's strategies share. They cannot be one class: their signatures clash."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
@@ -36,7 +36,7 @@ else:
 
 
 class Launcher:
-    """What Lightning calls to run ``fit`` or a Fabric function."""
+    """The launcher that Lightning calls to run ``fit`` or a Fabric function."""
 
     is_interactive_compatible = True
 
@@ -44,7 +44,7 @@ class Launcher:
         self.launch = launch
 
     def kill(self, signum: int) -> None:
-        """Lightning passes SIGTERM on with this. Here it travels in the exchange, which reaches other hosts too."""
+        """Do nothing: a request to stop is sent with the gradient exchange instead, which reaches other hosts too."""
 
 
 class StrategyCore(FrontEnd):
@@ -64,27 +64,39 @@ class StrategyCore(FrontEnd):
 
     @property
     def executor(self) -> ParallelExecutor:
-        """The job's communication, from the moment that the workers have started."""
+        """The job's ``ParallelExecutor``. Reading it before the workers have started raises ``ValueError``."""
         if self._comm is None:
             raise ConfigurationError("The executor exists only in a worker, after fit() or launch() has started it.")
         return ParallelExecutor._around(self._comm, self.config)
 
     @property
     def device_mesh(self) -> DeviceMesh:
-        """The workers of this one's replica, along ``data_parallel``, ``tensor_parallel`` or ``pipeline_parallel``."""
+        """The mesh of this replica's workers, along ``data_parallel``, ``tensor_parallel`` or ``pipeline_parallel``.
+
+        Raises:
+            ValueError: If the model is not split, or if the workers have not started.
+        """
         return self.executor.device_mesh
 
     @property
     def is_global_zero(self) -> bool:
-        """False for a worker that is about to join, whatever its rank: the job's worker 0 is another."""
+        """Whether this is the job's worker 0. A worker that is about to join is not, whatever its rank."""
         return bool(self.global_rank == 0) and not (self._comm is not None and self._comm.job.is_detached)
 
     def handle_failure(self, rank: int) -> None:
-        """Evicts that worker. It needs ``min_workers``, and any one worker may call it."""
+        """Evict the worker with this ``rank`` from the job. Any one worker may call it.
+
+        Raises:
+            ValueError: If ``min_workers`` is not set, if the workers have not started, or if none has this rank.
+        """
         evict(self.executor._comm, rank)
 
     def get_gpu_count(self) -> int:
-        """The job's workers that train on a GPU."""
+        """Return how many of the job's workers train on a GPU.
+
+        Raises:
+            ValueError: If the strategy has not been passed to ``Trainer`` or ``Fabric`` yet.
+        """
         if not self.parallel_devices:
             raise ConfigurationError("The devices are not known yet: pass the strategy to Trainer or Fabric first.")
         return self._placement.world_size if self.root_device.type != "cpu" else 0
@@ -152,7 +164,7 @@ class StrategyCore(FrontEnd):
             engine.observer.enable_profiling()
 
     def _resolve_shape(self) -> None:
-        """Runs after Lightning has assigned devices: presetting them would silently override ``devices=``."""
+        """Choose the workers and devices after Lightning has assigned its own, as presetting overrides ``devices=``."""
         assigned = list(self.parallel_devices)
         device_type = assigned[0].type
         indices = [device.index or 0 for device in assigned]

@@ -5,15 +5,29 @@ from lightning.fabric.plugins.environments import ClusterEnvironment
 from lightning_distrain.launch import current_job
 from lightning_distrain.membership.placement import Placement, Request, check_request
 
-# Their variables are read by `membership`, which plain loops use too, and which knows each host's worker count.
+# `membership` reads these launchers' variables itself, for plain loops too, and knows each host's worker count.
 _READ_DIRECTLY = ("LightningEnvironment", "TorchElasticEnvironment", "SLURMEnvironment")
 
 
 class DistrainEnvironment(ClusterEnvironment):
-    """Who is in the job: one host, several hosts by ``MASTER_ADDR`` and ``NODE_RANK``, torchrun, SLURM or MPI.
+    """The ``ClusterEnvironment`` that tells Lightning this worker's ranks and the job's size and address.
 
-    The strategies make one themselves. ``detected`` is the environment that Lightning chose or the user passed as a
-    plugin; one for any other scheduler (LSF, Kubeflow, mpi4py, the user's own) supplies the ranks and the address.
+    It covers one host, several hosts by ``MASTER_ADDR`` and ``NODE_RANK``, torchrun, SLURM and MPI. The strategies make
+    one themselves.
+
+    Args:
+        detected: The environment that Lightning chose or the user passed as a plugin. One for any other scheduler (LSF,
+            Kubeflow, mpi4py, the user's own) supplies the ranks and the address, if it starts the processes itself.
+
+    Raises:
+        ValueError: On use, if the launcher's job contradicts ``num_workers``, ``num_nodes`` or ``devices``.
+
+    Example:
+        .. code-block:: python
+
+            trainer = L.Trainer(strategy=DistrainStrategy(), accelerator="cpu", devices=2)
+            environment = trainer.strategy.cluster_environment
+            print(environment.global_rank(), environment.world_size())
     """
 
     def __init__(self, detected: ClusterEnvironment | None = None) -> None:
@@ -21,7 +35,7 @@ class DistrainEnvironment(ClusterEnvironment):
         self._placement: Placement | None = None
 
     def _resolve(self, request: Request) -> Placement:
-        """Settles this worker's place. Raises if the launcher contradicts ``request``."""
+        """Work out this worker's placement. Raise if the launcher contradicts ``request``."""
         detected = self._detected
         if detected is None or type(detected).__name__ in _READ_DIRECTLY or not detected.creates_processes_externally:
             self._placement = current_job.locate(request)
@@ -82,8 +96,8 @@ class DistrainEnvironment(ClusterEnvironment):
         return self._current.node_rank
 
     def set_world_size(self, size: int) -> None:
-        """The launcher decides: a size that differs is an error."""
+        """Raise if ``size`` differs from the job's size, which the launcher decides."""
         check_request(Request(num_workers=size), self._current)
 
     def set_global_rank(self, rank: int) -> None:
-        """The launcher decides. Lightning's guess assumes that all hosts have the same number of workers."""
+        """Ignore Lightning's rank, which assumes that all hosts have the same number of workers."""

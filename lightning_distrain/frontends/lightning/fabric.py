@@ -42,7 +42,28 @@ class _NoBackwardSync:
 
 
 class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
-    """Data-parallel training for ``Fabric``. Takes a ``DistributedConfig``, its fields as keywords, or both."""
+    """The strategy for data-parallel training with ``Fabric``, also registered as ``"distrain"``.
+
+    Args:
+        config: A ``DistributedConfig`` or a mapping of its fields. None means the defaults.
+        **settings: Fields of ``DistributedConfig``, which override ``config``. One for a group, such as
+            ``local_steps``, replaces the whole group.
+
+    Raises:
+        ValueError: If a setting is invalid, or later if it contradicts ``Fabric`` or the launcher.
+        RuntimeError: During a run, if a collective or a checkpoint fails, or if the workers' models differ.
+
+    Example:
+        .. code-block:: python
+
+            fabric = L.Fabric(strategy=DistrainFabricStrategy(gradient_compression=True), accelerator="cpu", devices=2)
+            fabric.launch()
+            model, optimizer = fabric.setup(model, optimizer)
+            for batch, targets in fabric.setup_dataloaders(dataloader):
+                fabric.backward(nn.functional.cross_entropy(model(batch), targets))
+                optimizer.step()
+                optimizer.zero_grad()
+    """
 
     def __init__(self, config: DistributedConfig | Mapping[str, Any] | None = None, **settings: Keywords) -> None:
         ParallelStrategy.__init__(self)
@@ -54,12 +75,12 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         self._loaded_early: weakref.WeakKeyDictionary[Optimizer, dict[str, Any]] = weakref.WeakKeyDictionary()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DistrainFabricStrategy":
-        """Fabric's module wrapper refers to its strategy, and users copy modules."""
+        """Return this strategy uncopied, because users copy Fabric's module wrapper, which refers to it."""
         return self
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
-        # Fabric reads this there only if it was asked to shard. For a stream, it says so in no other way.
+        # Fabric reads this from that method only if asked to shard. For a stream, there is no other sign of that.
         self._is_asked_to_shard = sys._getframe(1).f_code.co_name == "_requires_distributed_sampler"
         return {"num_replicas": names.InjectedCount(self._place.data_size), "rank": self._place.data_rank}
 
@@ -93,20 +114,27 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         return WorkerLoader(original, self._training_engine(), shard, seed, heed_set_epoch=False)
 
     def restore(self, state: dict[str, Any]) -> bool:
-        """Fill ``state`` in place, and keep it for joiners and checkpoints. Returns whether it was filled.
+        """Fill ``state`` in place, keep it for joiners and checkpoints, and return whether it was filled.
 
         A worker that joins gets it from a live one. Otherwise it comes from the checkpoint under
         ``recovery.resume_folder`` that has the most steps, if there is one. Call it once everything is set up.
+
+        Args:
+            state: The loop's objects and counters by name, as for ``fabric.save``.
+
+        Raises:
+            ValueError: If ``state`` is not a dictionary, or if ``fabric.launch()`` has not been called.
+            RuntimeError: If the saved state has another number of modules or optimizers.
         """
         return restore_loop(self._training_engine().loop, state)
 
     def module_to_device(self, module: nn.Module) -> None:
-        if not self._splits:  # Or only the worker's part goes there, in setup_module.
+        if not self._splits:  # Of a split model, setup_module moves only this worker's part.
             module.to(self.root_device)
 
     @contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        """A model that is to be split is built on the CPU; with ``empty_init``, on the meta device."""
+        """Build a model that is to be split on the CPU, or with ``empty_init`` on the meta device."""
         with ExitStack() as stack:
             if self._splits:
                 stack.enter_context(torch.device("meta" if empty_init else "cpu"))
@@ -116,7 +144,11 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
             yield
 
     def pipeline_loss(self, inputs: Any, targets: Any) -> Tensor:
-        """``model_parallel.loss`` of the pipelined model on this batch, on every stage. Run backward on it as usual."""
+        """Return ``model_parallel.loss`` of the pipelined model on every stage. Run backward on it as usual.
+
+        A tuple, list or mapping of ``inputs`` is unpacked into the model's arguments. It raises ``ValueError`` if the
+        model is not a pipeline.
+        """
         inputs, targets = self.precision.convert_input((inputs, targets))
         with self.precision.forward_context():
             return self._training_engine().pipeline_loss(inputs, targets)
@@ -163,7 +195,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
     def save_checkpoint(
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: dict[str, Any] | None = None
     ) -> None:
-        """A checkpoint with an optimizer in it also gets the residuals and random generators of every worker."""
+        """Save ``state``. If it has an optimizer, add every worker's residuals and random generators."""
         comm = self._usable_comm()
         save = partial(self._save, path, state, storage_options, filter, comm)
         return save() if comm is None else comm.job.retry_on_reconfigure(save)
@@ -224,7 +256,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         return [key for key, entry in entries if any(entry is each for each in known)]
 
     def _load_early(self, optimizer: Optimizer, load: Callable[..., None], saved: dict[str, Any]) -> None:
-        """The optimizer has not been set up yet, so our part waits until it is."""
+        """Load an optimizer that has not been set up yet, and keep our part of its state until it is."""
         load(saved)
         if KEY in saved:
             self._loaded_early[optimizer] = saved[KEY]
@@ -248,7 +280,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         return self._run_forked(work_and_report)[0]
 
     def _may_clip(self, optimizer: Optimizer, clipping: str) -> bool:
-        """Only the gradient that is about to be applied is clipped, not a micro-batch's."""
+        """Return whether to clip now: only an averaged gradient that is about to be applied is clipped."""
         if self.config.max_grad_norm is not None:
             raise ConfigurationError(
                 f"Clipping is set twice: max_grad_norm={self.config.max_grad_norm:g} and fabric.clip_gradients(). "
@@ -262,7 +294,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         return update is None or (update.group.is_due and (self._splits or bool(update.gradients())))
 
     def _drop_abandoned_modules(self, engine: Engine) -> None:
-        """A loop over many models must not keep them all. The workers vote, as their garbage is collected unevenly."""
+        """Remove the modules whose wrappers every worker has dropped, so that a loop over models does not keep all."""
         if not engine.replica.modules:
             return
         gc.collect()

@@ -31,14 +31,14 @@ def register_strategies() -> None:
 
 
 def _register_with_standalone(package: Any) -> None:
-    """It is a copy of the same code with classes of its own, whose isinstance checks a virtual subclass passes."""
+    """Register with ``pytorch_lightning``, whose classes are separate copies, so ours become virtual subclasses."""
     package.strategies.DDPStrategy.register(DistrainStrategy)
     package.strategies.StrategyRegistry.register(NAME, DistrainStrategy, description=_DESCRIPTION, override=True)
     import_module(f"{_STANDALONE}.plugins.environments").ClusterEnvironment.register(DistrainEnvironment)
 
 
 class _RegisterOnImport(MetaPathFinder):
-    """Waits for the program to import it. If we did, it would take over the loggers of ``lightning``."""
+    """An import hook for ``pytorch_lightning``. Importing that ourselves would take over ``lightning``'s loggers."""
 
     _searching = False
 

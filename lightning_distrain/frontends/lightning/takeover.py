@@ -1,4 +1,4 @@
-"""Lets another worker go on with worker 0's logs."""
+"""Lets the worker that becomes worker 0 continue the previous one's logs."""
 
 import csv
 import weakref
@@ -15,7 +15,7 @@ from lightning_distrain.membership.elastic.job import ElasticJob
 
 class Takeover:
     def __init__(self, comm: Communicator, job: ElasticJob, loggers: Iterable[Any]) -> None:
-        """Every worker must make one. Left to themselves, loggers would each take the next free version."""
+        """Give the loggers worker 0's folders, or each would take the next free version. Every worker must call it."""
         self._job = job
         self._loggers = [logger for logger in loggers if names.logger_kind(logger)]
         folders = [names.logger_folder(logger) for logger in self._loggers]
@@ -40,7 +40,7 @@ class Takeover:
 
 
 def _continue_table(logger: Any) -> None:
-    """On first use, CSVLogger deletes the table that it finds."""
+    """Make a ``CSVLogger`` append to the existing ``metrics.csv``, which it would delete on first use."""
     table = Path(logger.log_dir) / "metrics.csv"
     if not table.is_file() or names.logger_has_begun(logger):
         return

@@ -32,10 +32,26 @@ _NO_CHECKPOINT = "no checkpoint"
 
 
 class DistrainStrategy(StrategyCore, ParallelStrategy):
-    """Data-parallel training for ``Trainer``. Takes a ``DistributedConfig``, its fields as keywords, or both.
+    """The strategy for data-parallel training with ``Trainer``, also registered as ``"distrain"``.
 
     In a script every worker returns from ``fit``, and the process that was started is worker 0 of its host. In a
     notebook the workers are forks, and the notebook gets back the weights and results of worker 0.
+
+    Args:
+        config: A ``DistributedConfig`` or a mapping of its fields. None means the defaults.
+        **settings: Fields of ``DistributedConfig``, which override ``config``. One for a group, such as
+            ``local_steps``, replaces the whole group.
+
+    Raises:
+        ValueError: If a setting is invalid, or later if it contradicts the ``Trainer`` or the launcher.
+        RuntimeError: During a run, if a collective or a checkpoint fails, or if the workers' models differ.
+
+    Example:
+        .. code-block:: python
+
+            strategy = DistrainStrategy(gradient_compression=True, lr_scaling="sqrt", warmup_steps=20)
+            trainer = L.Trainer(strategy=strategy, accelerator="cpu", devices=2, max_epochs=3)
+            trainer.fit(model, dataloader)
     """
 
     strategy_name = "distrain"
@@ -59,7 +75,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
 
     @optimizers.setter
     def optimizers(self, optimizers: list[Optimizer]) -> None:
-        """Callbacks may replace the optimizers in mid-run."""
+        """Set the optimizers, and update the engine if a callback replaces them during ``fit``."""
         names.set_optimizers(self, optimizers)
         if self._fit is None or not self._fit.running:
             return
@@ -83,12 +99,12 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         if comm.job.members is not None or comm.job.is_detached:
             names.retry_saving(trainer, comm.job)
         if trainer.state.fn == "fit":
-            # With automatic optimization it is Lightning that counts the windows.
+            # With automatic optimization, Lightning counts the accumulation windows itself.
             micro_batches = 1 if trainer.lightning_module.automatic_optimization else None
             self._engine = engine_for(self.config, comm, micro_batches, is_hand_written=False)
             self._engine.replica.scaler = getattr(self.precision_plugin, "scaler", None)
             self._observe(self._engine, lambda: trainer.loggers)
-            # Outside training_step, as for a saliency map in a callback, a backward pass is the worker's own.
+            # A backward pass outside training_step, as for a saliency map in a callback, is not averaged.
             self._engine.data.weights.is_in_step = False
             self._undo.callback(self._engine.close)
             self._engine.require_same("Trainer's settings", trainer_settings.shared(trainer))
@@ -123,7 +139,11 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             self.model.to(self.root_device)
 
     def pipeline_loss(self, inputs: Any, targets: Any) -> Tensor:
-        """``model_parallel.loss`` of the pipelined model on this batch, for ``training_step`` to return."""
+        """Return ``model_parallel.loss`` of the pipelined model on this batch, for ``training_step`` to return.
+
+        A tuple, list or mapping of ``inputs`` is unpacked into the model's arguments. It raises ``ValueError`` if the
+        model is not a pipeline.
+        """
         return pipeline_of([self._trainer.lightning_module] if self._trainer else []).loss(inputs, targets)
 
     def on_train_start(self) -> None:
@@ -131,7 +151,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         self._fit.start()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        """Lightning calls it after the user's hooks of that name."""
+        """Prepare the step. Lightning calls this after the user's ``on_train_batch_start`` hooks."""
         assert self._fit is not None
         self._fit.before_step(batch)
 
@@ -146,7 +166,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             if self.is_stand_in_batch:
                 during.enter_context(metrics.metrics_unchanged(module))
             if engine.replica.is_asynchronous:
-                # Only this worker runs this step, so its value is the step's.
+                # No other worker runs this step, so its logged values are not reduced.
                 during.enter_context(self._collectives.alone())
             self._fit.engine.data.weights.is_in_step = True
             try:
@@ -252,7 +272,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         self._undo.close()
         if not self._splits:
             return super().teardown()
-        # The parts stay where their mesh is.
+        # Lightning's teardown would move the model to the CPU, but the parts must stay on their mesh's devices.
         for owner in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             owner.teardown()
 
@@ -271,7 +291,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         self._launcher = Launcher(self._launch)  # type: ignore[assignment]
 
     def _usable_comm(self) -> Communicator | None:
-        """After an exception the others may never come. A callback that saves a checkpoint then does so alone."""
+        """Return the communicator, or None after an exception, so that a callback saves without waiting for others."""
         stopped_together = self._fit is not None and self._fit.stopped_together
         alone = self._trainer is not None and self._trainer.interrupted and not stopped_together
         return None if alone else super()._usable_comm()

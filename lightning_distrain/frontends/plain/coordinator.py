@@ -16,10 +16,28 @@ from lightning_distrain.frontends.shared import Observed
 
 
 class DistributedTrainer(Observed):
-    """Compute a loss with ``module`` as ever, and pass it to ``training_step``.
+    """A helper that runs the backward pass and the optimizer's step of a hand-written loop on several workers.
 
-    It joins the job, or starts its workers, as ``DistributedDataParallel`` does. ``model`` is that wrapper, for loaders
-    and checkpoints.
+    Compute the loss with ``module`` as usual, and pass it to ``training_step``. The trainer joins the job, or starts
+    its workers, by making a ``DistributedDataParallel``. That is its ``model``, for loaders and checkpoints.
+
+    Args:
+        module: The model, not yet wrapped. Its ``forward`` is wrapped in place.
+        optimizer: The one optimizer of the module's parameters. It cannot be LBFGS.
+        config: A ``DistributedConfig`` or a mapping of its fields. None means the defaults.
+        scaler: The loop's ``GradScaler``, if it has one.
+
+    Raises:
+        ValueError: If ``module`` or ``optimizer`` is not as described above, or if a setting is invalid.
+        RuntimeError: If the workers cannot communicate, or if their models differ.
+
+    Example:
+        .. code-block:: python
+
+            optimizer = torch.optim.Adam(network.parameters())
+            trainer = DistributedTrainer(network, optimizer, DistributedConfig(num_workers=2, backend="cpu"))
+            for inputs, targets in trainer.model.setup_dataloader(dataloader):
+                trainer.training_step(nn.functional.cross_entropy(network(inputs), targets))
     """
 
     _engine: Engine
@@ -49,8 +67,18 @@ class DistributedTrainer(Observed):
         self.model._forwards_itself = True
 
     def training_step(self, loss: Tensor | None) -> bool:
-        """Backward, the exchange, the optimizer's step and ``zero_grad``. Returns whether the weights changed: not
-        while it accumulates, nor for a gradient that is not finite. With None, this worker skips its batch."""
+        """Run backward, average the gradients, step the optimizer and zero the gradients.
+
+        Args:
+            loss: The loss of this worker's batch. With None, this worker skips its batch.
+
+        Returns:
+            Whether the weights changed. They do not while gradients accumulate, nor for a gradient that is not finite.
+
+        Raises:
+            TypeError: If ``loss`` is neither a tensor of one element nor None.
+            RuntimeError: If the exchange of gradients fails.
+        """
         if loss is not None and not (isinstance(loss, Tensor) and loss.numel() == 1):
             kind = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise TypeError(f"training_step takes the loss as a tensor of one element, or None, got {kind}.")
@@ -67,28 +95,32 @@ class DistributedTrainer(Observed):
         return self._engine.did_update
 
     def pipeline_loss(self, inputs: Any, targets: Any) -> Tensor:
-        """``model_parallel.loss`` of a pipelined module on this batch, to pass to ``training_step``."""
+        """Return the loss to pass to ``training_step``, as ``DistributedDataParallel.pipeline_loss`` computes it."""
         return self.model.pipeline_loss(inputs, targets)
 
     def restore(self, state: dict[str, Any]) -> bool:
-        """As ``DistributedDataParallel.restore``."""
+        """Fill ``state`` in place and return whether it was filled, as ``DistributedDataParallel.restore`` does."""
         return self.model.restore(state)
 
     def barrier_sync(self) -> None:
-        """Returns when every worker has called it."""
+        """Wait until every worker has called it."""
         self.executor.barrier()
 
     def get_gpu_count(self) -> int:
-        """The job's workers that train on a GPU."""
+        """Return how many of the job's workers train on a GPU."""
         return self.executor.world_size if self.executor.device.type != "cpu" else 0
 
     def handle_failure(self, rank: int) -> None:
-        """Evicts that worker. It needs ``min_workers``, and any one worker may call it."""
+        """Evict the worker with this ``rank`` from the job. Any one worker may call it.
+
+        Raises:
+            ValueError: If ``min_workers`` is not set, or if no worker has this rank.
+        """
         self.model.handle_failure(rank)
 
 
 class _Forward:
-    """Takes the place of a module's ``forward``, as the loop calls the module itself."""
+    """A replacement for a module's ``forward`` that goes through the engine, as the loop calls the module directly."""
 
     def __init__(self, module: nn.Module, engine: Engine) -> None:
         self.__wrapped__: Callable[..., Any] = module.forward
@@ -99,9 +131,9 @@ class _Forward:
 
     @property
     def __code__(self) -> CodeType:
-        """``torch.export`` reads it."""
+        """The original ``forward``'s code, which ``torch.export`` reads."""
         return self.__wrapped__.__code__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the module, such as an average of the weights, has its ordinary ``forward``."""
+        """Give a copy of the module, such as an average of the weights, its ordinary ``forward``."""
         return getattr, (self._module, "forward")

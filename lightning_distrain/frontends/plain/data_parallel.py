@@ -1,4 +1,4 @@
-"""``DistributedDataParallel``: one module's replicas, kept in step, for a plain torch loop."""
+"""``DistributedDataParallel``: data-parallel training in a plain torch loop."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -26,11 +26,11 @@ AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
 
 class ReplicatedModule(nn.Module):
-    """Runs ``module``, so that a backward pass from its output is synchronised."""
+    """A wrapper that runs ``module`` so that a backward pass from its output averages the gradients."""
 
     _engine: Engine | None = None
     _forwards_itself = False
-    """Whether the module's own ``forward`` has been made to do that."""
+    """Whether the module's own ``forward`` already goes through the engine, as under ``DistributedTrainer``."""
 
     def __init__(self, module: nn.Module, engine: Engine) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class ReplicatedModule(nn.Module):
         return self._engine.forward(self.module, self.module, args, kwargs)
 
     def no_sync(self) -> AbstractContextManager[None]:
-        """Backward passes inside add up locally, and are exchanged with the next one outside."""
+        """Return a context in which gradients add up locally. The next backward pass outside it averages them."""
         return self._training_engine().no_sync(self.module)
 
     def _training_engine(self) -> Engine:
@@ -53,16 +53,35 @@ class ReplicatedModule(nn.Module):
         return self._engine
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, such as an average of the weights, is an ordinary module."""
+        """Leave out the job's objects, so that a copy, such as an average of the weights, is an ordinary module."""
         return {**super().__getstate__(), "_engine": None, "executor": None, "_loaders": []}
 
 
 class DistributedDataParallel(ReplicatedModule, FrontEnd):
-    """Keeps the replicas of ``module`` in step.
+    """A wrapper that trains ``module`` on several workers in a plain torch loop.
 
     It joins the job as ``ParallelExecutor`` does, moves the module to this worker's device, and gives every worker the
     weights of worker 0. After ``backward(loss)`` or a plain ``loss.backward()``, each ``.grad`` is the weighted mean
     over the workers. If the exchange fails, the call raises and no weight, residual or counter has changed.
+
+    Args:
+        module: The model. For several networks, pass one ``nn.ModuleDict``.
+        config: A ``DistributedConfig`` or a mapping of its fields. None means the defaults.
+
+    Raises:
+        ValueError: If a setting is invalid, contradicts the launcher, or differs between workers. An option whose
+            optimizer or loader was not set up is refused at the first backward pass.
+        RuntimeError: If the workers cannot communicate, or if their models differ.
+
+    Example:
+        .. code-block:: python
+
+            model = DistributedDataParallel(network, DistributedConfig(num_workers=2, backend="cpu"))
+            optimizer = model.setup_optimizer(torch.optim.AdamW(model.parameters()))
+            for batch, labels in model.setup_dataloader(dataloader):  # On GPUs, move them to model.executor.device.
+                optimizer.zero_grad()
+                model.backward(nn.functional.cross_entropy(model(batch), labels))
+                optimizer.step()
     """
 
     def __init__(self, module: nn.Module, config: DistributedConfig | Mapping[str, Any] | None = None) -> None:
@@ -80,9 +99,15 @@ class DistributedDataParallel(ReplicatedModule, FrontEnd):
         self._loaders: list[WorkerLoader] = []
 
     def setup_optimizer(self, optimizer: AnyOptimizer, scaler: torch.amp.GradScaler | None = None) -> AnyOptimizer:
-        """Returns ``optimizer``, whose ``step`` now accumulates, clips, scales the rate and commits residuals.
+        """Make the optimizer's ``step`` accumulate, clip, scale the rate and commit compression residuals.
 
-        Pass the ``GradScaler``, if the loop has one.
+        Args:
+            optimizer: The optimizer, which is changed in place and returned.
+            scaler: The loop's ``GradScaler``, if it has one.
+
+        Raises:
+            ValueError: If the optimizer has been set up already, if its settings differ between workers, or if another
+                optimizer was set up with a different ``scaler``.
         """
         engine = self._training_engine()
         if scaler is not None and engine.replica.scaler not in (None, scaler):
@@ -95,41 +120,65 @@ class DistributedDataParallel(ReplicatedModule, FrontEnd):
         return optimizer
 
     def setup_dataloader(self, dataloader: Any, use_distributed_sampler: bool = True) -> WorkerLoader:
-        """This worker's share of ``dataloader``. Pass False if it holds only this worker's data already."""
+        """Return a loader over this worker's share of ``dataloader``. Each pass is a new epoch, without ``set_epoch``.
+
+        Pass ``use_distributed_sampler=False`` if ``dataloader`` already holds only this worker's data.
+        """
         self._loaders.append(WorkerLoader(dataloader, self._training_engine(), use_distributed_sampler))
         return self._loaders[-1]
 
     def restore(self, state: dict[str, Any]) -> bool:
-        """Fill ``state`` in place, and keep it for joiners and checkpoints. Returns whether it was filled.
+        """Fill ``state`` in place, keep it for joiners and checkpoints, and return whether it was filled.
 
         A worker that joins gets it from a live one. Otherwise it comes from the checkpoint under
         ``recovery.resume_folder`` that has the most steps, if there is one. Call it once everything is set up.
+
+        Args:
+            state: The loop's objects and counters by name, such as ``{"model": model, "epoch": 0}``.
+
+        Raises:
+            ValueError: If ``state`` is not a dictionary.
+            RuntimeError: If the saved state has another number of modules or optimizers.
         """
         return restore_loop(self._training_engine().loop, state)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> dict[str, Tensor] | None:
-        """Returns the averaged gradients by name (the ``.grad`` tensors themselves), or None while accumulating."""
+        """Run ``loss.backward(**kwargs)``, and return the averaged gradients by name, or None while accumulating.
+
+        The gradients are the ``.grad`` tensors themselves. It raises ``RuntimeError`` if the exchange fails.
+        """
         self._training_engine().data.weights.note_loss(loss)
         if not self._training_engine().backward(lambda: loss.backward(**kwargs)):
             return None
         return {name: entry.grad for name, entry in self.module.named_parameters() if entry.grad is not None}
 
     def handle_failure(self, rank: int) -> None:
-        """Evicts that worker. It needs ``min_workers``, and any one worker may call it."""
+        """Evict the worker with this ``rank`` from the job. Any one worker may call it.
+
+        Raises:
+            ValueError: If ``min_workers`` is not set, or if no worker has this rank.
+        """
         evict(self._training_engine().comm, rank)
 
     def pipeline_loss(self, inputs: Any, targets: Any) -> Tensor:
-        """``model_parallel.loss`` of a pipelined module on this batch, on every stage. Run backward on it as usual."""
+        """Return ``model_parallel.loss`` of the pipelined module on every stage. Run backward on it as usual.
+
+        A tuple, list or mapping of ``inputs`` is unpacked into the module's arguments. It raises ``ValueError`` if the
+        module is not a pipeline.
+        """
         return self._training_engine().pipeline_loss(inputs, targets)
 
     def whole_state_dict(self) -> dict[str, Any]:
-        """The module's, as one process would have it. Every worker must call it. Save worker 0's result."""
+        """Return the module's ``state_dict`` as one process would have it.
+
+        Every worker must call it. Save worker 0's result.
+        """
         engine = self._training_engine()
         engine.replica.swap_in_averaged()
         return engine.comm.job.retry_on_reconfigure(lambda: engine.states.joined(self.module.state_dict()))
 
     def training_state(self) -> dict[str, Any]:
-        """What a resume needs besides the weights: the optimizers, residuals, loaders' places and random generators.
+        """Return what a resume needs besides the weights: optimizers, residuals, loaders' places and random generators.
 
         Every worker must call it. Save worker 0's result: only that one is whole.
         """
@@ -145,10 +194,17 @@ class DistributedDataParallel(ReplicatedModule, FrontEnd):
         return engine.comm.job.retry_on_reconfigure(collect)
 
     def load_training_state(self, state_dict: dict[str, Any]) -> None:
-        """On every worker, after the same optimizers and loaders have been set up in the same order."""
+        """Load a result of ``training_state``. Every worker must call it.
+
+        First set up the same optimizers and loaders as when it was saved, in the same order.
+
+        Raises:
+            RuntimeError: If the state has an unknown format or another number of optimizers or loaders, or if the
+                workers load states from different steps.
+        """
         engine, saved = self._training_engine(), state_dict
         schema.check_format(saved)
-        # Only the counts, because each worker may load what its own `training_state` gave it.
+        # Compare only the counts, because each worker may load its own result of `training_state`.
         counts = [each[schema.KEY]["updates"] for each in saved["optimizers"]]
         schema.check_same_checkpoint(engine.comm, f"a state after {counts} updates")
         parts: dict[str, list[Any]] = {"optimizers": list(engine.replica.optimizer_steps), "loaders": self._loaders}
@@ -165,7 +221,7 @@ class DistributedDataParallel(ReplicatedModule, FrontEnd):
 
 
 def _route_through(scaler: torch.amp.GradScaler, engine: Engine) -> None:
-    """A held micro-batch must not reach the scaler: it would judge this worker's own gradients."""
+    """Patch the scaler to skip micro-batches that only accumulate, as it would check gradients not yet averaged."""
     reached = False
 
     def step(original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:

@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 
 
 def connect(config: DistributedConfig) -> Communicator:
-    """Joins the launcher's job, or starts ``config.num_workers`` workers, for a loop without Trainer or Fabric."""
+    """Join the launcher's job, or start ``config.num_workers`` workers, for a loop without Trainer or Fabric."""
     device_type = devices.default_device_type(config)
     backend = devices.torch_backend(config, device_type)
     placement = current_job.locate(
@@ -52,14 +52,30 @@ def parse_reduction(op: object) -> str:
 
 
 class ParallelExecutor:
-    """Communication between the workers of a job.
+    """Collectives between the workers of a job, with a timeout and a check that all workers make the same call.
 
     Making one joins the job that a launcher started, or starts ``config.num_workers`` workers by running the script
-    again. Every worker must then make the same calls in the same order. A call raises ``RuntimeError`` at once if they
-    do not or if a worker has died, and after ``config.timeouts.collective`` seconds if one does not come.
+    again. Every worker must then make the same calls in the same order.
 
     With ``async_op=True`` a call returns at once, with a handle to ``wait()`` on or ``await``. Leave the tensor alone
     until then.
+
+    Args:
+        config: A ``DistributedConfig`` or a mapping of its fields. Those that act on training are not used.
+
+    Raises:
+        ValueError: If a setting is invalid or contradicts the launcher.
+        RuntimeError: From a collective: at once if the workers' calls differ or a worker's death ends the job, and
+            after ``config.timeouts.collective`` seconds if a worker does not make the call.
+        TypeError: From a collective that is given anything but a dense tensor.
+
+    Example:
+        .. code-block:: python
+
+            executor = ParallelExecutor(DistributedConfig(num_workers=2, backend="cpu"))
+            total = executor.all_reduce(torch.ones(3))
+            if executor.is_master:
+                print(total)  # tensor([2., 2., 2.])
     """
 
     def __init__(self, config: DistributedConfig | Mapping[str, Any] | None = None) -> None:
@@ -74,6 +90,7 @@ class ParallelExecutor:
 
     @property
     def rank(self) -> int:
+        """This worker's rank in the whole job. With ``min_workers``, it and ``world_size`` can change."""
         return self._comm.job.shown[0]
 
     @property
@@ -90,12 +107,16 @@ class ParallelExecutor:
 
     @property
     def mesh_place(self) -> MeshPlace:
-        """``replica`` of ``replicas``, ``part`` of ``parts``, and ``data_rank`` of ``data_size``."""
+        """This worker's ``replica`` of ``replicas``, ``part`` of ``parts``, and ``data_rank`` of ``data_size``."""
         return self._comm.place
 
     @property
     def device_mesh(self) -> DeviceMesh:
-        """The workers of this one's replica, along ``data_parallel``, ``tensor_parallel`` or ``pipeline_parallel``."""
+        """The mesh of this replica's workers, along ``data_parallel``, ``tensor_parallel`` or ``pipeline_parallel``.
+
+        Raises:
+            ValueError: If the model is not split.
+        """
         if self._comm.mesh is None:
             raise ConfigurationError("Under parallelism=data there is no device mesh: each worker has a whole model.")
         return mesh_of(self._comm).device_mesh
@@ -110,7 +131,7 @@ class ParallelExecutor:
     @overload
     def barrier(self, *, async_op: Literal[True]) -> Handle[None]: ...
     def barrier(self, *, async_op: bool = False) -> Handle[None] | None:
-        """Completes when every worker has called it."""
+        """Wait until every worker has called it."""
         return self._run(lambda: self._comm.barrier("barrier"), None, async_op)
 
     @overload
@@ -118,7 +139,16 @@ class ParallelExecutor:
     @overload
     def all_reduce(self, tensor: Tensor, op: Any = "sum", *, async_op: Literal[True]) -> Handle[Tensor]: ...
     def all_reduce(self, tensor: Tensor, op: Any = "sum", *, async_op: bool = False) -> Tensor | Handle[Tensor]:
-        """Combines the workers' tensors in place: ``sum``, ``mean``, ``min``, ``max`` or ``product``."""
+        """Combine the workers' tensors in place, and return the tensor.
+
+        Args:
+            tensor: This worker's tensor.
+            op: ``sum``, ``mean``, ``min``, ``max``, ``product``, or the ``ReduceOp`` for one of them.
+            async_op: Whether to return a handle at once.
+
+        Raises:
+            ValueError: If ``op`` is unknown, or is ``mean`` for a tensor of integers or booleans.
+        """
         name = parse_reduction(op)
         _check_dense(tensor)
         if name == "mean" and not (tensor.is_floating_point() or tensor.is_complex()):
@@ -130,7 +160,7 @@ class ParallelExecutor:
     @overload
     def all_gather(self, tensor: Tensor, *, async_op: Literal[True]) -> Handle[list[Tensor]]: ...
     def all_gather(self, tensor: Tensor, *, async_op: bool = False) -> list[Tensor] | Handle[list[Tensor]]:
-        """Every worker's tensor, in rank order. Their shapes may differ."""
+        """Return every worker's tensor, in rank order. Their shapes may differ."""
         _check_dense(tensor)
         return self._run(lambda: in_step.all_gather(self._comm, tensor), tensor, async_op)
 
@@ -139,7 +169,11 @@ class ParallelExecutor:
     @overload
     def broadcast(self, tensor: Tensor, src: int = 0, *, async_op: Literal[True]) -> Handle[Tensor]: ...
     def broadcast(self, tensor: Tensor, src: int = 0, *, async_op: bool = False) -> Tensor | Handle[Tensor]:
-        """Overwrites ``tensor`` with that of worker ``src``."""
+        """Overwrite ``tensor`` with that of the worker whose rank is ``src``, and return it.
+
+        Raises:
+            ValueError: If no worker has that rank.
+        """
         source = parse_count("src", src, minimum=0, maximum=self.world_size - 1)
         _check_dense(tensor)
         return self._run(lambda: self._comm.broadcast("broadcast", tensor, source), tensor, async_op)
@@ -152,7 +186,7 @@ class ParallelExecutor:
 
         def on_callers_stream() -> Result:
             if self.device.type == "cuda":
-                torch.cuda.set_device(self.device)  # So is the current device.
+                torch.cuda.set_device(self.device)  # The current device is per thread too.
             with nullcontext() if stream is None else torch.cuda.stream(stream):
                 return call()
 

@@ -1,4 +1,4 @@
-"""The loader of a hand-written loop, which does not say whether it is for training or for evaluation."""
+"""The loader of a hand-written loop, which has to find out whether each pass is for training or for evaluation."""
 
 import sys
 import time
@@ -39,16 +39,16 @@ _READS_AHEAD = (
 
 
 class WorkerLoader:
-    """Yields this worker's batches, and moves on to a new order after each pass.
+    """A loader that yields this worker's batches, and moves on to a new order after each pass.
 
-    Once a backward pass has run inside the loop it is a training loop, and stays level with the other workers.
+    Once a backward pass has run inside the loop, the pass is for training, and all workers take the same steps.
     Otherwise it yields each of its samples once. Other attributes are the ``DataLoader``'s.
     """
 
     def __init__(
         self, loader: Any, engine: Engine, shard: bool, seed: int | None = None, heed_set_epoch: bool = True
     ) -> None:
-        """``heed_set_epoch`` is False under Fabric, which sets its own count of passes, from 0 after a resume too."""
+        """Wrap ``loader``. Fabric passes ``heed_set_epoch=False``, as its epoch count restarts at 0 after a resume."""
         loader = resized(loader, engine.config.batch_size_per_worker)
         shares, present = engine.data.plan.shares_for(loader), Shares.of_present(engine.comm)
         loader = shared_out(
@@ -74,7 +74,7 @@ class WorkerLoader:
         self._saved: dict[str, Any] | None = None
         self.take_number(engine.data.keys.counts["loader"])
         self._queue: BatchQueue | None = None
-        """Of a pass that was only looked at."""
+        """The batch queue of a pass that the loop left without training, which the next pass reuses."""
         self._loop = engine.loop
         if engine.loop is not None:
             engine.loop.progress.loaders.add(self)
@@ -85,7 +85,7 @@ class WorkerLoader:
         return getattr(self._loader, name)
 
     def __len__(self) -> int:
-        """The steps of a training epoch."""
+        """Return the number of steps in a training epoch."""
         if self._shards is not None:
             return self._shards.steps()
         return len(self._loader) if (length := self._reader.length()) is None else length
@@ -120,7 +120,7 @@ class WorkerLoader:
         return self._state([None]) | {"epoch": self._next_number, "between_epochs": True}
 
     def state_in_pass(self, alone: bool, is_for_joiner: bool) -> dict[str, Any]:
-        """Return a ``state_dict`` from which the latest pass goes on, even if nothing is left of it."""
+        """Return a ``state_dict`` from which the latest pass resumes, even if no batch is left in it."""
         if self._running is None:
             return self._saved or self.state_between_passes()
         number, epoch = self._running
@@ -138,7 +138,7 @@ class WorkerLoader:
         else:
             engine.observer.pause()
         number, epoch = self._running = self._begin_epoch(is_training)
-        # A stream that is still to be compared needs all workers anyway.
+        # A stream that is yet to be compared between the workers needs all of them anyway.
         if not is_training and (self._is_shared_out or self._reader.is_undecided):
             engine.replica.swap_in_averaged()
         was_between, self._is_between_epochs = self._is_between_epochs, False
@@ -147,7 +147,7 @@ class WorkerLoader:
         started = time.monotonic()
         try:
             while self._goes_on(epoch, trained=resumed or engine.activity > activity, is_training=is_training):
-                # Two batches in a row with no training between them: the first of the epoch, or the latest.
+                # The loop reads ahead if it draws two batches without training, at the epoch's start or just now.
                 reads_ahead = engine.activity == at_last_draw
                 began_ahead |= reads_ahead and engine.activity == activity
                 epoch.reads_ahead = began_ahead
@@ -165,7 +165,7 @@ class WorkerLoader:
             finished = True
         except GeneratorExit:
             if engine.activity == activity and not self._others_may_be_waiting(epoch):
-                # Only a look at a batch, which must not move the place that a checkpoint stores.
+                # The loop only looked at a batch, which must not move the place that a checkpoint stores.
                 self._running, self._saved, self._next_number = earlier, saved, number
                 self._is_between_epochs = was_between
                 if isinstance(epoch, DynamicEpoch):
@@ -189,7 +189,7 @@ class WorkerLoader:
                 engine.data.random.level(engine.data.random.forwards_that_drew - draws)
 
     def _is_read_by_all(self, number: int) -> bool:
-        """Whether the workers have evaluated different parts. A loader that is not split may be one worker's alone."""
+        """Return whether all workers have evaluated a share. A loader that is not split may be one worker's alone."""
         if not self._reader.is_split_by_user:
             return True
         if not starts.is_split(self._reader):
@@ -210,10 +210,10 @@ class WorkerLoader:
             self._engine.comm.idle_until_all_are()
 
     def _average_after_break(self, number: int) -> None:
-        """Under local steps, leave the averaged weights in the model, as the loop's end does.
+        """Under local steps, swap in the averaged weights after a ``break``, as at the loop's normal end.
 
         An exception on one worker closes the loop in the same way, and that worker must not start a collective. So the
-        workers first meet in the store.
+        workers first check through the job's store that all have left the loop.
         """
         engine, job = self._engine, self._engine.comm.job
         if not engine.replica.steps_alone or not job.connected or job.failed or job.is_detached or sys.is_finalizing():
@@ -229,7 +229,7 @@ class WorkerLoader:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """The epoch and the place in it. Every worker must call it, and all get the same."""
+        """Return the epoch and the place in it. Every worker must call it, and all get the same result."""
         if self._saved is not None:
             return self._saved
         own = None if self._running is None else self._running[1].state()
@@ -304,7 +304,7 @@ class WorkerLoader:
         has_batch, stream = epoch.has_own_batch(), self._reader.stream
         if (epoch.position and not epoch.owes_first_step) or not self._is_about_to_train():
             return has_batch
-        # A worker that starts with no batch has seen no backward pass to tell by.
+        # A worker that starts with no batch has no backward pass to show it that the loop trains.
         if stream is not None and stream.split == BY_SHARDS:
             return epoch.has_more()  # A filter may have emptied its shards.
         return has_batch or epoch.owes_first_step or (stream is not None and stream.owes_first_step)
@@ -323,7 +323,7 @@ class WorkerLoader:
         return shards.is_uneven(tail)
 
     def _others_may_be_waiting(self, epoch: Epoch) -> bool:
-        """A loop that breaks in the last step has gone further than the workers that had no batch for it."""
+        """Return whether this worker reached the last step, so that others without a batch for it may be waiting."""
         if isinstance(epoch, DynamicEpoch):
             return False
         return (

@@ -38,7 +38,7 @@ def adapt(trainer: Any, comm: Communicator, collectives: Collectives, predict_by
 
 
 def share_model(comm: Communicator, module: nn.Module) -> None:
-    """A lazy module is left as it is: it has no weights until its first batch."""
+    """Give every worker the weights of worker 0. A lazy module is skipped: it has none until its first batch."""
     if comm.mesh is not None and (parts := parts_of(module)) is not None:
         share_parts(comm, parts)
     elif not any(map(nn.parameter.is_lazy, module.parameters())):
@@ -47,9 +47,9 @@ def share_model(comm: Communicator, module: nn.Module) -> None:
 
 
 class _Evaluation:
-    """At the end of each loader, a worker answers the others' collectives until they have finished it too.
+    """Adapts a validation or test loop to workers that have different numbers of batches.
 
-    Then the survivors evaluate the share of any worker that was lost.
+    After each loader, a worker answers the others' collectives until all finish. Survivors then evaluate lost shares.
     """
 
     def __init__(self, trainer: Any, loop: Any, comm: Communicator, collectives: Collectives, undo: ExitStack) -> None:
@@ -107,7 +107,7 @@ class _Evaluation:
             self._wait_for_others()
             self._complete(index, self._had_batches)
             self._finished_loaders, self._had_batches = index + 1, False
-        # A worker that is lost in a later loader takes its metrics and outputs of the earlier ones with it.
+        # When a worker is lost in a later loader, its metrics and outputs of the earlier ones are lost too.
         while count == self._loader_count() and (due := list(filter(self._has_lost_shares, range(count)))):
             self._complete(due[0], had_batches=True)
             self._loop._logged_outputs[due[0]] = self._loop._logged_outputs.pop()
@@ -151,7 +151,7 @@ def _adapt_prediction(trainer: Any, comm: Communicator, by_batch: bool, undo: Ex
     recorder = module_beside(trainer, "overrides.distributed")._IndexBatchSamplerWrapper
 
     def prepare(loader: Any, shares: Shares) -> Any:
-        """Lightning has wrapped the batch sampler to record indices for prediction writers. That goes outermost."""
+        """Return this worker's share, keeping outermost Lightning's wrapper that records indices for writers."""
         if not wants_sharding(trainer) or not is_indexed(loader):
             return loader
         share = partial(shared_out, comm=comm, shares=shares, shard=True, by_batch=by_batch)
@@ -161,7 +161,7 @@ def _adapt_prediction(trainer: Any, comm: Communicator, by_batch: bool, undo: Ex
         return altered(loader, batch_sampler=recorder(loader.batch_sampler))
 
     def can_take_over(reader: Reader) -> bool:
-        """A notebook puts the workers' results in order by their places, and writers need each batch's indices."""
+        """Return whether a lost share can be redone: not for a notebook's ordered results, nor without its indices."""
         return not by_batch and (reader.shards is not None or reader.stream is not None)
 
     def end(original: Callable[[], Any]) -> Any:
@@ -196,9 +196,9 @@ def _incomplete(shares: list[int]) -> CommunicationError:
 def _adapt_reading(
     trainer: Any, loop: Any, comm: Communicator, prepare: Callable[[Any, Shares], Any], undo: ExitStack
 ) -> Callable[[Callable[[Reader], bool]], list[LostShares]]:
-    """Have the loop read through our readers, and load and run each batch on the worker's own random numbers.
+    """Make the loop read through our readers, and load and run each batch on the worker's own random numbers.
 
-    Returns what gives each loader's ``LostShares`` in the current pass, given which readers may be taken over.
+    Return a function that lists each loader's ``LostShares`` in this pass, given a test of which may be taken over.
     """
     passes: list[_Pass] = []
     random = WorkerRandom(comm)
@@ -240,10 +240,10 @@ def _adapt_reading(
 
 
 class _Pass:
-    """One pass over a loader, in that loader's place."""
+    """One pass over a loader, which Lightning iterates instead of that loader."""
 
     def __init__(self, reader: Reader, current: Pass, unfetched: list[ShardSampler]) -> None:
-        """The first pass fetches the orders of all ``unfetched``, because workers reach the others at other times."""
+        """Set up the pass. The first to run fetches all ``unfetched`` orders, while the workers are still together."""
         self._reader, self._pass, self._unfetched = reader, current, unfetched
         self.sampler = getattr(reader.loader, "sampler", None)
         self.batch_sampler = getattr(reader.loader, "batch_sampler", None)

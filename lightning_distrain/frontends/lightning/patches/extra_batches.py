@@ -33,7 +33,7 @@ class ExtraBatches:
         patch(undo, manual, "run", partial(self._run_whole_steps, manual.optim_step_progress))
 
     def after_first_hooks(self, batch: Any) -> None:
-        """If ``on_train_batch_start`` is seen to edit a batch, it is run for the extra ones too."""
+        """Record whether ``on_train_batch_start`` edited the batch. If so, it is run for the extra batches too."""
         self._hooks_edit_batches |= _versions(batch) != self._before_hooks
 
     def after_backward(self, backward: Callable[[Tensor], object]) -> None:
@@ -60,7 +60,7 @@ class ExtraBatches:
         original(batch, *rest)
 
     def _run_whole_steps(self, progress: Any, original: Callable[..., Any], *args: Any) -> Any:
-        """Where the user's code calls the optimizer, all of the step runs again, and counts once."""
+        """Run the step. If extra batches cannot be added in its backward pass, rerun it for each, and count it once."""
         catch_up, deferral, self._takes_iterator = self._catch_up, self._deferral, "any" in args[-1]
         if catch_up is None or (deferral.is_inside_backward and deferral.can_hold):
             return original(*args)

@@ -22,7 +22,7 @@ from lightning_distrain.frontends.lightning.patches.rejoin import Rejoin
 
 
 class TrainingFeed:
-    """Takes the combined loader's place in Lightning's fetcher."""
+    """The iterable that replaces the combined loader in Lightning's fetcher."""
 
     def __init__(self, trainer: Any, engine: Engine, rejoin: Rejoin | None, undo: ExitStack) -> None:
         self._trainer, self._engine, self._rejoin = trainer, engine, rejoin
@@ -59,13 +59,13 @@ class TrainingFeed:
         return self._epoch
 
     def draw(self) -> Any:
-        """Return the next batch, this worker's own or a lost one's. Workers may join here."""
+        """Return the next batch, which is this worker's own or a lost worker's. Workers may join here."""
         assert self._epoch is not None
         if self._rejoin is not None:
             self._rejoin.before_draw(self._epoch)
         self._engine.observer.note_work()
         batch = self._epoch.draw()
-        # A single loader may be in a list or a dictionary all the same.
+        # Even a single loader may be in a list or a dictionary.
         return (
             tree_unflatten([batch], self._trainer.fit_loop._combined_loader._spec) if len(self._readers) == 1 else batch
         )
@@ -76,7 +76,7 @@ class TrainingFeed:
             self._epoch.close()
 
     def reset(self) -> None:
-        """Lightning's fetcher calls it at teardown."""
+        """End the epoch and reset the loaders. Lightning's fetcher calls this at teardown."""
         self.end_epoch()
         self._trainer.fit_loop._combined_loader.reset()
 
@@ -100,11 +100,11 @@ class TrainingFeed:
         return self.state() | own
 
     def load(self, states: list[dict[str, Any]], reenters: bool) -> None:
-        """``reenters``: the next epoch to start is the one that ``states`` are from."""
+        """Keep the workers' ``states`` for the next epoch to start. ``reenters`` says that they are from that epoch."""
         self._loaded, self._reenters = states, reenters
 
     def _end_early(self, steps: int) -> None:
-        """The loader's length was too large. Lightning would wait for that many steps before it validates."""
+        """Move the end-of-epoch validation to batch ``steps``, because the loader is shorter than its length said."""
         trainer = self._trainer
         if trainer.val_check_batch == trainer.fit_loop.max_batches:
             self._until_epoch_ends.callback(setattr, trainer, "val_check_batch", trainer.val_check_batch)
@@ -188,7 +188,7 @@ class TrainingFeed:
         elif not epoch.is_catching_up:
             # On another number of workers the same place in the epoch has another index.
             epoch.move_to(min(epoch.position, loop.max_batches - (not progress.is_last_batch)))
-        # A step that still owes batches is entered again.
+        # A step that still has lost workers' batches to run is entered again.
         is_begun = epoch.is_catching_up and progress.current.ready == epoch.position
         for counter in ("ready", "started", "processed", "completed"):
             setattr(progress.total, counter, getattr(progress.total, counter) - is_begun)

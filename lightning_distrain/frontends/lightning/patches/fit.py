@@ -99,7 +99,7 @@ class Fit:
 
     @property
     def passes_over_step(self) -> bool:
-        """Asynchronous: the batch is another worker's. It is run anyway until hooks have an output to be given."""
+        """Whether to skip an asynchronous stand-in batch. It does run if no earlier output can be given to hooks."""
         engine = self.engine
         return engine.replica.is_asynchronous and engine.data.weights.is_stand_in and self._last_output is not None
 
@@ -115,14 +115,14 @@ class Fit:
         self.engine.replica.swap_in_averaged()
 
     def after_checkpoint(self, is_written: bool) -> None:
-        """It may have been saved in the middle of a step."""
+        """Record whether the file was written, and swap the averaged weights out again if training was under way."""
         self._was_written = is_written or self.engine.comm.job.is_detached
         if self._was_training_before_checkpoint:
             self.engine.replica.swap_out_averaged()
         self._was_training_before_checkpoint = False
 
     def no_loss(self) -> Tensor:
-        """What Lightning gets when ``training_step`` returns None, so that this worker still joins the exchange."""
+        """Return a zero to replace a loss of None, so that this worker still joins the gradient exchange."""
         self.step_has_no_loss = True
         return torch.zeros((), device=self.engine.comm.device)
 
@@ -161,18 +161,18 @@ class Fit:
         self.validation_stop.flag.raise_it()
 
     def _end(self) -> None:
-        """A checkpoint may still be saved, after a test or anything else that draws random numbers."""
+        """End the fit, and keep the random state for a checkpoint that is saved later, such as after a test."""
         self.running = False
         self._feed.end_epoch()
         self.engine.saved_state.random_to_save = random_state.capture(self.engine.comm.device)
 
     def _without_drawing(self, original: Callable[[], Any]) -> Any:
-        """A stateful loader that is asked for its state may start an iterator, which draws a seed."""
+        """Run ``original`` and restore the random state, as a loader that is asked for its state may draw a seed."""
         with random_state.preserved():
             return original()
 
     def _announce(self, original: Callable[[], None]) -> None:
-        """Before the progress bar is drawn."""
+        """Start the engine, which logs its summary before the progress bar is drawn, and handle SIGUSR1."""
         if self._trainer.lightning_module.automatic_optimization:
             self.engine.data.accumulation = self._trainer.accumulate_grad_batches
         self.engine.start()
@@ -198,7 +198,7 @@ class Fit:
             self.step_has_no_loss = False
 
     def _run_gradient_hooks(self, original: Callable[..., Any], first: Any, *rest: Any) -> Any:
-        """Under local steps a stand-in batch leaves no gradients, which the user's hooks expect."""
+        """Run the gradient hooks. For a stand-in batch under local steps, give them zeros; if asynchronous, skip."""
         engine = self.engine
         if not (engine.replica.steps_alone and engine.data.weights.is_stand_in):
             return original(first, *rest)
@@ -216,7 +216,7 @@ class Fit:
                 parameter.grad = None
 
     def _validate(self, original: Callable[[], Any]) -> Any:
-        """Validation draws random numbers, and a resume may repeat or skip it. So training does not see its draws."""
+        """Validate on the averaged weights, then restore the random state, as a resume may repeat or skip this."""
         engine, earlier = self.engine, self.engine.saved_state.random_to_save
         engine.observer.pause()
         engine.replica.swap_in_averaged()
@@ -268,24 +268,24 @@ class Fit:
         self.engine.observer.pause()
         self._feed.end_epoch()
         if self.engine.replica.is_asynchronous:
-            self.engine.replica.swap_in_averaged()  # All wait here anyway, and would go on from stale weights.
+            self.engine.replica.swap_in_averaged()  # All wait here anyway, and their own weights are stale.
         self._logged.settle()
         original()
         self._agree_on_should_stop("epoch_end")
 
     def _leave_together(self, original: Callable[[], None]) -> None:
-        """A worker may still be agreeing on ``should_stop`` in the store, which goes with worker 0."""
+        """End the fit with a barrier, as a worker may still need the job's store, which closes with worker 0."""
         engine = self.engine
         engine.replica.check_progress()
         engine.replica.swap_in_averaged()
         engine.comm.barrier("the end of fit")
         original()
-        engine.replica.swap_in_averaged()  # A callback may have changed them, as by putting in its worker's average.
+        engine.replica.swap_in_averaged()  # A callback may have changed the weights, as WeightAveraging does.
         if (staleness := engine.replica.staleness) is not None and engine.comm.rank == 0:
             log.info(f"Staleness: {staleness.mean:.1f} pushes on average, {staleness.max} at most.")
 
     def _agree_on_should_stop(self, point: str) -> None:
-        """If only some workers have set it, it is taken back and travels in the next exchange. So no step votes."""
+        """Keep ``should_stop`` if all workers set it. Otherwise clear it, and send it with the next exchange."""
         trainer, signals = self._trainer, self.engine.signals
         if signals.take(FINISH):
             trainer.should_stop = True
@@ -301,7 +301,7 @@ class Fit:
         self._all_should_stop = trainer.should_stop
 
     def _agreed_monitor_value(self, original: Callable[[str], Any], key: str) -> float | None:
-        """``ReduceLROnPlateau`` gets one value on all workers, even if the metric was not synchronised."""
+        """Return the workers' mean of the monitored value, so that ``ReduceLROnPlateau`` acts alike on all of them."""
         own = original(key)
         values = self.engine.comm.all_gather_object(
             f"the scheduler's reading of {key!r}", None if own is None else float(own)

@@ -23,7 +23,7 @@ class Outcome:
     result: Any
     loader_count: int = 1
     state: dict[str, Any] = field(default_factory=dict)
-    """Only from a worker that is, or may become, the host's first."""
+    """The Trainer's state and the weights. Only a worker that is, or may become, its host's first sends them."""
 
 
 def outcome_of(trainer: Any, result: Any, comm: Communicator, with_state: bool) -> Outcome:
@@ -69,7 +69,7 @@ def _figures(strategy: Any) -> tuple[Any, Any]:
 
 
 def _interleave(shards: list[list[Any]]) -> list[Any]:
-    """The workers took the batches in turn, so this is the order of one process."""
+    """Merge the workers' results into the order of one process, given that they took the batches in turn."""
     gap = object()
     return [batch for turn in itertools.zip_longest(*shards, fillvalue=gap) for batch in turn if batch is not gap]
 

@@ -1,4 +1,4 @@
-"""Has a Lightning loop set up its loaders with our sharding, and with lengths on which all workers agree."""
+"""Makes a Lightning loop set up its loaders with our sharding, and with lengths on which all workers agree."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ from lightning_distrain.rng.worker_random import WorkerRandom
 
 
 class _Measured:
-    """Stands in for a loader while Lightning counts batches: it has the longest worker's length, and gives nothing."""
+    """A placeholder for a loader while Lightning counts batches. It is empty, with the workers' greatest length."""
 
     def __init__(self, reader: Reader) -> None:
         self.reader, self.loader, self.length = reader, reader.loader, reader.longest
@@ -52,10 +52,10 @@ def adapt_setup(
     resize: Callable[[Any], Any] = lambda loader: loader,
     plan: Plan | None = None,
 ) -> list[Reader]:
-    """Return a list that holds a reader for each of the loop's loaders, whenever those are set up.
+    """Patch the loop's ``setup_data``, and return a list that it fills with a reader for each loader.
 
-    Training data stays divided among the founders. Evaluation data is divided anew among the workers that are there,
-    unless the user has split it.
+    Training data stays divided among the job's original workers. Evaluation data is divided anew among the present
+    workers, unless the user has split it.
     """
     readers: list[Reader] = []
     job, source, is_training = comm.job, loop._data_source, loop is trainer.fit_loop
@@ -66,7 +66,7 @@ def adapt_setup(
             reader.close()
 
     def remake(index: int) -> Any:
-        """On a copy of the module, because the hook may keep what it makes."""
+        """Make loader ``index`` again, calling the hook on a copy of the module, as it may keep what it makes."""
         twin = object.__new__(type(source.instance))
         vars(twin).update(vars(source.instance))
         made, combined = getattr(twin, source.name)(), module_beside(trainer, "utilities").CombinedLoader

@@ -48,7 +48,7 @@ class LoggedValues:
         patch(undo, trainer._logger_connector, "on_epoch_end", on_epoch_end)
 
     def settle(self, had_batches: bool = True) -> None:
-        """A worker without batches also takes over the unsynchronised values, which callbacks may monitor."""
+        """Reduce the epoch's values. A worker without batches also gets the unsynchronised ones, for callbacks."""
         own = {key: self._describe(entry) for key, entry in self._epoch_entries() if key not in self._adopted}
         by_worker = self._comm.all_gather_object("the reduction of the epoch's logged values", own)
         by_worker = by_worker[:: self._comm.layout.batch_sharers]
@@ -114,7 +114,7 @@ class LoggedValues:
             entry.value = earlier
 
     def _read(self, original: Callable[[bool], Any], on_step: bool) -> Any:
-        """What was logged after the last ``settle`` is reduced by name and in one order."""
+        """Return the metrics, first reducing by name and in sorted order what was logged since the last ``settle``."""
         for _, entry in sorted(self._epoch_entries()) if not on_step else ():
             if entry._computed is None and (entry.meta.sync.should or not entry.is_tensor):
                 with self._collectives.about(_subject(entry)):

@@ -14,11 +14,11 @@ from lightning_distrain.membership.elastic.job import ElasticJob
 
 
 class _NotWritten(Exception):
-    """Leaves the callback before it deletes the previous file."""
+    """Raised to leave the callback before it deletes the previous file."""
 
 
 def adapt(callback: Any, was_written: Callable[[], bool], undo: ExitStack) -> None:
-    """``was_written()`` says whether the strategy's last save has made a file."""
+    """Make the callback use worker 0's metrics, and forget a save after which ``was_written()`` is False."""
     can_forget = False
 
     def save(original: Callable[..., None], *args: Any) -> None:
@@ -43,7 +43,7 @@ def adapt(callback: Any, was_written: Callable[[], bool], undo: ExitStack) -> No
 
 
 def keep_folder_on_host(callback: Any, own: object, comm: Communicator, undo: ExitStack) -> None:
-    """Lightning gives all workers worker 0's folder. A later worker 0 whose host lacks it uses its ``own``."""
+    """Make the callback save to ``own`` if a new worker 0's host lacks the folder of the first worker 0."""
 
     def save(original: Callable[..., None], *args: Any) -> None:
         job = comm.job

@@ -1,4 +1,4 @@
-"""Single private functions and attributes of Lightning, under names of ours."""
+"""Small wrappers around Lightning's private functions and attributes."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -33,7 +33,7 @@ def optimizers_to_device(optimizers: list[Optimizer], device: torch.device) -> N
 
 
 def patch(undo: ExitStack, owner: object, name: str, replacement: Callable[..., Any]) -> None:
-    """Until ``undo`` closes, ``owner.name(...)`` calls ``replacement(original, ...)``."""
+    """Make ``owner.name(...)`` call ``replacement(original, ...)`` until ``undo`` closes."""
     undo.callback(replace_method(owner, name, replacement))
 
 
@@ -62,14 +62,14 @@ def unwrap_optimizer(optimizer: Any) -> Optimizer:
 
 
 def apply_layer_sync(strategy: Any, undo: ExitStack) -> None:
-    """``Trainer(sync_batchnorm=True)``."""
+    """Convert the model's layers for ``Trainer(sync_batchnorm=True)``, until ``undo`` closes."""
     if (layer_sync := strategy._layer_sync) is not None:
         strategy.model = layer_sync.apply(strategy.model)
         undo.callback(lambda: setattr(strategy, "model", layer_sync.revert(strategy.model)))
 
 
 def retry_saving(trainer: Any, job: Job) -> None:
-    """Only worker 0 has all of a checkpoint, so one that a loss interrupts starts again. Also after ``fit``."""
+    """Make ``save_checkpoint`` start again if a worker is lost, also after ``fit``: only worker 0 has all of it."""
     if "save_checkpoint" not in vars(trainer):
         replace_method(
             trainer,
@@ -79,7 +79,7 @@ def retry_saving(trainer: Any, job: Job) -> None:
 
 
 def logger_kind(logger: object) -> str | None:
-    """If it writes to a folder with a version."""
+    """Return the name of the logger's Lightning class if that writes to a versioned folder, or else None."""
     bases = {base.__name__ for base in type(logger).__mro__}
     return next((kind for kind in ("CSVLogger", "TensorBoardLogger") if kind in bases), None)
 
@@ -106,16 +106,16 @@ def ignoring(message: str) -> Iterator[None]:
 
 
 def launches_nothing(function: Any) -> bool:
-    """Whether this is what ``fabric.launch()`` passes on when it was given no function."""
+    """Return whether ``function`` is the placeholder that ``fabric.launch()`` passes on when it is given none."""
     return getattr(function.args[0], "__name__", None) == "_do_nothing"
 
 
 class InjectedCount(int):
-    """A worker count by which we know a sampler that Fabric made: it does not say whether it was asked to shard."""
+    """A worker count that marks a sampler as made by Fabric, which does not say whether it was asked to shard."""
 
 
 def without_injected_sampler(loader: Any) -> tuple[Any, int | None]:
-    """The loader as it was before Fabric gave it a padding sampler, and that sampler's seed."""
+    """Return the loader as it was before Fabric gave it a padding sampler, and that sampler's seed."""
     batches = getattr(loader, "batch_sampler", None)
     sampler = getattr(batches, "sampler", loader.sampler)
     is_fabrics = type(sampler) in (DistributedSampler, DistributedSamplerWrapper)

@@ -1,4 +1,4 @@
-"""The Trainer's side of ``min_workers``: resuming by itself, joining a running fit, and a new worker 0's bar."""
+"""Adapts the Trainer to ``min_workers``: resuming, joining a running fit, and the progress bar of a new worker 0."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,7 +15,7 @@ from lightning_distrain.recovery import heal
 from lightning_distrain.recovery.manager import RecoveryManager
 
 FOR_JOINER = "distrain_trainer"
-# Outside their state_dict, but they decide when a worker calls a collective.
+# ModelCheckpoint leaves these out of its state_dict, but they decide when a worker calls a collective.
 CHECKPOINT_ATTRIBUTES = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
 
 
@@ -23,7 +23,7 @@ class Rejoin:
     def __init__(
         self, trainer: Any, engine: Engine, recovery: RecoveryManager, stop: Callable[[], NoReturn], undo: ExitStack
     ) -> None:
-        """``stop()`` ends the fit with a checkpoint."""
+        """Patch how the Trainer restores its state. ``stop()`` must end the fit with a checkpoint."""
         self._trainer, self._engine, self._recovery, self._job = trainer, engine, recovery, recovery.job
         self._stop, self._undo = stop, undo
         self._joins_in_mid_step = False
@@ -50,7 +50,7 @@ class Rejoin:
         self._show_bar()
 
     def before_hooks(self) -> None:
-        """The others have run this batch's first hooks already, with whatever collectives those have."""
+        """Detach a worker that joins in mid-step, as the others have already run this batch's first hooks."""
         if self._joins_in_mid_step:
             self._job.set_detached(True)
 
@@ -81,7 +81,7 @@ class Rejoin:
         self._engine.data.plan.agree_on(loaded.get(schema.KEY, {}).get("plan"), self._trainer.accumulate_grad_batches)
 
     def _restore_or_join(self, original: Callable[[], None]) -> None:
-        """Until its first batch, a worker that joins runs hooks whose collectives the others passed long ago."""
+        """Restore the state, or heal a joiner, which stays detached: the others have passed its hooks' collectives."""
         trainer, job, connector = self._trainer, self._job, self._trainer._checkpoint_connector
         if not job.has_state:
             job.fetch_setup_answers()

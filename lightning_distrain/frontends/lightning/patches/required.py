@@ -81,7 +81,7 @@ IN_TRAINER = {
 
 
 def has(owner_path: str, name: str) -> bool:
-    """An instance's attribute counts if a constructor names it, so that nothing has to be made."""
+    """Return whether the owner has ``name``. One that a constructor mentions counts, so that no instance is needed."""
     try:
         owner = resolve_name(owner_path)
     except (ImportError, AttributeError):
@@ -93,7 +93,7 @@ def has(owner_path: str, name: str) -> bool:
 
 @cache
 def check_lightning(package: str) -> None:
-    """``lightning.fabric``, ``lightning.pytorch`` or ``pytorch_lightning``."""
+    """Raise if ``package`` (``lightning.fabric``, ``lightning.pytorch`` or ``pytorch_lightning``) lacks what we use."""
     table = IN_FABRIC if package == "lightning.fabric" else IN_TRAINER
     wanted = [(f"{package}.{owner}", name) for owner, names in table.items() for name in names.split()]
     if missing := [f"{owner.replace(':', '.')}.{name}" for owner, name in wanted if not has(owner, name)]:

@@ -25,7 +25,7 @@ class LoopPoint:
         self._phase = _BETWEEN_EPOCHS
         self._loaded: dict[str, Any] | None = None
         self.is_in_batch = self.is_validating = False
-        """They stay True if an exception ends the fit there."""
+        """Whether the fit is inside a batch, or a validation. Each stays True if an exception ends the fit there."""
         fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         patch(undo, epoch_loop, "advance", self._advance)
         patch(undo, epoch_loop.val_loop, "on_run_end", self._end_validation)
@@ -44,7 +44,7 @@ class LoopPoint:
         return {"epoch": self._trainer.current_epoch, "phase": _BETWEEN_BATCHES, "metrics": self._metrics()}
 
     def load(self, saved: dict[str, Any]) -> bool:
-        """After Lightning has restored its counters. Returns whether the saved epoch is entered again."""
+        """Correct the counters that Lightning has restored, and return whether the saved epoch is entered again."""
         if saved["epoch"] is None:
             return False
         self._loaded, self._epoch, self._phase = saved, saved["epoch"], saved["phase"]
@@ -61,7 +61,7 @@ class LoopPoint:
         return self._phase not in (_EPOCH_HOOKS, _BETWEEN_EPOCHS)
 
     def _metrics(self) -> dict[str, Any]:
-        """What schedulers and callbacks would go on to read. The property of that name may start a reduction."""
+        """Return the callback metrics, bypassing the ``callback_metrics`` property, which may start a reduction."""
         return {name: value.detach().cpu() for name, value in self._trainer._logger_connector._callback_metrics.items()}
 
     def _advance(self, original: Callable[[Any], None], fetcher: Any) -> None:

@@ -54,6 +54,6 @@ def adapt_to_split(trainer: Any, comm: Communicator, undo: ExitStack) -> None:
 
 
 def _not_in_optimizer(optimizer: Any, params: Iterable[Any]) -> list[Any]:
-    """Lightning compares values, which fails for shards, and finds all of other stages' parameters equal."""
+    """Return the ``params`` not in the optimizer, by identity. Lightning's test by value fails for a split model."""
     known = set(parameters_of(optimizer))
     return [each for each in params if each not in known]

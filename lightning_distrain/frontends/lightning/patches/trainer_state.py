@@ -24,15 +24,15 @@ class TrainerState:
 
     @property
     def folder(self) -> str:
-        """Where the job writes a checkpoint that the user has not asked for."""
+        """The folder for checkpoints that the job writes without being asked."""
         usual = getattr(self._trainer.checkpoint_callback, "dirpath", None) or self._trainer.default_root_dir
         return self._engine.config.recovery.folder or str(usual)
 
     def keep_copies(self, path: object, checkpoint: dict[str, Any]) -> None:
-        """Every worker must call it, with its own version of the checkpoint that worker 0 has written."""
+        """Give each host a copy of worker 0's checkpoint. Every worker must call it, with its own version of that."""
         if (recovery := self._engine.recovery) is None or "optimizer_states" not in checkpoint:
             return
-        # Worker 0's version has all workers' held gradients, whose batches a copy is to train on again.
+        # Drop the workers' accumulated gradients, because a resume from a copy trains on those batches again.
         states = [
             each | {schema.KEY: saved_state.without_workers(each[schema.KEY])}
             for each in checkpoint["optimizer_states"]
@@ -68,7 +68,7 @@ class TrainerState:
         return self._feed.state() if scope is Scope.CHECKPOINT else self._feed.place(scope is Scope.JOINER)
 
     def _loop(self, scope: Scope) -> dict[str, Any]:
-        """A step whose batches are not all in the saved state is entered again."""
+        """Return the loop's point to save. A step whose batches are not all in the saved state is entered again."""
         epoch, progress = self._feed.epoch, self._trainer.fit_loop.epoch_loop.batch_progress.current
         is_between = scope is Scope.JOINER or (epoch is not None and epoch.is_catching_up)
         if scope is Scope.ALONE and epoch is not None:

@@ -8,8 +8,9 @@ from lightning_distrain.recovery.stop_flag import StopFlag
 
 
 class ValidationStop:
-    """A validation that is cut short ends as a sanity check does. Its hooks run, so callbacks put back the weights that
-    they have swapped, but nothing is logged or chosen by its results. A resume repeats it.
+    """Cuts a validation short on all workers, and ends it as a sanity check. A resume repeats it.
+
+    Its hooks run, so callbacks put back the weights that they swapped, but nothing is logged or chosen by its results.
     """
 
     def __init__(self, trainer: Any, engine: Engine) -> None:
@@ -18,7 +19,7 @@ class ValidationStop:
         self.flag = StopFlag(engine.comm.job, engine.data.keys.prefix)
 
     def is_wanted(self) -> bool:
-        """Whether this worker should meet the others before its next batch."""
+        """Return whether a stop was requested, so that this worker should call ``meet`` before its next batch."""
         return self._engine.signals.is_known(STOP) or self.flag.is_raised()
 
     def meet(self, is_done: bool) -> None:
