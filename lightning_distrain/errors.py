@@ -4,7 +4,7 @@
 class DistrainError(Exception):
     """A failure that its message explains without a traceback.
 
-    ``on_all_workers`` says that every worker raises this same error, so one worker per host may print it.
+    ``on_all_workers`` means that every worker raises this same error, so only one worker per host need print it.
     """
 
     def __init__(self, message: str, *, on_all_workers: bool = False) -> None:
@@ -21,7 +21,7 @@ class CommunicationError(DistrainError, RuntimeError):
 
 
 class ReplicaError(DistrainError, RuntimeError):
-    """The workers' models or gradients do not correspond."""
+    """The workers' models, batches or gradients do not match."""
 
 
 class CheckpointError(DistrainError, RuntimeError):
@@ -29,8 +29,8 @@ class CheckpointError(DistrainError, RuntimeError):
 
 
 class Interrupted(CommunicationError):
-    """A collective has failed in a job that can go on. It stays inside the package."""
+    """A collective has failed in a job that can survive the failure. The package handles this error itself."""
 
 
 class Reconfigured(BaseException):
-    """The workers have new ranks, and what they were doing together starts again. No handler of the user's takes it."""
+    """The workers have new ranks, so their joint operation must restart. ``except Exception`` does not catch it."""

@@ -1,4 +1,4 @@
-"""The package's logger. It prints by itself until the program configures logging."""
+"""The package's logger. It prints to stderr until the program configures logging."""
 
 import logging
 import sys

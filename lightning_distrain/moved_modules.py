@@ -1,6 +1,6 @@
 """Keeps the users' pickles loadable after a module has moved.
 
-A pickle names each class by its module. A config in a checkpoint's hyperparameters does so, and so does a whole model.
+A pickle, such as a whole model or a config in a checkpoint's hyperparameters, names each class by its module.
 """
 
 import sys
@@ -20,7 +20,7 @@ _MOVED = {
 
 
 def register_moved_modules() -> None:
-    """Make each module's earlier name lead to it."""
+    """Make each moved module importable under its old name."""
     for old, new in _MOVED.items():
         name = f"{__package__}.{old}"
         sys.modules[name] = import_module(f"{__package__}.{new}")

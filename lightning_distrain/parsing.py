@@ -18,12 +18,12 @@ _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no"
 
 
 def fold(text: str) -> str:
-    """Drops case and separators, so that ``Averager``, ``all-reduce`` and ``all_reduce`` compare equal."""
+    """Drop case and separators, so that "AllReduce", "all-reduce" and "all_reduce" compare equal."""
     return re.sub(r"[\s_-]", "", text).lower()
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest of ``known``, or nothing if none is near."""
+    """Return a sentence that suggests the name in ``known`` nearest to ``word``, or "" if none is near."""
     spellings = {fold(name): name for name in known}
     nearest = difflib.get_close_matches(fold(word), spellings, n=1)
     return f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
@@ -51,7 +51,7 @@ def parse_flag(name: str, value: object) -> bool:
 
 
 def is_none(value: object) -> bool:
-    """Whether a setting is unset. On a command line and in YAML, ``None`` arrives as text."""
+    """Return whether a setting is unset. On a command line and in YAML, ``None`` arrives as text."""
     return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null", "~"))
 
 
@@ -71,7 +71,7 @@ def parse_folder(name: str, value: object) -> str | None:
 
 
 def parse_folder_or_url(name: str, value: object) -> str | None:
-    """Like ``parse_folder``, but it also takes a URL of fsspec's whose package is installed."""
+    """Parse a folder as ``parse_folder`` does, or an fsspec URL whose file system's package is installed."""
     if not isinstance(value, str) or "://" not in value:
         return parse_folder(name, value)
     try:
@@ -82,7 +82,7 @@ def parse_folder_or_url(name: str, value: object) -> str | None:
 
 
 def as_number(value: object) -> float | None:
-    """``value`` as a float, or None if it is no number. YAML 1.1 hands ``1e-3`` over as text."""
+    """Return ``value`` as a float, or None if it is not a number. Text counts, as YAML 1.1 reads 1e-3 as text."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real | str):
         return None
     try:

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def replace_method(owner: object, name: str, replacement: Callable[..., Any]) -> Callable[[], None]:
-    """Makes ``owner.name(...)`` call ``replacement(original, ...)``. Returns what undoes that."""
+    """Make ``owner.name(...)`` call ``replacement(original, ...)``, and return a function that undoes this."""
     original, was_own = getattr(owner, name), name in vars(owner)
 
     # A bound method with the original's attributes, because that is what LR schedulers wrap and look for.
@@ -20,7 +20,7 @@ def replace_method(owner: object, name: str, replacement: Callable[..., Any]) ->
 
 
 def replace_on_class(owner: type, name: str, replacement: Callable[..., Any]) -> Callable[[], None]:
-    """The same for all instances, which come after ``original``."""
+    """Make a method call ``replacement(original, self, ...)`` on all instances, and return a function to undo it."""
     original = vars(owner)[name]
 
     @functools.wraps(original)

@@ -1,4 +1,4 @@
-"""What the two reference jobs share."""
+"""The base module and the loss of the text and vision jobs."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 class ReferenceModule(LightningModule):
-    """A classifier of ``(inputs, targets)`` batches, whose rate falls linearly to zero over the run."""
+    """A classifier of ``(inputs, targets)`` batches, whose learning rate falls linearly to zero over the run."""
 
     def __init__(self, num_classes: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""From Hydra's config to objects, with a clear error for each mistake."""
+"""Builds objects from Hydra's config, with a clear error for each mistake."""
 
 import argparse
 import inspect
@@ -35,7 +35,7 @@ _GROUPS = ("distributed", "distributed/compressor", "distributed/preset", "model
 
 
 def check_overrides(arguments: list[str], config_module: str) -> None:
-    """Names the nearest key or option for a misspelt one. Hydra would advise adding the typo with a ``+``."""
+    """Reject a misspelt key or option, and suggest the nearest. Hydra would advise adding the typo with a ``+``."""
     if any(argument.startswith("-") and argument not in ("-m", "--multirun") for argument in arguments):
         return  # The config may come from elsewhere.
     overrides = [argument.partition("=")[::2] for argument in arguments if "=" in argument]
@@ -63,11 +63,11 @@ def check_overrides(arguments: list[str], config_module: str) -> None:
 
 
 def check_config_file(arguments: list[str]) -> None:
-    """The user's own, for which Hydra would show a traceback or say that it is not there."""
+    """Reject a user's config file that is misnamed or unreadable. Hydra would not find it, or show a traceback."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config-dir", "-cd", "--config-path", "-cp", type=Path)
     parser.add_argument("--config-name", "-cn", default="config")
-    parser.add_argument("--cfg", "-c")  # Or it would be taken for the start of the others.
+    parser.add_argument("--cfg", "-c")  # Otherwise -c would match the start of -cd, -cp and -cn.
     given = parser.parse_known_args(arguments)[0]
     if given.config_dir is None:
         return
@@ -84,7 +84,7 @@ def check_config_file(arguments: list[str]) -> None:
 
 
 def append_overrides(argv: list[str], overrides: list[str]) -> None:
-    """Hydra takes the overrides only in one run, and the last one for a key wins."""
+    """Insert ``overrides`` after the last one in ``argv``. Hydra needs them adjacent, and a key's last one wins."""
     last = max((index for index, argument in enumerate(argv) if "=" in argument and argument[0] != "-"), default=0)
     argv[last + 1 : last + 1] = overrides
 
@@ -128,7 +128,7 @@ def _trainer_value(name: str, value: Any) -> Any:
 
 
 def distributed_config(cfg: DictConfig, trainer: Mapping[str, Any]) -> DistributedConfig:
-    """Two workers, unless anything else says how many."""
+    """Build the ``DistributedConfig``. A CPU job on one host gets two workers, unless something sets the number."""
     values: Any = explained("distributed", lambda: OmegaConf.to_container(cfg.distributed, resolve=True))
     config = resolve_config(values)
     unsaid = config.num_workers is None and config.device_ids is None and trainer.get("devices", "auto") == "auto"
@@ -160,7 +160,7 @@ def build(cfg: DictConfig, group: str, kind: type[Built]) -> Built:
 
 
 def explained(group: str, make: Callable[[], Built]) -> Built:
-    """Turns a complaint about a value into one message. Any other error keeps its traceback."""
+    """Call ``make``, and turn an error about a setting into a ``ConfigurationError``. Others keep their traceback."""
     try:
         return make()
     except Exception as error:

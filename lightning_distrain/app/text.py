@@ -97,7 +97,7 @@ def _text_files(source: Path) -> list[Path]:
 
 
 def _read_text(file: Path) -> bytes:
-    """As UTF-8 with plain line ends and composed accents, however it was saved."""
+    """Return the file's text as UTF-8, with Unix line ends and composed accents, however it was saved."""
     try:
         data = file.read_bytes()
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -85,7 +85,7 @@ def train(cfg: DictConfig) -> None:
 
 
 class _SharedFolder(pl.Callback):
-    """Tells all workers the job's folder, as any of them may be worker 0 in the end."""
+    """Broadcasts the job's output folder, as any worker may have become worker 0 by the end."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -122,7 +122,7 @@ def _report(results: dict[str, Any], strategy: DistrainStrategy, checkpoint: Pat
 
 
 def _quieten_lightning() -> None:
-    """Its notes on absent hardware and its tips would bury the summary."""
+    """Silence Lightning's tips and its notes on absent hardware, which would bury the summary."""
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)

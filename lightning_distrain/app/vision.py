@@ -44,7 +44,7 @@ class ConvNet(ReferenceModule):
 
 
 class FashionMNISTData(LightningDataModule):
-    """``path`` holds the four IDX files, gzipped or not. The 10,000 test images serve for validation."""
+    """Fashion-MNIST from the four IDX files in ``path``, gzipped or not. The test images serve for validation."""
 
     def __init__(self, path: str = DEBIAN_FOLDER, batch_size: int = 64, num_workers: int = 0) -> None:
         super().__init__()

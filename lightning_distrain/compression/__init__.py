@@ -1,4 +1,4 @@
-"""How a tensor is made smaller. Nothing here communicates."""
+"""Compressors, which make a tensor smaller, and their error feedback. Nothing here communicates."""
 
 from lightning_distrain.compression.base import Compressor
 from lightning_distrain.compression.feedback import ErrorFeedback, working_dtype

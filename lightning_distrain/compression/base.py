@@ -7,9 +7,23 @@ from torch import Tensor
 
 
 class Compressor(ABC):
-    """Turns a tensor into a smaller payload and back.
+    """The base class of compressors, which turn a tensor into a smaller payload and back.
 
-    Error feedback is added around it: whatever ``decode`` does not give back is sent with a later step.
+    A subclass implements ``encode`` and ``decode``. Error feedback is added for it: whatever ``decode`` does not give
+    back is sent with a later step.
+
+    Example:
+        >>> class Signs(Compressor):
+        ...     fixed_size = True
+        ...
+        ...     def encode(self, tensor):
+        ...         size = tensor.abs().mean().float().view(1)
+        ...         return torch.cat([size.view(torch.int8), tensor.sign().flatten().to(torch.int8)])
+        ...
+        ...     def decode(self, payload, like):
+        ...         size = payload[:4].clone().view(torch.float32)
+        ...         return (size * payload[4:]).to(like.dtype).view(like.shape)
+        >>> strategy = DistrainStrategy(compressor=Signs())
     """
 
     summable: bool = False
@@ -26,25 +40,28 @@ class Compressor(ABC):
 
     @abstractmethod
     def encode(self, tensor: Tensor) -> Tensor:
-        """The payload: a new 1-D tensor on the same device, of the same dtype in every call for this input dtype.
+        """Return the payload: a new 1-D tensor on the same device, whose dtype depends only on the input's dtype.
 
-        ``tensor`` is contiguous, not empty, float32 or float64, and must not be changed. If it is not finite, any
-        payload will do: the step is skipped.
+        Args:
+            tensor: A contiguous float32 or float64 tensor that is not empty. It must not be changed. If it is not
+                finite, any payload will do, as the step is skipped.
         """
 
     @abstractmethod
     def decode(self, payload: Tensor, like: Tensor) -> Tensor:
-        """The tensor that ``payload`` stands for, with the shape, dtype and device of ``like``.
+        """Return the tensor that ``payload`` stands for. Every worker must get the same bits from the same payload.
 
-        Every worker must get the same bits from the same payload. The values in ``like`` mean nothing.
+        Args:
+            payload: A result of ``encode``, or a weighted sum of such results if ``summable`` is True.
+            like: A tensor with the shape, dtype and device that the result must have. Its values mean nothing.
         """
 
     def add_decoded(self, payload: Tensor, total: Tensor, alpha: float) -> None:
-        """``total += alpha * decode(payload)``. Override it where that can be done without a temporary."""
+        """Add ``alpha`` times the decoded payload to ``total``. Override this if it can avoid a temporary."""
         torch.add(total, self.decode(payload, total), alpha=alpha, out=total)
 
     def gentler(self) -> "Compressor | None":
-        """The stage before this one in a ramp: a compressor that sends more, if there is one."""
+        """Return a compressor that sends more, for the stage before this one in a ramp, or None if there is none."""
         return None
 
     def __repr__(self) -> str:

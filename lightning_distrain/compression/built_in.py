@@ -1,4 +1,4 @@
-"""What the package's own compressors share."""
+"""The base classes of the package's own compressors."""
 
 import inspect
 from abc import abstractmethod
@@ -14,7 +14,7 @@ MIN_ELEMENTS = 1024
 
 
 class BuiltIn(Compressor):
-    """Each argument of the constructor is a setting, kept in the attribute of that name."""
+    """A compressor whose settings are its constructor's arguments, each kept in the attribute of that name."""
 
     name: ClassVar[str]
 
@@ -28,7 +28,7 @@ class BuiltIn(Compressor):
         return type(self)(**(self.settings() | changes))
 
     def at_update(self, update: int) -> Self:
-        """The compressor to use for an optimizer's update of this number."""
+        """Return the compressor to use for the optimizer's update with this number."""
         return self
 
     def check_length(self, payload: Tensor, expected: int, like: Tensor) -> None:
@@ -46,21 +46,21 @@ class BuiltIn(Compressor):
 
 
 class Packed(BuiltIn):
-    """Its payload is bytes, of a length that the shape decides, written and read in the caller's memory.
+    """A compressor whose payload is bytes in the caller's memory, with a length that depends only on the shape.
 
-    Input that is not finite decodes to something that is not finite, so nothing else has to look at the values.
+    Input that is not finite decodes to something that is not finite, so callers need not check the input's values.
     """
 
     fixed_size = True
 
     shardable: ClassVar[bool] = True
-    """Whether runs of a tensor's rows may be encoded apart, and their mean encoded again."""
+    """Whether ranges of a tensor's rows may be encoded separately, and their mean encoded again."""
 
     feedback_share: ClassVar[float] = 1.0
-    """How much of the residual is added to a step. The rest waits."""
+    """The share of the residual that is added to a step. The rest stays in the residual."""
 
     def for_tensor(self, like: Tensor) -> Self:
-        """The compressor whose ``pack`` and ``unpack`` serve this tensor, and any piece of it."""
+        """Return the compressor whose ``pack`` and ``unpack`` are to be used for this tensor and any piece of it."""
         return self
 
     @abstractmethod
@@ -68,14 +68,14 @@ class Packed(BuiltIn):
 
     @abstractmethod
     def pack(self, tensor: Tensor, payload: Tensor, subtract: bool) -> None:
-        """Fills ``payload``, which is aligned to 8 bytes. With ``subtract``, leaves the residual in ``tensor``."""
+        """Encode into ``payload``, which is 8-byte-aligned. With ``subtract``, leave the residual in ``tensor``."""
 
     @abstractmethod
     def unpack(self, payload: Tensor, total: Tensor, alpha: float, add: bool) -> None:
-        """Adds ``alpha`` times the decoded tensor to ``total``, or overwrites ``total`` with that."""
+        """Add ``alpha`` times the decoded tensor to ``total``, or overwrite ``total`` with it if not ``add``."""
 
     def unpack_own(self, payload: Tensor, total: Tensor, alpha: float, add: bool, residual: Tensor) -> None:
-        """``unpack``, and subtracts the decoded tensor from ``residual``. A sender decodes its own payload anyway."""
+        """Do what ``unpack`` does, and also subtract the decoded tensor from the sender's ``residual``."""
         self.unpack(payload, total, alpha, add)
         self.unpack(payload, residual, -1.0, add=True)
 

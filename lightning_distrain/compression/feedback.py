@@ -10,12 +10,12 @@ from lightning_distrain.errors import ConfigurationError
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Sums of many small terms need at least float32."""
+    """Return ``dtype`` promoted to at least float32, which sums of many small terms need."""
     return torch.promote_types(dtype, torch.float32)
 
 
 def take_payload(compressor: Compressor, tensor: Tensor, subtract: bool = True) -> Tensor:
-    """Encodes ``tensor``. With ``subtract``, leaves the residual in it."""
+    """Encode ``tensor`` and return the payload. With ``subtract``, leave the residual in ``tensor``."""
     payload = compressor.encode(tensor)
     if not isinstance(payload, Tensor) or payload.dim() != 1:
         raise ConfigurationError(f"{compressor!r}.encode must return a 1-D tensor.")
@@ -27,9 +27,9 @@ def take_payload(compressor: Compressor, tensor: Tensor, subtract: bool = True) 
 
 
 class ErrorFeedback:
-    """One worker's residuals by name, in true gradient units.
+    """One worker's residuals by name, in true gradient units (without the loss scale).
 
-    A new residual is only staged. It replaces the old one when the step that used it is applied.
+    A new residual is first staged. ``commit`` puts it in place of the old one when its step is applied.
     """
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class ErrorFeedback:
         self.may_send_nothing = True
         """Whether a tensor that is not zero can decode to zero."""
         self.warm_starts: dict[str, Tensor] = {}
-        """What a compressor has learnt about each tensor. The same on all workers, and staged like a residual."""
+        """PowerSGD's last right factor for each tensor. It is the same on all workers, and staged like a residual."""
         self._staged_warm_starts: dict[str, Tensor] = {}
         self._staged: dict[str, Tensor | None] = {}
         self._spares: dict[str, Tensor] = {}
@@ -49,7 +49,7 @@ class ErrorFeedback:
         return name in self._staged
 
     def corrected(self, name: str, like: Tensor, tensor: Tensor | None, factor: float, share: float) -> Tensor:
-        """``tensor * factor`` plus a ``share`` of the residual, contiguous, in memory that the caller owns."""
+        """Return ``tensor * factor`` plus ``share`` times the residual, in contiguous memory that the caller owns."""
         out = self._spares.pop(name, None)
         if out is None:
             out = like.new_empty(like.shape, dtype=working_dtype(like.dtype))
@@ -65,7 +65,7 @@ class ErrorFeedback:
         return torch.add(residual, tensor, alpha=factor, out=out)
 
     def stage(self, name: str, residual: Tensor | None) -> None:
-        """None means that nothing is left over."""
+        """Hold a new residual until ``commit``. None means that nothing is left over."""
         self.recycle(name, self._staged.get(name))
         self._staged[name] = residual
 
@@ -102,6 +102,6 @@ class ErrorFeedback:
         self.residuals, self.warm_starts = dict(residuals), dict(warm_starts)
 
     def recycle(self, name: str, tensor: Tensor | None) -> None:
-        """Takes back memory that ``corrected`` gave out."""
+        """Keep memory that ``corrected`` gave out, so that its next call can reuse it."""
         if tensor is not None:
             self._spares[name] = tensor

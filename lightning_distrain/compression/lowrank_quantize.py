@@ -1,4 +1,4 @@
-"""A low-rank part and a quantised remainder."""
+"""Sends a low-rank approximation and the quantised remainder."""
 
 from typing import Self
 
@@ -15,7 +15,7 @@ _SCALE_BYTES = 8
 
 
 class LowRankQuantizeCompressor(Packed):
-    """A few directions hold much of a gradient. With those sent apart, one bit is enough for the rest.
+    """Sends a matrix's strongest directions, which hold much of a gradient, so that one bit is enough for the rest.
 
     The payload is a scale for each direction (float64), both factors (int8), padding, then the remainder's payload.
     """
@@ -57,7 +57,7 @@ class LowRankQuantizeCompressor(Packed):
             matrix.addmm_(*self._read_factors(payload, matrix), alpha=alpha)
 
     def _factor_bytes(self, shape: torch.Size) -> int:
-        """0 where the factors would take more than a bit for each entry."""
+        """Return the padded size of the factors, or 0 to leave them out if they would take a bit or more per entry."""
         length = self.rank * (_SCALE_BYTES + sum(as_matrix_shape(shape)))
         return length + -length % 8 if 8 * length < shape.numel() else 0
 

@@ -8,7 +8,7 @@ from lightning_distrain.compression.workspace import block_length, scratch
 
 
 def positions_from(flat: Tensor, threshold: float) -> Tensor:
-    """Of the entries that are NaN or of at least this magnitude, in order. It waits for an accelerator."""
+    """Return the ascending positions of entries that are NaN or reach ``threshold`` in magnitude. Waits for a GPU."""
     if not flat.is_cpu:
         return (flat.abs() < threshold).logical_not_().nonzero().view(-1)
     # NumPy compares and searches several times faster than torch.
@@ -26,10 +26,10 @@ def positions_from(flat: Tensor, threshold: float) -> Tensor:
 
 
 class PositionCode:
-    """``count`` ascending positions below ``size``, by the code of Elias and Fano.
+    """The Elias-Fano code for ``count`` ascending positions below ``size``.
 
-    The low bytes of each position are stored as they are. The rest of the i-th sets bit ``rest + i`` of a bitmap.
-    At a density of 1% that is 9.4 bits for each.
+    The low bytes of each position are stored as they are. The high part of the i-th sets bit high + i of a bitmap.
+    At a density of 1% that is 9.4 bits for each position.
     """
 
     def __init__(self, count: int, size: int) -> None:

@@ -56,7 +56,7 @@ def as_matrix_shape(shape: torch.Size) -> tuple[int, int]:
 
 
 def guess(matrix: Tensor, rank: int, previous: Tensor | None) -> Tensor:
-    """A little noise stays in it, or a direction in which the gradient was once zero would be lost for ever."""
+    """Return the start of a power iteration: ``previous`` plus noise, without which a zero direction stays lost."""
     noise = _noise(rank, matrix.shape[1], matrix.dtype, matrix.device)
     if previous is None or previous.shape[0] < rank:
         return noise
@@ -66,7 +66,7 @@ def guess(matrix: Tensor, rank: int, previous: Tensor | None) -> Tensor:
 
 
 def factorise(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """``left`` and ``right``, by two steps of power iteration from a cold start, so that there is no state."""
+    """Return the left and right factors, by two steps of power iteration from fixed noise, so no state is needed."""
 
     def iterate(previous: Tensor | None) -> tuple[Tensor, Tensor]:
         left = orthonormal_rows(product(guess(matrix, rank, previous), matrix.T))
@@ -76,12 +76,12 @@ def factorise(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
 
 
 def product(first: Tensor, second: Tensor) -> Tensor:
-    """In full precision, also in a backward pass under autocast, which leaves calls with ``out`` alone."""
+    """Multiply two matrices in full precision, even under autocast, which leaves calls with ``out`` alone."""
     return torch.mm(first, second, out=first.new_empty((first.shape[0], second.shape[1])))
 
 
 def orthonormal_rows(factor: Tensor) -> Tensor:
-    """Householder's method gives orthonormal rows even where those of ``factor`` are zero or parallel."""
+    """Orthonormalise the rows by Householder's method, which works even if they are zero or parallel."""
     rows: Tensor = torch.linalg.qr(factor.T).Q.T
     return rows
 

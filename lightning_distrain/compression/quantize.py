@@ -37,7 +37,7 @@ class QuantizeCompressor(Packed):
     """
 
     name = "quantize"
-    # Rounding noise that comes back whole makes the next gradient noisier, and Adam then takes smaller steps.
+    # Feeding back all rounding noise would make the next gradient noisier, and Adam would take smaller steps.
     feedback_share = 0.5
 
     def __init__(self, bits: int = 2, min_elements: int = MIN_ELEMENTS, fine_elements: int = FINE_ELEMENTS) -> None:
@@ -95,12 +95,12 @@ class QuantizeCompressor(Packed):
         for block, (work, _, sums) in zip(blocks, frame.blocks, strict=True):
             torch.sum(torch.abs(block, out=work), 1, keepdim=True, out=sums)
             columns.addmm_(sums.add(_SMALLEST_SCALE).reciprocal_().T, work)
-        # The rows hold sums, not means, which the columns make up for.
+        # The row scales are sums, not means, so the column scales are divided to make up for that.
         columns.div_(columns.sum().clamp_min_(_SMALLEST_SCALE).div_(_STEP[self.bits]))
         return frame.scales.clamp_max_(_LARGEST_SCALE)
 
     def _open(self, payload: Tensor, matrix: Tensor) -> tuple[Tensor, "_Frame"]:
-        """The stored scales, and the frame with the codes in it."""
+        """Unpack the payload's codes into a frame, and return the stored scales and that frame."""
         frame = prepared(_Frame, matrix, self.bits)
         words, stored = frame.parts(payload)
         torch.bitwise_right_shift(words, frame.shifts, out=frame.words)
@@ -109,7 +109,7 @@ class QuantizeCompressor(Packed):
         return stored, frame
 
     def _spread(self, stored: Tensor, frame: "_Frame", targets: list[tuple[Tensor, float, bool]]) -> None:
-        """Decodes once for several matrices, each with its ``alpha`` and ``add``."""
+        """Decode the frame's codes once, and apply them to each target, which is ``(matrix, alpha, add)``."""
         frame.scales.copy_(stored)
         offsets = frame.columns * (0.5 if self.bits == 8 else -self._top_code / 2)
         by_block = zip(frame.blocks, *(frame.split(matrix) for matrix, _, _ in targets), strict=True)
@@ -123,7 +123,7 @@ class QuantizeCompressor(Packed):
 
 
 class _Frame:
-    """The scratch memory for a matrix of one shape, in all the views that are needed."""
+    """The scratch memory for a matrix of one shape, with all the views of it that packing and unpacking need."""
 
     def __init__(self, matrix: Tensor, bits: int) -> None:
         (rows, columns), runs = matrix.shape, 8 // bits
@@ -131,7 +131,7 @@ class _Frame:
         word_count = math.ceil(rows * columns / (runs * _WORD))
         self._part_bytes = [word_count * _WORD, (rows + columns) * _SCALE_DTYPE.itemsize]
         self.words = scratch("codes", runs * word_count, matrix, torch.int32).view(runs, word_count)
-        """One code in each byte."""
+        """The unpacked codes, one in each byte."""
         self.runs = self.words.unbind()
         self.shifts = torch.arange(0, 8, bits, dtype=torch.int32, device=matrix.device)[:, None]
         codes, self.padding = self.words.view(torch.int8).view(-1).tensor_split([rows * columns])
@@ -152,7 +152,7 @@ class _Frame:
 
 @lru_cache(maxsize=4096)
 def _matrix_shape(shape: torch.Size) -> tuple[int, int]:
-    """The tensor's own rows; for a vector or a thin matrix, whose scales would outweigh its codes, a square."""
+    """Return the rows and columns to use: near a square for a thin tensor, whose scales would outweigh its codes."""
     rows, count = shape[0] if shape else 1, shape.numel()
     if min(rows, count // rows) >= _SHORTEST_SIDE:
         return rows, count // rows
@@ -162,7 +162,7 @@ def _matrix_shape(shape: torch.Size) -> tuple[int, int]:
 
 
 def _as_matrix(tensor: Tensor, purpose: str, keep_values: bool) -> Tensor:
-    """A view, or where no square fits, a padded copy."""
+    """Return ``tensor`` in the shape that ``_matrix_shape`` gives: a view if it fits exactly, or else a padded copy."""
     rows, columns = _matrix_shape(tensor.shape)
     if tensor.shape == (rows, columns):
         return tensor

@@ -48,7 +48,7 @@ class RandomKCompressor(BuiltIn):
         total.view(-1).index_add_(0, positions, payload, alpha=alpha)
 
     def _positions(self, tensor: Tensor) -> Tensor:
-        """A stretch of a walk in random strides, which comes to every entry once. It needs no stored permutation."""
+        """Return this update's part of a walk that visits each entry once. A random stride saves a permutation."""
         size = tensor.numel()
         count = math.ceil(self.density * size)
         sweep, stretch = divmod(self._update, math.ceil(size / count))

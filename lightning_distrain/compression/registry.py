@@ -39,7 +39,7 @@ def default_compressor() -> Compressor:
 
 
 def settings_of(compressor: type[Compressor], required: object = None) -> dict[str, Any]:
-    """The constructor's settings with their defaults; ``required`` stands in where there is none."""
+    """Return the constructor's settings with their defaults, and ``required`` for those that have none."""
     parameters = inspect.signature(compressor).parameters.values()
     return {entry.name: required if entry.default is entry.empty else entry.default for entry in parameters}
 
@@ -61,7 +61,7 @@ def built_in_compressor(description: Mapping[str, Any]) -> Compressor:
 
 
 def describe_compressor(compressor: Compressor) -> dict[str, Any]:
-    """What a checkpoint stores. For a built-in compressor, ``built_in_compressor`` takes it back."""
+    """Return the description that a checkpoint stores. ``built_in_compressor`` rebuilds a built-in one from it."""
     if isinstance(compressor, BuiltIn) and type(compressor) in _KINDS:
         return {"name": compressor.name} | compressor.settings()
     return {"class": type(compressor).__qualname__}

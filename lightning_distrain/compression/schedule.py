@@ -10,19 +10,19 @@ _RAMP_STAGES = 3
 
 @dataclass(frozen=True, kw_only=True)
 class CompressionSchedule:
-    """In applied updates of each optimizer."""
+    """When compression starts and how it ramps in, counted in applied updates of each optimizer."""
 
     start: int = 0
-    """So many updates are not compressed."""
+    """The number of updates before compression starts."""
 
     ramp: int = 0
-    """The next so many pass through gentler settings of the compressor, for equal times."""
+    """The number of updates after ``start`` that are divided equally among gentler settings of the compressor."""
 
     def __post_init__(self) -> None:
         parse_fields(self, CompressionSchedule, "compression_schedule.")
 
     def stages(self, compressor: Compressor | None) -> list[tuple[int, Compressor | None]]:
-        """Each stage's first update and compressor, the last stage first."""
+        """Return each stage's first update and its compressor, the last stage first."""
         chain = [compressor]
         while self.ramp and len(chain) <= _RAMP_STAGES and chain[-1] is not None and (gentler := chain[-1].gentler()):
             chain.append(gentler)

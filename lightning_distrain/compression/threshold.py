@@ -11,7 +11,7 @@ from lightning_distrain.parsing import parse_positive
 class ThresholdCompressor(BuiltIn):
     """Sends, exactly, each entry whose magnitude is at least ``threshold``.
 
-    The payload is the values followed by their positions, or the dense tensor where that is no longer.
+    The payload is the values followed by their positions, or a dense tensor if that would take no more bytes.
     """
 
     name = "threshold"

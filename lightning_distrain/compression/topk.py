@@ -82,7 +82,7 @@ def _values(payload: Tensor, count: int, dtype: torch.dtype) -> Tensor:
 
 
 def _largest(flat: Tensor, count: int) -> Tensor:
-    """The positions of the ``count`` largest magnitudes, ascending. NaN is the largest."""
+    """Return the ascending positions of the ``count`` largest magnitudes. NaN counts as the largest."""
     if not flat.is_cpu:
         return flat.abs().topk(count, sorted=False).indices.sort().values
     candidates = _candidates(flat, count)
@@ -92,7 +92,7 @@ def _largest(flat: Tensor, count: int) -> Tensor:
 
 
 def _candidates(flat: Tensor, count: int) -> np.ndarray:
-    """Positions among which the largest entries are. A threshold from a sample leaves few more than are wanted."""
+    """Return positions that include the ``count`` largest entries and few others, by a threshold from a sample."""
     stride = max(16, count // _SAMPLE_HITS) | 1
     sample = np.sort(np.abs(flat.detach().numpy()[::stride]))
     tiny = torch.finfo(flat.dtype).tiny

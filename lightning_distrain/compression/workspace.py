@@ -1,4 +1,4 @@
-"""Temporary memory that is not allocated anew in every step, and blocks that stay in a CPU's cache."""
+"""Temporary memory that is reused from step to step, and block sizes that fit a CPU's cache."""
 
 import threading
 from collections import deque
@@ -24,8 +24,7 @@ _pool = _Pool()
 
 
 class Recycler:
-    """Hands out memory that nothing refers to any more. The C library would give a large block back to the system and
-    fault it in again, or let its heap grow between lasting tensors. A GPU's allocator does this itself."""
+    """Reuses CPU memory that no tensor refers to any more, as a GPU's allocator does by itself."""
 
     def __init__(self, most_blocks: int | None = None) -> None:
         self._storages: deque[torch.UntypedStorage] = deque(maxlen=most_blocks)
@@ -34,6 +33,7 @@ class Recycler:
         size = length * dtype.itemsize
         if device.type != "cpu":
             return torch.empty(length, dtype=dtype, device=device)
+        # The C library would return a large block to the system and fault it in again, or fragment its heap.
         fitting = (each for each in self._storages if size <= each.nbytes() < 2 * size)
         storage = next((each for each in fitting if torch._C._storage_Use_Count(each._cdata) == 1), None)
         if storage is None:
@@ -42,7 +42,7 @@ class Recycler:
 
 
 def scratch(purpose: str, count: int, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """A vector with arbitrary values, valid until this thread asks for the same ``purpose`` again."""
+    """Return an uninitialised vector, which is valid until this thread asks for the same ``purpose`` again."""
     dtype = dtype or like.dtype
     if not like.is_cpu:
         return like.new_empty(count, dtype=dtype)  # An accelerator's allocator keeps its blocks, and knows its streams.
@@ -50,12 +50,12 @@ def scratch(purpose: str, count: int, like: Tensor, dtype: torch.dtype | None = 
     if buffer is None or buffer.numel() < count:
         with torch.inference_mode(False):
             buffer = _pool.buffers[purpose, dtype] = torch.empty(count, dtype=dtype, device="cpu")
-        _pool.prepared.clear()  # Or its views would keep the old buffer alive.
+        _pool.prepared.clear()  # The cached views would keep the old buffer alive.
     return buffer[:count]
 
 
 def prepared(make: Callable[[Tensor, int], Views], like: Tensor, setting: int) -> Views:
-    """``make(like, setting)``, kept for later tensors of this shape: on a CPU, making views adds up."""
+    """Return ``make(like, setting)``. On a CPU it is cached by shape and dtype, as making many views is slow."""
     if not like.is_cpu:
         return make(like, setting)
     key = make, setting, like.shape, like.dtype
@@ -69,7 +69,7 @@ def prepared(make: Callable[[Tensor, int], Views], like: Tensor, setting: int) -
 
 
 def block_length(tensor: Tensor) -> int:
-    """How many rows to work on at a time. On an accelerator, all of them."""
+    """Return how many rows to process at a time: what fits the cache on a CPU, and all of them on an accelerator."""
     rows = tensor.shape[0]
     blocks = -(-tensor.nbytes // (_BLOCK_BYTES * torch.get_num_threads())) if tensor.is_cpu else 1
     return -(-rows // max(1, blocks))

@@ -39,10 +39,10 @@ class Timeouts:
     """Deadlines, in seconds."""
 
     startup: float = 300.0
-    """For every worker to arrive."""
+    """The time for all workers to arrive."""
 
     collective: float = 600.0
-    """For one collective. It includes the wait for the slowest worker."""
+    """The time for one collective, including the wait for the slowest worker."""
 
     def __post_init__(self) -> None:
         parse = partial(parse_positive, maximum=_MAX_TIMEOUT)
@@ -51,7 +51,17 @@ class Timeouts:
 
 @dataclass(frozen=True, kw_only=True)
 class DistributedConfig:
-    """The settings of a distributed job. With none set, the result is that of one process on the combined batch."""
+    """The settings of a distributed job. With none set, the result is that of one process on the combined batch.
+
+    The config is validated when it is made, and cannot be changed afterwards. All fields are keyword-only.
+
+    Raises:
+        ValueError: If a setting is unknown, has a bad value, or cannot take effect together with the others.
+
+    Example:
+        >>> config = DistributedConfig(num_workers=4, gradient_compression=True, timeouts={"collective": 60})
+        >>> trainer = L.Trainer(strategy=DistrainStrategy(config))
+    """
 
     num_workers: int | None = None
     """Processes in the whole job. None: what Trainer, Fabric or the launcher says."""
@@ -69,10 +79,10 @@ class DistributedConfig:
     """Optimizer steps between synchronisations. Above 1, workers step alone and exchange weight changes."""
 
     lr_scaling: str | float = "none"
-    """Multiplies the learning rate by the worker count (``linear``), its root (``sqrt``), or a given number."""
+    """Multiplies the learning rate by the worker count (``linear``), its square root (``sqrt``), or a number."""
 
     gradient_compression: bool | None = None
-    """True: the default compressor. Naming a compressor or a threshold turns compression on too."""
+    """Whether to compress. True alone selects the default compressor. A compressor or a threshold implies True."""
 
     compression_threshold: float | None = None
     """Selects the threshold compressor: entries of smaller magnitude wait in the residual."""
@@ -99,16 +109,16 @@ class DistributedConfig:
     """When compression starts. Takes a mapping, such as ``{"start": 100, "ramp": 300}``."""
 
     local_steps: LocalSteps = field(default_factory=LocalSteps)
-    """The outer optimizer, a synchronous first phase, streaming, and staleness. Takes a mapping."""
+    """The settings of local steps and asynchronous training. Takes a mapping, such as ``{"start": 100}``."""
 
     shared_memory: bool | None = None
-    """Whether CPU workers on one host communicate through shared memory. None: if they can. True: or fail."""
+    """Whether CPU workers on one host use shared memory. None: if they can. True: it is an error if they cannot."""
 
     min_workers: int | None = None
-    """Keep training while this many workers live. None: the loss of any ends the job."""
+    """The fewest live workers with which training goes on. None: the loss of any worker ends the job."""
 
     auto_tune: bool = False
-    """Measures link and compute, and chooses whichever of compression and ``sync_frequency`` is unset."""
+    """Measures the link and the step time, and chooses whichever of compression and ``sync_frequency`` is unset."""
 
     parallelism: str = "data"
     """``sharded``, ``tensor`` or ``pipeline`` split the model over all workers; ``hybrid`` over each group of them."""
@@ -220,7 +230,7 @@ class DistributedConfig:
 
 
 def resolve_config(config: DistributedConfig | Mapping[str, Any] | None, **overrides: Any) -> DistributedConfig:
-    """One config from an object or a mapping (such as a Hydra node) and keywords, which win."""
+    """Return a config made from an object or a mapping (such as a Hydra node), with ``overrides`` applied."""
     if isinstance(config, DistributedConfig):
         return replace(config, **overrides) if overrides else config
     if config is not None and not isinstance(config, Mapping):
@@ -242,7 +252,7 @@ def compressor_for(config: DistributedConfig) -> Compressor | None:
 
 
 def recovery_for(config: DistributedConfig) -> Recovery:
-    """A split replica cannot join a running job, so its workers are not replaced."""
+    """Return the recovery settings, with no restarts for a split model: its replicas cannot join a running job."""
     return config.recovery if config.parallelism == "data" else replace(config.recovery, max_restarts=0)
 
 
@@ -257,7 +267,7 @@ def takes_local_steps(config: DistributedConfig) -> bool:
 
 
 def leaves_compression(config: DistributedConfig) -> bool:
-    """Whether ``auto_tune`` is to choose it."""
+    """Return whether the config leaves the choice of compression to ``auto_tune``."""
     return config.auto_tune and config.gradient_compression is None and compressor_for(config) is None
 
 

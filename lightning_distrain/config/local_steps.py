@@ -17,39 +17,39 @@ _STALENESS_PER_WORKER = 8
 
 @dataclass(frozen=True, kw_only=True)
 class LocalSteps:
-    """They apply with ``sync_frequency`` above 1, or the asynchronous strategy."""
+    """The settings that apply with ``sync_frequency`` above 1, or with the asynchronous strategy."""
 
     inner_lr_scale: float | None = None
-    """Multiplies the rate of local steps. None: for Adam and its kin, the root of the number of replicas, up to 2."""
+    """Multiplies the learning rate of local steps. None: sqrt(replicas), up to 2, for optimizers like Adam."""
 
     outer_lr: float = 1.0
-    """The outer optimizer's rate. 1, without momentum, is plain averaging."""
+    """The outer optimizer's learning rate. 1, without momentum, is plain averaging."""
 
     outer_momentum: float = 0.0
-    """Its Nesterov momentum."""
+    """The outer optimizer's Nesterov momentum."""
 
     start: int = 0
-    """So many updates come first, with gradients averaged at every step."""
+    """The number of updates before local steps begin. Until then, gradients are averaged at every step."""
 
     fragments: int = 1
-    """The model is exchanged in so many parts, which take turns within the period."""
+    """The number of parts in which the model is exchanged. They take turns within the period."""
 
     overlap: int = 0
-    """So many steps go on while an exchange travels."""
+    """The number of steps that a worker takes while an exchange is under way."""
 
     max_staleness: int | None = None
-    """Asynchronous: how many pushes of others may come between two of one worker. None: 8 for each other worker."""
+    """Asynchronous: the most pushes by others between two pushes of one worker. None: 8 for each other worker."""
 
     def __post_init__(self) -> None:
         from_zero = partial(parse_count, minimum=0)
         parse_fields(self, LocalSteps, "local_steps.", outer_momentum=_parse_momentum, max_staleness=from_zero)
 
     def rate_scale(self, optimizer: Optimizer, replicas: int) -> float:
-        """Adam divides by the gradient's size, which is mostly noise. One replica's gradient is noisier than the mean
-        of n by the root of n, so its steps are that much shorter than synchronous ones."""
+        """Return the factor by which local steps multiply the learning rate."""
         if self.inner_lr_scale is not None:
             return self.inner_lr_scale
         groups = optimizer.param_groups
+        # Adam divides by the gradient's size, which is mostly noise, so each of n replicas steps sqrt(n) times shorter.
         normalises = all(group.get("lr") is not None and {"eps", "betas"} & group.keys() for group in groups)
         return min(math.sqrt(replicas), _LARGEST_RATE_SCALE) if normalises else 1.0
 

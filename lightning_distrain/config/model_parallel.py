@@ -28,7 +28,7 @@ class ModelParallel:
     """For ``hybrid``: ``sharded``, ``tensor`` or ``pipeline``. None: as the other settings imply, or ``sharded``."""
 
     group_size: int | None = None
-    """For ``hybrid``: the workers of one replica. None: a host's."""
+    """For ``hybrid``: the number of workers that hold one replica. None: those of one host."""
 
     blocks: Sequence[str] | None = None
     """``sharded``: the modules that are gathered one at a time, by name pattern or class. None: the repeated layers."""
@@ -43,7 +43,7 @@ class ModelParallel:
     """``pipeline``: ``loss(output, targets)``, a mean over samples; or its dotted name."""
 
     micro_batches: int | None = None
-    """``pipeline``: into how many parts a batch is cut. None: one for each stage."""
+    """``pipeline``: the most parts into which a batch is cut. None: one for each stage."""
 
     distributed_checkpoint: bool = False
     """Whether a checkpoint is a folder to which each worker writes its own part, instead of one ordinary file."""
@@ -54,12 +54,12 @@ class ModelParallel:
         parse_fields(self, ModelParallel, "model_parallel.", inside=inside, **parsers)
 
     def __repr__(self) -> str:
-        """Without addresses, as the workers compare it."""
+        """List the given settings without memory addresses, as the workers compare this text."""
         given = self._given()
         return f"ModelParallel({', '.join(f'{name}={_describe(getattr(self, name))}' for name in given)})"
 
     def kind(self, parallelism: str) -> str:
-        """How a group splits the model, or ``data``."""
+        """Return how a group splits the model: one of ``KINDS``, or ``data`` if it is not split."""
         if parallelism != "hybrid":
             return parallelism
         return self.inside or next((kind for name, kind in _ONLY_FOR.items() if getattr(self, name)), "sharded")

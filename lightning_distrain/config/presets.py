@@ -1,4 +1,4 @@
-"""Settings that go together, by the situation that they are for."""
+"""Named combinations of settings for common situations."""
 
 from typing import Any
 

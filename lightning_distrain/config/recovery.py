@@ -8,7 +8,7 @@ from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.parsing import parse_count, parse_fields, parse_folder_or_url, parse_positive
 
 MAX_WORKERS_WITH_RECOVERY = 64
-"""Each worker watches every other."""
+"""The most workers with ``min_workers``. It is low because each worker watches every other."""
 _SHORTEST_HEARTBEAT_TIMEOUT = 0.5
 
 
@@ -23,7 +23,7 @@ class Recovery:
     """The job resumes from the furthest checkpoint under this folder or URL, and writes one there if it must stop."""
 
     max_restarts: int | None = None
-    """How often our own launcher replaces each worker. None: 3 times."""
+    """How many times the package's own launcher replaces each worker. None: 3."""
 
     replacement_timeout: float = 60.0
     """Seconds to wait for a replacement when no other worker can read a lost worker's data."""

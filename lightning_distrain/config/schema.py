@@ -14,7 +14,7 @@ from lightning_distrain.parsing import parse_flag
 
 
 def _permissive(source: type) -> type:
-    """The fields of ``source``, typed ``Any``: OmegaConf refuses most unions, and overrides of frozen classes."""
+    """Copy a dataclass with all fields typed ``Any``: OmegaConf refuses most unions, and overrides if it is frozen."""
     entries = [
         (setting.name, Any, field(default=setting.default))
         if setting.default_factory is MISSING
@@ -25,14 +25,14 @@ def _permissive(source: type) -> type:
 
 
 def _default_compression(auto_tune: object, parallelism: object) -> bool | None:
-    """It stays unset for ``auto_tune``, and where there is only one replica."""
+    """Return True, or None if ``auto_tune`` is to choose the compression or there is only one replica."""
     return (
         None if parse_flag("auto_tune", auto_tune) or parse_parallelism("parallelism", parallelism) in KINDS else True
     )
 
 
 def register_schema() -> None:
-    """Adds ``distributed: distrain``, and the groups ``distributed/compressor`` and ``/preset``, to every Hydra app."""
+    """Register ``distributed: distrain`` with Hydra, and the groups of compressors and presets under it."""
     OmegaConf.register_new_resolver("distrain.default_compression", _default_compression, replace=True)
     store = ConfigStore.instance()
     store.store(group="distributed", name="distrain", node=_permissive(DistributedConfig))

@@ -9,7 +9,7 @@ from lightning_distrain.parsing import is_none, parse_count, parse_fields, parse
 
 @dataclass(frozen=True, kw_only=True)
 class Telemetry:
-    """The metrics themselves are always on."""
+    """The settings for logging metrics and for profiling. The metrics are always measured."""
 
     log_every: int | None = None
     """Steps between two entries in Lightning's loggers; 0: none. None: Trainer's own interval, or 50 in Fabric."""
@@ -24,7 +24,7 @@ class Telemetry:
         parse_fields(self, Telemetry, "telemetry.", log_every=_parse_interval, profile_folder=parse_folder)
 
     def make_folder(self, job: str = "") -> Path | None:
-        """Each ``job`` of a sweep has its own inside."""
+        """Create and return the profile's folder, if one is set. Each ``job`` of a sweep gets its own subfolder."""
         if self.profile_folder is None:
             return None
         folder = Path(self.profile_folder, job).expanduser().absolute()

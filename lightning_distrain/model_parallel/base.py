@@ -1,4 +1,4 @@
-"""What the three ways of splitting a module share."""
+"""The base class and the helpers that sharded, tensor and pipeline parallelism share."""
 
 import fnmatch
 import itertools
@@ -34,7 +34,7 @@ def refusal(message: str) -> ConfigurationError:
 
 
 def modules_named(module: nn.Module, pattern: str, setting: str, by_class: bool = False) -> dict[str, nn.Module]:
-    """A ``*`` stands for a part of a name between dots, as in torch's plans."""
+    """Return the submodules that match ``pattern``, by name. A ``*`` matches a part between dots, as in torch."""
     named = {name.replace("._orig_mod", ""): each for name, each in reversed(list(module.named_modules())) if name}
     atoms = pattern.split(".")
     found = {
@@ -50,7 +50,7 @@ def modules_named(module: nn.Module, pattern: str, setting: str, by_class: bool 
 
 
 def without_views(module: nn.Module, inputs: object, output: Any) -> Any:
-    """A forward hook. An operation in place on a view, such as the next layer's ReLU, would break torch's backward."""
+    """Clone outputs that are views, as a forward hook. An in-place ReLU on a view would break torch's backward."""
     if not any(isinstance(each, Tensor) and each._base is not None for each in tree_leaves(output)):
         return None
     return tree_map_only(Tensor, lambda each: each if each._base is None else each.clone(), output)
@@ -74,7 +74,7 @@ class Parts(ABC):
         self._unset = meta.materialise(module, comm)
         module.to(comm.device)
         self.named = dict(module.named_parameters())
-        """Also while ``fully_shard`` has put whole ones in their place."""
+        """The split parameters by name, even while ``fully_shard`` has put gathered ones in their place."""
         self._successors = WeakTensorKeyDictionary(
             {old: self.named[name] for name, old in earlier.items() if old is not self.named[name]}
         )
@@ -82,7 +82,7 @@ class Parts(ABC):
         setattr(module, ATTRIBUTE, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the module is not part of the job."""
+        """Pickle and copy as None, as a copy of the module is not part of the job."""
         return type(None), ()
 
     @property
@@ -93,7 +93,7 @@ class Parts(ABC):
     def _split(self) -> None: ...
 
     def adopt(self, optimizer: Optimizer) -> None:
-        """For one that was made before the split."""
+        """Give an optimizer that was made before the split the new parameters, and this worker's part of its state."""
         for group in optimizer.param_groups:
             for index, old in enumerate(group["params"]):
                 new = group["params"][index] = self._successors.get(old, old)
@@ -101,7 +101,7 @@ class Parts(ABC):
                     optimizer.state[new] = state
 
     def run(self, step: Callable[[], Any], batch: object) -> Any:
-        """Runs code that uses the module's layers without calling the module, as a ``training_step`` may."""
+        """Run ``step`` as one forward pass. Like a ``training_step``, it may use layers without calling the module."""
         with self.forward_pass(batch):
             return step()
 
@@ -130,23 +130,23 @@ class Parts(ABC):
             self._during_pass.close()
 
     def begin_backward(self, share: float) -> None:  # noqa: B027
-        """``share`` is this worker's, of the weight of its group's batch."""
+        """Prepare for a backward pass. ``share`` is this worker's fraction of the weight of its group's batch."""
 
     def note_gradient(self, parameter: Tensor) -> None:  # noqa: B027
-        """It has just arrived."""
+        """Handle a parameter's gradient, which backward has just produced."""
 
     def end_backward(self) -> None:  # noqa: B027
-        """While ``.grad`` holds this pass alone."""
+        """Finish a backward pass, while ``.grad`` still holds the gradient of this pass alone."""
 
     def rest(self) -> None:  # noqa: B027
-        """Leaves nothing in the module but this worker's own part."""
+        """Free any gathered parameters, so that the module holds only this worker's part."""
 
     def _watch_forward(self) -> None:
         self.module.register_forward_pre_hook(_enter, prepend=True, with_kwargs=True)
         self.module.register_forward_hook(_leave, always_call=True)
 
     def _begin_forward(self, inputs: object) -> None:
-        """The workers compute one function together, so they need the same batch and the same random numbers."""
+        """Check that the group's workers have the same batch, and make their random generators equal."""
         group, device = self.mesh.group, self.comm.device
         tensors = [each for each in tree_leaves(inputs) if type(each) is Tensor and not each.is_sparse]
         self._passes += 1
@@ -169,7 +169,7 @@ class Parts(ABC):
             random_state.restore(first, device)
 
     def _check_values(self) -> None:
-        """A checkpoint may have filled in what had no initialiser."""
+        """Raise if a tensor from the meta device still has no values from an initialiser or a checkpoint."""
         unset, self._unset = self._unset, []
         state = self.named | dict(self.module.named_buffers()) if unset else {}
         if name := next((name for name in unset if meta.is_unset(local_of(state[name]))), None):

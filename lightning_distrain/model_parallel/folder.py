@@ -1,4 +1,4 @@
-"""Reads a distributed checkpoint. torch's own index is a pickle, so ours is plain data beside it."""
+"""Reads a distributed checkpoint. torch's own index is a pickle, so the folder also has an index of plain data."""
 
 import io
 import os
@@ -18,7 +18,7 @@ from lightning_distrain.model_parallel.joining import mapped
 INDEX = "distrain.pt"
 FORMAT_VERSION = 1
 REFERENCE = "distrain-tensor:"
-"""With a key, it stands in the state for a tensor."""
+"""The prefix of the text that takes a tensor's place in the saved state. The tensor's key follows it."""
 
 
 @dataclass
@@ -80,7 +80,7 @@ def check_whole(folder: Path, tensors: dict[str, Any]) -> None:
 
 
 def read_folder(folder: Path, lazy: Collection[str] = (), weights_only: bool | None = None) -> dict[str, Any]:
-    """Under the keys in ``lazy``, tensors are left ``Stored``."""
+    """Read a distributed checkpoint. Tensors under the top-level keys in ``lazy`` are left unread, as ``Stored``."""
     if not (folder / INDEX).is_file():
         raise CheckpointError(f"{folder} is a folder, but no distributed checkpoint of lightning_distrain: no {INDEX}.")
     index = files.load(folder / INDEX, weights_only)
@@ -103,7 +103,24 @@ def read_folder(folder: Path, lazy: Collection[str] = (), weights_only: bool | N
 def export_checkpoint(
     folder: str | os.PathLike[str], file: str | os.PathLike[str], *, weights_only: bool = True
 ) -> None:
-    """Writes a distributed checkpoint as one ordinary file. It needs no workers, but memory for the whole state."""
+    """Convert a distributed checkpoint to one ordinary file, such as ``load_from_checkpoint`` needs.
+
+    It needs no workers, but enough memory for the whole state.
+
+    Args:
+        folder: A checkpoint that was saved with ``model_parallel.distributed_checkpoint``.
+        file: The file to write. An existing file is replaced atomically.
+        weights_only: Whether to read only tensors and plain data. Pass False only for a checkpoint that you trust.
+
+    Raises:
+        RuntimeError: If ``folder`` is not a distributed checkpoint, is incomplete or damaged, or has another format
+            version; or if ``file`` is a folder.
+        pickle.UnpicklingError: If ``weights_only`` is True and the checkpoint has more than plain data.
+
+    Example:
+        >>> export_checkpoint("checkpoints/last.ckpt", "whole.ckpt")
+        >>> model = MyModule.load_from_checkpoint("whole.ckpt")
+    """
     if (target := Path(file).expanduser()).is_dir():
         raise CheckpointError(f"{target} is a folder. Name the file to write.")
     files.replace_file(read_folder(Path(folder).expanduser(), (), weights_only), target, None)

@@ -25,7 +25,7 @@ from lightning_distrain.model_parallel.shard_spec import local_of, spec_of
 
 
 def write_folder(state: dict[str, Any], path: Path, comm: Communicator) -> None:
-    """Every worker must call it, and those of the first replica write. The folder appears whole or not at all."""
+    """Write ``state`` as a folder, atomically. Every worker must call it, and those of the first replica write."""
     path, draft = comm.all_gather_object(
         "the place of a checkpoint", (path.absolute(), files.new_draft(path.absolute()))
     )[0]
@@ -66,7 +66,7 @@ class _Chunks(dcp.DefaultSavePlanner):
         self._items: dict[MetadataIndex, tuple[dcp.WriteItem, Tensor]] = {}
 
     def set_aside(self, state: Any, path: joining.Path = (), is_own: bool = False) -> Any:
-        """Returns ``state`` with references in the place of its tensors."""
+        """Note the tensors that this worker must write, and return ``state`` with references in place of tensors."""
 
         def change(node: Any, at: joining.Path) -> Any:
             if isinstance(node, joining.Own):
@@ -122,7 +122,7 @@ def _tensors_of(chunks: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _write_torchs_index(folder: Path, tensors: dict[str, Any]) -> None:
-    """For torch's own tools. We never read it."""
+    """Write torch's ``.metadata`` file, which only torch's own tools read."""
     entries: dict[str, Any] = {
         key: dcp.TensorStorageMetadata(
             TensorProperties(wire.named_dtype(tensor["dtype"])),

@@ -16,18 +16,18 @@ Path = tuple[Any, ...]
 
 
 class Own(dict[Any, Any]):
-    """Plain data that only this worker has. The whole has the entries of all."""
+    """Entries that only this worker has. Joining merges those of all workers in the group."""
 
 
 class Held(NamedTuple):
-    """A tensor of which one stage's value counts."""
+    """A tensor whose value is taken from the pipeline stage ``holder``."""
 
     tensor: Tensor
     holder: int
 
 
 def mapped(node: Any, change: Callable[[Any, Path], Any], kinds: Any, path: Path = ()) -> Any:
-    """A copy of the containers, with ``change`` applied to the outermost nodes of those kinds."""
+    """Copy nested containers, applying ``change`` to the outermost nodes that are instances of ``kinds``."""
     if isinstance(node, kinds):
         return change(node, path)
     if isinstance(node, dict):
@@ -40,14 +40,14 @@ def mapped(node: Any, change: Callable[[Any, Path], Any], kinds: Any, path: Path
 
 
 def settled(tensor: DTensor) -> DTensor:
-    """Without sums that are still spread over the workers."""
+    """Return the tensor with any partial sums added up over the workers."""
     return tensor.redistribute(placements=[Replicate()]) if tensor.placements[0].is_partial() else tensor
 
 
 def with_holders(state: Any, comm: Communicator) -> Any:
-    """Marks what only some stages of a pipeline have: tensors that are empty on the others, and optimizers' entries.
+    """Mark what only some stages of a pipeline have: tensors that are empty on the others, and optimizers' entries.
 
-    It goes by what is there, as the user may have converted the tensors or called ``state_dict`` themselves.
+    It inspects the state itself, as the user may have converted the tensors or called ``state_dict`` themselves.
     """
     if comm.layout.kind != "pipeline" or comm.mesh is None:
         return state
@@ -82,7 +82,7 @@ def _with_own_entries(node: Any) -> Any:
 
 @torch.no_grad()
 def join(state: Any, comm: Communicator) -> Any:
-    """Every worker must call it, and only worker 0's result is whole. Tensors go to its CPU one at a time."""
+    """Gather the whole state on worker 0's CPU, one tensor at a time. Every worker must call it."""
     group = mesh_of(comm).group
 
     def collect(node: Any, path: Path) -> Any:

@@ -17,7 +17,7 @@ def accept_whole_state(module: nn.Module) -> None:
 
 
 def part_of(parameter: Tensor, value: Any) -> Any:
-    """Anything but a whole tensor of the parameter's shape stays as it is."""
+    """Return this worker's part of ``value`` if it is a whole tensor of the parameter's shape, or else all of it."""
     spec = spec_of(parameter)
     if isinstance(value, DTensor) or not isinstance(value, Tensor | Stored) or tuple(value.shape) != spec.shape:
         return fetched(value)
@@ -26,7 +26,7 @@ def part_of(parameter: Tensor, value: Any) -> Any:
 
 
 def part_of_state(parameter: Tensor, state: Mapping[str, Any]) -> dict[str, Any]:
-    """Of what an optimizer keeps for one parameter."""
+    """Return this worker's part of an optimizer's state for one parameter."""
     return {} if spec_of(parameter).is_foreign else {key: part_of(parameter, value) for key, value in state.items()}
 
 

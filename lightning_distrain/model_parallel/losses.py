@@ -16,13 +16,13 @@ class MicroBatch(NamedTuple):
     targets: Any
     size: int
     real: int
-    """Its first so many samples are not repeated ones."""
+    """The number of samples, from the first, that are not padding."""
     share: float
-    """Of the whole batch."""
+    """The real samples as a fraction of the whole batch."""
 
 
 class SummedLoss:
-    """For a loss that is a mean over samples: the micro-batches' losses, each times its share of the samples."""
+    """Adds up the micro-batches' losses, each times its share of the samples. The loss must be a mean over samples."""
 
     def __init__(self, loss: Callable[..., Tensor], batches: list[MicroBatch]) -> None:
         self.total: Tensor | None = None
@@ -45,13 +45,13 @@ class SummedLoss:
 
 
 class WholeLoss(SummedLoss):
-    """For any loss: it is computed once, on all outputs. So every forward pass must come before the first backward."""
+    """Computes any loss once, on all outputs. So every forward pass must come before the first backward pass."""
 
     def __init__(self, loss: Callable[..., Tensor], batches: list[MicroBatch], targets: Any) -> None:
         super().__init__(loss, batches)
         self._targets = targets
         self._copies: list[list[Any]] = []
-        """The leaves of each micro-batch's output, cut off from the model."""
+        """The leaves of each micro-batch's output, detached from the model."""
 
     def of(self, index: int, output: Any) -> Tensor:
         batch = self._batches[index]
@@ -82,7 +82,7 @@ class WholeLoss(SummedLoss):
 
 
 class _Deferred(torch.autograd.Function):
-    """Gives the outputs the gradients that their copies have got in the meantime."""
+    """Gives the outputs, in backward, the gradients that their detached copies got from the whole batch's loss."""
 
     @staticmethod
     def forward(context: Any, copies: list[Tensor], *outputs: Tensor) -> Tensor:

@@ -15,10 +15,10 @@ _RESETS = ("reset_parameters", "_reset_parameters")
 
 @torch.no_grad()
 def materialise(module: nn.Module, comm: Communicator) -> list[str]:
-    """Returns the names that no ``reset_parameters`` has set.
+    """Allocate and initialise the tensors on the meta device. Return the names that no ``reset_parameters`` has set.
 
-    Each layer is initialised whole, on the CPU, and cut. So the values do not depend on the layout, and any initialiser
-    works; on shards, each worker would draw the same numbers.
+    Each layer is initialised whole on the CPU, and then split. So the values do not depend on the layout, and any
+    initialiser works. On shards, each worker would draw the same numbers.
     """
     blank = {
         name: each for name, each in itertools.chain(module.named_parameters(), module.named_buffers()) if each.is_meta
@@ -45,7 +45,7 @@ def is_unset(local: Tensor) -> bool:
 
 
 def _raw(tensor: Tensor) -> Tensor:
-    """As bytes, a boolean has room for a marker."""
+    """View a boolean tensor as bytes, which have room for the marker of unset values. Return others as they are."""
     return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
 
 
@@ -54,7 +54,7 @@ def _marker(raw: Tensor) -> float:
 
 
 def _reset(module: nn.Module, blank: set[Tensor]) -> None:
-    """Children first, as in a constructor."""
+    """Initialise the ``blank`` tensors by each module's ``reset_parameters``, children first as in a constructor."""
     for child in module.children():
         _reset(child, blank)
     reset = next((getattr(module, name) for name in _RESETS if callable(getattr(module, name, None))), None)

@@ -1,4 +1,4 @@
-"""An optimizer's step on one part of a replica: its group clips, skips and steps as one."""
+"""The optimizer's step for a split model. The workers of a group clip, skip and step together."""
 
 import math
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class SplitOptimizerStep(OptimizerStep):
 
     @torch.no_grad()
     def norm(self, order: float = 2.0) -> float | None:
-        """Of the whole replica's gradient; None if it has none. All of the group's workers must ask."""
+        """Return the norm of the whole replica's gradient, or None without one. The whole group must call it."""
         counted = [
             values_for_norm(local)
             for parameter in parameters_of(self.optimizer)
@@ -53,7 +53,7 @@ class SplitOptimizerStep(OptimizerStep):
 
     @torch.no_grad()
     def clip_norm(self, limit: float | None, order: float = 2.0) -> float | None:
-        """Returns the norm that it had."""
+        """Clip the whole replica's gradient to the norm ``limit``, and return its norm before clipping."""
         norm = self.norm(order)
         is_long = norm is not None and limit is not None and math.isfinite(norm) and limit < norm + 1e-6
         if is_long and (gradients := self.gradients()):
@@ -87,7 +87,7 @@ class SplitOptimizerStep(OptimizerStep):
 
     @torch.no_grad()
     def _keep_shared_equal(self) -> None:
-        """Of what several of the group's workers hold. Each one's peers would compress or merge it in their own way."""
+        """Broadcast unsplit weights, which compression or local steps make differ in a group. Otherwise check them."""
         is_exact = self.group.averager.compressor is None and not takes_local_steps(self._config)
         is_check_due = self.did_update and (self.updates == 1 or self.updates % consistency.DRIFT_CHECK_INTERVAL == 0)
         if is_exact and not is_check_due:

@@ -1,4 +1,4 @@
-"""``pipeline``: each worker holds a run of layers, and micro-batches pass through torch's schedules."""
+"""Pipeline parallelism: each worker holds consecutive layers, and torch's schedules pass micro-batches through."""
 
 import pydoc
 from collections.abc import Callable, Iterator, Mapping
@@ -29,13 +29,12 @@ Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class PipelineParts(Parts):
-    """Every worker keeps the module's structure, with empty tensors for other stages' parameters. So names, and the
-    numbering in an optimizer, are those of the whole model."""
+    """This worker's stage. Other stages' parameters stay, empty, so names and optimizer indices stay the same."""
 
     _takes_whole_loss = False
 
     def loss(self, inputs: Any, targets: Any) -> Tensor:
-        """Runs forward and backward. The result's own backward hands the gradients over, so loops stay as they are."""
+        """Run forward and backward, and return a loss whose own backward pass delivers the gradients as usual."""
         call: Inputs = ((), dict(inputs)) if isinstance(inputs, Mapping) else ((inputs,), {})
         call = (tuple(inputs), {}) if isinstance(inputs, tuple | list) else call
         if not torch.is_grad_enabled():
@@ -56,7 +55,7 @@ class PipelineParts(Parts):
         loss: Tensor = _HandOver.apply(value, gradients, *trained)
 
         def repeat_whole() -> None:
-            """The weight came after the loss. From the next batch on, that is known in time."""
+            """Redo the pass with the loss on the whole batch, as the batch weight was set only after the loss."""
             assert before is not None
             self._takes_whole_loss, weights.on_set = True, lambda: None
             for buffer, earlier in zip(self._model.buffers(), before[1], strict=True):
@@ -115,7 +114,7 @@ class PipelineParts(Parts):
 
     @contextmanager
     def _running(self, trace: Trace) -> Iterator[None]:
-        """Afterwards all stages have the buffers that one has changed, such as batch norm's."""
+        """Give this stage its own random numbers, then broadcast changed buffers, such as batch norm's, to all."""
         own = [index for index, stages in enumerate(trace.buffer_stages.values()) if self.mesh.group.rank in stages]
         names = list(trace.buffer_stages)
         before = [self._model.get_buffer(names[index]).clone() for index in own]
@@ -131,7 +130,7 @@ class PipelineParts(Parts):
             broadcast_tensors(self.mesh.group, label, [buffers[index] for index in indices], stage)
 
     def _called_module(self) -> nn.Module:
-        """A LightningModule need not have a ``forward`` of its own."""
+        """Return the outermost module that has a ``forward`` and all split points. A LightningModule may lack one."""
         module, points = self.module, set(self._points.values())
         while not _has_forward(module):
             inner = next((each for each in module.children() if points <= set(each.modules()) - {each}), None)
@@ -141,7 +140,7 @@ class PipelineParts(Parts):
         return module
 
     def _holders(self) -> dict[Tensor, tuple[int, ...]]:
-        """By the order of definition, as the first batch comes too late to save any memory."""
+        """Return each parameter's stages, by order of definition. Waiting for a trace would save no memory."""
         holders: dict[Tensor, dict[int, None]] = {}
         coming, stage = list(self._points.values()), 0
         for _, module in self._model.named_modules(remove_duplicate=False):
@@ -167,14 +166,13 @@ class PipelineParts(Parts):
 
     @torch.compiler.disable
     def _infer(self, inputs: Inputs) -> Any:
-        """Every stage gets the output."""
         with self.forward_pass(inputs):
             trace = self._trace(inputs)
             with self._running(trace):
                 return schedule.infer(self.mesh, trace, inputs, self.comm.device)
 
     def _micro_batches(self, inputs: Inputs, targets: Any) -> list[MicroBatch]:
-        """All have one shape. The last is filled up with repeated samples, which the loss does not see."""
+        """Cut the batch into parts of one shape. The last is padded with repeated samples, which the loss ignores."""
         total = batch_size_of(inputs)
         if not total:
             raise refusal("pipeline_loss needs inputs with a tensor whose first dimension is the batch, and a sample.")
@@ -220,7 +218,7 @@ class PipelineParts(Parts):
 
     @contextmanager
     def _own_random_numbers(self) -> Iterator[None]:
-        """Stages draw unlike amounts, but the generators that make their next batch must stay alike."""
+        """Seed each stage apart and then restore the generators, which must stay equal to make the next batch."""
         seed, device = int(torch.randint(2**62, (), device="cpu")) + self.mesh.group.rank, self.comm.device
         with random_state.preserved(device):
             torch.default_generator.manual_seed(seed)
@@ -229,7 +227,7 @@ class PipelineParts(Parts):
             yield
 
     def _gradient(self, parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
-        """A weight that is tied across stages gets the sum of theirs."""
+        """Return the parameter's gradient: summed over the stages if it is tied, and empty if it is another stage's."""
         spec = spec_of(parameter)
         if spec.is_shared:
             total = parameter.new_zeros(spec.shape) if gradient is None else gradient.contiguous()
@@ -252,7 +250,7 @@ class _HandOver(torch.autograd.Function):
 
 
 def _has_ignored(targets: Any) -> bool:
-    """Whether any class index is negative, as torch's ``ignore_index`` is."""
+    """Return whether any class index is negative, as torch's ``ignore_index`` is."""
     return any(
         each.dtype == torch.long and (each < 0).any() for each in tree_leaves(targets) if isinstance(each, Tensor)
     )
@@ -270,7 +268,7 @@ def _refuse_weight_inside() -> None:
 
 
 def _attributes_of(module: nn.Module) -> tuple[Any, ...]:
-    """Those that a trace takes for constants, such as ``training`` or a dropout rate."""
+    """Return the attributes that a trace treats as constants, such as ``training`` or a dropout rate."""
     return tuple(
         (name, id(value) if isinstance(value, Tensor) else repr(value))
         for name, value in vars(module).items()

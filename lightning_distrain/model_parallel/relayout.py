@@ -1,4 +1,4 @@
-"""Fits our part of a checkpoint to this worker, if the model was or is split. Nothing unsent is lost."""
+"""Fits this package's optimizer state in a checkpoint to a worker's part of the model. No unsent gradient is lost."""
 
 import zlib
 from typing import Any
@@ -14,7 +14,7 @@ from lightning_distrain.model_parallel.shard_spec import Piece, ShardSpec, spec_
 
 
 def signature(comm: Communicator, specs: dict[str, ShardSpec]) -> list[Any]:
-    """Equal for two jobs whose workers hold the same parts. Checkpoints store it."""
+    """Return a value, which checkpoints store, that is equal for two jobs whose workers hold the same parts."""
     ways = [(name, spec.shape, spec.dim, spec.holders) for name, spec in specs.items()]
     return [comm.layout.kind, comm.layout.group_size, zlib.crc32(repr(ways).encode())]
 
@@ -33,7 +33,7 @@ def fitted(saved: dict[str, Any], group: GradientGroup, comm: Communicator) -> d
         return own
 
     def moved(*path: Any) -> dict[str, Tensor]:
-        """Tensors by parameter name, put together from the old parts and cut anew."""
+        """Join the old parts of the tensors at ``path``, and return this worker's new parts by parameter name."""
         tables = parts
         for key in path:
             tables = [each[key] for each in tables]

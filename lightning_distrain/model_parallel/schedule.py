@@ -12,13 +12,13 @@ from lightning_distrain.model_parallel.losses import MicroBatch, SummedLoss, Who
 from lightning_distrain.model_parallel.stages import Trace
 
 _END = torch.empty((), dtype=torch.float32, device="meta")
-"""What the last stage gives the schedule, which may check it."""
+"""The shape and dtype of the last stage's output, which torch's schedule may check."""
 
 
 def train(
     mesh: Mesh, trace: Trace, batches: list[MicroBatch], weights: dict[Tensor, Tensor], loss: SummedLoss
 ) -> Tensor:
-    """Leaves the gradients on ``weights``' values, and gives every stage the batch's mean loss."""
+    """Run forward and backward, leaving the gradients on the values of ``weights``. Return the loss on every stage."""
     group, device = mesh.group, mesh.group.device
     # Backward must run outside autocast, and the schedule runs both.
     is_cast, dtype = torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)
@@ -40,7 +40,7 @@ def train(
 
 
 def infer(mesh: Mesh, trace: Trace, inputs: tuple[Any, Any], device: torch.device) -> Any:
-    """In one piece, as nothing is kept for a backward pass."""
+    """Run forward and return the output on every stage. The batch stays whole, as nothing is kept for backward."""
     group, results = mesh.group, trace.blank_results(device)
 
     def forward(_: int, received: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -76,13 +76,13 @@ def _run(
     has_backward: bool,
     is_interleaved: bool,
 ) -> None:
-    """Every worker has the batch, so the schedule passes only its parts' numbers. With all shapes given, torch sends no
-    pickled descriptions."""
+    """Run this stage under torch's schedule. Every worker has the batch, so only micro-batch numbers are passed."""
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
     group, numbers = mesh.group, torch.arange(count, device="cpu")
     is_first = group.rank == 0
     receives, sends = (numbers[:1],) if is_first else trace.receives, trace.sends or (_END,)
+    # With all shapes given, torch sends no pickled descriptions.
     stage = PipelineStage(
         _Stage(forward, is_first), group.rank, group.world_size, group.device, receives, sends, group=mesh.process_group
     )

@@ -11,19 +11,19 @@ from lightning_distrain.membership.layout import STAGE_SPEC
 
 class ShardSpec(NamedTuple):
     shape: tuple[int, ...]
-    """Of the whole."""
+    """The shape of the whole tensor."""
     dim: int | None = None
-    """Along which it is sharded. None: each holder has all of it."""
+    """The dimension along which the tensor is sharded. None: each holder has all of it."""
     start: int = 0
     length: int = 0
     holders: tuple[int, ...] | None = None
-    """The pipeline stages that have it. None: all workers."""
+    """The pipeline stages that hold the tensor. None: all workers."""
     is_foreign: bool = False
-    """It is other stages', and an empty tensor here."""
+    """Whether only other stages hold the tensor, so that it is empty here."""
 
     @property
     def source(self) -> int:
-        """Of a tensor that is not sharded: the worker whose copy counts."""
+        """The rank in the group whose copy counts, for a tensor that is not sharded."""
         return 0 if self.holders is None else self.holders[0]
 
     @property
@@ -34,7 +34,7 @@ class ShardSpec(NamedTuple):
         return self.dim is not None or part == self.source
 
     def take(self, whole: Any) -> Tensor:
-        """A copy of this part of a tensor, or of anything with ``narrow`` and ``clone``."""
+        """Return a copy of this part of ``whole``, which is a tensor or anything with ``narrow`` and ``clone``."""
         if self.is_foreign:
             return torch.empty((0, *self.shape[1:]), dtype=whole.dtype)
         part: Tensor = (whole if self.dim is None else whole.narrow(self.dim, self.start, self.length)).clone()
@@ -58,7 +58,7 @@ def spec_of(tensor: Tensor) -> ShardSpec:
 
 
 def local_of(tensor: Tensor) -> Tensor:
-    """Outside autograd, and the same object each time."""
+    """Return a ``DTensor``'s local tensor, outside autograd and as the same object each time, or a plain one as is."""
     if not isinstance(tensor, DTensor):
         return tensor
     if hasattr(tensor._local_tensor, "wait"):
@@ -67,7 +67,7 @@ def local_of(tensor: Tensor) -> Tensor:
 
 
 def like(parameter: Tensor, local: Tensor) -> Tensor:
-    """``local`` as this worker's part of a tensor that is laid out as ``parameter`` is."""
+    """Wrap ``local`` as this worker's part of a tensor with the layout of ``parameter``."""
     if not isinstance(parameter, DTensor):
         return local
     mesh, placements = parameter.device_mesh, parameter.placements
@@ -81,7 +81,7 @@ class Piece(Tensor):
     whole: DTensor
 
     def follow(self) -> None:
-        """Converting a module gives its parameters new memory."""
+        """Point at the parameter's current local values, as converting a module gives its parameters new memory."""
         if (local := local_of(self.whole)).data_ptr() != self.data_ptr():
             self.data = local.detach()
 
@@ -97,7 +97,7 @@ class Piece(Tensor):
         if grad.placements != self.whole.placements:  # Such as a sum that is still spread over the workers.
             grad = self.whole.grad = grad.redistribute(placements=self.whole.placements)
         local = local_of(grad)
-        # An edit through the DTensor leaves no trace on its local tensor.
+        # An edit through the DTensor does not raise the version counter of its local tensor.
         if grad._version != getattr(grad, "_distrain_version", 0):
             grad._distrain_version = grad._version  # type: ignore[attr-defined]
             torch.autograd.graph.increment_version(local)

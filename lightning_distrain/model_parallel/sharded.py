@@ -1,4 +1,4 @@
-"""``sharded``: torch's ``fully_shard``, with its transfers on our channel and its gradients weighted."""
+"""Sharded parallelism: torch's ``fully_shard``, with weighted gradients and transfers over our own transport."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ _RUN = "_distrain_run"
 
 
 def default_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost members of lists of layers. Small single layers stay with the root, which saves messages."""
+    """Yield the outermost members of layer containers. Small single layers stay with the root, to save messages."""
     for child in module.children():
         size = sum(each.numel() for each in child.parameters())
         is_member = isinstance(module, _CONTAINERS) and type(child).forward is not nn.Module.forward
@@ -33,7 +33,7 @@ def default_blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 class ShardedParts(Parts):
     share = 1.0
-    """This worker's, of the weight of its group's batch."""
+    """This worker's fraction of the weight of its group's batch."""
 
     def run(self, step: Callable[[], Any], batch: object) -> Any:
         def inside() -> Any:
@@ -51,7 +51,7 @@ class ShardedParts(Parts):
             block.show_wholes()
 
     def note_gradient(self, parameter: Tensor) -> None:
-        """So that all workers send the same, a missing gradient travels as zeros."""
+        """Drop the gradient if no worker used the parameter. It was sent as zeros, as all must send the same shapes."""
         block, index = self._places.get(id(parameter), (None, 0))
         if block is not None and index not in block.used:
             parameter.grad = None
@@ -94,7 +94,7 @@ class ShardedParts(Parts):
         self._watch_forward()
 
     def _chosen_blocks(self) -> list[nn.Module]:
-        """Outer ones first."""
+        """Return the modules to shard as separate blocks, the outer ones first."""
         module, patterns = self.module, self.settings.blocks
         if any(isinstance(each, FSDPModule) for each in module.modules()):
             if patterns:
@@ -118,12 +118,12 @@ class ShardedParts(Parts):
 
 
 class _Block:
-    """One of ``fully_shard``'s units. It stands in for torch's all-gather and reduce-scatter."""
+    """One module that ``fully_shard`` gathers as a unit. This class replaces torch's all-gather and reduce-scatter."""
 
     def __init__(self, name: str, module: Any, parts: ShardedParts) -> None:
         self.module, self._name, self._parts = module, name, parts
         self.used: set[int] = set()
-        """The parameters that have a gradient in this pass, on any worker that has told of it."""
+        """The indices of the parameters that have a gradient in this pass, here or on a worker that reported it."""
         numbers: dict[Tensor, int] = {}
         self.places = [(numbers.setdefault(getattr(*place), len(numbers)), place) for place in _own_places(module)]
         self._shards: list[Tensor] = list(numbers)
@@ -141,7 +141,7 @@ class _Block:
 
     @torch.compiler.disable
     def watch_use(self, *_: object) -> None:
-        """The whole parameters are in the module only now."""
+        """Hook the gathered parameters to note which get a gradient. They are in the module only during a pass."""
         for index, place in self.places:
             if index not in self._watched and (whole := getattr(*place)).requires_grad:
                 self._watched.add(index)
@@ -152,7 +152,7 @@ class _Block:
 
     @torch.no_grad()
     def keep_edits(self) -> None:
-        """During a pass the module has gathered copies, which the user may have clamped, averaged or frozen."""
+        """Copy to the shards what the user did to the gathered parameters in a pass, such as clamping or freezing."""
         before, self._before = self._before, []
         for index, place in self.places if before else ():
             shard, whole, (values, was_trained) = self._shards[index], getattr(*place), before[index]
@@ -164,7 +164,7 @@ class _Block:
                 shard.requires_grad_(whole.requires_grad)
 
     def show_shards(self) -> None:
-        """Between forward and backward it stays gathered, but ``module.zero_grad()`` must find the real parameters."""
+        """Swap the shards in until backward, keeping the gathered copies, so that ``module.zero_grad()`` finds them."""
         for index, place in self.places:
             if (whole := getattr(*place)) is not self._shards[index]:
                 self._wholes.append((place, whole))
@@ -184,7 +184,7 @@ class _Block:
             self.used.add(index)
 
     def _serve(self) -> None:
-        """This worker has no batch left, but the others need its shards."""
+        """Take part in gathering this block for the other workers, when this worker has no batch left."""
         self._is_serving = True
         try:
             self.reshard()

@@ -18,7 +18,7 @@ def parts_of(module: nn.Module) -> Parts | None:
 
 
 def split(module: nn.Module, comm: Communicator, settings: ModelParallel) -> Parts:
-    """Every worker must call it."""
+    """Split ``module``, or reuse its parts if it was split in the same way before. Every worker must call it."""
     if (parts := parts_of(module)) is None:
         if any(map(parts_of, module.modules())):
             raise refusal("A layer of this model has been split before, as a model of its own. Build it anew.")

@@ -21,7 +21,7 @@ from lightning_distrain.model_parallel.shard_spec import spec_of
 
 
 class Trace:
-    """One stage, for inputs of one shape. What later stages need of earlier ones passes through it."""
+    """One stage's traced code, for inputs of one shape. It also passes on what later stages need from earlier ones."""
 
     def __init__(self, module: nn.Module, points: dict[str, nn.Module], stage: int, inputs: tuple[Any, Any]) -> None:
         program = _export(module, list(points.values()), inputs)
@@ -34,7 +34,7 @@ class Trace:
             is_weight = self._kind(node) == InputKind.PARAMETER and self._state(node).requires_grad
             self._is_trained[node] = is_weight or any(self._is_trained[each] for each in node.all_input_nodes)
         self.buffer_stages: dict[str, set[int]] = {}
-        """Those that use each buffer."""
+        """The stages that use each buffer, by the buffer's name."""
         self._check_ownership(nodes, points)
 
         self._received, sent = self._crossing(stage), self._crossing(stage + 1)
@@ -56,14 +56,14 @@ class Trace:
     def run(
         self, received: Sequence[Tensor], inputs: tuple[Any, Any], weights: dict[Tensor, Tensor]
     ) -> tuple[Any, ...]:
-        """``weights`` has what to use in place of some parameters."""
+        """Run the stage on what it has received. ``weights`` maps parameters to the tensors to use in their place."""
         values = dict(zip(self._users, tree_flatten(inputs)[0], strict=True))
         given = [values[node] if node in values else self._state(node) for node in self._given]
         given = [weights.get(each, each) if isinstance(each, Tensor) else each for each in given]
         return tuple(self._code(*(each.clone() for each in received), *given))
 
     def blank_results(self, device: torch.device) -> list[Any]:
-        """For the stages before the last."""
+        """Return the model's flat outputs with uninitialised tensors, into which the last stage's can be received."""
         values = (each.meta["val"] if isinstance(each, fx.Node) else each for each in self._results)
         return [
             torch.empty(each.shape, dtype=each.dtype, device=device) if isinstance(each, Tensor) else each
@@ -86,7 +86,7 @@ class Trace:
         return getattr(self._module.get_submodule(owner), name)
 
     def _crossing(self, stage: int) -> list[fx.Node]:
-        """The values that come from before this stage, and are needed in it or after it."""
+        """Return the values that are computed before ``stage``, and are needed in it or after it."""
         stage_of = self._stage_of
         nodes = [
             node
@@ -119,7 +119,7 @@ class Trace:
 
 
 def _export(module: nn.Module, points: list[nn.Module], inputs: tuple[Any, Any]) -> torch.export.ExportedProgram:
-    from torch.distributed.pipelining import pipe_split  # It takes a while, and only pipelines need it.
+    from torch.distributed.pipelining import pipe_split  # Slow to import, and only pipelines need it.
 
     with ExitStack() as undo:
         undo.enter_context(_with_whole_shapes(module))
@@ -159,7 +159,7 @@ def _other_generators() -> object:
 
 @contextmanager
 def _with_whole_shapes(module: nn.Module) -> Iterator[None]:
-    """Other stages' parameters get their shapes back, but no memory."""
+    """Give other stages' parameters their whole shapes inside this context, without allocating their memory."""
     foreign = {each: (each.data, each.grad) for each in module.parameters() if spec_of(each).is_foreign}
     for parameter, (empty, _) in foreign.items():
         parameter.grad, parameter.data = None, empty.new_zeros(()).expand(spec_of(parameter).shape)

@@ -1,4 +1,4 @@
-"""``tensor``: single layers are split by a DTensor plan."""
+"""Tensor parallelism: single layers are split by a DTensor plan."""
 
 import copy
 from collections import Counter
@@ -32,7 +32,7 @@ class TensorParts(Parts):
 
     @torch.no_grad()
     def end_backward(self) -> None:
-        """A parameter that is not split, but meets only a part of an activation, gets only a part of its gradient."""
+        """Check in the first passes that unsplit gradients agree. They differ if a layer sees a split activation."""
         if self._checked_passes == _CHECKED_PASSES:
             return
         self._checked_passes += 1
@@ -66,7 +66,7 @@ class TensorParts(Parts):
                 "on device_mesh['tensor_parallel'] first, as in configure_model."
             )
         for name, (layer, style) in styles.items():
-            # Between two layers, torch takes the parts of a plain tensor to be equal.
+            # Between two layers, torch assumes that all workers' slices of a plain tensor have the same size.
             is_uneven = isinstance(style, ColwiseParallel) and not style.output_layouts[0].is_replicate()
             if is_uneven and (spec := spec_of(layer.get_parameter("weight"))).shape[spec.dim or 0] % size:
                 raise refusal(f"{name} has {spec.shape[spec.dim or 0]} outputs, which {size} workers do not divide.")

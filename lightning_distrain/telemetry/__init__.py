@@ -1,1 +1,1 @@
-"""Where the time goes, and what another setting would cost: metrics, the profile, and the tuner's choice."""
+"""Metrics, the profile, and the cost model by which ``auto_tune`` chooses a setting."""

@@ -1,4 +1,4 @@
-"""For each bottleneck: what to change, and what a step would take then."""
+"""Recommends a change for each bottleneck, and predicts the step time with it."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -71,7 +71,7 @@ def _for_communication(case: _Case) -> Iterator[_Idea]:
 
 
 def _for_data(case: _Case) -> Iterator[_Idea]:
-    """A loader's processes work while the step does."""
+    """Suggest enough loader processes to load the batches while the step computes."""
     situation, waited = case.situation, case.bottleneck.seconds
     rest = case.step_seconds - waited
     loading = situation.loader_workers * case.step_seconds or waited

@@ -16,7 +16,7 @@ from lightning_distrain.compression.powersgd import PowerSGDCompressor
 from lightning_distrain.telemetry.costs import Codec
 
 LADDER: list[dict[str, Any]] = [{"name": "bf16"}, *({"name": "quantize", "bits": bits} for bits in (8, 4, 2, 1))]
-"""More bits before fewer."""
+"""The compressors from which ``auto_tune`` chooses, those with the most bits first."""
 _LARGEST_SAMPLE = {"cpu": 1 << 20}
 _LARGEST_ACCELERATOR_SAMPLE = 1 << 24
 _TRIALS = 2
@@ -25,7 +25,7 @@ _COLD_CACHE = {"cpu": 1.5}
 
 
 class Codecs:
-    """Each shape is timed once, and a large one in part. No weight, gradient or random generator is touched."""
+    """Times compressors once per shape, on part of a large tensor. It touches no weight, gradient or generator."""
 
     def __init__(self, tensors: Iterable[Tensor], device: torch.device) -> None:
         self.shapes = Counter((tensor.shape, tensor.dtype) for tensor in tensors if tensor.numel())
@@ -52,12 +52,13 @@ class Codecs:
         return self._known[repr(compressor)]
 
     def in_force(self, compressor: Compressor | None, payload_bytes: float, seconds: float) -> Codec:
-        """One whose cost may depend on the gradients, or that has state, is not run: it costs what training showed."""
+        """Return the cost of the compressor in use: timed if it is in ``LADDER``, or else from training's figures."""
         if compressor is None:
             return self.dense
         for choice in LADDER:
             if type(known := build_compressor(choice)) is type(compressor) and repr(known) == repr(compressor):
                 return self.built_in(choice)
+        # Any other is not run, as it may have state, or a cost that depends on the gradients.
         is_summed = compressor.summable or isinstance(compressor, PowerSGDCompressor)
         is_sharded = isinstance(compressor, Packed) and compressor.shardable
         pattern: Any = "ring" if is_summed else "shards" if is_sharded else "gather"

@@ -18,27 +18,27 @@ _OVERLAPS = (0, 1, 2, 4)
 class Cluster:
     workers: int
     hosts: int
-    """On one host, each worker counts as one: there the link is memory or a bus."""
+    """The number of hosts. On a single host each worker counts as one, as the link there is memory or a bus."""
     bytes_per_second: float
-    """What one host can send."""
+    """The rate at which one host can send."""
     latency: float = 0.0
-    """Of a collective without data."""
+    """The seconds that a collective without data takes."""
     is_one_host: bool = False
 
 
 @dataclass(frozen=True)
 class Codec:
-    """One way of encoding the whole model, with what that was measured to cost."""
+    """One way of encoding the whole model, with its measured cost."""
 
     name: str
     compressor: Any
-    """As a value of that setting. None: uncompressed."""
+    """The value of the config's ``compressor`` that selects this codec. None: uncompressed."""
     pattern: Literal["ring", "shards", "gather"]
     payload_bytes: float
     encode_seconds: float
     decode_seconds: float
     is_the_users: bool = False
-    """Whether the config names it already."""
+    """Whether the user's config already selects this compressor."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,11 @@ class Workload:
 
     seconds: float
     backward_seconds: float
-    """Of the pass behind which the gradients travel."""
+    """The time of the backward pass that overlaps with the transfer of the gradients."""
     tail_share: float
-    """Of the gradients, which are ready too late for backward to hide them."""
+    """The share of the gradients that is ready too late for its transfer to overlap with backward."""
     copy_seconds: float
-    """For one pass over all parameters."""
+    """The time for one pass over all parameters."""
 
 
 @dataclass(frozen=True)
@@ -68,11 +68,11 @@ class Setting:
         return text + f", merged {self.overlap} step{'s' * (self.overlap > 1)} later" * (self.overlap > 0)
 
     def link_bytes(self, workers: int, hosts: int) -> float:
-        """What one host sends in one exchange."""
+        """Return the bytes that one host sends in one exchange."""
         return self.copies(workers, hosts) * self.codec.payload_bytes
 
     def copies(self, workers: int, hosts: int) -> float:
-        """The same, in payloads."""
+        """Return how many payloads one host sends in one exchange."""
         senders = hosts if self.is_hierarchical else workers
         per_host = senders / hosts
         copies = {
@@ -83,7 +83,7 @@ class Setting:
         return copies[self.codec.pattern]
 
     def encoding_seconds(self, workload: Workload, cluster: Cluster) -> float:
-        """For each step."""
+        """Return the time per step that is spent on encoding, decoding and merging."""
         senders = cluster.hosts if self.is_hierarchical else cluster.workers
         decodes = {"ring": 1, "shards": 3, "gather": senders + 1}[self.codec.pattern]
         seconds = self.codec.encode_seconds + decodes * self.codec.decode_seconds
@@ -92,7 +92,7 @@ class Setting:
         return seconds + 4 * workload.copy_seconds * (senders < cluster.workers)
 
     def exposed_seconds(self, workload: Workload, cluster: Cluster) -> float:
-        """For each step, of the transfer that nothing hides."""
+        """Return the transfer time per step that does not overlap with other work."""
         transfer = self.link_bytes(cluster.workers, cluster.hosts) / cluster.bytes_per_second
         if self.period > 1:
             behind_steps = self.fragments * (self.overlap * workload.seconds - cluster.latency)
@@ -109,7 +109,7 @@ def allowance(workload: Workload) -> float:
 
 
 def ladder(base: Setting, codecs: list[Codec], for_local_steps: Codec | None) -> list[Setting]:
-    """The settings to choose from, the gentlest first: the ``codecs`` at the period of ``base``, then local steps."""
+    """List the settings to choose from, the gentlest first: each codec at the period of ``base``, then local steps."""
     settings = [replace(base, codec=codec) for codec in codecs]
     if for_local_steps is not None:
         settings += [
@@ -122,14 +122,14 @@ def ladder(base: Setting, codecs: list[Codec], for_local_steps: Codec | None) ->
 
 
 def is_worth_leaving(settings: list[Setting], workload: Workload, cluster: Cluster, gain: float = LEAST_GAIN) -> bool:
-    """Whether to leave the first and gentlest setting: never on one host, nor an exact one for little gain."""
+    """Return whether to leave the first setting: never on one host, and an exact one only if that saves ``gain``."""
     gain *= settings[0].period == 1 and settings[0].codec.compressor is None
     steps = [workload.seconds + setting.added_seconds(workload, cluster) for setting in settings]
     return not cluster.is_one_host and min(steps) <= (1 - gain) * steps[0]
 
 
 def gentlest(settings: list[Setting], workload: Workload, cluster: Cluster) -> Setting:
-    """The first that hides communication, or else the first that comes as close to the fastest."""
+    """Return the first setting whose cost is within ``allowance``, or else the first within that of the fastest."""
     if not is_worth_leaving(settings, workload, cluster):
         return settings[0]
     costs = [(setting.added_seconds(workload, cluster), setting) for setting in settings]

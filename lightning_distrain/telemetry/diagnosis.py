@@ -1,4 +1,4 @@
-"""Reads a profile: what a step consists of, and what costs the most."""
+"""Turns a profile into a report: where a step's time goes, and what costs the most."""
 
 import math
 from statistics import fmean, median
@@ -104,7 +104,7 @@ def _forecast(
 def _bottlenecks(
     times: StepTimes, steps: dict[int, Totals], all_stats: dict[int, WorkerStats], forecast: Forecast
 ) -> list[Bottleneck]:
-    """The step of a typical worker, in parts. What the slowest takes beyond that is its own doing."""
+    """List the parts of a typical worker's step, the costliest first. A slow worker's extra time is listed apart."""
     slowest = max(steps, key=lambda rank: steps[rank].work)
     others = [step for rank, step in steps.items() if rank != slowest] or [steps[slowest]]
     is_slow = forecast.lag > 0 and steps[slowest].work > _SLOWER * median(each.work for each in others)

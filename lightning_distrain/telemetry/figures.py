@@ -15,17 +15,13 @@ class Figures:
     step_seconds: float = 0.0
     times: StepTimes = field(default_factory=StepTimes)
     efficiency: float | None = None
-    """The step rate as a share of that without communication."""
     samples_per_second: float = 0.0
     hidden_share: float | None = None
     link_gigabits: float | None = None
-    """What the link carried while it was in use. A link that is no bottleneck may be faster."""
     workers: tuple[WorkerProfile, ...] = ()
     trend: tuple[TrendPoint, ...] = ()
     bottlenecks: tuple[Bottleneck, ...] = ()
-    """The costliest first."""
     cause: Bottleneck | None = None
-    """The first of them other than compute, if it takes a fifth of the step. None: the job is healthy."""
     recommendations: tuple[Recommendation, ...] = ()
     _forecast: Forecast | None = field(default=None, repr=False, compare=False)
     _timelines: list[Timeline] = field(default_factory=list, repr=False, compare=False)
@@ -37,7 +33,17 @@ class Figures:
         workers_per_host: int | None = None,
         latency_ms: float = USUAL_LATENCY_MS,
     ) -> Projection:
-        """The same job on another cluster. ``gigabits`` is what each host can send; None means as measured."""
+        """Predict the same job's step time on another cluster. An argument that is None stays as measured.
+
+        Args:
+            workers: The number of workers, up to 1,024.
+            gigabits: The rate at which each host can send, up to 100 Gbit/s.
+            workers_per_host: The number of workers on each host.
+            latency_ms: The delay of each hop of a ring.
+
+        Raises:
+            ValueError: If an argument is invalid, the profile has no exchange yet, or the model is split.
+        """
         if self._forecast is None:
             raise ConfigurationError(
                 "A projection needs a profile with at least one exchange in it, of a model that is not split."

@@ -31,7 +31,7 @@ class WorkerProfile:
 
 @dataclass(frozen=True, kw_only=True)
 class TrendPoint:
-    """The mean worker's steps since the point before."""
+    """The mean worker's figures for the steps since the previous point."""
 
     step: int
     workers: int
@@ -53,9 +53,9 @@ class Recommendation:
     bottleneck: Kind
     advice: str
     overrides: tuple[str, ...]
-    """For Hydra, to go after the run's own."""
+    """The change as Hydra overrides, to put after the run's own."""
     settings: dict[str, Any]
-    """The same as keywords of the strategy or the config. Empty if it is the loader that must change."""
+    """The change as keywords of the strategy or the config. It is empty if the loader must change."""
     predicted_step_seconds: float
     predicted_gain: float
     """The step rate as a multiple of the present one."""

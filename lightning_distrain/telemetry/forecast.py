@@ -1,4 +1,4 @@
-"""Step times under other settings, and on other clusters: the cost model, anchored in one profile."""
+"""Predicts step times under other settings and on other clusters, from the cost model and one profile."""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _BYTES_PER_GIGABIT = 1e9 / 8
 
 @dataclass(frozen=True, kw_only=True)
 class Projection:
-    """Computed from a profile, not measured. Each worker keeps its batch size."""
+    """A job's figures on another cluster, computed from a profile and not measured. Workers keep their batch size."""
 
     workers: int
     hosts: int
@@ -27,9 +27,9 @@ class Projection:
     efficiency: float
     samples_per_second: float
     link_bytes_per_step: float
-    """From each host."""
+    """The bytes that each host sends per step."""
     tuned_setting: str
-    """What ``auto_tune`` would choose there."""
+    """The setting that ``auto_tune`` would choose on that cluster."""
     tuned_overrides: tuple[str, ...]
     tuned_step_seconds: float
 
@@ -52,18 +52,18 @@ class Forecast:
     setting: Setting
     choices: list[Setting]
     samples: float
-    """Of one worker's step."""
+    """The number of samples in one worker's step."""
     lag: float
     """The mean worker's wait for one that is always slower."""
     jitter: float
-    """Its wait for whichever worker happens to be slower in a step."""
+    """The mean worker's wait for whichever worker happens to be slower in a step."""
     unexplained: float
-    """What communication took beyond the model's figure. It is taken to stay."""
+    """The communication time that the cost model does not explain. It is assumed to stay the same."""
 
     def step_seconds(self, setting: Setting, cluster: Cluster) -> float:
         if cluster.workers == 1:
             return self.workload.seconds
-        # The slowest of n is late by the root of log n. Over a period, a worker's good and bad steps cancel.
+        # The delay of the slowest of n grows as sqrt(log n). Over a period, a worker's fast and slow steps cancel.
         spread = math.log(cluster.workers) / math.log(max(2, self.cluster.workers))
         jitter = self.jitter * math.sqrt(spread * self.setting.period / setting.period)
         added = setting.added_seconds(self.workload, cluster)

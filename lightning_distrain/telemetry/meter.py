@@ -1,4 +1,4 @@
-"""Adds up one worker's steps, and learns the other workers' from their cards."""
+"""Adds up this worker's step times, and reads the other workers' from the stats that they send."""
 
 import secrets
 import socket
@@ -17,14 +17,14 @@ _RECENT_STEPS = 20
 
 
 class Round(NamedTuple):
-    """What all workers did between two of their cards, by rank."""
+    """What each worker did between two of the stats that it sent, by rank."""
 
     all_stats: dict[int, WorkerStats]
     totals: dict[int, Totals]
 
     @property
     def transfer(self) -> float:
-        """For each step. The worker that is blocked least waits for no other, only for the link."""
+        """The transfer time per step: the least time that any worker was blocked, as it waited only for the link."""
         return min(each.blocked / each.steps for each in self.totals.values())
 
     @property
@@ -33,7 +33,7 @@ class Round(NamedTuple):
 
 
 class Meter:
-    """Its memory depends on the number of workers, and not on that of the steps."""
+    """Measures this worker's steps and collects all workers' stats. Its memory does not grow with the steps."""
 
     def __init__(self, comm: Communicator) -> None:
         self.totals = Totals()
@@ -41,9 +41,9 @@ class Meter:
         """``totals`` after each of the latest steps."""
         self.all_stats: dict[int, WorkerStats] = {}
         self.transfer_seconds = self.travel_seconds = self.waiting_seconds = 0.0
-        """Of the steps that all workers have told of."""
+        """Sums over the steps that all workers have reported."""
         self.on_round: Callable[[Round], None] | None = None
-        """Set while profiling."""
+        """The function to call with each round. It is set only while profiling."""
         self.token = secrets.randbits(63) + 1
         self._comm, self._instruments = comm, comm.instruments
         self._stopwatch = comm.instruments.stopwatch
@@ -72,16 +72,16 @@ class Meter:
         self._stopwatch.enter(Phase.OUTSIDE if self._comm.job.is_detached else phase)
 
     def end_step(self, samples: int, payload_bytes: int) -> None:
-        """Both count from the start."""
+        """Record the end of a step. ``samples`` and ``payload_bytes`` are totals since training began."""
         self._steps += 1
         self._stopwatch.lap(partial(self._take_step, self._steps, samples, payload_bytes))
         self._unread_stats.append(dict(self._instruments.all_stats.received))
-        # Many at once cost little more than one, whose code has left the caches.
+        # Reading many at once costs little more than reading one, as the caches are cold after a step.
         if self._stopwatch.keeps_spans or len(self._unread_stats) >= SAMPLING_STEPS:
             self.read_stats()
 
     def catch_up(self) -> None:
-        """Waits for this worker's GPU, but for no other worker."""
+        """Bring the figures up to date. This waits for this worker's GPU, but for no other worker."""
         self._stopwatch.read(wait=True)
         self.read_stats()
 
@@ -133,7 +133,7 @@ class Meter:
 
     def _publish(self) -> None:
         stats, watch, all_stats = self.own_stats, self._stopwatch, self._instruments.all_stats
-        # One worker that profiles is enough for all to tell it more.
+        # If any worker is profiling, all send their timelines.
         watch.keeps_spans = stats.is_profiling or any(map(WorkerStats.says_profiling, all_stats.received.values()))
         if watch.keeps_spans:
             stats = stats._replace(timeline=pack_timeline(watch.spans, self.recent_step.seconds))

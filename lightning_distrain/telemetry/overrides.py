@@ -1,4 +1,4 @@
-"""From a config to the cost model's setting, and back to what a user would change."""
+"""Converts a config to the cost model's ``Setting``, and a ``Setting`` to the changes that a user would make."""
 
 import shlex
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ def compression_of(codec: Codec) -> dict[str, Any]:
 
 
 def frequency_of(setting: Setting, config: DistributedConfig) -> dict[str, Any]:
-    """The user's outer optimizer stays, if there are still local steps."""
+    """Return the setting's ``FREQUENCY_FIELDS``, keeping the user's outer optimizer if there are still local steps."""
     has_local_steps = setting.period > 1 or config.sync_strategy == "asynchronous"
     local = asdict(config.local_steps) | {"overlap": setting.overlap, "fragments": setting.fragments}
     usual = asdict(LocalSteps())
@@ -34,7 +34,7 @@ def frequency_of(setting: Setting, config: DistributedConfig) -> dict[str, Any]:
 
 
 def settings_for(setting: Setting, config: DistributedConfig) -> dict[str, Any]:
-    """What ``config`` lacks for that setting."""
+    """Return the fields of ``config`` that must change to get ``setting``, with their new values."""
     settings: dict[str, Any] = {"auto_tune": False}
     if setting.is_hierarchical:
         settings["sync_strategy"] = "hierarchical"
@@ -50,12 +50,12 @@ def settings_for(setting: Setting, config: DistributedConfig) -> dict[str, Any]:
 
 
 def changed(config: DistributedConfig, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that ``config`` does not have already."""
+    """Return the settings that differ from those of ``config``."""
     return {name: value for name, value in settings.items() if _leaves(config, name, value)}
 
 
 def as_overrides(config: DistributedConfig, settings: Mapping[str, Any]) -> tuple[str, ...]:
-    """In Hydra's terms, to go after those that made ``config``."""
+    """Return ``settings`` as Hydra overrides, to put after those that made ``config``."""
     leaves = (leaf for name, value in settings.items() for leaf in _leaves(config, name, value))
     return tuple(f"distributed.{key}={_text(value)}" for key, value in leaves)
 

@@ -1,4 +1,4 @@
-"""A profiling report as one HTML page, with its plots in SVG. Every text goes through ``_tag``, which escapes it."""
+"""Renders a profiling report as one HTML page with SVG plots. Every text goes through ``_tag``, which escapes it."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -37,7 +37,7 @@ margin-right:.3em;background:var(--colour)}rect{fill:var(--colour)}
 
 
 class _Markup(str):
-    """Already escaped."""
+    """HTML that ``_tag`` must not escape again."""
 
 
 def headline(report: Figures) -> str:
@@ -123,7 +123,7 @@ def _projected(report: Figures, workers: int, gigabits: float) -> str:
 
 
 def _bars(bars: Sequence[tuple[int, StepTimes]], axis: str) -> _Markup:
-    """Stacked, in milliseconds."""
+    """Draw step times as stacked bars, in milliseconds."""
     highest = 1000 * max(times.total for _, times in bars)
     power = 10.0 ** math.floor(math.log10(highest / 4))
     tick = next(power * factor for factor in (1, 2, 5, 10) if 4 * power * factor >= highest)

@@ -17,7 +17,7 @@ _LONG_ENOUGH_SECONDS = 0.05
 
 
 def measure_link(comm: Communicator, model_bytes: float) -> Cluster:
-    """Every worker must call it, and all get the same."""
+    """Measure the link's rate and latency. Every worker must call it, and all get the same result."""
     workers = comm.world_size
     if workers == 1:
         return Cluster(1, 1, math.inf)
@@ -26,10 +26,10 @@ def measure_link(comm: Communicator, model_bytes: float) -> Cluster:
     def fastest(size: int, trials: int) -> float:
         tensor = torch.zeros(size // 4, dtype=torch.float32, device=comm.device)
         call = partial(comm.all_reduce, _LABEL, tensor, "sum")
-        # The worker that came last has waited for no other.
+        # Take the shortest time: the worker that came last did not wait for any other.
         return float(min(comm.all_gather_object(_LABEL, min(seconds_of(call, comm.device) for _ in range(trials)))))
 
-    # It is two collectives: the announcement, and the data.
+    # Each call is two collectives, one for its label and one for its data, so the latency is half of `empty`.
     empty, size = fastest(1 << 10, trials=5), _FIRST_BYTES
     largest = int(min(max(model_bytes, _FEWEST_BYTES), _MOST_BYTES))
     while (seconds := fastest(size, trials=2)) < empty + _LONG_ENOUGH_SECONDS and size < largest:

@@ -1,4 +1,4 @@
-"""What is kept of a run while it is profiled. All of it is bounded."""
+"""Collects the figures of a run while it is profiled, in bounded memory."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ _FEWEST_SPANS = 64
 
 @dataclass
 class Stretch:
-    """Some rounds, added up for the mean worker."""
+    """The mean worker's totals over consecutive rounds."""
 
     last_step: int = 0
     totals: Totals = field(default_factory=Totals)
@@ -32,7 +32,7 @@ class Stretch:
 
 
 class Profile:
-    """The figures are of the present workers and settings. The trend and the timelines reach further back."""
+    """The figures since the workers or the settings last changed, and a trend and timelines that go further back."""
 
     def __init__(self, meter: Meter) -> None:
         self.overall = Stretch()
@@ -40,7 +40,7 @@ class Profile:
         self.all_stats: dict[int, WorkerStats] = {}
         self.trend: list[Stretch] = []
         self.timelines: dict[int, tuple[int, str, deque[Span]]] = {}
-        """The other workers', by token: the rank, the host and the spans."""
+        """Each other worker's rank, host and spans, by its token."""
         self._meter = meter
         self._steps_per_point = 1.0
         self._first_step = max(WARM_UP_STEPS, meter.totals.steps)
@@ -56,7 +56,7 @@ class Profile:
             c.token for c in latest.all_stats.values()
         ]:
             self.start_afresh()
-        # Steps that still warm up stand only until there are better ones.
+        # Warm-up steps count only until later steps replace them.
         is_early = latest.all_stats[own].totals.steps - latest.totals[own].steps < self._first_step
         if is_early or self._is_provisional:
             self.overall, self.by_rank = Stretch(), {}

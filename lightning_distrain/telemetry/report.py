@@ -17,7 +17,33 @@ _MOST_PRINTED_WORKERS = 8
 
 
 class ProfilingReport(Figures):
-    """Where the time of a step goes, and what would help. Times are seconds for one step of the mean worker."""
+    """Where the time of a step goes, and what would help, as ``get_profiling_report()`` returns it.
+
+    Times are seconds for one step of the mean worker. They cover the steps since the workers or ``auto_tune``'s choice
+    last changed, without the first two. Printing the report shows a short table.
+
+    Args:
+        steps: The number of steps that the figures cover.
+        setting: The compression and the frequency of exchanges, in words.
+        step_seconds: The time of a step.
+        times: The five parts of that time: data, compute, encoding, transfer and waiting.
+        efficiency: The step rate as a share of that without communication.
+        samples_per_second: The throughput of the whole job.
+        hidden_share: The share of the time with a transfer under way that overlapped with work. None on one worker.
+        link_gigabits: The Gbit/s that the link carried while in use. A link that is no bottleneck may be faster.
+        workers: The figures of each worker.
+        trend: The figures at up to 128 points of the run.
+        bottlenecks: All that cost at least 5% of a step, the costliest first.
+        cause: The first bottleneck other than compute that costs at least 20%. None: the job is healthy.
+        recommendations: The changes that should help, each with its predicted step time.
+
+    Example:
+        >>> strategy.enable_profiling()
+        >>> ...  # Train for some steps.
+        >>> report = strategy.get_profiling_report()
+        >>> print(report, report.project(workers=256, gigabits=10, workers_per_host=8))
+        >>> report.save("profile")
+    """
 
     def as_dict(self) -> dict[str, Any]:
         figures = asdict(replace(self, _forecast=None, _timelines=[]))
@@ -27,15 +53,15 @@ class ProfilingReport(Figures):
         return _write(path, json.dumps(self.as_dict(), indent=1, default=repr))
 
     def save_html(self, path: str | os.PathLike[str]) -> Path:
-        """One page, which loads nothing else and runs no script."""
+        """Write the report as one HTML page, which loads nothing else and runs no script. Return its path."""
         return _write(path, page.render(self))
 
     def save_trace(self, path: str | os.PathLike[str]) -> Path:
-        """The latest steps of all workers, for Perfetto."""
+        """Write the latest steps of all workers as a trace that Perfetto opens. Return its path."""
         return _write(path, json.dumps(trace_of(self._timelines)))
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """All three, as ``profile.json``, ``profile.html`` and ``trace.json``. Returns the page's path."""
+        """Write ``profile.json``, ``profile.html`` and ``trace.json`` into ``folder``. Return the page's path."""
         self.save_json(Path(folder, "profile.json"))
         self.save_trace(Path(folder, "trace.json"))
         return self.save_html(Path(folder, "profile.html"))
@@ -59,7 +85,7 @@ class ProfilingReport(Figures):
 
 
 def _write(path: str | os.PathLike[str], text: str) -> Path:
-    """Whole or not at all, also when several workers write the same file."""
+    """Write a file atomically, even if several workers write it at once. Return its path."""
     target = Path(path).expanduser()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.resolve().with_name(f".{target.name}.{os.urandom(4).hex()}")

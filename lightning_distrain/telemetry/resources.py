@@ -1,4 +1,4 @@
-"""A worker's memory, and the signs that it is short of it."""
+"""Measures a worker's memory use, and the time that it loses when it is short of memory."""
 
 import sys
 
@@ -10,18 +10,18 @@ if sys.platform != "win32":
 
 
 def memory_in_use(device: torch.device) -> int:
-    """On a GPU, what torch has reserved. Otherwise the process's resident size."""
+    """Return the bytes that torch has reserved on a GPU, or else the process's resident size."""
     return torch.cuda.memory_reserved(device) if device.type == "cuda" else int(psutil.Process().memory_info().rss)
 
 
 def count_stalls(device: torch.device) -> int:
-    """How often so far a page had to come from the disk, or the GPU's allocator had to empty its cache."""
+    """Return how often so far a page had to come from the disk, or the GPU's allocator had to empty its cache."""
     retries = torch.cuda.memory_stats_as_nested_dict(device)["num_alloc_retries"] if device.type == "cuda" else 0
     return int(retries) + (0 if sys.platform == "win32" else resource.getrusage(resource.RUSAGE_SELF).ru_majflt)
 
 
 class Stalls:
-    """What a shortage of memory costs: how much longer the steps with a stall compute than the others."""
+    """Adds up the cost of a memory shortage: how much longer the steps with a stall compute than the others."""
 
     def __init__(self, device: torch.device) -> None:
         self.seconds = 0.0

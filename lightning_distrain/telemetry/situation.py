@@ -14,20 +14,20 @@ from lightning_distrain.telemetry.worker_stats import Totals
 @dataclass(frozen=True, kw_only=True)
 class Situation:
     config: DistributedConfig
-    """As the user wrote it."""
+    """The config as the user wrote it."""
     in_force: DistributedConfig
-    """With what ``auto_tune`` has chosen."""
+    """The config with ``auto_tune``'s choice applied."""
     compressor: Compressor | None
-    """It may be a checkpoint's, where the config names none."""
+    """The compressor in use. It may come from a checkpoint, if the config names none."""
     codecs: Codecs
     tail_share: float
     micro_batches: int
     batch_size: int | None
     loader_workers: int
     spare_cores: int
-    """For each worker, beside its own threads."""
+    """The number of cores per worker that its own threads do not use."""
     loader_cpu_share: float
-    """Of the wait for a batch, in which this process itself was computing."""
+    """The share of the wait for a batch in which this process itself was computing."""
     may_compress: bool
     may_step_alone: bool
 
@@ -37,7 +37,7 @@ class Situation:
         return Workload(step.work, backward, self.tail_share, self.codecs.dense.encode_seconds)
 
     def setting(self, step: Totals, workers: int, hosts: int) -> Setting:
-        """``step`` is the mean worker's."""
+        """Return the setting in use, with its cost. ``step`` is one step of the mean worker."""
         config, compressor = self.in_force, self.compressor
         unit = setting_of(config, self.codecs.in_force(compressor, 1.0, 0.0))
         senders = hosts if unit.is_hierarchical else workers
@@ -48,7 +48,7 @@ class Situation:
         return replace(unit, codec=replace(codec, is_the_users=is_the_users))
 
     def choices(self, present: Setting, compression: bool = True, frequency: bool = True) -> list[Setting]:
-        """The gentlest first. The flags say what may change."""
+        """List the settings to choose from, the gentlest first. The flags say what may differ from ``present``."""
         compression &= self.may_compress
         frequency &= self.may_step_alone
         base = replace(present, period=1, overlap=0, fragments=1) if frequency else present

@@ -1,4 +1,4 @@
-"""``auto_tune``'s judgement: which setting to take, and when to look again. It changes nothing itself."""
+"""Decides which setting ``auto_tune`` takes, and when it measures again. It changes nothing itself."""
 
 import math
 from typing import NamedTuple
@@ -16,9 +16,9 @@ from lightning_distrain.telemetry.meter import Meter
 
 FIRST_STEPS = 4
 CONFIRM_SECONDS = 10.0
-"""A change counts as lasting if it is still there so much later."""
+"""The time after which a second measurement must confirm a change before the setting is replaced."""
 RECHECK_SECONDS = 60.0
-"""Compressed traffic does not show that the link has become faster."""
+"""The least time between routine measurements. Compressed traffic does not show that the link has become faster."""
 _MOST_SHARE_FOR_MEASURING = 0.005
 _SLOWDOWN_SHARE = 0.15
 # Between these multiples of the allowance, a setting stays.
@@ -27,14 +27,15 @@ _SLOW_BYTES_PER_SECOND, _LONG_EXCHANGE_SECONDS = 2.5e9 / 8, 0.2
 
 
 def should_start_compressed(model_bytes: float, cluster: Cluster) -> bool:
-    """Before any step is timed. On a fast link a long exchange means a large model, with no room for residuals."""
+    """Return whether to compress before any step is timed: only if the link is slow and an exchange is long."""
     seconds = 2 * model_bytes * (cluster.workers - 1) / cluster.workers / cluster.bytes_per_second
+    # On a fast link, a long exchange means a large model, which leaves no room for residuals.
     is_slow = cluster.bytes_per_second < _SLOW_BYTES_PER_SECOND and seconds > _LONG_EXCHANGE_SECONDS
     return is_slow and not cluster.is_one_host
 
 
 def reconsider(present: Setting, choices: list[Setting], workload: Workload, cluster: Cluster) -> Setting:
-    """Another setting only if the present one is clearly too slow, or clearly harsher than it need be."""
+    """Return another setting if the present one is clearly too slow or needlessly harsh, or else the present one."""
     added, limit = present.added_seconds(workload, cluster), allowance(workload)
     # The margin keeps a link near the threshold from switching back and forth.
     if not is_worth_leaving(choices, workload, cluster, LEAST_GAIN / 2):
@@ -51,7 +52,7 @@ def reconsider(present: Setting, choices: list[Setting], workload: Workload, clu
 
 
 def pause_after(measuring_seconds: float, is_first: bool, is_unsure: bool, is_gentlest: bool) -> float:
-    """Until the next measurement, unless transfers slow down before."""
+    """Return the seconds until the next measurement, which comes sooner if transfers slow down."""
     if is_gentlest and not is_unsure:
         return math.inf  # A faster link would change nothing.
     if is_first or is_unsure:
@@ -100,7 +101,7 @@ class Watch:
     def note_measurement(self, pause: float, expected_transfer: float, has_changed: bool) -> None:
         self._look = self._now()
         self._due = self._look.seconds + pause
-        # A slowdown that the measurement did not bear out must not ask for one again and again.
+        # A slowdown that the measurement did not confirm must not keep triggering new measurements.
         self._usual_transfer = expected_transfer if has_changed else max(expected_transfer, self._latest_transfer)
 
     def is_due(self) -> bool:

@@ -1,4 +1,4 @@
-"""What one worker tells the others about itself, in a fixed number of bytes."""
+"""The stats that each worker sends to the others, packed into a fixed number of bytes."""
 
 import itertools
 import operator
@@ -11,7 +11,7 @@ from lightning_distrain.comm.stopwatch import Span
 
 
 class Totals(NamedTuple):
-    """Of whole steps. Times are seconds."""
+    """One worker's sums over whole steps. Times are in seconds."""
 
     steps: float = 0.0
     samples: float = 0.0
@@ -20,16 +20,16 @@ class Totals(NamedTuple):
     encoding: float = 0.0
     blocked: float = 0.0
     backward: float = 0.0
-    """A part of ``compute``."""
+    """The part of ``compute`` that was spent in backward passes."""
     stalled: float = 0.0
-    """The part of ``compute`` that went on paging, or on a full GPU's allocator."""
+    """The part of ``compute`` that was lost to paging, or to a full GPU's allocator."""
     travel: float = 0.0
-    """In which a transfer was under way, hidden or not."""
+    """The time in which a transfer was under way, whether or not it overlapped with other work."""
     payload_bytes: float = 0.0
 
     @property
     def work(self) -> float:
-        """What the steps would have taken without communication."""
+        """The time that the steps would have taken without communication."""
         return self.data + self.compute
 
     @property
@@ -59,7 +59,7 @@ _GAP_SECONDS = 1e-3
 
 class WorkerStats(NamedTuple):
     token: int
-    """Tells a worker from its replacement, and from another that takes its rank. 0: it has no figures."""
+    """A random id that tells a worker from any other that later takes its rank. 0: the worker has no figures."""
     node_rank: int
     is_profiling: bool
     host: str
@@ -84,7 +84,7 @@ class WorkerStats(NamedTuple):
 
 
 def pack_timeline(spans: Reversible[Span], step_seconds: float) -> bytes:
-    """As many of the latest spans as fit. One that is tiny beside a step counts to the one after it."""
+    """Pack as many of the latest spans as fit. One that is tiny compared with a step is merged into the next."""
     kept: list[list[float]] = []
     end = start = 0.0
     for span in itertools.islice(reversed(spans), 8 * _MOST_SPANS):
@@ -107,7 +107,7 @@ def pack_timeline(spans: Reversible[Span], step_seconds: float) -> bytes:
 
 
 def unpack_timeline(timeline: bytes, after: float) -> list[Span]:
-    """The part that is later than ``after``, in order."""
+    """Return the spans that end later than ``after``, in order and clipped to begin no earlier."""
     (end,) = _END.unpack_from(timeline)
     spans = []
     for word in _SPANS.unpack_from(timeline, _END.size):
