@@ -17,7 +17,8 @@ from lightning_distrain.comm.stopwatch import Stopwatch
 from lightning_distrain.comm.transport import REDUCTIONS, Transport
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CommunicationError, ConfigurationError
-from lightning_distrain.membership.job import Job, Result, Subgroups
+from lightning_distrain.membership.group_pool import Subgroups
+from lightning_distrain.membership.job import Job, Result
 from lightning_distrain.membership.layout import MeshPlace, layout_for
 
 _SMALL_BYTES = control.INLINE_BYTES - 100
@@ -101,14 +102,14 @@ class Communicator:
     def open_transport(self) -> Transport:
         """Return a transport on a group of its own, for gradients. Every worker must call it at the same point."""
         return self._add_shared_memory(
-            self._transport(self.job.lease_group(self.backend, self.timeout, self.subgroups))
+            self._transport(self.job.groups.lease(self.backend, self.timeout, self.subgroups))
         )
 
     def persistent_transport(self, group: dist.ProcessGroup) -> Transport:
-        """Return a transport that outlasts reconfigurations, on a group from ``Job.persistent_group``."""
+        """Return a transport that outlasts reconfigurations, on a group from ``GroupPool.persistent``."""
         transport = self._transport(group if self.world_size > 1 else None)
-        transport.alarm = self.job.persistent_alarm
-        return self._add_shared_memory(transport, self.job.persistent_memories)
+        transport.alarm = self.job.groups.persistent_alarm
+        return self._add_shared_memory(transport, self.job.groups.persistent_memories)
 
     def close_transport(self, transport: Transport) -> None:
         if transport.is_given_up or self.job.is_detached:
@@ -116,7 +117,7 @@ class Communicator:
         if transport.in_flight:
             self.job.failed = True
         elif self.job.connected:
-            self.job.release_group(transport.group, self.backend, self.timeout, self.subgroups)
+            self.job.groups.release(transport.group, self.backend, self.timeout, self.subgroups)
 
     def post(self, label: str, body: bytes, idle_allowed: bool = False) -> list[bytes | None]:
         self.queue.drain()
@@ -243,11 +244,11 @@ class Communicator:
 
     def _connect(self) -> None:
         job = self.job
-        self._control = self._transport(job.shared_group("control", "gloo", self.timeout, self.subgroups))
+        self._control = self._transport(job.groups.shared("control", "gloo", self.timeout, self.subgroups))
         self._control.long_wait_listeners = job.long_wait_listeners
         self._control.all_stats = None if self._subgroup_of else self.instruments.all_stats
         self._add_shared_memory(self._control)
-        data = job.shared_group("data", self.backend, self.timeout, self.subgroups)
+        data = job.groups.shared("data", self.backend, self.timeout, self.subgroups)
         self._data = self._add_shared_memory(self._transport(data))
 
     def _receive(self, length: int, source: int, label: str) -> bytes:
@@ -282,7 +283,7 @@ class Communicator:
         return tensor.detach().to(device).contiguous()
 
     def _add_shared_memory(self, transport: Transport, memories: dict[Any, Any] | None = None) -> Transport:
-        wanted, memories = self._config.shared_memory, self.job.shared_memories if memories is None else memories
+        wanted, memories = self._config.shared_memory, self.job.groups.shared_memories if memories is None else memories
         has_tiers = self._config.sync_strategy == "hierarchical" or self._config.parallelism == "hybrid"
         is_between_hosts = has_tiers and not self._on_one_host
         if wanted is False or transport.group is None or is_between_hosts:

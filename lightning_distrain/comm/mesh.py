@@ -52,9 +52,9 @@ class Mesh:
         job.first_rebuilders.append(weakref.WeakMethod(self._reconnect))
 
         key = self.layout, comm.backend, comm.device
-        if key not in job.meshes:
-            job.meshes[key] = self._make_shared()
-        self._shared: _Shared = job.meshes[key]
+        if key not in job.groups.meshes:
+            job.groups.meshes[key] = self._make_shared()
+        self._shared: _Shared = job.groups.meshes[key]
         self.process_group = self._shared.process_group
         self.device_mesh, self.inner_mesh = self._shared.device_mesh, self._shared.inner_mesh
         self._transport = self.group.persistent_transport(self.process_group)
@@ -99,7 +99,7 @@ class Mesh:
 
     def _make_shared(self) -> _Shared:
         comm, own = self._comm, DIMENSIONS[self.layout.kind]
-        make = partial(comm.job.persistent_group, timeout=comm.timeout)
+        make = partial(comm.job.groups.persistent, timeout=comm.timeout)
         group = comm.run_atomic(lambda: make(comm.backend, self.group.subgroups))
         alone = comm.run_atomic(lambda: make("gloo", tuple((rank,) for rank in comm.ranks)))
         names = tuple(DIMENSIONS.values())

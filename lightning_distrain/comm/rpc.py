@@ -31,7 +31,7 @@ class Rpc:
     def __init__(self, comm: Communicator, timeout: float, answer: Callable[[int, Any], Any]) -> None:
         """Start the server threads, which may call ``answer(sender, request)`` concurrently."""
         self._comm, self._timeout, self._answer = comm, timeout, answer
-        self._group = comm.job.lease_group("gloo", timeout, comm.subgroups)
+        self._group = comm.job.groups.lease("gloo", timeout, comm.subgroups)
         self._transport = Transport(comm.job, self._group, comm.ranks, timeout, comm.instruments)
         self._all_stats = comm.instruments.all_stats
         self._peers = [rank for rank in comm.ranks if rank != comm.rank and self._group is not None]
@@ -78,7 +78,7 @@ class Rpc:
 
         self._transport.wait_for(self.submit(take_leave), "the closing of the servers")
         self._queue.close()
-        self._comm.job.release_group(self._group, "gloo", self._timeout, self._comm.subgroups)
+        self._comm.job.groups.release(self._group, "gloo", self._timeout, self._comm.subgroups)
 
     def abort(self) -> None:
         """Close the group's connections, which wakes the threads that wait on them."""

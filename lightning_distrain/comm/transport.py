@@ -280,7 +280,7 @@ class Transport:
         return transfer
 
     def _finish(self, label: str, wait: Callable[[Callable[[], None]], object]) -> None:
-        start, board, posted = time.monotonic(), self._job.store, False
+        start, store, posted = time.monotonic(), self._job.store, False
         next_probe, was_broken = _PROBE_SECONDS, False
         told: list[Callable[[bool], None]] = []
 
@@ -293,7 +293,7 @@ class Transport:
                 told.append(listener)
             waited = time.monotonic() - start
             if not posted and waited > min(_POST_AFTER_SECONDS, self._timeout / 4):
-                board.post_waiting(label)
+                store.post_waiting(label)
                 posted = True
             if waited > next_probe and self._is_gloo and self.group is not None:
                 # gloo misses a break in mid-transfer. Raise one probe later, as the peer may merely have finished.
@@ -301,7 +301,7 @@ class Transport:
                     raise RuntimeError("a connection has closed")
                 next_probe, was_broken = waited + _PROBE_SECONDS, has_lost_a_connection(self.group)
             if waited > self._timeout:
-                places = board.whereabouts() or "the first host does not answer"
+                places = store.whereabouts() or "the first host does not answer"
                 raise self.fail(
                     f"Worker {self._job.placement.rank} waited in {label} for more than "
                     f"timeouts.collective={self._timeout:g} s: {places}."
@@ -325,7 +325,7 @@ class Transport:
         for listener in told:
             listener(False)
         if posted:
-            board.post_waiting("")
+            store.post_waiting("")
 
     def lost(self, label: str, error: Exception) -> CommunicationError:
         cause = self._job.store.first_failure() or f"Another worker has ended or is cut off ({first_line(error)})"

@@ -1,18 +1,13 @@
 """A job with fixed membership: its store, its process groups and its shutdown."""
 
-import ctypes
 import os
 import socket
-import sys
 import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from datetime import timedelta
-from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,17 +15,12 @@ import torch.distributed as dist
 from lightning_distrain.config import Timeouts
 from lightning_distrain.errors import CommunicationError, DistrainError
 from lightning_distrain.membership import network, process, rendezvous
+from lightning_distrain.membership.group_pool import GroupPool
 from lightning_distrain.membership.job_store import JobStore
 from lightning_distrain.membership.notes import Notes
 from lightning_distrain.membership.placement import Placement
 
 Result = TypeVar("Result")
-
-# Our own time-out can say who was waiting, so it must expire before the backend's.
-_BACKEND_SLACK_SECONDS = 10
-
-Subgroups = tuple[tuple[int, ...], ...]
-"""A partition of all ranks into subgroups that communicate only among themselves."""
 
 
 class _Processes(Protocol):
@@ -43,6 +33,7 @@ class Job:
     """The workers that train together. ``ElasticJob`` overrides what differs when they can be lost."""
 
     is_elastic = False
+    _pool_class: type[GroupPool] = GroupPool
 
     def __init__(self, placement: Placement) -> None:
         self.placement = self.founding = placement
@@ -68,13 +59,7 @@ class Job:
         """The total time from the start of each collective that a loss interrupted until there were new groups."""
         self.pid = os.getpid()
         self.connected = False
-        self.shared_memories: dict[dist.ProcessGroup, Any] = {}
-        """For each group that has asked for shared memory: that memory, or the reason why it has none."""
-        self.persistent_memories: dict[dist.ProcessGroup, Any] = {}
-        """Like ``shared_memories``, for the groups inside a replica, which outlast a reconfiguration."""
-        self.persistent_alarm = threading.Event()
-        """The alarm of the groups inside a replica. It is never set."""
-        self.meshes: dict[object, Any] = {}
+        self.groups = self._pool_class(self._make_group, lambda: self.placement.rank, lambda: self.is_detached)
         self.first_rebuilders: list[weakref.WeakMethod[Callable[[], None]]] = []
         """Callbacks that all workers run together after a reconfiguration, before any others."""
         self.patches: dict[object, Callable[[], None]] = {}
@@ -86,10 +71,6 @@ class Job:
         self.listener: socket.socket | None = None
         self.siblings: _Processes | None = None
         """The other workers of this host, if this process has started them."""
-        self._owns_default_group = False
-        self._groups: list[dist.ProcessGroup] = []
-        self._shared_groups: dict[tuple[str, str, float, Subgroups], dist.ProcessGroup | None] = {}
-        self._free_groups: dict[tuple[str, float, Subgroups], list[dist.ProcessGroup | None]] = defaultdict(list)
         self._replaced_variables: dict[str, str | None] = {}
 
     @property
@@ -175,40 +156,9 @@ class Job:
             process.share_cores(self.placement.local_size)
             store, interface = rendezvous.meet(self.placement, self.listener, timeouts.startup)
             self._choose_interface(interface)
-            self._make_default_group(store, backend, device, timeouts)
+            self.groups.make_default(store, backend, device, timeouts.collective, self.placement)
         self.store = JobStore(store, self.placement)
         self.connected = True
-
-    def shared_group(
-        self, purpose: str, backend: str, timeout: float, subgroups: Subgroups
-    ) -> dist.ProcessGroup | None:
-        """Return a group that all of this process's executors share, so that a loop over Trainers leaks no sockets."""
-        key = (purpose, backend, timeout, subgroups)
-        if key not in self._shared_groups:
-            self._shared_groups[key] = self.lease_group(backend, timeout, subgroups)
-        return self._shared_groups[key]
-
-    def lease_group(self, backend: str, timeout: float, subgroups: Subgroups) -> dist.ProcessGroup | None:
-        """Return an unshared process group for this worker's subgroup, or None if the worker is alone in it.
-
-        Every worker of the job must call it at the same point.
-        """
-        if self.is_detached:
-            return None
-        if free := self._free_groups[backend, timeout, subgroups]:
-            return free.pop()
-        return self._own_of_new_groups(backend, timeout, tuple(subgroup for subgroup in subgroups if len(subgroup) > 1))
-
-    def persistent_group(self, backend: str, subgroups: Subgroups, timeout: float) -> dist.ProcessGroup:
-        """Make a group for torch's use inside a replica, even of one worker. Every worker must call it together."""
-        group = self._own_of_new_groups(backend, timeout, subgroups)
-        assert group is not None
-        return group
-
-    def release_group(
-        self, group: dist.ProcessGroup | None, backend: str, timeout: float, subgroups: Subgroups
-    ) -> None:
-        self._free_groups[backend, timeout, subgroups].append(group)
 
     def end(self) -> str | None:
         """Leave the job and wait for the workers that this process started. Return a failure's message, if any."""
@@ -217,20 +167,8 @@ class Job:
             self.patches.popitem()[1]()
         if self.failed and self.siblings:
             self.siblings.kill()
-        if self.failed:
-            # Destroying a group waits for its unfinished collectives, which now never finish.
-            for group in [*self._groups, dist.group.WORLD]:
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
-        if dist.is_initialized():
-            for owned in [None] if self._owns_default_group else self._groups:
-                if self.failed and dist.get_backend(owned) != "gloo":
-                    dist.distributed_c10d._abort_process_group(owned)
-                else:
-                    dist.destroy_process_group(owned)
+        self.groups.destroy(self.failed)
         self.connected = False
-        self._forget_groups()
-        _close(self.persistent_memories)
-        self.meshes.clear()
         for name, value in self._replaced_variables.items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
@@ -246,51 +184,16 @@ class Job:
                 failure = str(error)
         return failure
 
-    def _own_of_new_groups(self, backend: str, timeout: float, subgroups: Subgroups) -> dist.ProcessGroup | None:
-        own, limit = None, timedelta(seconds=timeout + (_BACKEND_SLACK_SECONDS if backend == "gloo" else 0))
-        for ranks in subgroups:
-            try:
-                group = self._making(partial(_new_group, list(ranks), limit, backend))
-            except RuntimeError as error:
-                raise self._not_connected(error) from error
-            if self.placement.rank in ranks:
-                own = group
-                self._groups.append(group)
-        return own
-
-    def _forget_groups(self) -> None:
-        _close(self.shared_memories)
-        self._groups, self.shared_memories = [], {}
-        self._shared_groups.clear()
-        self._free_groups.clear()
-
     def _choose_interface(self, interface: str | None) -> None:
         if interface is not None:
             names = ["GLOO_SOCKET_IFNAME", *(["NCCL_SOCKET_IFNAME"] if self.placement.num_hosts == 1 else [])]
             self.export({name: interface for name in names if name not in os.environ})
 
-    def _making(self, make: Callable[[], Result]) -> Result:
-        return make()
-
-    def _make_default_group(
-        self, store: dist.Store, backend: str, device: torch.device, timeouts: Timeouts, place: Placement | None = None
-    ) -> None:
-        hook, place = sys.excepthook, place or self.placement
+    def _make_group(self, make: Callable[[], Result]) -> Result:
         try:
-            dist.init_process_group(
-                # The MPI backend has no store, which gloo groups need.
-                "gloo" if backend == "mpi" else backend,
-                store=dist.PrefixStore("default", store),
-                rank=place.rank,
-                world_size=place.world_size,
-                timeout=timedelta(seconds=timeouts.collective),
-                device_id=device if "nccl" in backend else None,
-            )
+            return make()
         except RuntimeError as error:
             raise self._not_connected(error) from error
-        finally:
-            sys.excepthook = hook
-        self._owns_default_group = True
 
     def _not_connected(self, error: Exception) -> CommunicationError:
         self.failed = True
@@ -303,22 +206,3 @@ class Job:
         for name in variables:
             self._replaced_variables.setdefault(name, os.environ.get(name))
         os.environ.update(variables)
-
-
-def _close(memories: dict[dist.ProcessGroup, Any]) -> None:
-    for memory in memories.values():
-        if not isinstance(memory, str):
-            memory.close()
-
-
-def _new_group(ranks: list[int], limit: timedelta, backend: str) -> Any:
-    if backend != "gloo":
-        return dist.new_group(ranks, limit, backend)
-    # If the default group has a device, torch makes non-members split its NCCL communicator, and they hang.
-    world: Any = dist.group.WORLD
-    device, world.bound_device_id = world.bound_device_id, None
-    try:
-        with network.unhurried_threads():
-            return dist.new_group(ranks, limit, backend)
-    finally:
-        world.bound_device_id = device

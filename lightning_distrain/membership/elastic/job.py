@@ -19,15 +19,15 @@ from lightning_distrain.log import log
 from lightning_distrain.membership import network, process, rendezvous
 from lightning_distrain.membership.elastic import arrival, failures, process_groups, rendezvous_server, setup_answers
 from lightning_distrain.membership.elastic.claims import Claims
+from lightning_distrain.membership.elastic.group_pool import ElasticGroupPool
 from lightning_distrain.membership.elastic.heartbeat import store_of
-from lightning_distrain.membership.elastic.persistent_groups import PersistentGroups
 from lightning_distrain.membership.elastic.publisher import Publisher
 from lightning_distrain.membership.elastic.quorum import Generation, Quorum
 from lightning_distrain.membership.elastic.quorum_manager import QuorumManager
 from lightning_distrain.membership.elastic.shown_place import ShownPlace
 from lightning_distrain.membership.elastic.stored_notes import StoredNotes
 from lightning_distrain.membership.elastic.view import Member, View, describe_losses, why_ending
-from lightning_distrain.membership.job import Job, Subgroups
+from lightning_distrain.membership.job import Job
 from lightning_distrain.membership.job_store import ElasticStoreState, JobStore
 from lightning_distrain.membership.layout import layout_for
 from lightning_distrain.membership.placement import Placement
@@ -41,7 +41,8 @@ class ElasticJob(Job):
     """A job whose membership can change. The quorum manager decides on new views in the background, but this worker
     adopts one only at the start of a collective, so ranks change at the same point of the program on all workers."""
 
-    is_elastic = True
+    is_elastic, _pool_class = True, ElasticGroupPool
+    groups: ElasticGroupPool
     _note: rendezvous_server.Note
     _publisher: Publisher
     notes: StoredNotes
@@ -50,7 +51,7 @@ class ElasticJob(Job):
         super().__init__(placement)
         assert config.min_workers is not None
         self.min_workers, self.recovery = config.min_workers, config.recovery
-        self.group_size, self._persistent = layout_for(config, placement).group_size, PersistentGroups()
+        self.group_size = layout_for(config, placement).group_size
         self._may_join = config.parallelism == "data"
         self.generation: Generation | None = None
         self.settled: View | None = None
@@ -182,7 +183,7 @@ class ElasticJob(Job):
             self._reconfigure()
             self.settled = self.view
             return
-        self._make_default_group(dist.HashStore(), "gloo", device, timeouts, Placement())
+        self.groups.make_default(dist.HashStore(), "gloo", device, timeouts.collective, Placement())
         self.has_state = False
         self._shown.set(self.shown)
         self.set_detached(True)
@@ -245,13 +246,8 @@ class ElasticJob(Job):
     def guard(self, wait: Callable[[], Result]) -> Result:
         return self.commit((), wait, lambda: None)
 
-    def persistent_group(self, backend: str, subgroups: Subgroups, timeout: float) -> dist.ProcessGroup:
-        self._groups.remove(group := super().persistent_group(backend, subgroups, timeout))
-        self._persistent.add(group)
-        return group
-
     def lost(self, message: str, alarm: threading.Event) -> CommunicationError:
-        if alarm is self.persistent_alarm:
+        if alarm is self.groups.persistent_alarm:
             self._quit(True, _STRAY)
         if (generation := self.generation) is not None and generation.alarm is alarm:
             self.quorum.raise_alarm(generation)
@@ -318,7 +314,6 @@ class ElasticJob(Job):
         self.leave()
         self._close_generation()
         process_groups.await_dropping(1)
-        self._owns_default_group = False
         cut_off = None if self.generation is None or self.view.has_quorum or self.failed else self.ending
         return super().end() or failure or cut_off
 
@@ -362,7 +357,7 @@ class ElasticJob(Job):
         self.failures += len(view.losses) * self.has_state
         self._note = self._note._replace(lost=[*self._note.lost[-99:], *view.losses])
         if self._fruitless_generations > _MOST_FRUITLESS_GENERATIONS:
-            raise super()._not_connected(RuntimeError(f"All are alive, but collectives fail. {self._last_error}"))
+            raise self._not_connected(RuntimeError(f"All are alive, but collectives fail. {self._last_error}"))
 
     def _open_generation(self, generation: Generation, before: Generation | None, losses: dict[str, int]) -> None:
         view, size = generation.view, len(generation.view.members)
@@ -371,12 +366,10 @@ class ElasticJob(Job):
         self._place()
         cause = describe_losses(before.view, losses) if before is not None else ""
         self.ending = self.ending or why_ending(view, cause, self.min_workers)
-        generation.on_alarm.append(partial(process_groups.cut_off, self._groups, self.shared_memories))
-        store = dist.PrefixStore(view.name, self._making(partial(store_of, view.members[0])))
-        self._making(partial(self._make_default_group, store, self._backend, self._device, self._timeouts))
-        assert dist.group.WORLD is not None
-        self._groups.append(dist.group.WORLD)
-        self._persistent.restore(self.placement.rank)
+        generation.on_alarm.append(self.groups.interrupter())
+        store = dist.PrefixStore(view.name, self._make_group(partial(store_of, view.members[0])))
+        self.groups.make_default(store, self._backend, self._device, self._timeouts.collective, self.placement)
+        self.groups.begin_generation()
         slots = [member.slot for member in view.members]
         self.store = JobStore(store, self.placement, ElasticStoreState(self.alarm, self.guard, slots, self.store.memos))
         for rebuild in [*filter(None, (each() for each in self.first_rebuilders)), *self.rebuilders]:
@@ -390,14 +383,12 @@ class ElasticJob(Job):
             log.warning(f"{news}. Going on with {size} of {self.founding.world_size} workers.")
 
     def _close_generation(self) -> None:
-        process_groups.cut_off(self._groups, self.shared_memories)
+        self.groups.interrupter()()
         while self.generation_cleanups:
             self.generation_cleanups.pop()()
-        self._persistent.hide()
-        process_groups.retire(self._groups)
-        self._forget_groups()
+        self.groups.retire()
 
-    def _making(self, make: Callable[[], Result]) -> Result:
+    def _make_group(self, make: Callable[[], Result]) -> Result:
         def on_own_device() -> Result:
             if self._device.type == "cuda":
                 torch.cuda.set_device(self._device)
@@ -407,9 +398,6 @@ class ElasticJob(Job):
             return process_groups.abandonable(on_own_device, self._timeouts.collective, self.alarm.is_set)
         except RuntimeError as error:
             raise Interrupted(rendezvous.first_line(error)) from None
-
-    def _not_connected(self, error: Exception) -> CommunicationError:
-        return Interrupted(rendezvous.first_line(error))
 
     def _place(self) -> None:
         """Update ``placement``. A detached worker avoids rank 0, which writes files and is a broadcast's source."""
