@@ -10,8 +10,8 @@ from lightning_distrain.frontends.lightning.trainer import DistrainStrategy
 from lightning_distrain.frontends.plain.coordinator import DistributedTrainer
 from lightning_distrain.frontends.plain.data_parallel import DistributedDataParallel
 from lightning_distrain.frontends.plain.executor import ParallelExecutor
+from lightning_distrain.launch.processes import follow_launching_worker as _follow_launching_worker
 from lightning_distrain.launch.script import wait_if_spare as _wait_if_spare
-from lightning_distrain.launch.siblings import follow_launching_worker as _follow_launching_worker
 from lightning_distrain.model_parallel.folder import export_checkpoint
 from lightning_distrain.moved_modules import register_moved_modules as _register_moved_modules
 from lightning_distrain.rng.seeds import inherit as _inherit_seeds

@@ -13,7 +13,9 @@ import torch.distributed as dist
 from lightning_distrain.config import DistributedConfig, recovery_for
 from lightning_distrain.config.recovery import MAX_WORKERS_WITH_RECOVERY
 from lightning_distrain.errors import CommunicationError, ConfigurationError, DistrainError
-from lightning_distrain.launch import command, script, siblings
+from lightning_distrain.launch import command, script
+from lightning_distrain.launch.processes import Script
+from lightning_distrain.launch.siblings import Siblings
 from lightning_distrain.membership import process
 from lightning_distrain.membership.elastic.job import ElasticJob
 from lightning_distrain.membership.job import Job
@@ -156,7 +158,7 @@ def _start_workers(job: Job) -> None:
                 f"{placement.local_size} workers need a script that can be run again. "
                 "In a notebook, use Trainer or fabric.launch(function)."
             )
-        job.siblings = siblings.Siblings(placement)
+        job.siblings = Siblings(map(placement.sibling, range(1, placement.local_size)), Script().start)
     if placement.world_size > 1:
         job.export(placement.variables())
 

@@ -9,8 +9,9 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
-from multiprocessing.connection import wait
+from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,9 @@ import torch
 
 from lightning_distrain.config import DistributedConfig, recovery_for
 from lightning_distrain.errors import CommunicationError, ConfigurationError
-from lightning_distrain.launch import current_job, siblings
+from lightning_distrain.launch import current_job
+from lightning_distrain.launch.processes import follow_parent
+from lightning_distrain.launch.siblings import Siblings
 from lightning_distrain.launch.supervisor import Supervisor
 from lightning_distrain.membership import network, process, rendezvous
 from lightning_distrain.membership.placement import Placement
@@ -36,7 +39,7 @@ def run_forked(placement: Placement, config: DistributedConfig, work: Callable[[
     parent, context = os.getpid(), multiprocessing.get_context("fork")
 
     def run_worker(own: Placement, variables: dict[str, str], listener: socket.socket | None) -> None:
-        siblings.follow_parent(parent)
+        follow_parent(parent)
         os.environ.update(variables)
         current_job.inherit(own, listener, config)
         try:
@@ -57,34 +60,21 @@ def run_forked(placement: Placement, config: DistributedConfig, work: Callable[[
             process.exit_now(1 if config.min_workers is None or not _is_stop(error) else process.STOPPED_STATUS)
         current_job.end_job()
 
-    def start_supervised(variables: dict[str, str]) -> _Fork:
+    def start(variables: dict[str, str], listener: socket.socket | None = None) -> _Fork:
         own = replace(placement.sibling(int(variables["LOCAL_RANK"])), port=int(variables["MASTER_PORT"]))
-        worker = context.Process(target=run_worker, args=(own, variables, None))
-        _start_from_new_thread([worker])
-        return _Fork(worker)
+        return _Fork(context.Process(target=run_worker, args=(own, variables, listener)))
 
     def run_fixed() -> str | None:
-        listener = network.listen(placement) if rendezvous.hosts_store(placement) else None
-        first = replace(placement, port=listener.getsockname()[1] if listener else placement.port)
-        places = map(first.sibling, range(first.local_size))
-        workers = [context.Process(target=run_worker, args=(own, own.variables(), listener)) for own in places]
-        try:
-            _start_from_new_thread(workers)
-            return _wait_for(workers, placement.rank)
-        finally:
-            if listener:
-                listener.close()
-            for worker in workers:
-                if worker.pid is not None:
-                    worker.kill()
-                    worker.join()
+        with network.listen(placement) if rendezvous.hosts_store(placement) else nullcontext() as listener:
+            first = replace(placement, port=listener.getsockname()[1] if listener else placement.port)
+            return Siblings(map(first.sibling, range(first.local_size)), partial(start, listener=listener)).wait()
 
     with tempfile.TemporaryDirectory(prefix="distrain-") as name:
         folder = Path(name)
         if config.min_workers is None:
             failure = run_fixed()
         else:
-            supervisor = Supervisor(placement, recovery_for(config), start_supervised)
+            supervisor = Supervisor(placement, recovery_for(config), start)
             failure = supervisor.failure if supervisor.run() else None
         if failure:
             reports = (folder / "failures").read_text("utf-8").split("\0") if (folder / "failures").exists() else []
@@ -94,9 +84,13 @@ def run_forked(placement: Placement, config: DistributedConfig, work: Callable[[
 
 
 class _Fork:
-    """Gives a forked process the interface of ``subprocess.Popen``."""
+    """Starts a forked process, and gives it the interface of ``subprocess.Popen``."""
 
     def __init__(self, process: BaseProcess) -> None:
+        # From a new thread, because the fork of a thread that has used OpenMP hangs on its pool.
+        starter = threading.Thread(target=contextvars.copy_context().run, args=(process.start,))
+        starter.start()
+        starter.join()
         self.pid, self.kill, self.wait, self._process = process.pid or 0, process.kill, process.join, process
 
     def poll(self) -> int | None:
@@ -105,23 +99,3 @@ class _Fork:
 
 def _is_stop(error: BaseException) -> bool:
     return isinstance(error, SystemExit) and error.code == process.STOPPED_STATUS
-
-
-def _start_from_new_thread(workers: list[Any]) -> None:
-    """Fork the workers from a new thread, because the fork of a thread that has used OpenMP hangs on its pool."""
-    context = contextvars.copy_context()
-    starter = threading.Thread(target=context.run, args=(lambda: [worker.start() for worker in workers],))
-    starter.start()
-    starter.join()
-
-
-def _wait_for(workers: list[Any], first_rank: int) -> str | None:
-    running: dict[int, BaseProcess] = dict(enumerate(workers, start=first_rank))
-    while running:
-        wait([worker.sentinel for worker in running.values()], timeout=0.2)
-        for rank, worker in list(running.items()):
-            if worker.exitcode:
-                return f"Worker {rank} {siblings.describe_exit(worker.exitcode)}."
-            if worker.exitcode == 0:
-                del running[rank]
-    return None

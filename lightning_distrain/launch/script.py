@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 import threading
 from contextlib import suppress
@@ -11,11 +10,11 @@ from typing import NoReturn
 
 from lightning_distrain.config.recovery import Recovery
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.launch import command, siblings
+from lightning_distrain.launch import command
+from lightning_distrain.launch.processes import Process, Script
 from lightning_distrain.launch.supervisor import Supervisor
 from lightning_distrain.membership import process
 from lightning_distrain.membership.placement import Placement
-from lightning_distrain.rng import seeds
 
 _SPARE = "DISTRAIN_SPARE_PIPE"
 
@@ -59,10 +58,10 @@ def wait_if_spare() -> None:
 
 class _Workers:
     def __init__(self) -> None:
-        self._command, self._directory = command.worker_command()
-        self._spare: tuple[subprocess.Popen[bytes], int] | None = None
+        self._script = Script()
+        self._spare: tuple[Process, int] | None = None
 
-    def start(self, variables: dict[str, str]) -> "subprocess.Popen[bytes]":
+    def start(self, variables: dict[str, str]) -> Process:
         spare, self._spare = self._spare, None
         if spare is not None:
             with suppress(BrokenPipeError), open(spare[1], "w", encoding="utf-8") as orders:
@@ -83,9 +82,6 @@ class _Workers:
             self._spare[0].wait()
             os.close(self._spare[1])
 
-    def _run(self, variables: dict[str, str], *pipes: int) -> "subprocess.Popen[bytes]":
-        environment = os.environ | variables | seeds.variables() | {siblings.PARENT_VARIABLE: str(os.getpid())}
+    def _run(self, variables: dict[str, str], *pipes: int) -> Process:
         # Tie the worker to this process before it starts, because its imports take seconds.
-        return subprocess.Popen(
-            self._command, cwd=self._directory, env=environment, pass_fds=pipes, preexec_fn=process.end_with_parent
-        )
+        return self._script.start(variables, pass_fds=pipes, preexec_fn=process.end_with_parent)

@@ -10,11 +10,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol
 
 from lightning_distrain.config.recovery import Recovery
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.launch.siblings import describe_exit
+from lightning_distrain.launch.processes import Process, Start, describe_exit
 from lightning_distrain.membership import network
 from lightning_distrain.membership.elastic import failures, rendezvous_server
 from lightning_distrain.membership.elastic.rendezvous_server import Note, note_at, read_note
@@ -25,14 +24,6 @@ _POLL_SECONDS, _POLLS_FOR_A_LOOK = 0.1, 10
 _GRACE_SECONDS = 3.0
 _CHAIN_SECONDS = 30.0
 """A failure within this time of another, plus the wait for a replacement, may be a consequence of it."""
-
-
-class Process(Protocol):
-    @property
-    def pid(self) -> int: ...
-    def poll(self) -> int | None: ...
-    def kill(self) -> None: ...
-    def wait(self) -> object: ...
 
 
 @dataclass
@@ -51,7 +42,7 @@ class Supervisor:
         self,
         placement: Placement,
         recovery: Recovery,
-        start: Callable[[dict[str, str]], Process],
+        start: Start,
         prepare: Callable[[dict[str, str]], None] = lambda _: None,
     ) -> None:
         """``start(variables)`` starts a worker. ``prepare(variables)`` may get a spare ready for a later start."""
