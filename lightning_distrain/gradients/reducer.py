@@ -157,8 +157,8 @@ class Reducer:
         all_headers = self._share_header(demanded)
         headers, touched = self._comm.own_of(all_headers), []
         for index, group in enumerate(self._exchanging):
-            if not all(header["lanes"][index].get("untouched") for header in all_headers):
-                touched.append((group, [header["lanes"][index] for header in headers]))
+            if not all(header["groups"][index].get("untouched") for header in all_headers):
+                touched.append((group, [header["groups"][index] for header in headers]))
 
         for group, reports in touched:
             assert group.exchange is not None
@@ -182,7 +182,7 @@ class Reducer:
     def _share_header(self, demanded: Collection[GradientGroup]) -> list[dict[str, Any]]:
         assert self._pass is not None
         header: dict[str, Any] = {
-            "lanes": [group.report(group in demanded, self.starts_before_header) for group in self._exchanging],
+            "groups": [group.report(group in demanded, self.starts_before_header) for group in self._exchanging],
             "buffers": self.buffers.newly_changed(),
             "abandoned": len(self._link.abandoned),
             "no_data": not self._pass.factor,
@@ -210,7 +210,7 @@ class Reducer:
             )
 
     def _check_same_step(self, headers: list[dict[str, Any]]) -> None:
-        steps = [[report["steps"] for report in header["lanes"]] for header in headers]
+        steps = [[report["steps"] for report in header["groups"]] for header in headers]
         forwards = {header["forward"] for header in headers if "forward" in header}
         if len(forwards) > 1 or any(counts != steps[0] for counts in steps):
             places = [
@@ -226,7 +226,7 @@ class Reducer:
             )
 
     def _check_same_parameters(self, headers: list[dict[str, Any]]) -> None:
-        trainable = [[report.get("names") for report in header["lanes"]] for header in headers]
+        trainable = [[report.get("names") for report in header["groups"]] for header in headers]
         if any(names != trainable[0] for names in trainable):
             raise_different_names(self._comm.wide, {name for group in self._exchanging for name in group.active})
 

@@ -89,7 +89,7 @@ class SyncPolicy:
             return changes, True
         log.warning(
             f"The weights of worker {self.averager.comm.rank} are not finite after {self.steps} local step(s). "
-            "It goes back to the agreed ones, and its steps since then are lost."
+            "It goes back to the averaged ones, and its steps since then are lost."
         )
         for name, parameter in parameters.items():
             parameter.data.copy_(self._anchors[name])

@@ -170,13 +170,14 @@ class Parts(ABC):
 
     def _check_values(self) -> None:
         """Raise if a tensor from the meta device still has no values from an initialiser or a checkpoint."""
-        unset, self._unset = self._unset, []
+        unset = self._unset
         state = self.named | dict(self.module.named_buffers()) if unset else {}
         if name := next((name for name in unset if meta.is_unset(local_of(state[name]))), None):
             raise ReplicaError(
                 f"{name} was built on the meta device, and has no values. Give its module a reset_parameters() that "
                 "sets them, or load a checkpoint first."
             )
+        self._unset = []
 
     def _check_dtensors(self) -> None:
         kind, inner = self.mesh.layout.kind, self.mesh.inner_mesh

@@ -64,8 +64,8 @@ class RecoveryManager:
 
     def reconfigure(self) -> None:
         """Connect the replica through the job's new process groups. All workers run it together."""
-        self.job.store.carry_over(lambda value: self._comm.all_gather_object("the regrouping", value))
-        if self.job.view.divisions and self._comm.all_gather_object("the regrouping", self.job.claims.is_lost)[0]:
+        self.job.store.carry_over(lambda value: self._comm.all_gather_object("the reconfiguration", value))
+        if self.job.view.divisions and self._comm.all_gather_object("the reconfiguration", self.job.claims.is_lost)[0]:
             self.job.concede()
         self.replica.reconnect()
         self._request_stop_if_ending()

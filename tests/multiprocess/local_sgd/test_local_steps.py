@@ -1,4 +1,4 @@
-"""Local steps equal a simulation of their rule, and everything outside a step sees the agreed weights."""
+"""Local steps equal a simulation of their rule, and everything outside a step sees the averaged weights."""
 
 import copy
 import time

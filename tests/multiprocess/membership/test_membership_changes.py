@@ -152,7 +152,7 @@ def test_a_death_in_the_middle_of_a_transfer_is_noticed_though_gloo_does_not_rep
     assert result in (1, 2) or (not settings and "could not finish broadcast" in result.message)
 
 
-def open_files_after_each_regrouping():
+def open_files_after_each_reconfiguration():
     executor, counts = ParallelExecutor({"min_workers": 1}), []
     for _ in range(8):
         executor.barrier()
@@ -165,7 +165,7 @@ def open_files_after_each_regrouping():
 
 
 def test_groups_that_are_given_up_are_freed():
-    for counts in run_workers(2, open_files_after_each_regrouping):
+    for counts in run_workers(2, open_files_after_each_reconfiguration):
         assert min(counts[-3:]) <= max(counts[1:3]), counts
 
 

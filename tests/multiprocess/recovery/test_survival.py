@@ -31,7 +31,7 @@ PLACES = {
     "checkpoint": {0: ("the writing of a checkpoint", 1)},
     "set-up": {0: ("the broadcast of the model", 1)},
     "two at once": {0: ("forward", 5), 2: ("forward", 5)},
-    "recovery": {1: ("forward", 3), 0: ("the regrouping", 1)},
+    "recovery": {1: ("forward", 3), 0: ("the reconfiguration", 1)},
 }
 
 
