@@ -10,7 +10,7 @@ from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.data.batch import Batch
 from lightning_distrain.data.ledger import Item, Ledger
 from lightning_distrain.data.reader import Reader
-from lightning_distrain.data.shares import own_reader, readers_of
+from lightning_distrain.data.shares import own_reader_id, reader_ids
 from lightning_distrain.rng import random_state
 
 Opener = Callable[[Item], Iterator[Batch]]
@@ -44,7 +44,7 @@ class CatchUp:
     @property
     def owes(self) -> bool:
         if self._comm.job.members is not None:
-            self.ledger.keep_only(readers_of(self._comm))
+            self.ledger.keep_only(reader_ids(self._comm))
         return bool(self.ledger.owed)
 
     def note_draw(self, position: int, is_followed: bool) -> None:
@@ -61,7 +61,7 @@ class CatchUp:
 
     def note_shared(self, is_applied: bool) -> None:
         """Record that what the present workers have trained on has reached all of them."""
-        self.ledger.keep_only(readers_of(self._comm))
+        self.ledger.keep_only(reader_ids(self._comm))
         self.ledger.note_shared()
         if is_applied:
             self.ledger.note_applied()
@@ -94,7 +94,7 @@ class CatchUp:
 
     def has_batch(self, position: int) -> bool:
         """Return whether a lost share may have a batch for this worker at this step. Call ``prepare_vote`` first."""
-        own = own_reader(self._comm)
+        own = own_reader_id(self._comm)
         items = [Item(share, position, 0, self._parts_of(share)) for share in self._able]
         return any(
             not self._able[item.share] or (self._holder_of(item) == own and self._batch(item) is not None)
@@ -111,7 +111,7 @@ class CatchUp:
         self._random_at_draw = self._random_at_draw or random_state.capture(self._comm.device)
         is_padding = self.padding > self.ledger.rounds(self._holder_of)
         self.padding, self.draws = max(0, self.padding - 1), self.draws + 1
-        item = None if is_padding else self.ledger.next_round(self._holder_of).get(own_reader(self._comm))
+        item = None if is_padding else self.ledger.next_round(self._holder_of).get(own_reader_id(self._comm))
         self.is_running = bool(self.ledger.owed)
         return item, None if item is None else self._batch(item)
 
@@ -153,13 +153,13 @@ class CatchUp:
                 own = [share for share in orphans if self._fits(share) and self._can_read(share)]
                 reports = comm.all_gather_object("the takeover of lost workers' data", own)
                 groups = [reports[first : first + sharers] for first in range(0, len(reports), sharers)]
-                by_reader = list(zip(readers_of(comm), groups, strict=True))
+                by_reader = list(zip(reader_ids(comm), groups, strict=True))
                 self._able = {
                     share: [reader for reader, group in by_reader if all(share in each for each in group)]
                     for share in orphans
                 }
             self._cursors = {key: each for key, each in self._cursors.items() if key[0] in self._able}
-        self.ledger.keep_only(readers_of(comm))
+        self.ledger.keep_only(reader_ids(comm))
 
     def _holder_of(self, item: Item) -> str:
         """Return the worker that must train on the item. Worker 0 comes first, as it logs the step's values."""

@@ -10,7 +10,7 @@ from lightning_distrain.data.dealing import Tail
 from lightning_distrain.data.loader import altered
 from lightning_distrain.data.other_shares import OtherShares
 from lightning_distrain.data.reader import Reader
-from lightning_distrain.data.shares import own_reader, readers_of
+from lightning_distrain.data.shares import own_reader_id, reader_ids
 from lightning_distrain.rng import random_state
 
 _Task = int | list[Any]
@@ -34,20 +34,20 @@ class LostShares:
     @property
     def are_due(self) -> bool:
         """Whether a worker has been lost since ``take`` was last called."""
-        return bool(self._lost_shares()) or not self._taken_over.keys() <= set(readers_of(self._comm))
+        return bool(self._lost_shares()) or not self._taken_over.keys() <= set(reader_ids(self._comm))
 
     def unreadable(self) -> list[int]:
         """Return the lost shares that no worker can read. Every worker must call it before ``take``."""
         comm, members = self._comm, None
         while members != comm.job.members:
-            members, readers = comm.job.members, readers_of(comm)
+            members, readers = comm.job.members, reader_ids(comm)
             tasks = (each for worker, tasks in self._taken_over.items() if worker not in readers for each in tasks)
             wanted = self._lost_shares() + [each for each in tasks if isinstance(each, int)]
             is_split = not self._reader.is_split_by_user or starts.is_split(self._reader)
             own = [each for each in wanted if is_split and self._may_read and self._others.can_read(each)]
             answers = comm.all_gather_object("the takeover of lost workers' data", (is_split, own))
             splits, reports = zip(*answers[:: comm.layout.batch_sharers], strict=True)
-            pairs = list(zip(readers_of(comm), reports, strict=True))
+            pairs = list(zip(reader_ids(comm), reports, strict=True))
             self._able = {share: [reader for reader, report in pairs if share in report] for share in wanted}
             if not any(splits):  # Each survivor has evaluated the same samples.
                 self._able, self._open = {}, set()
@@ -55,7 +55,7 @@ class LostShares:
 
     def take(self) -> Iterator[Any]:
         """Return this worker's part of the batches that the lost workers had, their own and those taken over."""
-        readers, lost = readers_of(self._comm), self._lost_shares()
+        readers, lost = reader_ids(self._comm), self._lost_shares()
         self._open -= set(lost)
         tasks = [each for share in lost for each in self._tasks_of(share)]
         tasks += [
@@ -65,7 +65,7 @@ class LostShares:
         for number, task in enumerate(tasks):
             able = self._able[task] if isinstance(task, int) else readers
             self._taken_over.setdefault(worker := able[number % len(able)], []).append(task)
-            own += [task] if worker == own_reader(self._comm) else []
+            own += [task] if worker == own_reader_id(self._comm) else []
         self.indices = [each for each in own if isinstance(each, list)]
         shares = (self._read(each) for each in own if isinstance(each, int))
         return self._load(self.indices) if self.indices else itertools.chain.from_iterable(shares)

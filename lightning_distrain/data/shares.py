@@ -28,23 +28,23 @@ class Shares:
         job = comm.job
         if job.is_detached or job.slots in (None, list(range(job.founding.world_size))):
             return cls.of_founders(comm)
-        return cls(len(ids := readers_of(comm)), ids.index(own_reader(comm)), tuple(ids))
+        return cls(len(ids := reader_ids(comm)), ids.index(own_reader_id(comm)), tuple(ids))
 
     def owners(self, comm: Communicator) -> list[str | None]:
         """Return the id of each share's owner, or None where the owner is lost. The job must be elastic."""
-        ids, sharers = readers_of(comm), comm.layout.batch_sharers
+        ids, sharers = reader_ids(comm), comm.layout.batch_sharers
         if self.made_by is not None:
             return [each if each in ids else None for each in self.made_by]
         by_share = {slot // sharers: each for slot, each in zip((comm.job.slots or [])[::sharers], ids, strict=True)}
         return [by_share.get(share) for share in range(self.count)]
 
 
-def readers_of(comm: Communicator) -> list[str]:
+def reader_ids(comm: Communicator) -> list[str]:
     """Return the ids of the present workers. Of those that share their batches, only the first counts."""
     return (comm.job.members or [])[:: comm.layout.batch_sharers]
 
 
-def own_reader(comm: Communicator) -> str:
-    """Return the id in ``readers_of`` that stands for this worker."""
+def own_reader_id(comm: Communicator) -> str:
+    """Return the id in ``reader_ids`` that stands for this worker."""
     members = comm.job.members or []
-    return readers_of(comm)[members.index(comm.job.worker_id) // comm.layout.batch_sharers]
+    return reader_ids(comm)[members.index(comm.job.worker_id) // comm.layout.batch_sharers]

@@ -70,7 +70,7 @@ class GradientGroup:
         """The ``GradScaler``'s scale in the last backward pass."""
         return self._pass.loss_scale
 
-    def catch_up(self) -> None:
+    def note_user_edits(self) -> None:
         """Account for the gradients that the user has cleared or edited since the last pass."""
         if self.local.forget_cleared():
             self.is_averaged = False
@@ -81,7 +81,7 @@ class GradientGroup:
     def begin(self, backward: Pass, exchanged: bool) -> None:
         self._pass, self.dense_bytes = backward, 0
         self.active = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
-        self.catch_up()
+        self.note_user_edits()
         self.local.begin_pass(self.active)
         self.weight = self.local.total_weight(backward.weight)
         self.exchange = Exchange(self.averager, self.active, self.weight) if exchanged and self.active else None
@@ -178,7 +178,7 @@ class GradientGroup:
         self.local.forget(names)
 
     def hold(self) -> None:
-        self.catch_up()
+        self.note_user_edits()
         self.local.hold(self.is_deferred)
         self.is_averaged = False
 

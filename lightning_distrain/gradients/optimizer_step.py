@@ -99,7 +99,7 @@ class OptimizerStep:
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # Or a scheduler warns after a held step.
         if not self.group.is_due:
             return self.hold(closure)
-        if closure is None and not self._admit():
+        if closure is None and not self._average_and_clip():
             return self._skip()
 
         losses = []
@@ -108,7 +108,7 @@ class OptimizerStep:
             assert closure is not None
             self._restore_rates()  # The closure may set the rate itself.
             losses.append(closure())
-            if not self._admit() and len(losses) == 1:
+            if not self._average_and_clip() and len(losses) == 1:
                 raise _StepRefused
             self._multiply_rates()
             return self._mean_loss(losses[-1]) if isinstance(self.optimizer, LBFGS) else losses[-1]
@@ -152,7 +152,7 @@ class OptimizerStep:
 
     def ensure_averaged(self) -> None:
         """Average the gradients now if this worker skipped backward, or ran it only under ``no_sync``."""
-        self.group.catch_up()
+        self.group.note_user_edits()
         if not self.group.is_averaged:
             self._average(self.group)
 
@@ -160,7 +160,7 @@ class OptimizerStep:
         return [parameter.grad for parameter in parameters_of(self.optimizer) if parameter.grad is not None]
 
     @torch.no_grad()
-    def _admit(self) -> bool:
+    def _average_and_clip(self) -> bool:
         """Average and clip the gradient, and return whether to apply it. The whole subgroup gets the same answer."""
         self.ensure_averaged()
         if self.group.is_deferred:

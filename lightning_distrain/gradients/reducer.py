@@ -39,7 +39,7 @@ class Reducer:
         self._warned_of_rates = False
         self.on_shared: Callable[[Communicator], None] = lambda _: None
         """Called when the work so far has reached all workers of the given communicator."""
-        self.is_deferred: Callable[[], bool] = lambda: False
+        self.update_deferral: Callable[[], bool] = lambda: False
         """Returns whether an interrupted exchange has to wait for a lost worker's batches."""
         self.saw_gradient = False
         self.saw_forward = False
@@ -146,7 +146,7 @@ class Reducer:
 
     def _attempt(self, demanded: Collection[GradientGroup]) -> tuple[list[GradientGroup], list[dict[str, Any]]] | None:
         self.agree_on_losses()
-        if self._is_interrupted and self.is_deferred():
+        if self._is_interrupted and self.update_deferral():
             return None
         return self._comm.wide.commit(lambda: self._exchange(demanded), is_step=True)
 

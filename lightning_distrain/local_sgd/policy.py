@@ -26,14 +26,15 @@ class PolicyContext(NamedTuple):
 class SyncPolicy:
     """Decides when the workers exchange the weight changes of one optimizer, and how they are merged.
 
-    Only ``after_step`` is required. The other methods suit a policy that has no state but its count of steps.
+    Only ``after_step`` is required, which calls ``end_exchange`` after each exchange unless its own messages do that
+    work. The other methods suit a policy that has no state but its count of steps.
     """
 
     def __init__(self, group: GradientGroup, averager: Averager, context: PolicyContext) -> None:
         self.group, self.averager = group, averager
         self.steps = 0
         """The local steps that count towards the period."""
-        self._anchors, self._signals = context.anchors, context.reducer.signals
+        self._anchors, self._reducer, self._signals = context.anchors, context.reducer, context.reducer.signals
         self.period, self._overlap = context.config.sync_frequency or 1, context.config.local_steps.overlap
 
     @property
@@ -78,9 +79,10 @@ class SyncPolicy:
         """Restore the state of another worker, without counting its steps twice."""
         self.restore(outer, own)
 
-    def agree_on_signals(self) -> None:
-        """Pass on the requests to stop or to admit a worker, in a policy whose own messages do not carry them."""
-        self._signals.agree(*self.averager.comm.wide.all_gather_object("the requests", sorted(self._signals.pending)))
+    def end_exchange(self) -> None:
+        """Record that the batches so far have reached all workers, and pass on requests such as that to stop."""
+        self._reducer.on_shared(comm := self.averager.comm)
+        self._signals.agree(*comm.wide.all_gather_object("the requests", sorted(self._signals.pending)))
 
     def _changes(self, parameters: dict[str, Tensor]) -> tuple[dict[str, Tensor], bool]:
         """Return the weight changes and whether they are finite. If not, reset the weights, to protect the others."""

@@ -36,12 +36,7 @@ class StreamingDiLoCo(SyncPolicy):
 
     def __init__(self, group: GradientGroup, averager: Averager, context: PolicyContext) -> None:
         super().__init__(group, averager, context)
-        config, self._comm, self._reducer, self._buffers = (
-            context.config,
-            averager.comm,
-            context.reducer,
-            context.buffers,
-        )
+        config, self._comm, self._buffers = context.config, averager.comm, context.buffers
         self._rule = OuterRule(config.local_steps.outer_lr, config.local_steps.outer_momentum)
         count = config.local_steps.fragments
         self._leaving = {(index + 1) * self.period // count % self.period: index for index in range(count)}

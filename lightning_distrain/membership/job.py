@@ -44,7 +44,7 @@ class Job:
         self.generation_cleanups: list[Callable[[], None]] = []
         """Callbacks that run when the current process groups are given up."""
         self.is_detached = False
-        """Whether this worker answers its collectives by itself, as a joiner does until it is admitted."""
+        """Whether this worker answers its collectives by itself, as a joiner does until its first batch."""
         self.worker_id = ""
         """This worker's id in ``members``."""
         self.has_state = True

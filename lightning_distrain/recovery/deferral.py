@@ -33,7 +33,7 @@ class Deferral:
         """The ``CatchUp`` of each epoch that the current step has batches from."""
         self._has_stepped = self._has_held = False
         self._warnings: set[str] = set()
-        replica.reducer.is_deferred = self.mark_groups
+        replica.reducer.update_deferral = self.mark_groups
 
     @property
     def can_hold(self) -> bool:

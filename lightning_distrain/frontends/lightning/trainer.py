@@ -34,8 +34,8 @@ _NO_CHECKPOINT = "no checkpoint"
 class DistrainStrategy(StrategyCore, ParallelStrategy):
     """The strategy for data-parallel training with ``Trainer``, also registered as ``"distrain"``.
 
-    In a script every worker returns from ``fit``, and the process that was started is worker 0 of its host. In a
-    notebook the workers are forks, and the notebook gets back the weights and results of worker 0.
+    In a script every worker returns from ``fit``, and without ``min_workers`` the process that was started is worker 0
+    of its host. In a notebook the workers are forks, and the notebook gets back the weights and results of worker 0.
 
     Args:
         config: A ``DistributedConfig`` or a mapping of its fields. None means the defaults.

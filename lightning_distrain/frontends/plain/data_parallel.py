@@ -62,7 +62,7 @@ class DistributedDataParallel(ReplicatedModule, FrontEnd):
 
     It joins the job as ``ParallelExecutor`` does, moves the module to this worker's device, and gives every worker the
     weights of worker 0. After ``backward(loss)`` or a plain ``loss.backward()``, each ``.grad`` is the weighted mean
-    over the workers. If the exchange fails, the call raises and no weight, residual or counter has changed.
+    over the workers. If the exchange fails for good, the call raises and no weight, residual or counter has changed.
 
     Args:
         module: The model. For several networks, pass one ``nn.ModuleDict``.

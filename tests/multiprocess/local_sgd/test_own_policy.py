@@ -13,8 +13,8 @@ class BlockingMean(SyncPolicy):
     def after_step(self, applied):
         self.steps += 1
         if self.steps % self.period == 0:
-            self.agree_on_signals()
             average_differing(self.averager.comm, "the mean of the weights", self.parameters)
+            self.end_exchange()
 
 
 def train(front_end):
