@@ -35,11 +35,12 @@ class Folder:
         is_below = type(filesystem) is type(self._filesystem) and path.startswith(f"{self._root}/")
         return path.removeprefix(f"{self._root}/") if is_below else None
 
-    def checkpoints(self) -> list[str]:
+    def checkpoints(self) -> dict[str, Any]:
+        """Return each checkpoint's name, with the file system's details of it."""
         if self._filesystem.isfile(self._root):
             raise ConfigurationError(f"recovery.resume_folder={self.url} is not a folder.", on_all_workers=True)
-        found = (each.removeprefix(f"{self._root}/") for each in self._filesystem.find(self._root))
-        return [each for each in found if each.lower().endswith(".ckpt")]
+        found = self._filesystem.find(self._root, detail=True).items()
+        return {path.removeprefix(f"{self._root}/"): info for path, info in found if path.lower().endswith(".ckpt")}
 
     def peek(self, name: str, weights_only: bool | None = True) -> dict[str, Any]:
         """Load a checkpoint without reading its tensors."""

@@ -40,22 +40,22 @@ class FrontEnd(Observed):
     @property
     def did_update(self) -> bool:
         """Whether the last optimizer step changed the weights. Step a scheduler by hand only if it did."""
-        return self._engine is not None and self._engine.did_update
+        return (engine := self._engine_if_started()) is not None and engine.did_update
 
     @property
     def is_stand_in_batch(self) -> bool:
         """Whether this worker has run out of data and is repeating a batch, with weight 0, to stay in step."""
-        return self._engine is not None and self._engine.data.weights.is_stand_in
+        return (engine := self._engine_if_started()) is not None and engine.data.weights.is_stand_in
 
     @property
     def job_step(self) -> float:
         """The first optimizer's updates so far. In asynchronous mode, their mean over the workers, for schedulers."""
-        return 0 if self._engine is None else self._engine.replica.job_step
+        return 0 if (engine := self._engine_if_started()) is None else engine.replica.job_step
 
     @property
     def staleness(self) -> Staleness | None:
         """The ``mean``, ``max`` and ``limit`` of the staleness of the job's pushes. None unless it is asynchronous."""
-        return None if self._engine is None else self._engine.replica.staleness
+        return None if (engine := self._engine_if_started()) is None else engine.replica.staleness
 
     def sync_parameters(self) -> None:
         """Give every worker the parameters and buffers of worker 0, or under local steps the averaged weights.
@@ -74,6 +74,9 @@ class FrontEnd(Observed):
             ValueError: If ``weight`` is not one finite number, 0 or more, or if training has not started.
         """
         self._training_engine().data.weights.set(weight)
+
+    def _engine_if_started(self) -> Engine | None:
+        return self._engine
 
     def _training_engine(self) -> Engine:
         if self._engine is None:

@@ -91,7 +91,9 @@ class _Fork:
         starter = threading.Thread(target=contextvars.copy_context().run, args=(process.start,))
         starter.start()
         starter.join()
-        self.pid, self.kill, self.wait, self._process = process.pid or 0, process.kill, process.join, process
+        if process.pid is None:
+            raise CommunicationError("A worker could not be forked. The cause is printed above.")
+        self.pid, self.kill, self.wait, self._process = process.pid, process.kill, process.join, process
 
     def poll(self) -> int | None:
         return self._process.exitcode

@@ -7,13 +7,10 @@ import time
 import weakref
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn
 
 from lightning_distrain.checkpoint import files, schema
 from lightning_distrain.checkpoint.compiled_keys import with_keys_of
-from lightning_distrain.checkpoint.folder import Folder
-from lightning_distrain.checkpoint.newest import newest_checkpoint
 from lightning_distrain.comm.signals import ADMIT, STOP
 from lightning_distrain.data.epoch import Epoch
 from lightning_distrain.errors import CheckpointError, CommunicationError, ConfigurationError
@@ -25,6 +22,7 @@ from lightning_distrain.recovery.loop_checkpoints import KEY, LoopCheckpoints
 from lightning_distrain.recovery.loop_progress import Loader, LoopProgress
 from lightning_distrain.recovery.loop_state import LoopState
 from lightning_distrain.recovery.manager import RecoveryManager
+from lightning_distrain.recovery.resumption import Resumption
 from lightning_distrain.recovery.stop_flag import POLL_SECONDS, StopFlag
 from lightning_distrain.replica.optimizer_states import OptimizerStates
 
@@ -55,11 +53,7 @@ class LoopRecovery:
         self._met_in: str | None = None
         self._job.on_failure, recovery.deferral.is_in_users_loop = self.checkpoints.rescue, True
         states.on_save, states.on_load = self._note_checkpoint, self._note_loaded
-        # Before any loader is set up, because a loader's length follows from the plan.
-        self._folder, self._files = self._job.take_resume_folder(), set[str]()
-        self._newest = self._find_newest()
-        saved_plan = files.load(self._newest, mmap=True)[schema.KEY].get("plan") if self._newest else None
-        self._data.plan.agree_on(saved_plan, self._data.accumulation)
+        self._resumption = Resumption(self._data, self._job.take_resume_folder())
 
     def restore(self, entries: dict[str, Any]) -> bool:
         replica, job = self._replica, self._job
@@ -75,7 +69,7 @@ class LoopRecovery:
             job.setup_answers.forget_loaded()
             self._recovery.heal(saved["replica"])
             self.progress.wants_checkpoint = saved[KEY]["wants_checkpoint"]
-        elif (path := self._take_newest()) is not None:
+        elif (path := self._resumption.take()) is not None:
             if replica.comm.rank == 0:
                 log.info(f"Resuming from {path}")
             self._load(files.load(path))
@@ -222,21 +216,6 @@ class LoopRecovery:
             signals.agree([STOP])
             if self._recovery.must_stop():
                 self._stop()
-
-    def _find_newest(self) -> Path | None:
-        if self._folder is None:
-            return None
-        self._files = set(Folder(self._folder).checkpoints())
-        return newest_checkpoint(self._replica.comm, self._folder, KEY)
-
-    def _take_newest(self) -> Path | None:
-        """Return the checkpoint to resume from, once. The script may have fetched one since the workers started."""
-        if self._folder is not None:
-            has_changed = set(Folder(self._folder).checkpoints()) != self._files
-            if any(self._replica.comm.all_gather_object("the search for a checkpoint", has_changed)):
-                self._newest = self._find_newest()
-        newest, self._newest, self._folder = self._newest, None, None
-        return newest
 
     def _can_save(self) -> bool:
         return all(

@@ -52,6 +52,9 @@ class ReplicatedModule(nn.Module):
             raise ConfigurationError("This is a copy of a DistributedDataParallel, and is not part of the job.")
         return self._engine
 
+    def _engine_if_started(self) -> Engine | None:
+        return self._training_engine()
+
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the job's objects, so that a copy, such as an average of the weights, is an ordinary module."""
         return {**super().__getstate__(), "_engine": None, "executor": None, "_loaders": []}

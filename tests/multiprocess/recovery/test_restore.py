@@ -1,6 +1,7 @@
 """``restore(state)`` hands a hand-written loop's own state to workers that join, and through checkpoints."""
 
 import os
+import shutil
 import signal
 from functools import partial
 
@@ -148,3 +149,34 @@ def test_a_plain_loop_resumes_and_learns_whether_it_did(tmp_path):
 def test_an_entry_that_could_not_be_loaded_again_is_refused_at_once():
     for message in messages(2, coordinated, {"min_workers": 1}, extra={"fate": Fate()}):
         assert "restore cannot keep state['fate'], which holds mortal.Fate" in message
+
+
+def with_a_fetched_checkpoint(folder, source=None):
+    """Without a ``source``, it stops with a checkpoint after three steps. That replaces a torn one after the launch."""
+    fabric, net = toy.fabric({"min_workers": 1, "recovery": {"resume_folder": folder}}), toy.network()
+    if source is not None and fabric.is_global_zero:
+        shutil.copy(source, folder / "last.ckpt")
+    fabric.barrier()
+    model, optimizer = fabric.setup(net, toy.sgd(net.parameters()))
+    loader, state = fabric.setup_dataloaders(DataLoader(toy.data(), 2)), {"step": 0}
+    was_filled = fabric.strategy.restore(state)
+    for batch in loader:
+        state["step"] += 1
+        if source is None and state["step"] == 3:
+            signal.raise_signal(signal.SIGUSR1)
+        optimizer.zero_grad()
+        fabric.backward(toy.loss_of(model, batch))
+        optimizer.step()
+    return was_filled, state["step"], toy.weights(net)
+
+
+def test_a_checkpoint_that_the_script_fetches_is_resumed_or_refused(tmp_path):
+    assert messages(2, with_a_fetched_checkpoint, tmp_path / "first") == ["143"] * 2
+    source = tmp_path / "first" / "recovery-step=3.ckpt"
+    for name in ("same", "fewer"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "last.ckpt").write_bytes(source.read_bytes()[:100])
+    for was_filled, steps, weights in run_workers(2, with_a_fetched_checkpoint, tmp_path / "same", source):
+        assert (was_filled, steps) == (True, 6)
+        assert_match([weights], toy.one_process(toy.combined(toy.data(), 4, epochs=1)))
+    assert "is from a run on 2 workers" in messages(1, with_a_fetched_checkpoint, tmp_path / "fewer", source)[0]
