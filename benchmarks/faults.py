@@ -172,11 +172,13 @@ def _text_job(on: Rig, seed: int, every: float) -> tuple[float, float, int, floa
 def cost(on: Rig, arguments: argparse.Namespace) -> str:
     """Two jobs take turns, the one suspended while the other runs."""
     rows = []
-    cases = [*itertools.product(("text", "vision"), (1, 2), [None]), ("text", 2, "100mbit")]
-    for job, host_count, rate in cases:
+    free = itertools.product(("text", "vision"), (1, 2), [None], [False])
+    slow = [("text", 2, "100mbit", False), ("text", 2, "100mbit", True), ("text", 3, "100mbit", True)]
+    for job, host_count, rate, is_compressed in (*free, *slow):
+        seconds = 3 if rate and not is_compressed else 1
         with ExitStack() as stack:
             runs, hosts = [], on if rate is None else stack.enter_context(rig(host_count, rate))
-            shared = {"num_workers": 2, "gradient_compression": rate is not None}
+            shared = {"num_workers": max(2, host_count), "gradient_compression": is_compressed}
             for settings in ({}, {"min_workers": 1}):
                 task = {"job": job, "settings": settings | shared, "steps": 10**6}
                 runs.append(
@@ -187,20 +189,21 @@ def cost(on: Rig, arguments: argparse.Namespace) -> str:
                 run.wait_for(run.steps)
                 time.sleep(1)
                 run.signal_all(signal.SIGSTOP)
-            pairs = [[_step_time(run) for run in runs[::order]][::order] for order in [1, -1] * (arguments.rounds // 2)]
+            orders = [1, -1] * (arguments.rounds // 2)
+            pairs = [[_step_time(run, seconds) for run in runs[::order]][::order] for order in orders]
         ratios = [plain / elastic for plain, elastic in pairs]
         times = [f"{1000 * median(each):.1f} ms" for each in zip(*pairs, strict=True)]
         low, high = interval_of_median(ratios)
-        link = str(host_count) + ", 100 Mbit/s, compressed" * (rate is not None)
+        link = str(host_count) + ", 100 Mbit/s" * (rate is not None) + ", compressed" * is_compressed
         rows.append([job, link, *times, f"{median(ratios):.1%} ({low:.1%}-{high:.1%})"])
         progress(str(rows[-1]))
     return table(["Job", "Hosts", "Without", "With min_workers", "Step rate (95% interval)"], rows)
 
 
-def _step_time(run: Run) -> float:
+def _step_time(run: Run, seconds: float) -> float:
     start = time.monotonic()
     run.signal_all(signal.SIGCONT)
-    time.sleep(1)
+    time.sleep(seconds)
     run.signal_all(signal.SIGSTOP)
     times = [step["time"] for step in next(iter(run.steps().values())) if step["time"] > start]
     return fmean(after - before for before, after in itertools.pairwise(times))
