@@ -185,6 +185,7 @@ def test_two_workers_do_what_one_process_does(scenario):
 
 def test_the_fabric_command(tmp_path):
     (tmp_path / "job.py").write_text(
+        f"import sys; sys.path.append({os.path.dirname(__file__)!r})\n"
         "import lightning as L, torch, test_fabric_scenarios as here\n"
         "fabric = L.Fabric(strategy='distrain')\n"
         "torch.save(here.weights(here.trained(fabric)[0]), f'{fabric.global_rank}.pt')\n"

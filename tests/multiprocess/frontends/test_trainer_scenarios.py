@@ -16,10 +16,11 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
-from lightning_distrain.strategies import internals
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 from toy import data, weights
+
+from lightning_distrain.frontends.lightning import patches
 
 SCENARIOS = {}
 
@@ -163,7 +164,7 @@ def stop_after(step, hook, ranks):
         if workers() > 1:
             torch.distributed.barrier()
 
-    internals.fit._STOP_PATIENCE_SECONDS = 30 if len(ranks) > 1 else 0.1
+    patches.fit._STOP_PATIENCE_SECONDS = 30 if len(ranks) > 1 else 0.1
     return fit(callbacks=callbacks.LambdaCallback(on_train_batch_start=own_collective, **{hook: stop}), max_epochs=3)
 
 
