@@ -3,13 +3,14 @@
 import contextvars
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 import tempfile
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from multiprocessing.process import BaseProcess
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from lightning_distrain.config import DistributedConfig, recovery_for
 from lightning_distrain.errors import CommunicationError, ConfigurationError
@@ -25,6 +27,7 @@ from lightning_distrain.launch.processes import follow_parent
 from lightning_distrain.launch.siblings import Siblings
 from lightning_distrain.launch.supervisor import Supervisor
 from lightning_distrain.membership import network, process, rendezvous
+from lightning_distrain.membership.elastic import rendezvous_server
 from lightning_distrain.membership.placement import Placement
 
 
@@ -69,12 +72,12 @@ def run_forked(placement: Placement, config: DistributedConfig, work: Callable[[
             first = replace(placement, port=listener.getsockname()[1] if listener else placement.port)
             return Siblings(map(first.sibling, range(first.local_size)), partial(start, listener=listener)).wait()
 
-    with tempfile.TemporaryDirectory(prefix="distrain-") as name:
+    with tempfile.TemporaryDirectory(prefix="distrain-") as name, ExitStack() as cleanup:
         folder = Path(name)
         if config.min_workers is None:
             failure = run_fixed()
         else:
-            supervisor = Supervisor(placement, recovery_for(config), start)
+            supervisor = Supervisor(placement, recovery_for(config), start, serve=partial(_serve_in_a_fork, cleanup))
             failure = supervisor.failure if supervisor.run() else None
         if failure:
             reports = (folder / "failures").read_text("utf-8").split("\0") if (folder / "failures").exists() else []
@@ -97,6 +100,30 @@ class _Fork:
 
     def poll(self) -> int | None:
         return self._process.exitcode
+
+
+def _serve_in_a_fork(cleanup: ExitStack, listener: socket.socket, placement: Placement, timeout: float) -> dist.Store:
+    """Run the rendezvous server in a process of its own, and return a client of it.
+
+    The server's thread looks up the name of each client. A worker that is forked meanwhile would inherit the C
+    library's lock for that, and hang at its own first look-up.
+    """
+    parent, address = os.getpid(), rendezvous.local_address(listener)
+
+    def run() -> None:
+        follow_parent(parent)
+        for number in (signal.SIGINT, *process.STOP_SIGNALS):
+            signal.signal(number, signal.SIG_IGN)
+        _server = rendezvous_server.serve(listener, placement, timeout)
+        threading.Event().wait()
+
+    with listener:
+        server = _Fork(multiprocessing.get_context("fork").Process(target=run))
+    cleanup.callback(server.wait)
+    cleanup.callback(server.kill)
+    store = rendezvous.of_this_attempt(dist.TCPStore(*address, wait_for_workers=False))
+    store.wait([rendezvous_server.OWNER])
+    return store
 
 
 def _is_stop(error: BaseException) -> bool:

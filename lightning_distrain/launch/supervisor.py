@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import socket
 import sys
 import tempfile
 import time
@@ -10,6 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+from torch.distributed import Store
 
 from lightning_distrain.config.recovery import Recovery
 from lightning_distrain.errors import ConfigurationError
@@ -44,6 +47,7 @@ class Supervisor:
         recovery: Recovery,
         start: Start,
         prepare: Callable[[dict[str, str]], None] = lambda _: None,
+        serve: Callable[[socket.socket, Placement, float], Store] = rendezvous_server.serve,
     ) -> None:
         """``start(variables)`` starts a worker. ``prepare(variables)`` may get a spare ready for a later start."""
         self._recovery, self._start_process, self._prepare = recovery, start, prepare
@@ -53,7 +57,7 @@ class Supervisor:
             with suppress(*[ConfigurationError] if placement.node_rank else []):
                 listener = network.listen(placement)
                 placement = replace(placement, port=listener.getsockname()[1])
-                self._server = rendezvous_server.serve(listener, placement, _GRACE_SECONDS)
+                self._server = serve(listener, placement, _GRACE_SECONDS)
         self._placement = placement
         self._workers: list[_Worker] = []
         self._is_stopping = False

@@ -47,15 +47,19 @@ def meet(placement: Placement, listener: socket.socket | None, timeout: float) -
 
 def serve(listener: socket.socket, timeout: float) -> dist.Store:
     """Serve a store on this socket, for as long as the returned object is kept."""
-    address, port = listener.getsockname()[:2]
     return dist.TCPStore(
-        {"::": "::1", "0.0.0.0": "127.0.0.1"}.get(address, address),
-        port,
+        *local_address(listener),
         is_master=True,
         timeout=timedelta(seconds=timeout),
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
+
+
+def local_address(listener: socket.socket) -> tuple[str, int]:
+    """Return the address and the port at which this host reaches the socket."""
+    address, port = listener.getsockname()[:2]
+    return {"::": "::1", "0.0.0.0": "127.0.0.1"}.get(address, address), port
 
 
 def of_this_attempt(store: dist.Store) -> dist.Store:

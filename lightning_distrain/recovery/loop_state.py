@@ -41,7 +41,7 @@ class LoopState:
                 files.load(io.BytesIO(buffer.getvalue()))
                 continue
             except pickle.UnpicklingError:
-                unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(buffer.getvalue()))
+                unsafe = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(buffer.getvalue())))
             except Exception as error:
                 unsafe = [str(error)]
             if unsafe := unsafe or [type(value).__name__]:

@@ -164,7 +164,7 @@ class RecoveryManager:
         try:
             state = files.load(io.BytesIO(data or b""))
         except pickle.UnpicklingError:
-            unsafe = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data or b"")))
+            unsafe = ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data or b""))))
             raise CheckpointError(
                 f"This worker cannot join: the training state holds {unsafe}, which is not unpickled from the network. "
                 "Keep state as plain data, or allow the class with torch.serialization.add_safe_globals."

@@ -129,7 +129,7 @@ def _decode(message: bytes) -> Any:
         with torch.serialization.safe_globals(_ALSO_SAFE):
             return torch.load(io.BytesIO(message[1:]), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
-        unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(message[1:]))
+        unsafe = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(message[1:])))
         raise CommunicationError(
             f"broadcast does not unpickle {', '.join(unsafe) or 'this object'} from the network. Send plain data, or "
             "allow the class on every worker with torch.serialization.add_safe_globals.",

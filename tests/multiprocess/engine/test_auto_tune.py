@@ -3,6 +3,7 @@
 import shlex
 import time
 from dataclasses import replace
+from functools import partial
 
 import local_rule
 import mortal
@@ -227,12 +228,13 @@ def resumed(folder, config, rate, stop=None, resume=False):
 
 @pytest.mark.parametrize("rate", [SLOW, SLOWER])
 def test_a_checkpoint_keeps_the_choice(rate, tmp_path):
-    whole, in_force = run_workers(2, resumed, tmp_path, TUNED, rate)[0]
-    run_workers(2, resumed, tmp_path, TUNED, rate, stop=9)
+    run = partial(run_workers, 2, resumed, tmp_path, strategy="all_reduce")  # A pinned compressor would take no other.
+    whole, in_force = run(TUNED, rate)[0]
+    run(TUNED, rate, stop=9)
     assert torch.load(tmp_path / "saved.ckpt", weights_only=True)["optimizer_states"][0]["distrain"]["tuned"]
     for config in (TUNED, in_force):
-        toy.assert_identical([whole, run_workers(2, resumed, tmp_path, config, FAST, resume=True)[0][0]])
-    _, own = run_workers(2, resumed, tmp_path, TUNED | {"compressor": "topk"}, FAST, resume=True)[0]
+        toy.assert_identical([whole, run(config, FAST, resume=True)[0][0]])
+    _, own = run(TUNED | {"compressor": "topk"}, FAST, resume=True)[0]
     assert (own.compressor, own.sync_frequency) == ({"name": "topk"}, in_force.sync_frequency)
 
 

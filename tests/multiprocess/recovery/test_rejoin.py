@@ -4,10 +4,12 @@ import csv
 import os
 import signal
 from functools import partial
+from pathlib import Path
 
 import lightning as L
 import mortal
 import numpy as np
+import psutil
 import pytest
 import torch
 import toy
@@ -21,6 +23,7 @@ from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 from toy import assert_identical, assert_match
 
+from lightning_distrain import DistrainFabricStrategy
 from lightning_distrain.launch import current_job
 
 THREE = {"num_workers": 3, "min_workers": 1}
@@ -296,3 +299,17 @@ def test_a_replacement_gets_parameter_groups_that_were_added_and_a_rate_from_num
     run_alone(fine_tune, tmp_path)
     assert_identical(weights := all_weights(tmp_path, 3))
     assert not torch.equal(weights[2]["0.weight"], toy.network()[0].weight)
+
+
+def stores_of_launcher_and_worker():
+    def stores_of(process):
+        names = (Path(f"/proc/{process.pid}/task/{each.id}/comm").read_text() for each in process.threads())
+        return sum("tcpstore" in name for name in names)
+
+    mortal.as_in_a_notebook()
+    fabric = L.Fabric(accelerator="cpu", strategy=DistrainFabricStrategy(num_workers=2, min_workers=1))
+    return fabric.launch(lambda _: (stores_of(psutil.Process().parent()), stores_of(psutil.Process())))
+
+
+def test_a_notebook_forks_its_workers_without_a_stores_thread_whose_lock_they_could_inherit():
+    assert run_alone(stores_of_launcher_and_worker) == (0, 1)
