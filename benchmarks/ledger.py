@@ -56,7 +56,7 @@ def _run(on: Rig, kind: tuple[str, ...], faults: list[str], generator: random.Ra
     if exchange == _LOCAL:  # A plain mean, so that the model still counts its samples.
         settings |= {"sync_frequency": 5, "local_steps": {"outer_lr": 1, "outer_momentum": 0, "inner_lr_scale": 1}}
     task = {"job": "ledger", "data": data, "front_end": front_end, "settings": settings}
-    outcome = {"Runs": 1, "Faults": len(faults)}
+    outcome = {"Runs": 1, "Faults": len(faults), "Hung or failed": 0}
     with on.run(task, _HOSTS) as run:
         try:
             for fault in faults:
@@ -64,6 +64,7 @@ def _run(on: Rig, kind: tuple[str, ...], faults: list[str], generator: random.Ra
             _Disturber(on, run, task, generator).wait_for_workers(1)
         except TimeoutError as error:
             print(f"After {fault}: {error}", file=sys.stderr)
+            outcome["Hung or failed"] = 1
         statuses = run.finish(_PATIENCE_SECONDS)
         ends = [torch.load(path) for path in run.folder.glob("*.end")]
         if None in statuses or not ends:
@@ -72,7 +73,7 @@ def _run(on: Rig, kind: tuple[str, ...], faults: list[str], generator: random.Ra
         counts = _count(max(ends, key=lambda end: end["epochs"]), is_exact=exchange == _EXACT)
         if exchange == _EXACT and not counts["Equal weights"]:
             print(run.output(), file=sys.stderr)
-        return outcome | counts | {"Hung or failed": 0, "Wrong validations": sum(end["wrong_totals"] for end in ends)}
+        return outcome | counts | {"Wrong validations": sum(end["wrong_totals"] for end in ends)}
 
 
 def _count(end: dict[str, Any], is_exact: bool) -> dict[str, int]:
@@ -141,3 +142,4 @@ class _Disturber:
         time.sleep(self._generator.random() / 2)
         self._run.signal_all(signal.SIGTERM)
         self._run.wait_for(lambda: None not in [each(0) for each in self._run.statuses], _PATIENCE_SECONDS)
+        self._run.wait_for(lambda: not self._run.alive(), _PATIENCE_SECONDS)

@@ -112,8 +112,7 @@ def _serve_in_a_fork(cleanup: ExitStack, listener: socket.socket, placement: Pla
 
     def run() -> None:
         follow_parent(parent)
-        for number in (signal.SIGINT, *process.STOP_SIGNALS):
-            signal.signal(number, signal.SIG_IGN)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
         _server = rendezvous_server.serve(listener, placement, timeout)
         threading.Event().wait()
 

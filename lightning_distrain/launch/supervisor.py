@@ -145,7 +145,7 @@ class Supervisor:
                     worker.last_running = now
                 is_frozen = now - worker.last_running > self._recovery.heartbeat_timeout
                 is_waiting = note is not None and worker.id not in members and not has_members_here
-                if (note and worker.id in note.lost) or (is_over and (is_frozen or is_waiting)):
+                if (note and worker.id in note.view.lost) or (is_over and (is_frozen or is_waiting)):
                     worker.is_written_off = True
                     worker.process.kill()
             elif note is None and status > 0:

@@ -154,7 +154,7 @@ class ElasticJob(Job):
         return None if has_looked or not self._is_founder else self.recovery.folder
 
     def take_join_requests(self) -> list[Member]:
-        return [member for member in self.quorum.take_join_requests() if member.id not in self._note.lost]
+        return [member for member in self.quorum.take_join_requests() if member.id not in self.view.lost]
 
     def connect(self, backend: str, device: torch.device, timeouts: Timeouts) -> None:
         if self.connected:
@@ -355,7 +355,6 @@ class ElasticJob(Job):
     def _count_attempt(self, view: View) -> None:
         self._fruitless_generations = 0 if view.losses else self._fruitless_generations + 1
         self.failures += len(view.losses) * self.has_state
-        self._note = self._note._replace(lost=[*self._note.lost[-99:], *view.losses])
         if self._fruitless_generations > _MOST_FRUITLESS_GENERATIONS:
             raise self._not_connected(RuntimeError(f"All are alive, but collectives fail. {self._last_error}"))
 

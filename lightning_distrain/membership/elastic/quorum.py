@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from lightning_distrain.membership.elastic.view import Loss, Member, View
 
+_MOST_LOST = 100
+
 
 class Observation(NamedTuple):
     """What one worker knows of another at one moment."""
@@ -147,7 +149,8 @@ class Quorum:
         division = view.division_by(losses) if self._may_divide else None
         divisions = () if len(members) == self._size else (*view.divisions, *filter(None, [division]))
         has_quorum = own["has_quorum"] or division is not None
-        return View(view.generation + 1, members, founders, has_quorum, own["losses"], results, divisions)
+        lost = [*view.lost, *sorted(losses)][-_MOST_LOST:]
+        return View(view.generation + 1, members, founders, has_quorum, own["losses"], results, divisions, lost)
 
     def _begin(self, view: View) -> None:
         earlier, self.generation, self.view = self.generation, Generation(view), view

@@ -27,8 +27,6 @@ _PATIENCE = timedelta(seconds=2)
 
 class Note(NamedTuple):
     view: View
-    lost: list[str]
-    """The ids of the latest workers that the job has gone on without."""
     is_ending: bool
     size: int
     servers: dict[str, str]
@@ -43,7 +41,7 @@ class Note(NamedTuple):
     def of_founders(cls, founders: list[Member]) -> "Note":
         servers = {str(member.host): member.address for member in founders}
         view = View(0, tuple(founders), len(founders))
-        return cls(view, [], False, len(founders), servers, []).following(view, is_ending=False)
+        return cls(view, False, len(founders), servers, []).following(view, is_ending=False)
 
     def following(self, view: View, is_ending: bool) -> "Note":
         servers = self.servers | {str(member.host): member.address for member in view.members if member.host}

@@ -58,6 +58,8 @@ class View:
     """For each survivor of the previous view: how many collectives of each subgroup it had the result of."""
     divisions: tuple[Division, ...] = ()
     """The divisions since the job last had all of its workers."""
+    lost: list[str] = field(default_factory=list)
+    """The ids of the latest workers that the job has gone on without, in this view or an earlier one."""
 
     @property
     def ids(self) -> list[str]:

@@ -150,6 +150,8 @@ def test_a_joiner_is_admitted_by_all_or_by_none_even_if_a_worker_dies_meanwhile(
         outcomes.add(is_admitted := "joiner" in views and cluster.alive["joiner"].generation is not None)
         members = [worker for worker in views if is_admitted or worker != "joiner"]
         assert [each.ids for each in views.values()] == [members] * len(views)
+        # The joiner's launcher ends a frozen worker only if it reads of that loss, which may be from the joiner.
+        assert all(set(each.lost) >= set(cluster.first.ids) - set(views) for each in views.values())
     assert outcomes == {False, True}
 
 
