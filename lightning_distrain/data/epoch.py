@@ -109,6 +109,8 @@ class Epoch:
             own["catch_up"]["unshared"].setdefault("exchanged", [])
         more = {"steps": self._steps, "agreed_more": self._agreed_more, "is_for_joiner": is_for_joiner}
         more["is_fetched"] = is_for_joiner and self._has_fetched
+        if more["is_fetched"] and self.position == 0 and self._agreed_more is None:
+            more["agreed_more"] = True  # The others have begun the first step without a vote.
         return places.for_any_share(self.state()) | own | more
 
     def has_own_batch(self) -> bool:
@@ -221,6 +223,8 @@ class Epoch:
         if self._resumed is not None and is_joining:
             is_open = first["seed"] is not None or self.position > 0
             self._resumed = self._resumed | {"is_for_joiner": False} if is_open else None
+            if not is_open:
+                self._reset_samplers()
 
     def follow(self, states: list[dict[str, Any]]) -> None:
         """Start after the epoch that ended with these ``states``, as a stream's state may outlast an epoch."""
@@ -258,7 +262,7 @@ class Epoch:
         return {
             "catch_up": self.catch_up.state() | {"unshared": {}},
             "reports": [each.report() for each in self._readers],
-            "streams_at": [each.stream and each.stream.state_at(self.position) for each in self._readers],
+            "streams_at": self._streams_at(),
             "votes": self._votes.state(),
             "tail": self._tail and self._tail.name,
         }
@@ -362,6 +366,9 @@ class Epoch:
     def _reopen(self, state: dict[str, Any]) -> Iterator[Batch]:
         """Reopen the loader at a saved place: by index with our sampler, else by its own state, else by reading."""
         first_step, skipped, self._seed = 0, state["taken"], state.get("seed")
+        if places.is_unopened(state):
+            self._reset_samplers()
+            return self._open(first_step)
         if self._shards is not None and state["items"] is not None:
             self._shards.offset, self._shards.owed = self._offset, self._owed
             first_step, skipped = self._first_position, 0
@@ -385,7 +392,12 @@ class Epoch:
 
     def _loaders_place(self) -> dict[str, Any]:
         saved = self._loader_state()
-        return {"loader": saved, "streams": places.streams_of(self._readers, saved is not None), "random_at_next": None}
+        # Until a stream is opened, its own count is that of the pass before.
+        streams = self._streams_at() if self._batches is None else places.streams_of(self._readers, saved is not None)
+        return {"loader": saved, "streams": streams, "random_at_next": None}
+
+    def _streams_at(self) -> list[dict[str, Any] | None]:
+        return [None if each.stream is None else each.stream.state_at(self.position) for each in self._readers]
 
     def _loader_state(self) -> Any:
         if self._stateful is None or self._batches is None or (self._stream is not None and self._stream.is_ahead):

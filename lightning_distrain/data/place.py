@@ -53,6 +53,12 @@ def orders_of(readers: list[Reader]) -> list[dict[str, Any] | None]:
     return [None if each is None else each.state() for each in orders]
 
 
+def is_unopened(place: dict[str, Any]) -> bool:
+    """Return whether the place was saved before the epoch's loaders were opened."""
+    has_moved = place["position"] or place["items"] or place["exhausted"]
+    return not has_moved and place.get("seed") is None and place["random_at_start"] is None
+
+
 def is_shared_stream(place: dict[str, Any]) -> bool:
     """Return whether the place is in a stream that all workers read, so that it holds for any number of workers."""
     streams = place.get("streams", [])

@@ -203,6 +203,8 @@ def hand_written(fabric, kind, folder, fate, window, style, max_steps):
             state["step"] += 1
             if state["step"] == max_steps:
                 return finish(folder, net, average)
+        if style == "saves":
+            fabric.save(folder / "last.pt", {"model": model, "optimizer": optimizer})
     return finish(folder, net, average)
 
 

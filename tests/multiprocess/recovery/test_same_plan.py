@@ -1,6 +1,7 @@
 """A job that loses workers ends with the model of one process on the same global batches, under the same schedule."""
 
 import signal
+import threading
 from functools import partial
 
 import planned
@@ -15,13 +16,16 @@ from mortal import Fate
 from planned import RUN, WORKERS
 from torch.utils.data import DataLoader
 
+from lightning_distrain.comm.signals import ADMIT, Signals
 from lightning_distrain.data.ledger import Ledger
+from lightning_distrain.launch.current_job import current_job
 
 SETTINGS = {"min_workers": 1, "recovery": {"replacement_timeout": 0.2}}
 KINDS = [
     (front_end, kind) for front_end in RUN for kind in planned.LOADERS if (front_end, kind) != ("fabric", "several")
 ]
 UNREADABLE = [("trainer", "split in setup"), ("fabric", "split by rank")]
+AT_AN_EPOCHS_START = ["indexed", "shared stream", "stream by rank", "stateful stream"]
 DEATHS = {"worker 0": {0: ("forward", 3)}, "last batch, then another": {1: ("forward", 8), 2: ("forward", 12)}}
 
 
@@ -103,6 +107,36 @@ def test_a_replacement_takes_the_share_over_where_it_stopped(front_end, kind, tm
     run_alone(planned.supervised, front_end, {"min_workers": 1}, kind, tmp_path, Fate({0: ("forward", 4)}, pace=0.2))
     assert len(planned.ends(tmp_path)) == WORKERS, (tmp_path / "errors").read_text()
     toy.assert_match(planned.ends(tmp_path), planned.one_process())
+
+
+class HoldsTheLastStep(Fate):
+    """The survivors end the epoch only when the replacement is waiting, so it joins as the next one begins."""
+
+    def arm(self):
+        self.is_asked, request = threading.Event(), Signals.request
+        Signals.request = lambda signals, name: (request(signals, name), name == ADMIT and self.is_asked.set())
+
+    def reach(self, place):
+        super().reach(place)
+        if len(current_job().view.ids) < WORKERS and current_job().placement.rank == 0:
+            assert self.is_asked.wait(20)
+
+
+@pytest.mark.parametrize(("front_end", "kind"), [each for each in KINDS if each[1] in AT_AN_EPOCHS_START])
+def test_a_replacement_joins_as_an_epoch_begins(front_end, kind, tmp_path):
+    run_alone(planned.supervised, front_end, {"min_workers": 1}, kind, tmp_path, HoldsTheLastStep({0: ("forward", 8)}))
+    errors = (tmp_path / "errors").read_text()
+    assert (len(planned.ends(tmp_path)), "disagree" in errors) == (WORKERS, False), errors
+    toy.assert_match(planned.ends(tmp_path), planned.one_process())
+
+
+@pytest.mark.parametrize("kind", AT_AN_EPOCHS_START)
+def test_a_checkpoint_from_before_an_epochs_first_batch_resumes_with_all_of_it(kind, tmp_path):
+    settings = {"min_workers": WORKERS, "recovery": {"resume_folder": tmp_path / "resume"}}
+    deaths = Fate(dict.fromkeys(range(WORKERS), ("forward", 11)))
+    outcomes(WORKERS, planned.loop, settings, kind, tmp_path, deaths, style="saves")
+    assert list((tmp_path / "resume").glob("recovery-step*"))
+    toy.assert_match(survive("fabric", kind, tmp_path, {}, settings, style="saves"), planned.one_process())
 
 
 @pytest.mark.parametrize(("front_end", "kind"), UNREADABLE)
