@@ -19,8 +19,11 @@ def replace_method(owner: object, name: str, replacement: Callable[..., Any]) ->
     return lambda: setattr(owner, name, original) if was_own else delattr(owner, name)
 
 
-def replace_on_class(owner: type, name: str, replacement: Callable[..., Any]) -> Callable[[], None]:
-    """Make a method call ``replacement(original, self, ...)`` on all instances, and return a function to undo it."""
+def replace_on_class(owner: object, name: str, replacement: Callable[..., Any]) -> Callable[[], None]:
+    """Make a class's method or a module's function call ``replacement(original, ...)``. Return a function to undo it.
+
+    Undoing does nothing if someone else has replaced it since.
+    """
     original = vars(owner)[name]
 
     @functools.wraps(original)
@@ -28,4 +31,20 @@ def replace_on_class(owner: type, name: str, replacement: Callable[..., Any]) ->
         return replacement(original, *args, **kwargs)
 
     setattr(owner, name, method)
-    return lambda: setattr(owner, name, original)
+    return lambda: setattr(owner, name, original) if vars(owner)[name] is method else None
+
+
+class Patches:
+    """The patches that affect the whole process. A job has one such set, and undoes it at its end."""
+
+    def __init__(self) -> None:
+        self._undo: dict[tuple[object, str], Callable[[], None]] = {}
+
+    def add(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
+        """Apply ``replace_on_class``, in place of an earlier patch of the same name."""
+        self._undo.pop((owner, name), lambda: None)()
+        self._undo[owner, name] = replace_on_class(owner, name, replacement)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.popitem()[1]()

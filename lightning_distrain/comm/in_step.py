@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_distrain.comm.communicator import Communicator
-from lightning_distrain.patching import replace_on_class
 
 _MOST_COUNTS = 8
 
@@ -50,33 +49,30 @@ def all_gather(comm: Communicator, tensor: Tensor, may_abstain: bool = False, sy
     return parts
 
 
-def watch_torch_collectives(comm: Communicator) -> None:
-    """Until the job ends, patch torch's ``all_reduce`` and ``all_gather`` to pass counts to the step watcher too."""
+def watch_all_reduce(comm: Communicator, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run ``ProcessGroup.allreduce``, and report a small sum to the step watcher, as ``all_reduce`` does."""
+    op = args[1].reduceOp.op if len(args) == 2 and hasattr(args[1], "reduceOp") else None
+    if op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG) or not _is_watched(comm, group, args[0]):
+        return original(group, *args, **kwargs)
+    watcher, [tensor] = comm.step_watcher, args[0]
+    own = (tensor.zero_() if watcher.leaves_out(tensor) else tensor).clone()
+    work = _finished(original(group, *args, **kwargs))
+    watcher.note_sum(own, tensor * group.size() if op == dist.ReduceOp.AVG else tensor, group.size())
+    return work
 
-    def is_watched(group: Any, inputs: Any) -> bool:
-        is_single = group is dist.group.WORLD and isinstance(inputs, list) and len(inputs) == 1
-        return is_single and _may_enter_loss(comm, inputs[0])
 
-    def reduce(original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
-        op = args[1].reduceOp.op if len(args) == 2 and hasattr(args[1], "reduceOp") else None
-        if op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG) or not is_watched(group, args[0]):
-            return original(group, *args, **kwargs)
-        watcher, [tensor] = comm.step_watcher, args[0]
-        own = (tensor.zero_() if watcher.leaves_out(tensor) else tensor).clone()
-        work = _finished(original(group, *args, **kwargs))
-        watcher.note_sum(own, tensor * group.size() if op == dist.ReduceOp.AVG else tensor, group.size())
-        return work
+def watch_all_gather(comm: Communicator, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run ``ProcessGroup.allgather``, and report the sum of small tensors to the step watcher."""
+    if len(args) != 3 or not _is_watched(comm, group, args[1]):
+        return original(group, *args, **kwargs)
+    work = _finished(original(group, *args, **kwargs))
+    comm.step_watcher.note_sum(args[1][0], torch.stack(args[0][0]).sum(0), group.size())
+    return work
 
-    def gather(original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 3 or not is_watched(group, args[1]):
-            return original(group, *args, **kwargs)
-        work = _finished(original(group, *args, **kwargs))
-        comm.step_watcher.note_sum(args[1][0], torch.stack(args[0][0]).sum(0), group.size())
-        return work
 
-    for name, replacement in (("allreduce", reduce), ("allgather", gather)):
-        comm.job.patches.pop(name, lambda: None)()  # Undo an earlier strategy's patch.
-        comm.job.patches[name] = replace_on_class(dist.ProcessGroup, name, replacement)
+def _is_watched(comm: Communicator, group: Any, inputs: Any) -> bool:
+    is_single = group is dist.group.WORLD and isinstance(inputs, list) and len(inputs) == 1
+    return is_single and _may_enter_loss(comm, inputs[0])
 
 
 def _may_enter_loss(comm: Communicator, tensor: Tensor) -> bool:

@@ -59,7 +59,7 @@ class Engine:
         """The settings that must be the same on all workers, joiners included."""
         settings.check_same_settings(comm, self.settings)
         keys = StoreKeys(comm.all_gather_object(START, uuid.uuid4().hex)[0])
-        self.signals = Signals()
+        self.signals = Signals(comm.job, keys.prefix)
         self._hooks = BackwardHooks(self._begin_from_hook, self._take_gradient)
         self.replica = replica = self._replica_class(config, comm, self.signals, self._hooks)
         self.data = data = TrainingData(config, comm, replica, keys, self.signals)

@@ -9,7 +9,6 @@ from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_distrain.comm.communicator import Communicator
-from lightning_distrain.patching import replace_on_class
 
 
 class Gather:
@@ -49,18 +48,14 @@ def route_metrics(module: nn.Module, comm: Communicator, undo: ExitStack | None 
                 undo.callback(setattr, metric, "dist_sync_fn", None)
 
 
-def route_other_metrics(comm: Communicator) -> None:
-    """Send the collectives of metrics outside any module through ``comm`` too, until the job ends."""
-    job = comm.job
-
-    def sync(original: Callable[..., None], metric: Metric, gather: Any = gather_all_tensors, **options: Any) -> None:
-        if gather is gather_all_tensors and (options.get("process_group") or metric.process_group) is None:
-            gather = Gather(type(metric).__name__, metric, comm)
-        # Retried as a whole, so that all of a metric's states come from the same workers.
-        job.retry_on_reconfigure(lambda: original(metric, gather, **options))
-
-    if Metric not in job.patches:
-        job.patches[Metric] = replace_on_class(Metric, "_sync_dist", sync)
+def sync_other_metric(
+    comm: Communicator, original: Callable[..., None], metric: Metric, gather: Any = gather_all_tensors, **options: Any
+) -> None:
+    """Run ``Metric._sync_dist`` through ``comm``, unless the metric has a function or a group of its own."""
+    if gather is gather_all_tensors and (options.get("process_group") or metric.process_group) is None:
+        gather = Gather(type(metric).__name__, metric, comm)
+    # Retried as a whole, so that all of a metric's states come from the same workers.
+    comm.job.retry_on_reconfigure(lambda: original(metric, gather, **options))
 
 
 @contextmanager

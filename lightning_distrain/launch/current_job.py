@@ -6,7 +6,6 @@ import socket
 import sys
 import traceback
 from dataclasses import replace
-from types import TracebackType
 
 import torch.distributed as dist
 
@@ -14,8 +13,8 @@ from lightning_distrain.config import DistributedConfig, recovery_for
 from lightning_distrain.config.recovery import MAX_WORKERS_WITH_RECOVERY
 from lightning_distrain.errors import CommunicationError, ConfigurationError, DistrainError
 from lightning_distrain.launch import command, script
+from lightning_distrain.launch.launcher import Launcher
 from lightning_distrain.launch.processes import Script
-from lightning_distrain.launch.siblings import Siblings
 from lightning_distrain.membership import process
 from lightning_distrain.membership.elastic.job import ElasticJob
 from lightning_distrain.membership.job import Job
@@ -158,7 +157,9 @@ def _start_workers(job: Job) -> None:
                 f"{placement.local_size} workers need a script that can be run again. "
                 "In a notebook, use Trainer or fabric.launch(function)."
             )
-        job.siblings = Siblings(map(placement.sibling, range(1, placement.local_size)), Script().start)
+        job.launcher = launcher = Launcher(Script().start)
+        launcher.launch(map(placement.sibling, range(1, placement.local_size)))
+        launcher.watch()
     if placement.world_size > 1:
         job.export(placement.variables())
 
@@ -169,11 +170,8 @@ def _adopt(job: Job) -> None:
     atexit.unregister(_end_at_exit)
     atexit.register(_end_at_exit)
     if job.founding.world_size > 1 and sys.excepthook is sys.__excepthook__:
-        sys.excepthook = _excepthook
-
-
-def _excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    report_failure(error)
+        # Else the other workers would not learn the cause, and each would print the same traceback.
+        job.patches.add(sys, "excepthook", lambda _, kind, error, trace: report_failure(error))
 
 
 def _end_at_exit() -> None:

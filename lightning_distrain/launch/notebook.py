@@ -23,8 +23,8 @@ import torch.distributed as dist
 from lightning_distrain.config import DistributedConfig, recovery_for
 from lightning_distrain.errors import CommunicationError, ConfigurationError
 from lightning_distrain.launch import current_job
+from lightning_distrain.launch.launcher import Launcher
 from lightning_distrain.launch.processes import follow_parent
-from lightning_distrain.launch.siblings import Siblings
 from lightning_distrain.launch.supervisor import Supervisor
 from lightning_distrain.membership import network, process, rendezvous
 from lightning_distrain.membership.elastic import rendezvous_server
@@ -70,15 +70,16 @@ def run_forked(placement: Placement, config: DistributedConfig, work: Callable[[
     def run_fixed() -> str | None:
         with network.listen(placement) if rendezvous.hosts_store(placement) else nullcontext() as listener:
             first = replace(placement, port=listener.getsockname()[1] if listener else placement.port)
-            return Siblings(map(first.sibling, range(first.local_size)), partial(start, listener=listener)).wait()
+            launcher = Launcher(partial(start, listener=listener))
+            launcher.launch(map(first.sibling, range(first.local_size)))
+            return launcher.wait()
 
     with tempfile.TemporaryDirectory(prefix="distrain-") as name, ExitStack() as cleanup:
         folder = Path(name)
         if config.min_workers is None:
             failure = run_fixed()
         else:
-            supervisor = Supervisor(placement, recovery_for(config), start, serve=partial(_serve_in_a_fork, cleanup))
-            failure = supervisor.failure if supervisor.run() else None
+            failure = Supervisor(placement, recovery_for(config), start, serve=partial(_serve_in_a_fork, cleanup)).run()
         if failure:
             reports = (folder / "failures").read_text("utf-8").split("\0") if (folder / "failures").exists() else []
             raise CommunicationError(reports[0] if reports and config.min_workers is None else failure)

@@ -1,4 +1,4 @@
-"""What both launchers need of a worker's process: starting it, reading its end, and ending it with its parent."""
+"""What a launcher needs of a worker's process: starting it, reading its end, and ending it with its parent."""
 
 import os
 import signal

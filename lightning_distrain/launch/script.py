@@ -35,14 +35,14 @@ def supervise(placement: Placement, recovery: Recovery) -> NoReturn:
         for number in process.STOP_SIGNALS:
             signal.signal(number, supervisor.stop)
     try:
-        status = supervisor.run()
+        failure = supervisor.run()
     except KeyboardInterrupt:
-        status = 128 + signal.SIGINT
+        sys.exit(128 + signal.SIGINT)
     finally:
         workers.dismiss_spare()
-    if status == 1:
-        print(supervisor.failure, file=sys.stderr)
-    sys.exit(status)
+    if failure and supervisor.failed_status == 1:
+        print(failure, file=sys.stderr)
+    sys.exit(supervisor.failed_status if failure else 0)
 
 
 def wait_if_spare() -> None:

@@ -9,13 +9,14 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from torch.distributed import Store
 
 from lightning_distrain.config.recovery import Recovery
 from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.launch.launcher import POLL_SECONDS, Launcher, Worker
 from lightning_distrain.launch.processes import Process, Start, describe_exit
 from lightning_distrain.membership import network
 from lightning_distrain.membership.elastic import failures, rendezvous_server
@@ -23,24 +24,13 @@ from lightning_distrain.membership.elastic.rendezvous_server import Note, note_a
 from lightning_distrain.membership.placement import Placement
 from lightning_distrain.membership.process import EVICTED_STATUS, JOB_GONE_STATUS, RESTARTS, STOPPED_STATUS, SUPERVISED
 
-_POLL_SECONDS, _POLLS_FOR_A_LOOK = 0.1, 10
+_POLLS_FOR_A_LOOK = 10
 _GRACE_SECONDS = 3.0
 _CHAIN_SECONDS = 30.0
 """A failure within this time of another, plus the wait for a replacement, may be a consequence of it."""
 
 
-@dataclass
-class _Worker:
-    placement: Placement
-    process: Process
-    id: str
-    restarts: int
-    is_written_off: bool = False
-    """Whether the job has gone on without this worker."""
-    last_running: float = field(default_factory=time.monotonic)
-
-
-class Supervisor:
+class Supervisor(Launcher):
     def __init__(
         self,
         placement: Placement,
@@ -50,7 +40,8 @@ class Supervisor:
         serve: Callable[[socket.socket, Placement, float], Store] = rendezvous_server.serve,
     ) -> None:
         """``start(variables)`` starts a worker. ``prepare(variables)`` may get a spare ready for a later start."""
-        self._recovery, self._start_process, self._prepare = recovery, start, prepare
+        super().__init__(start)
+        self._recovery, self._prepare = recovery, prepare
         self._server = None
         # Hosts that share a machine share the first one's rendezvous server.
         if placement.node_rank == 0 or not network.is_own_address(placement.address):
@@ -59,13 +50,13 @@ class Supervisor:
                 placement = replace(placement, port=listener.getsockname()[1])
                 self._server = serve(listener, placement, _GRACE_SECONDS)
         self._placement = placement
-        self._workers: list[_Worker] = []
         self._is_stopping = False
         self._last_note: Note | None = None
         self._folder = tempfile.TemporaryDirectory(prefix="distrain-")
         self._failures = Path(self._folder.name) / "failures"
         self._failures.touch()
-        self.failure = ""
+        self.failed_status = 1
+        """The exit status of a job that has not finished."""
 
     def stop(self, number: int, _: object = None) -> None:
         """Forward a stop signal to the workers."""
@@ -73,36 +64,31 @@ class Supervisor:
         for worker in self._running():
             os.kill(worker.process.pid, number)
 
-    def run(self) -> int:
-        """Run the workers, and return the job's exit status. No worker is left running, even after an exception."""
+    def run(self) -> str | None:
+        """Run this host's workers, and return the cause if the job has not finished."""
         try:
-            for local_rank in range(self._placement.local_size):
-                self._workers.append(self._start(self._placement.sibling(local_rank), restarts=0))
-            self._prepare_spare()  # Now, because its imports would take cores from the first training steps.
-            for poll in itertools.cycle(range(_POLLS_FOR_A_LOOK)):
-                if not poll or any(worker.id and worker.process.poll() is not None for worker in self._workers):
-                    self._look()
-                    if not self._running():
-                        break
-                time.sleep(_POLL_SECONDS)
-            return self._status()
+            self.launch(map(self._placement.sibling, range(self._placement.local_size)))
+            return self.wait()
         finally:
-            for worker in self._workers:
-                worker.process.kill()
-                worker.process.wait()
             self._server = None
             self._folder.cleanup()
 
-    def _start(self, placement: Placement, restarts: int) -> _Worker:
+    def _follow(self) -> None:
+        self._prepare_spare()  # Now, because its imports would take cores from the first training steps.
+        for poll in itertools.cycle(range(_POLLS_FOR_A_LOOK)):
+            if not poll or any(worker.id and worker.process.poll() is not None for worker in self._workers):
+                self._look()
+                if not self._running():
+                    return
+            time.sleep(POLL_SECONDS)
+
+    def _start(self, placement: Placement, restarts: int = 0) -> Worker:
         name = uuid.uuid4().hex
         own = {SUPERVISED: name, RESTARTS: str(restarts), failures.VARIABLE: str(self._failures)}
         process = self._start_process(
             placement.variables() | own | {rendezvous_server.COMMAND: rendezvous_server.command_of(self._placement)}
         )
-        return _Worker(placement, process, name, restarts)
-
-    def _running(self) -> list[_Worker]:
-        return [worker for worker in self._workers if worker.process.poll() is None]
+        return Worker(placement, process, name, restarts)
 
     def _note(self) -> Note | None:
         note = (
@@ -121,9 +107,7 @@ class Supervisor:
         ):
             return
         print("The other half of the job is further on, so this host's workers join it.", file=sys.stderr, flush=True)
-        for worker in self._workers:
-            worker.process.kill()
-            worker.process.wait()
+        self.kill()
         rendezvous_server.write_note(self._server, winner)
         self._server.delete_key(rendezvous_server.VERDICT)
         self._last_note = winner
@@ -174,20 +158,19 @@ class Supervisor:
             print(f"{report}, and {fate}.", file=sys.stderr, flush=True)
         worker.is_written_off, worker.id = True, ""
 
-    def _status(self) -> int:
-        """Return the job's exit status. A worker killed after the last collective is no failure; one that raised is."""
+    def _failure(self) -> str | None:
+        """Return why the job failed. A worker killed after the last collective is no failure; one that raised is."""
         ended = [(worker, worker.process.poll() or 0) for worker in self._workers]
         counted = [(worker, status) for worker, status in ended if not worker.is_written_off]
         failed = [each for each in counted if each[1] > 0 and each[1] not in (EVICTED_STATUS, JOB_GONE_STATUS)]
         if not failed and any(status == 0 for _, status in ended):
-            return 0
+            return None
         worker, status = (failed or ended)[0]
-        self.failure = f"The job has failed. Worker {worker.placement.rank} {describe_exit(status)}."
-        if cause := failures.first_cause(
-            failures.read(self._failures), self._recovery.replacement_timeout + _CHAIN_SECONDS
-        ):
-            self.failure = f"The job has failed. The first cause: {cause}"
-        return STOPPED_STATUS if self._is_stopping or status == STOPPED_STATUS else 1
+        if self._is_stopping or status == STOPPED_STATUS:
+            self.failed_status = STOPPED_STATUS
+        cause = failures.first_cause(failures.read(self._failures), self._recovery.replacement_timeout + _CHAIN_SECONDS)
+        last = f"Worker {worker.placement.rank} {describe_exit(status)}."
+        return f"The job has failed. {f'The first cause: {cause}' if cause else last}"
 
 
 def _is_suspended(process: Process) -> bool:

@@ -19,11 +19,12 @@ from lightning_distrain.membership.group_pool import GroupPool
 from lightning_distrain.membership.job_store import JobStore
 from lightning_distrain.membership.notes import Notes
 from lightning_distrain.membership.placement import Placement
+from lightning_distrain.patching import Patches
 
 Result = TypeVar("Result")
 
 
-class _Processes(Protocol):
+class _Launcher(Protocol):
     def kill(self) -> None: ...
 
     def wait(self) -> str | None: ...
@@ -53,6 +54,8 @@ class Job:
         self.notes = Notes()
         self.failed = False
         """Whether an error has stopped this worker, so that the others cannot finish either."""
+        self.is_exiting_with_error = False
+        """Whether the script has called ``sys.exit`` with an error. Only an asynchronous job watches for that."""
         self.failures = 0
         """The number of workers lost so far."""
         self.recovery_seconds = 0.0
@@ -62,15 +65,14 @@ class Job:
         self.groups = self._pool_class(self._make_group, lambda: self.placement.rank, lambda: self.is_detached)
         self.first_rebuilders: list[weakref.WeakMethod[Callable[[], None]]] = []
         """Callbacks that all workers run together after a reconfiguration, before any others."""
-        self.patches: dict[object, Callable[[], None]] = {}
-        """For each patch of another library, the function that undoes it at the job's end."""
+        self.patches = Patches()
         self.end_callbacks: list[Callable[[], None]] = []
         """Callbacks that run at the job's end, while its groups still exist."""
         self.long_wait_listeners: list[Callable[[bool], None]] = []
         """Callbacks that get True when a control message has waited long for the others, and False afterwards."""
         self.listener: socket.socket | None = None
-        self.siblings: _Processes | None = None
-        """The other workers of this host, if this process has started them."""
+        self.launcher: _Launcher | None = None
+        """The launcher of this host's other workers, if this process has started them."""
         self._replaced_variables: dict[str, str | None] = {}
 
     @property
@@ -128,6 +130,10 @@ class Job:
         """Run ``call``, and start it again whenever the job reconfigures during one of its collectives."""
         return call()
 
+    def all_come(self, store_key: str, seconds: float) -> bool:
+        """Return whether every worker calls this within ``seconds``. It is no collective, so some may never call it."""
+        return self.retry_on_reconfigure(lambda: self.store.all_come(store_key, seconds))
+
     def guard(self, wait: Callable[[], Result]) -> Result:
         """Run a wait for others outside a collective, so that a loss interrupts it. Needs ``retry_on_reconfigure``."""
         return wait()
@@ -163,16 +169,15 @@ class Job:
     def end(self) -> str | None:
         """Leave the job and wait for the workers that this process started. Return a failure's message, if any."""
         failure = self._run_end_callbacks()
-        while self.patches:
-            self.patches.popitem()[1]()
-        if self.failed and self.siblings:
-            self.siblings.kill()
+        self.patches.undo()
+        if self.failed and self.launcher:
+            self.launcher.kill()
         self.groups.destroy(self.failed)
         self.connected = False
         for name, value in self._replaced_variables.items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
-        lost = self.siblings.wait() if self.siblings and not self.failed else None
+        lost = self.launcher.wait() if self.launcher and not self.failed else None
         return failure or lost
 
     def _run_end_callbacks(self) -> str | None:

@@ -5,13 +5,12 @@ import ipaddress
 import os
 import socket
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 
-from lightning_distrain.errors import CommunicationError, ConfigurationError
+from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.membership.placement import Placement
 
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
@@ -30,22 +29,6 @@ def listen(placement: Placement) -> socket.socket:
     except OSError as error:
         cause = "is in use, perhaps by another job" if error.errno == errno.EADDRINUSE else f"is refused ({error})"
         raise ConfigurationError(f"Port {placement.port} {cause}. Set MASTER_PORT to a free port.") from None
-
-
-def reach_first_host(placement: Placement, timeout: float) -> tuple[str, str]:
-    """Wait until the first host's store listens. Return this host's IP address and the first host's."""
-    deadline = time.monotonic() + timeout
-    while True:
-        try:
-            with socket.create_connection((placement.address, placement.port), timeout=min(timeout, 5)) as probe:
-                return probe.getsockname()[0], probe.getpeername()[0]
-        except OSError as error:
-            if time.monotonic() > deadline:
-                raise CommunicationError(
-                    f"Worker {placement.rank} did not reach worker 0 at MASTER_ADDR={placement.address}, "
-                    f"MASTER_PORT={placement.port} within timeouts.startup={timeout:g} s: {error}."
-                ) from None
-            time.sleep(0.05)
 
 
 def is_own_address(address: str) -> bool:

@@ -4,7 +4,9 @@ import json
 import os
 import socket
 import time
+from collections.abc import Callable
 from datetime import timedelta
+from typing import NamedTuple, TypeVar
 
 import torch.distributed as dist
 
@@ -12,6 +14,7 @@ from lightning_distrain.errors import CommunicationError, ConfigurationError
 from lightning_distrain.membership import network
 from lightning_distrain.membership.placement import Placement
 
+Result = TypeVar("Result")
 PROTOCOL = 2
 """The version of what workers send each other. Raise it with any change, and keep it first in the stored lists."""
 OTHER_RELEASE = "The hosts run releases of lightning_distrain that cannot work together. Install the same on all."
@@ -22,27 +25,96 @@ def hosts_store(placement: Placement) -> bool:
     return placement.rank == 0 and placement.world_size > 1 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
+class Connection(NamedTuple):
+    store: dist.Store
+    own_address: str
+    address: str
+
+
+class Rendezvous:
+    """One worker's arrival at the first host's store, where the founders of a job sign in."""
+
+    def __init__(self, placement: Placement, timeout: float) -> None:
+        self.first: Connection | None = None
+        self._placement, self._timeout = placement, timeout
+        self._keys = [f"member/{rank}" for rank in range(placement.world_size)]
+        self._signed_in_at: Connection | None = None
+        self._refusal = "it has gone away"
+
+    def until(self, attempt: Callable[[], Result | None]) -> Result:
+        """Repeat ``attempt`` until it has a result. Raise, naming who is missing, if the time-out comes first."""
+        placement, deadline = self._placement, time.monotonic() + self._timeout
+        while (result := attempt()) is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if result is not None:
+            return result
+        limit = f"within timeouts.startup={self._timeout:g} s"
+        if self.first is None:
+            raise CommunicationError(
+                f"Worker {placement.rank} did not reach worker 0 at MASTER_ADDR={placement.address}, "
+                f"MASTER_PORT={placement.port} {limit}: {self._refusal}."
+            )
+        missing = [rank for rank, key in enumerate(self._keys) if not self.first.store.check([key])]
+        hint = " Under SLURM, start the script with srun." if "SLURM" in (placement.started_by or "") else ""
+        raise CommunicationError(
+            f"Worker(s) {missing} of {placement.world_size} did not arrive {limit}. "
+            f"A job starts with all of its workers.{hint}"
+        )
+
+    def reach(self, patience: float) -> Connection | None:
+        """Return the connection to the first host's store, or None if nothing listens there yet."""
+        try:
+            self.first = self.first or connect(self._placement.address, self._placement.port, patience)
+        except OSError as error:
+            self._refusal = str(error)
+        return self.first
+
+    def sign_in(self, entry: str, may_repeat: bool = False) -> list[bytes] | None:
+        """Leave ``entry`` in the store, and return all workers' entries, or None while some are missing."""
+        assert self.first is not None
+        store, placement = self.first.store, self._placement
+        if self._signed_in_at is not self.first and (placement.rank == 0 or store.check(["shape"])):
+            self._signed_in_at = self.first
+            if placement.node_rank:
+                store.set("first_address", self.first.address)
+            problem = _objection(store, placement, may_repeat)
+            store.set("objection" if problem else self._keys[placement.rank], problem or entry)
+        if store.check(["objection"]):
+            problem = store.get("objection").decode()
+            if placement.rank == 0:
+                time.sleep(0.5)  # The store may end with this process, and the others have yet to read it.
+            raise ConfigurationError(problem, on_all_workers=True)
+        return store.multi_get(self._keys) if store.check(self._keys) else None
+
+    def first_address(self) -> str | None:
+        """Return the address at which other hosts have reached the first, whose name often means loopback there."""
+        assert self.first is not None
+        return self.first.store.get("first_address").decode() if self.first.store.check(["first_address"]) else None
+
+
 def meet(placement: Placement, listener: socket.socket | None, timeout: float) -> tuple[dist.Store, str | None]:
     """Wait until every worker has arrived. Return the store, and the interface on which the others reach this one."""
     if placement.world_size == 1:
         return dist.HashStore(), network.LOOPBACK_INTERFACE
-    if listener is None:
-        own_address, first_address = network.reach_first_host(placement, timeout)
-        server: dist.Store = dist.TCPStore(first_address, placement.port, timeout=timedelta(seconds=timeout))
-    else:
-        own_address = first_address = listener.getsockname()[0].replace("0.0.0.0", "127.0.0.1")
-        server = serve(listener, timeout)
-    store = of_this_attempt(server)
+    meeting = Rendezvous(placement, timeout)
+    if listener is not None:
+        address, _ = local_address(listener)
+        meeting.first = Connection(of_this_attempt(serve(listener, timeout)), address, address)
     try:
-        _register(store, placement, first_address, timeout)
-        if placement.num_hosts == 1:
-            return store, network.LOOPBACK_INTERFACE
-        if placement.node_rank == 0:
-            # The first host's name often resolves to loopback there, so use the address that the others reached.
-            own_address = store.get("first_address").decode() if store.check(["first_address"]) else own_address
+        store, address, _ = meeting.until(lambda: meeting.reach(timeout))
+        meeting.until(lambda: meeting.sign_in("here"))
+        address = address if placement.node_rank else meeting.first_address() or address
     except dist.DistError as error:
         raise CommunicationError(f"Worker 0 went away while the job was starting: {first_line(error)}") from None
-    return store, network.interface_of(own_address)
+    return store, network.LOOPBACK_INTERFACE if placement.num_hosts == 1 else network.interface_of(address)
+
+
+def connect(address: str, port: int, patience: float) -> Connection:
+    """Connect to a store, or raise ``OSError``. A plain socket tries first, as torch's client logs its failures."""
+    with socket.create_connection((address, port), timeout=min(patience / 2, 5)) as probe:
+        own, theirs = probe.getsockname()[0], probe.getpeername()[0]
+    store = dist.TCPStore(theirs, port, timeout=timedelta(seconds=patience), wait_for_workers=False)
+    return Connection(of_this_attempt(store), own, theirs)
 
 
 def serve(listener: socket.socket, timeout: float) -> dist.Store:
@@ -71,40 +143,10 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def _register(store: dist.Store, placement: Placement, first_address: str, timeout: float) -> None:
-    if placement.node_rank:
-        store.set("first_address", first_address)
-    if placement.rank == 0:
-        post_shape(store, placement)
-    if problem := objection(store, placement):
-        store.set("objection", problem)
-    else:
-        store.add("arrived", 1)
-
-    deadline = time.monotonic() + timeout
-    while not problem and store.add("arrived", 0) < placement.world_size:
-        time.sleep(0.01)
-        if store.check(["objection"]):
-            problem = store.get("objection").decode()
-        elif time.monotonic() > deadline:
-            missing = [rank for rank in range(placement.world_size) if not store.check([f"rank/{rank}"])]
-            hint = " Under SLURM, start the script with srun." if "SLURM" in (placement.started_by or "") else ""
-            raise CommunicationError(
-                f"Worker(s) {missing} of {placement.world_size} did not arrive within "
-                f"timeouts.startup={timeout:g} s.{hint}"
-            )
-    if problem:
-        if placement.rank == 0:
-            time.sleep(0.5)  # The store ends with this process, and the others have yet to read it.
-        raise ConfigurationError(problem, on_all_workers=True)
-
-
-def post_shape(store: dist.Store, placement: Placement) -> None:
-    store.compare_set("shape", "", json.dumps([PROTOCOL, placement.world_size, placement.num_hosts]))
-
-
-def objection(store: dist.Store, placement: Placement, may_repeat: bool = False) -> str | None:
-    protocol, *shape = json.loads(store.get("shape"))
+def _objection(store: dist.Store, placement: Placement, may_repeat: bool) -> str | None:
+    """Return why this worker does not fit the job that the first caller has described, or None."""
+    own = json.dumps([PROTOCOL, placement.world_size, placement.num_hosts])
+    protocol, *shape = json.loads(store.compare_set("shape", "", own))
     if protocol != PROTOCOL:
         return OTHER_RELEASE
     world_size, num_hosts = shape

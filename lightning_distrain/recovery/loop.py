@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from lightning_distrain.checkpoint import files, schema
 from lightning_distrain.checkpoint.compiled_keys import with_keys_of
-from lightning_distrain.comm.signals import ADMIT, STOP
+from lightning_distrain.comm.signals import ADMIT, POLL_SECONDS, STOP
 from lightning_distrain.data.epoch import Epoch
 from lightning_distrain.errors import CheckpointError, CommunicationError, ConfigurationError
 from lightning_distrain.log import log
@@ -23,7 +23,6 @@ from lightning_distrain.recovery.loop_progress import Loader, LoopProgress
 from lightning_distrain.recovery.loop_state import LoopState
 from lightning_distrain.recovery.manager import RecoveryManager
 from lightning_distrain.recovery.resumption import Resumption
-from lightning_distrain.recovery.stop_flag import POLL_SECONDS, StopFlag
 from lightning_distrain.replica.optimizer_states import OptimizerStates
 
 _MEETING_SECONDS = 5.0
@@ -49,7 +48,6 @@ class LoopRecovery:
         self._unclaimed: dict[int, dict[str, Any]] = {}
         """The saved positions of loaders that the script sets up only inside its loop."""
         self.checkpoints = LoopCheckpoints(recovery, states, self.progress)
-        self._flag = StopFlag(self._job, self._data.keys.prefix)
         self._met_in: str | None = None
         self._job.on_failure, recovery.deferral.is_in_users_loop = self.checkpoints.rescue, True
         states.on_save, states.on_load = self._note_checkpoint, self._note_loaded
@@ -206,13 +204,10 @@ class LoopRecovery:
         job, signals = self._job, self._data.signals
         if self.progress.state is None or store_key == self._met_in or time.monotonic() - started < POLL_SECONDS:
             return
-        if not self._has_begun or not (signals.is_known(STOP) or self._flag.is_raised()):
+        if not self._has_begun or not signals.is_stop_requested():
             return
         self._met_in = store_key
-        if (
-            job.retry_on_reconfigure(lambda: job.store.all_come(store_key, _MEETING_SECONDS + POLL_SECONDS))
-            and self._can_save()
-        ):
+        if job.all_come(store_key, _MEETING_SECONDS + POLL_SECONDS) and self._can_save():
             signals.agree([STOP])
             if self._recovery.must_stop():
                 self._stop()
@@ -226,7 +221,6 @@ class LoopRecovery:
 
     def _note_signal(self, number: int) -> None:
         self._recovery.note_signal(is_for_all=number != signal.SIGTERM)
-        self._flag.raise_it()
         if self.progress.state is not None and not self.progress.running and not self._job.is_committing:
             self.checkpoints.save_after_pass()  # The script may never draw another batch.
 

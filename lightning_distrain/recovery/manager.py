@@ -215,7 +215,7 @@ class RecoveryManager:
 
     def note_signal(self, is_for_all: bool = False) -> None:
         self._is_signalled, self._must_all_stop = True, self._must_all_stop or is_for_all
-        self._signals.request(STOP)
+        self._signals.request_stop()
 
     def must_stop(self) -> bool:
         """Return whether the whole job must stop. If enough workers would remain, only those with a SIGTERM exit."""

@@ -201,7 +201,7 @@ class StrategyCore(FrontEnd):
         running = current_job.start_job(self._placement, self.config)
         if self._comm is None or self._comm.job is not running:
             self._comm = communicator_for(running, self._backend, self.root_device, self.config)
-        process.prepare(self._comm)
+        process.prepare(self._comm, self.config)
         if isinstance(running, ElasticJob):
             self._takeover = Takeover(self._comm, running, loggers)
         return self._comm

@@ -38,24 +38,29 @@ def _register_with_standalone(package: Any) -> None:
 
 
 class _RegisterOnImport(MetaPathFinder):
-    """An import hook for ``pytorch_lightning``. Importing that ourselves would take over ``lightning``'s loggers."""
+    """Registers with ``pytorch_lightning`` when that is imported, and then removes itself.
 
-    _searching = False
+    Its registry exists only from then on, and importing it ourselves would take over ``lightning``'s loggers.
+    """
+
+    _is_searching = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != _STANDALONE or self._searching:
+        if name != _STANDALONE or self._is_searching:
             return None
-        self._searching = True
+        self._is_searching = True
         try:
             spec = find_spec(name)
         finally:
-            self._searching = False
+            self._is_searching = False
 
         def execute(original: Any, module: Any) -> None:
             original(module)
-            if module.__name__ == _STANDALONE:
+            if module.__name__ == _STANDALONE and self in sys.meta_path:
+                sys.meta_path.remove(self)
+                undo()
                 _register_with_standalone(module)
 
         if spec is not None and spec.loader is not None:
-            replace_method(spec.loader, "exec_module", execute)
+            undo = replace_method(spec.loader, "exec_module", execute)
         return spec

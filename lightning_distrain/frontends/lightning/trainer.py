@@ -22,11 +22,13 @@ from lightning_distrain.frontends.lightning import checkpoints
 from lightning_distrain.frontends.lightning.common import Keywords, Launcher, StrategyCore
 from lightning_distrain.frontends.lightning.patches import evaluation, forked, names, trainer_settings
 from lightning_distrain.frontends.lightning.patches.fit import Fit
+from lightning_distrain.frontends.lightning.patches.logged import Logging
+from lightning_distrain.frontends.lightning.patches.loops import extend_loops
 from lightning_distrain.frontends.lightning.patches.required import check_lightning
 from lightning_distrain.frontends.lightning.patches.split import adapt_to_split
 from lightning_distrain.gradients import saved_state
 from lightning_distrain.launch import current_job
-from lightning_distrain.model_parallel.splitting import pipeline_of, split
+from lightning_distrain.model_parallel.splitting import parts_of, pipeline_of, split
 
 _NO_CHECKPOINT = "no checkpoint"
 
@@ -62,6 +64,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         self._configure(config, settings)
         self._trainer: Any = None
         self._fit: Fit | None = None
+        self._process_loader: Callable[[Any], Any] | None = None
         self._undo = ExitStack()
         self._in_forked_predict = self._is_model_ready = False
 
@@ -92,7 +95,8 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         reset_seed()
         comm, trainer = self._connect(self._trainer.loggers), self._trainer
         self._undo.close()
-        evaluation.adapt(trainer, comm, self._collectives, self._in_forked_predict, self._undo)
+        logging = Logging(trainer, comm, self._collectives, self._undo)
+        self._reading = evaluation.adapt(trainer, comm, logging, self._in_forked_predict, self._undo)
         self._is_model_ready, self._resumed = False, _NO_CHECKPOINT
         if self._splits:
             adapt_to_split(trainer, comm, self._undo)
@@ -108,7 +112,8 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             self._engine.data.weights.is_in_step = False
             self._undo.callback(self._engine.close)
             self._engine.require_same("Trainer's settings", trainer_settings.shared(trainer))
-            self._fit = Fit(trainer, self._engine, self._collectives, self._undo)
+            self._fit = Fit(trainer, self._engine, logging, self._undo)
+            extend_loops(trainer, self._undo)
 
     def setup(self, trainer: Trainer) -> None:
         assert self._comm is not None
@@ -138,6 +143,9 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         else:
             self.model.to(self.root_device)
 
+    def process_dataloader(self, dataloader: object) -> object:
+        return dataloader if self._process_loader is None else self._process_loader(dataloader)
+
     def pipeline_loss(self, inputs: Any, targets: Any) -> Tensor:
         """Return ``model_parallel.loss`` of the pipelined model on this batch, for ``training_step`` to return.
 
@@ -156,25 +164,46 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         self._fit.before_step(batch)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run_step(self._train, *args, **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run_step(partial(self._evaluate, super().validation_step), *args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run_step(partial(self._evaluate, super().test_step), *args, **kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run_step(partial(self._evaluate, super().predict_step), *args, **kwargs)
+
+    def _run_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run a step. A split model gathers its shards around it."""
+        parts = parts_of(self._trainer.lightning_module) if self._splits else None
+        return step(*args, **kwargs) if parts is None else parts.run(partial(step, *args, **kwargs), args[:1])
+
+    def _evaluate(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._reading.step():
+            return step(*args, **kwargs)
+
+    def _train(self, *args: Any, **kwargs: Any) -> Any:
         assert self._fit is not None
         module, engine = self._trainer.lightning_module, self._fit.engine
         with ExitStack() as during:
             during.enter_context(engine.data.random.step())
-            if self._fit.passes_over_step:
-                return self._fit.no_loss()
+            if self._fit.steps.is_passed_over:
+                return self._fit.steps.no_loss()
             engine.prepare_for_training()
             if self.is_stand_in_batch:
                 during.enter_context(metrics.metrics_unchanged(module))
             if engine.replica.is_asynchronous:
                 # No other worker runs this step, so its logged values are not reduced.
                 during.enter_context(self._collectives.alone())
-            self._fit.engine.data.weights.is_in_step = True
+            engine.data.weights.is_in_step = True
             try:
                 output = super().training_step(*args, **kwargs)
             finally:
-                self._fit.engine.data.weights.is_in_step = False
+                engine.data.weights.is_in_step = False
         engine.data.weights.note_loss(output.get("loss") if isinstance(output, Mapping) else output)
-        return self._fit.no_loss() if output is None and module.automatic_optimization else output
+        return self._fit.steps.no_loss() if output is None and module.automatic_optimization else output
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         assert self._fit is not None
@@ -183,7 +212,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         gain = self._trainer.accumulate_grad_batches if module.automatic_optimization else 1
 
         def run(loss: Tensor) -> Tensor:
-            has_loss, fit.step_has_no_loss = not fit.step_has_no_loss, False
+            has_loss, fit.steps.has_no_loss = not fit.steps.has_no_loss, False
             if not has_loss:
                 fit.engine.backward(lambda: None, has_loss=False)
                 return loss
@@ -193,10 +222,10 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             fit.engine.backward(partial(precision.backward, loss, module, optimizer, *args, **kwargs), gain)
             return loss
 
-        has_no_loss, closure_loss = fit.step_has_no_loss, run(closure_loss)
-        if fit.extra_batches is not None:
-            fit.extra_batches.after_backward(run)
-        fit.step_has_no_loss = has_no_loss
+        has_no_loss, closure_loss = fit.steps.has_no_loss, run(closure_loss)
+        if fit.steps.extra_batches is not None:
+            fit.steps.extra_batches.after_backward(run)
+        fit.steps.has_no_loss = has_no_loss
         return closure_loss if has_no_loss else precision.post_backward(closure_loss, module)
 
     @contextmanager
@@ -292,7 +321,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
 
     def _usable_comm(self) -> Communicator | None:
         """Return the communicator, or None after an exception, so that a callback saves without waiting for others."""
-        stopped_together = self._fit is not None and self._fit.stopped_together
+        stopped_together = self._fit is not None and self._fit.stopping.has_stopped_together
         alone = self._trainer is not None and self._trainer.interrupted and not stopped_together
         return None if alone else super()._usable_comm()
 

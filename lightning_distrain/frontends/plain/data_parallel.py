@@ -93,7 +93,7 @@ class DistributedDataParallel(ReplicatedModule, FrontEnd):
             raise ConfigurationError(
                 "model_parallel.distributed_checkpoint is for Trainer and Fabric: a plain loop writes its own files."
             )
-        process.prepare(executor._comm)
+        process.prepare(executor._comm, executor.config)
         module = module.to(executor.device) if executor._comm.mesh is None else module
         super().__init__(module, engine_for(executor.config, executor._comm))
         process.check_progress_at_end(self._training_engine())

@@ -34,9 +34,8 @@ def connect(config: DistributedConfig) -> Communicator:
         devices.shape_request(config, device_type, devices=None, automatic=1, num_hosts=None)
     )
     device = devices.host_devices(config, placement, device_type, torch.cuda.device_count())[placement.local_rank]
-    running = current_job.start_job(
-        placement, config
-    )  # A process that only supervises ends there, without a CUDA context.
+    # A process that only supervises ends here, without a CUDA context.
+    running = current_job.start_job(placement, config)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return communicator_for(running, backend, device, config)

@@ -198,7 +198,7 @@ class WorkerLoader:
         notes = [starts.start_of(self._reader, share) or {} for share, owner in enumerate(owners) if owner]
         have_begun = all(note.get("number") == number for note in notes)
         patience = self._engine.config.timeouts.collective / 2 if have_begun else _LATECOMERS_SECONDS
-        return job.retry_on_reconfigure(lambda: job.store.all_come(f"{self._key}/end/{number}", patience))
+        return job.all_come(f"{self._key}/end/{number}", patience)
 
     def _evaluate_lost_shares(self, epoch: Epoch) -> Iterator[Any]:
         assert self._loop is not None
@@ -220,7 +220,7 @@ class WorkerLoader:
             return
         period = (engine.replica.in_force.sync_frequency or 1) * engine.observer.meter.recent_step.seconds
         patience = min(_BREAK_PATIENCE_SECONDS + 2 * period, engine.config.timeouts.collective / 2)
-        if job.retry_on_reconfigure(lambda: job.store.all_come(f"{self._key}/break/{number}", patience)):
+        if job.all_come(f"{self._key}/break/{number}", patience):
             engine.replica.swap_in_averaged()
         else:
             log.warning(

@@ -1,12 +1,11 @@
 """Pushes to and pulls from the server shards, and serves this worker's own shard."""
 
-import sys
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,8 +36,6 @@ class Servers:
         self.shard = Shard(rule, self._size, compressor_for(config), config.compression_schedule)
         self._limiter = StalenessLimiter(self._size, self.staleness.limit)
         self.is_open, self._timeout = True, config.timeouts.collective
-        self._is_failing = False
-        self._exit, sys.exit = sys.exit, self._note_exit
         self._rpc = Rpc(comm, config.timeouts.collective, self._answer)
         comm.job.long_wait_listeners.append(self._rest)
         comm.job.end_callbacks.append(self.close)
@@ -61,7 +58,7 @@ class Servers:
         self, changes: Mapping[str, Tensor], compressor: Compressor | None, updates: int, number: int, steps: int
     ) -> Callable[[], dict[str, Tensor]]:
         """Start a push, leaving what is unsent in ``changes``. Return a function that waits for the weights' moves."""
-        self._is_failing = False
+        self._comm.job.is_exiting_with_error = False  # The script has caught the exit.
         compressor = compressor and at_update(compressor, number)
         codecs = {name: compressor if is_compressed(change, compressor) else None for name, change in changes.items()}
         payloads: dict[int, dict[str, Any]] = {}
@@ -126,7 +123,7 @@ class Servers:
     def close(self) -> None:
         """Stop serving. Unless this worker has failed, first wait for the others, who may still need its shard."""
         job = self._comm.job
-        job.failed |= self._is_failing
+        job.failed |= job.is_exiting_with_error
         try:
             job.retry_on_reconfigure(self._wait_for_all)
             if self.is_open and not job.failed and not job.is_detached:
@@ -141,11 +138,6 @@ class Servers:
             with self.resting():
                 self._comm.barrier("the end of asynchronous training")
 
-    def _note_exit(self, status: Any = None, /) -> NoReturn:
-        """Replace ``sys.exit`` to record a failure, which exit handlers cannot see, so that ``close`` does not wait."""
-        self._is_failing = status not in (None, 0)
-        self._exit(status)
-
     def _abort(self) -> None:
         if self.is_open:
             self._withdraw()
@@ -155,8 +147,6 @@ class Servers:
     def _withdraw(self) -> None:
         self.is_open, job = False, self._comm.job
         job.long_wait_listeners.remove(self._rest)
-        if sys.exit == self._note_exit:
-            sys.exit = self._exit
         for calls, call in ((job.end_callbacks, self.close), (job.generation_cleanups, self._abort)):
             if call in calls:
                 calls.remove(call)

@@ -37,71 +37,43 @@ def arrive(placement: Placement, timeout: float) -> tuple[Member, dist.Store, No
     store.set(RECORD, json.dumps({"id": me.id}))
     if placement.world_size == 1:
         return me, store, Note.of_founders([me])
-    me, note = _find_job(placement, me, bool(given), process.is_replacement(), timeout)
+    me, note = _find_job(placement, me, bool(given), timeout)
     return me, store, note
 
 
-def _find_job(
-    placement: Placement, me: Member, has_own_server: bool, replaces: bool, timeout: float
-) -> tuple[Member, Note]:
+def _find_job(placement: Placement, me: Member, has_own_server: bool, timeout: float) -> tuple[Member, Note]:
     """Wait for the job. Return ``me`` with its address, and the note of the view that it founds or has to join."""
-    deadline, first, own = time.monotonic() + timeout, None, None
-    while time.monotonic() < deadline:
+    meeting, own = rendezvous.Rendezvous(placement, timeout), None
+
+    def attempt() -> tuple[Member, Note] | None:
+        nonlocal own
         try:
             if has_own_server and placement.node_rank:
                 own = own or rendezvous_server.connect(LOOPBACK, placement.port)
             if own and (note := _checked_note(own.store, placement)) and me.id not in note.view.ids:
                 return me._replace(address=note.reached_at), note
-            if first is None and (first := rendezvous_server.connect(placement.address, placement.port)):
-                me = me._replace(address=first.own_address)
-                _register(first, placement, me, replaces)
-            if first and (found := _outcome(first.store, placement, me)):
-                if found[0] in found[1].view.members:
-                    _check_reach(first.store, *found)
-                return found
+            if first := meeting.reach(rendezvous_server.PATIENCE_SECONDS):
+                return _found_or_join(meeting, first.store, placement, me._replace(address=first.own_address))
         except dist.DistError:
-            first = own = None
-        time.sleep(0.01)
-    if first is None:
-        raise CommunicationError(
-            f"Worker {placement.rank} did not reach the first host at MASTER_ADDR={placement.address}, "
-            f"MASTER_PORT={placement.port} within timeouts.startup={timeout:g} s, and no running job found it."
-        )
-    missing = [slot for slot in range(placement.world_size) if not first.store.check([f"member/{slot}"])]
-    raise CommunicationError(
-        f"Worker(s) {missing} of {placement.world_size} did not arrive within timeouts.startup={timeout:g} s. "
-        "With min_workers too, a job starts with all of its workers."
-    )
+            meeting.first = own = None
+        return None
+
+    return meeting.until(attempt)
 
 
-def _register(first: rendezvous_server.Connection, placement: Placement, me: Member, replaces: bool) -> None:
-    store = first.store
-    if store.check(["founders"]) or store.check([rendezvous_server.NOTE]):
-        return
-    if placement.node_rank:
-        store.set("first_address", first.address)
-    rendezvous.post_shape(store, placement)
-    if problem := rendezvous.objection(store, placement, may_repeat=replaces):
-        store.set("objection", problem)
-    else:
-        store.set(f"member/{me.slot}", json.dumps(me))
-
-
-def _outcome(store: dist.Store, placement: Placement, me: Member) -> tuple[Member, Note] | None:
-    if store.check(["objection"]):
-        raise ConfigurationError(store.get("objection").decode(), on_all_workers=True)
-    keys = [f"member/{slot}" for slot in range(placement.world_size)]
-    if store.check(keys) and not store.check(["founders"]):
-        members = [Member(*json.loads(entry)) for entry in store.multi_get(keys)]
-        if store.check(["first_address"]):
-            # The first host's own name often resolves to loopback there.
-            address = store.get("first_address").decode()
-            members = [each if each.host else each._replace(address=address) for each in members]
+def _found_or_join(
+    meeting: rendezvous.Rendezvous, store: dist.Store, placement: Placement, me: Member
+) -> tuple[Member, Note] | None:
+    has_begun = store.check(["founders"]) or store.check([rendezvous_server.NOTE])
+    if not has_begun and (entries := meeting.sign_in(json.dumps(me), may_repeat=process.is_replacement())):
+        members, first_address = [Member(*json.loads(entry)) for entry in entries], meeting.first_address()
+        members = [each if each.host else each._replace(address=first_address or each.address) for each in members]
         store.compare_set("founders", "", json.dumps(members))
     note = _checked_note(store, placement)
     founders = [Member(*each) for each in json.loads(store.get("founders"))] if store.check(["founders"]) else []
     if found := next((each for each in founders if each.id == me.id), None):
-        return found, Note.of_founders(founders)
+        _check_reach(store, found, note := Note.of_founders(founders))
+        return found, note
     if note is None:
         return None
     return me if placement.node_rank else me._replace(address=note.reached_at), note

@@ -75,8 +75,7 @@ class ElasticJob(Job):
         """A callback that runs once when an exception ends this worker."""
         self.claims = Claims(filter(None, [config.recovery.folder]), config.recovery.heartbeat_timeout)
         self._noted_failure: BaseException | None = None
-        self._shown = ShownPlace()
-        self.patches[ShownPlace] = self._shown.close
+        self._shown = ShownPlace(self.patches)
 
     @property
     def view(self) -> View:

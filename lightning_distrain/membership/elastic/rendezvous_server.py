@@ -10,7 +10,6 @@ import socket
 import sys
 import zlib
 from contextlib import suppress
-from datetime import timedelta
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -22,7 +21,7 @@ from lightning_distrain.membership.placement import Placement
 
 NOTE, VERDICT, OWNER = "note", "verdict", "owner"
 JOB_ID, COMMAND = "DISTRAIN_JOB_ID", "DISTRAIN_COMMAND"
-_PATIENCE = timedelta(seconds=2)
+PATIENCE_SECONDS = 2.0
 
 
 class Note(NamedTuple):
@@ -49,12 +48,6 @@ class Note(NamedTuple):
         return self._replace(view=view, is_ending=is_ending, servers=servers, commands=commands)
 
 
-class Connection(NamedTuple):
-    store: dist.Store
-    own_address: str
-    address: str
-
-
 def command_of(placement: Placement) -> str:
     """Return a checksum that is the same when a host is started again with the same command, or the same job id."""
     arguments = [os.path.basename(each) for each in sys.argv]
@@ -69,15 +62,11 @@ def serve(listener: socket.socket, placement: Placement, timeout: float) -> dist
     return store
 
 
-def connect(address: str, port: int) -> Connection | None:
-    """Connect to a rendezvous server, or return None. A plain socket tries first, as torch's client logs failures."""
-    try:
-        with socket.create_connection((address, port), timeout=1) as probe:
-            own, theirs = probe.getsockname()[0], probe.getpeername()[0]
-    except OSError:
-        return None
-    store = dist.TCPStore(theirs, port, timeout=_PATIENCE, wait_for_workers=False)
-    return Connection(rendezvous.of_this_attempt(store), own, theirs)
+def connect(address: str, port: int) -> rendezvous.Connection | None:
+    """Connect to a rendezvous server, or return None if nothing listens there."""
+    with suppress(OSError):
+        return rendezvous.connect(address, port, PATIENCE_SECONDS)
+    return None
 
 
 def read_note(server: dist.Store, key: str = NOTE) -> Note | None:

@@ -7,12 +7,12 @@ worker, it reads that worker's part.
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 
 import torch.distributed as dist
 
-from lightning_distrain.patching import replace_on_class
+from lightning_distrain.patching import Patches
 
 _VARIABLES = ("RANK", "WORLD_SIZE")
 
@@ -20,9 +20,8 @@ _VARIABLES = ("RANK", "WORLD_SIZE")
 class ShownPlace:
     """Overrides the default group's rank and size as one thread sees them. Collectives are not affected."""
 
-    def __init__(self) -> None:
-        self._local = threading.local()
-        self._patches: ExitStack | None = None
+    def __init__(self, patches: Patches) -> None:
+        self._local, self._patches, self._is_patched = threading.local(), patches, False
 
     @property
     def current(self) -> tuple[int, int] | None:
@@ -31,10 +30,10 @@ class ShownPlace:
     def set(self, place: tuple[int, int] | None) -> None:
         """Show this rank and number of workers from now on. None shows the true ones."""
         self._local.place = place
-        if place is not None and self._patches is None:
-            self._patches = ExitStack()
+        if place is not None and not self._is_patched:
+            self._is_patched = True
             for index, name in enumerate(("rank", "size")):
-                self._patches.callback(replace_on_class(dist.ProcessGroup, name, partial(self._answer, index)))
+                self._patches.add(dist.ProcessGroup, name, partial(self._answer, index))
 
     @contextmanager
     def showing(self, place: tuple[int, int]) -> Iterator[None]:
@@ -46,11 +45,6 @@ class ShownPlace:
         finally:
             self.set(earlier)
             os.environ.update(variables)
-
-    def close(self) -> None:
-        self.set(None)
-        if self._patches is not None:
-            self._patches.close()
 
     def _answer(self, index: int, original: Callable[[dist.ProcessGroup], int], group: dist.ProcessGroup) -> int:
         place = self.current

@@ -1,8 +1,6 @@
 """Lets the validation, test and prediction loops run on shards of unequal length, so that each sample counts once."""
 
-import itertools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,30 +9,26 @@ from torch import nn
 
 from lightning_distrain.averaging import consistency
 from lightning_distrain.comm.communicator import Communicator
-from lightning_distrain.data.batch import Pass
 from lightning_distrain.data.loader import altered, is_indexed
 from lightning_distrain.data.lost_shares import LostShares
-from lightning_distrain.data.other_shares import OtherShares
 from lightning_distrain.data.reader import Reader, shared_out
-from lightning_distrain.data.sampler import ShardSampler
 from lightning_distrain.data.shares import Shares
 from lightning_distrain.errors import CommunicationError
-from lightning_distrain.frontends.lightning.collectives import Collectives
-from lightning_distrain.frontends.lightning.patches.loaders import adapt_setup, wants_sharding
-from lightning_distrain.frontends.lightning.patches.logged import LoggedValues
+from lightning_distrain.frontends.lightning.patches.fit import Fit
+from lightning_distrain.frontends.lightning.patches.loaders import wants_sharding
+from lightning_distrain.frontends.lightning.patches.logged import Logging
 from lightning_distrain.frontends.lightning.patches.names import module_beside, patch
-from lightning_distrain.frontends.lightning.patches.validation_stop import ValidationStop
+from lightning_distrain.frontends.lightning.patches.reading import Reading
 from lightning_distrain.model_parallel.splitting import parts_of
 from lightning_distrain.replica.split_replica import share_parts
-from lightning_distrain.rng.worker_random import WorkerRandom, advance, derive, seed_from_state
 
 
-def adapt(trainer: Any, comm: Communicator, collectives: Collectives, predict_by_batch: bool, undo: ExitStack) -> None:
+def adapt(trainer: Any, comm: Communicator, logging: Logging, predict_by_batch: bool, undo: ExitStack) -> Reading:
+    """Adapt the loop that evaluates or predicts in this run, and return what reads its data."""
     if trainer.state.fn == "predict":
-        _adapt_prediction(trainer, comm, predict_by_batch, undo)
-        return
+        return _adapt_prediction(trainer, comm, predict_by_batch, undo)
     loops = {"fit": trainer.fit_loop.epoch_loop.val_loop, "validate": trainer.validate_loop, "test": trainer.test_loop}
-    _Evaluation(trainer, loops[trainer.state.fn.value], comm, collectives, undo)
+    return _Evaluation(trainer, loops[trainer.state.fn.value], comm, logging, undo).reading
 
 
 def share_model(comm: Communicator, module: nn.Module) -> None:
@@ -52,50 +46,43 @@ class _Evaluation:
     After each loader, a worker answers the others' collectives until all finish. Survivors then evaluate lost shares.
     """
 
-    def __init__(self, trainer: Any, loop: Any, comm: Communicator, collectives: Collectives, undo: ExitStack) -> None:
-        self._trainer, self._loop, self._comm = trainer, loop, comm
-        self._run_step = loop._evaluation_step
-        self._logged = LoggedValues(trainer, loop._results, comm, collectives, undo)
-        self._store_outputs = loop._store_dataloader_outputs
-        self._finished_loaders = 0
-        self._had_batches = False
-        self._lost_shares = _adapt_reading(
-            trainer,
-            loop,
-            comm,
-            lambda loader, shares: shared_out(loader, comm, shares, wants_sharding(trainer)),
-            undo,
-        )
-        patch(undo, loop, "on_run_start", self._start)
+    def __init__(self, trainer: Any, loop: Any, comm: Communicator, logging: Logging, undo: ExitStack) -> None:
+        self._trainer, self._loop, self._comm, self._logged = trainer, loop, comm, logging.adapt(loop._results)
+        self._run_step, self._store_outputs = loop._evaluation_step, loop._store_dataloader_outputs
+        self.reading = Reading(trainer, loop, comm, self._prepare, undo, self._start)
+        # A worker must wait for the others after each loader, and before the epoch's last hooks.
         patch(undo, loop, "_evaluation_step", self._step)
         patch(undo, loop, "on_run_end", self._end)
         # Lightning calls it when the loader changes, which a worker with an empty shard never sees.
         patch(undo, loop, "_store_dataloader_outputs", lambda _: None)
 
-    def _start(self, original: Callable[[], None]) -> None:
+    def _prepare(self, loader: Any, shares: Shares) -> Any:
+        return shared_out(loader, self._comm, shares, wants_sharding(self._trainer))
+
+    def _start(self) -> None:
         self._finished_loaders, self._had_batches, self._batches_run = 0, False, 0
-        fit = self._trainer.strategy._fit
-        self._stop: ValidationStop | None = fit.validation_stop if self._trainer.state.fn == "fit" else None
+        self._fit: Fit | None = self._trainer.strategy._fit if self._trainer.state.fn == "fit" else None
         # Batches that combine several loaders cannot be made for another share.
-        self._lost = [] if self._trainer.sanity_checking else self._lost_shares(lambda _: self._loop._is_sequential)
-        original()
+        is_sanity_check, is_sequential = self._trainer.sanity_checking, self._loop._is_sequential
+        self._lost: list[LostShares] = [] if is_sanity_check else self.reading.lost_shares(lambda _: is_sequential)
+
+    @property
+    def _is_cut_short(self) -> bool:
+        return self._fit is not None and self._fit.stopping.is_validation_cut_short
 
     def _step(self, original: Callable[..., None], batch: Any, batch_idx: int, dataloader_idx: int, *rest: Any) -> None:
         self._finish_loaders(dataloader_idx)
         # Not before the first batch, so that the user's hooks have some results.
-        if (
-            self._stop is not None
-            and self._batches_run
-            and not self._trainer.sanity_checking
-            and self._stop.is_wanted()
-        ):
-            self._stop.meet(is_done=False)
-        if self._stop is not None and self._stop.is_cut_short:
+        if self._fit is not None and self._batches_run:
+            self._fit.stopping.before_validation_batch()
+        if self._is_cut_short:
             raise StopIteration
         self._had_batches, self._batches_run = True, self._batches_run + 1
         original(batch, batch_idx, dataloader_idx, *rest)
 
     def _end(self, original: Callable[[], Any]) -> Any:
+        if self._fit is not None:
+            self._fit.point.end_validation()
         self._finish_loaders(self._loader_count())
         return original()
 
@@ -126,20 +113,20 @@ class _Evaluation:
         self._store_outputs()
 
     def _wait_for_others(self) -> None:
-        if self._stop is None:
+        if self._fit is None:
             self._comm.idle_until_all_are()
         else:
-            self._stop.meet(is_done=True)
+            self._fit.stopping.meet_in_validation(is_done=True)
 
     def _has_lost_shares(self, index: int) -> bool:
-        return bool(self._lost) and self._lost[index].are_due and not (self._stop and self._stop.is_cut_short)
+        return bool(self._lost) and self._lost[index].are_due and not self._is_cut_short
 
     def _take_over(self, index: int) -> None:
         while self._has_lost_shares(index):
             if shares := self._lost[index].unreadable():
-                if self._stop is None:
+                if self._fit is None:
                     raise _incomplete(shares)
-                self._stop.give_up(shares)
+                self._fit.stopping.give_up_validation(shares)
                 return
             for number, batch in enumerate(self._lost[index].take(), self._batches_run):
                 self._had_batches = True
@@ -147,7 +134,7 @@ class _Evaluation:
             self._wait_for_others()
 
 
-def _adapt_prediction(trainer: Any, comm: Communicator, by_batch: bool, undo: ExitStack) -> None:
+def _adapt_prediction(trainer: Any, comm: Communicator, by_batch: bool, undo: ExitStack) -> Reading:
     recorder = module_beside(trainer, "overrides.distributed")._IndexBatchSamplerWrapper
 
     def prepare(loader: Any, shares: Shares) -> Any:
@@ -166,7 +153,7 @@ def _adapt_prediction(trainer: Any, comm: Communicator, by_batch: bool, undo: Ex
 
     def end(original: Callable[[], Any]) -> Any:
         comm.idle_until_all_are()
-        all_lost = lost_shares(can_take_over)
+        all_lost = reading.lost_shares(can_take_over)
         while due := [(index, lost) for index, lost in enumerate(all_lost) if lost.are_due]:
             index, lost = due[0]
             if shares := lost.unreadable():
@@ -182,8 +169,9 @@ def _adapt_prediction(trainer: Any, comm: Communicator, by_batch: bool, undo: Ex
         return original()
 
     loop = trainer.predict_loop
-    lost_shares = _adapt_reading(trainer, loop, comm, prepare, undo)
-    patch(undo, loop, "on_run_end", end)
+    reading = Reading(trainer, loop, comm, prepare, undo)
+    patch(undo, loop, "on_run_end", end)  # Lost shares must be predicted before the results are returned.
+    return reading
 
 
 def _incomplete(shares: list[int]) -> CommunicationError:
@@ -191,74 +179,3 @@ def _incomplete(shares: list[int]) -> CommunicationError:
         f"The results of lost worker(s) {shares} are gone, and no other worker can read their data. Run it again.",
         on_all_workers=True,
     )
-
-
-def _adapt_reading(
-    trainer: Any, loop: Any, comm: Communicator, prepare: Callable[[Any, Shares], Any], undo: ExitStack
-) -> Callable[[Callable[[Reader], bool]], list[LostShares]]:
-    """Make the loop read through our readers, and load and run each batch on the worker's own random numbers.
-
-    Return a function that lists each loader's ``LostShares`` in this pass, given a test of which may be taken over.
-    """
-    passes: list[_Pass] = []
-    random = WorkerRandom(comm)
-    readers = adapt_setup(trainer, loop, comm, random, prepare, undo)
-    seed, steps = 0, itertools.count()
-
-    def reset(original: Callable[[], None]) -> None:
-        nonlocal seed, steps
-        seed, steps, combined = seed_from_state(), itertools.count(), loop._combined_loader
-        unfetched = [each.shards for each in readers if each.shards is not None]
-        passes[:] = [
-            _Pass(each, Pass(derive(seed, index), trainer.current_epoch), unfetched)
-            for index, each in enumerate(readers)
-        ]
-        if random.is_on:
-            advance()
-        # The loop's iterator keeps these, and hooks go on seeing the loaders themselves.
-        loaders, combined.flattened = combined.flattened, list(passes)
-        try:
-            original()
-        finally:
-            combined.flattened = loaders
-
-    def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with random.block(seed, "step", next(steps)):
-            return original(*args, **kwargs)
-
-    patch(undo, loop, "reset", reset)
-    for name in ("validation_step", "test_step", "predict_step"):
-        patch(undo, trainer.strategy, name, step)
-
-    def lost_shares(may_read: Callable[[Reader], bool]) -> list[LostShares]:
-        if comm.job.members is None or comm.job.is_detached:
-            return []
-        limits = [int(each) if math.isfinite(each) else None for each in loop.max_batches]
-        return [each.lost_shares(limit, may_read) for each, limit in zip(passes, limits, strict=True)]
-
-    return lost_shares
-
-
-class _Pass:
-    """One pass over a loader, which Lightning iterates instead of that loader."""
-
-    def __init__(self, reader: Reader, current: Pass, unfetched: list[ShardSampler]) -> None:
-        """Set up the pass. The first to run fetches all ``unfetched`` orders, while the workers are still together."""
-        self._reader, self._pass, self._unfetched = reader, current, unfetched
-        self.sampler = getattr(reader.loader, "sampler", None)
-        self.batch_sampler = getattr(reader.loader, "batch_sampler", None)
-        if reader.stream is not None:
-            reader.stream.compare(current)  # Now, because the workers reach a later loader at different times.
-
-    def lost_shares(self, limit: int | None, may_read: Callable[[Reader], bool]) -> LostShares:
-        return LostShares(self._reader, OtherShares(self._reader, lambda: self._pass), limit, may_read(self._reader))
-
-    def __len__(self) -> int:
-        if (length := self._reader.length()) is None:
-            raise TypeError("The loader has no length.")
-        return length
-
-    def __iter__(self) -> Iterator[Any]:
-        while self._unfetched:
-            self._unfetched.pop().fetch_order()
-        return (batch.data for batch in self._reader.open(self._pass))

@@ -27,10 +27,11 @@ class ExtraBatches:
         deferral.is_inside_backward = trainer.lightning_module.automatic_optimization
         self._hooks_edit_batches = False
         self._before_hooks: list[tuple[int, int]] = []
+        # No hook sees the batch before the user's `on_train_batch_start` does.
         patch(undo, trainer._logger_connector, "on_batch_start", self._note_batch)
-        automatic, manual = loop.automatic_optimization, loop.manual_optimization
-        patch(undo, automatic, "run", partial(self._run_whole_steps, automatic.optim_progress))
-        patch(undo, manual, "run", partial(self._run_whole_steps, manual.optim_step_progress))
+        # Under manual optimization, the step is repeated for each extra batch.
+        manual = loop.manual_optimization
+        patch(undo, manual, "run", partial(self.run_whole_steps, manual.optim_step_progress))
 
     def after_first_hooks(self, batch: Any) -> None:
         """Record whether ``on_train_batch_start`` edited the batch. If so, it is run for the extra batches too."""
@@ -59,7 +60,7 @@ class ExtraBatches:
         self._before_hooks = _versions(batch) if self._trainer.training else []
         original(batch, *rest)
 
-    def _run_whole_steps(self, progress: Any, original: Callable[..., Any], *args: Any) -> Any:
+    def run_whole_steps(self, progress: Any, original: Callable[..., Any], *args: Any) -> Any:
         """Run the step. If extra batches cannot be added in its backward pass, rerun it for each, and count it once."""
         catch_up, deferral, self._takes_iterator = self._catch_up, self._deferral, "any" in args[-1]
         if catch_up is None or (deferral.is_inside_backward and deferral.can_hold):

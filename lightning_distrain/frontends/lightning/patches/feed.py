@@ -16,8 +16,7 @@ from lightning_distrain.data.reader import shared_out
 from lightning_distrain.data.shares import Shares
 from lightning_distrain.engine.engine import Engine
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.frontends.lightning.patches.loaders import adapt_setup, wants_sharding
-from lightning_distrain.frontends.lightning.patches.names import patch
+from lightning_distrain.frontends.lightning.patches.loaders import LoaderSetup, wants_sharding
 from lightning_distrain.frontends.lightning.patches.rejoin import Rejoin
 
 
@@ -32,13 +31,14 @@ class TrainingFeed:
         self._seed: int | None = None
         self._until_epoch_ends = ExitStack()
         resize = partial(resized, batch_size=engine.config.batch_size_per_worker)
-        self._readers = adapt_setup(
+        self._setup = LoaderSetup(
             trainer, trainer.fit_loop, engine.comm, engine.data.random, self._prepare, undo, resize, engine.data.plan
         )
-        patch(undo, trainer.fit_loop, "setup_data", self._register_readers)
-        patch(undo, trainer.fit_loop.epoch_loop, "on_run_start", self._start_epoch)
-        # Lightning would give every worker the state of worker 0's loader.
-        patch(undo, trainer.fit_loop, "_load_combined_loader_states", lambda _: None)
+        self._readers = self._setup.readers
+
+    def set_up(self, setup_data: Callable[[], None]) -> None:
+        self._setup.run(setup_data)
+        self._engine.data.readers.update(enumerate(self._readers))
 
     def __iter__(self) -> Iterator[tuple[Any, int, int]]:
         epoch, fetcher = self._epoch, self._trainer.fit_loop._data_fetcher
@@ -71,13 +71,18 @@ class TrainingFeed:
         )
 
     def end_epoch(self) -> None:
+        self.close_epoch()
+        if isinstance(self._epoch, DynamicEpoch):
+            self._engine.replica.swap_in_averaged()  # All wait here anyway, and their own weights are stale.
+
+    def close_epoch(self) -> None:
         self._until_epoch_ends.close()
         if self._epoch is not None:
             self._epoch.close()
 
     def reset(self) -> None:
         """End the epoch and reset the loaders. Lightning's fetcher calls this at teardown."""
-        self.end_epoch()
+        self.close_epoch()
         self._trainer.fit_loop._combined_loader.reset()
 
     def state(self) -> dict[str, Any]:
@@ -124,10 +129,6 @@ class TrainingFeed:
             global_batch=engine.data.plan.global_batch(loader),
         )
 
-    def _register_readers(self, original: Callable[[], None]) -> None:
-        original()
-        self._engine.data.readers.update(enumerate(self._readers))
-
     def _combine(self, iterables: list[Iterable[Any]]) -> Iterator[Any]:
         """Combine other iterables in the structure and the mode of the user's ``CombinedLoader``."""
         combined = copy.copy(self._trainer.fit_loop._combined_loader)
@@ -152,7 +153,7 @@ class TrainingFeed:
         queue = new_batch_queue(engine.data, "tickets", self._trainer.accumulate_grad_batches)
         return DynamicEpoch(engine.data, self._readers[0], number, queue, loop.max_batches)
 
-    def _start_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
+    def start_epoch(self, fetcher: Any) -> None:
         loop = self._trainer.fit_loop
         loaders, progress = loop._combined_loader.flattened, loop.epoch_loop.batch_progress
         self._epoch = self._new_epoch(loop)
@@ -165,7 +166,6 @@ class TrainingFeed:
         fetcher.prefetch_batches = 0
         fetcher.setup(self)
         iter(fetcher)
-        original(fetcher)
 
     def _resume(self, epoch: Epoch, states: list[dict[str, Any]], loaders: list[Any]) -> None:
         for loader, seed in zip(loaders, states[0]["seeds"], strict=False):

@@ -24,6 +24,25 @@ _COPIED = (
 )
 
 
+class Logging:
+    """Adapts the logged values of a run's loops."""
+
+    def __init__(self, trainer: Any, comm: Communicator, collectives: Collectives, undo: ExitStack) -> None:
+        self._trainer, self._comm, self._collectives, self._undo = trainer, comm, collectives, undo
+        self._adapted: dict[int, LoggedValues] = {}
+        # An epoch's last hooks may log more, and no hook follows them.
+        patch(undo, trainer._logger_connector, "on_epoch_end", self._end_epoch)
+
+    def adapt(self, results: Any) -> "LoggedValues":
+        self._adapted[id(results)] = LoggedValues(self._trainer, results, self._comm, self._collectives, self._undo)
+        return self._adapted[id(results)]
+
+    def _end_epoch(self, original: Callable[[], None]) -> None:
+        if (values := self._adapted.get(id(self._trainer._results))) is not None:
+            values.settle()
+        original()
+
+
 class LoggedValues:
     """Adapts one loop's ``_ResultCollection``.
 
@@ -37,15 +56,9 @@ class LoggedValues:
         self._trainer, self._results = trainer, results
         self._comm, self._collectives = comm, collectives
         self._adopted: set[str] = set()
+        # Lightning's reductions have no names, so workers that log different keys would mix their values.
         patch(undo, results, "update_metrics", self._update)
         patch(undo, results, "metrics", self._read)
-
-        def on_epoch_end(original: Callable[[], None]) -> None:
-            if trainer._results is results:
-                self.settle()
-            original()
-
-        patch(undo, trainer._logger_connector, "on_epoch_end", on_epoch_end)
 
     def settle(self, had_batches: bool = True) -> None:
         """Reduce the epoch's values. A worker without batches also gets the unsynchronised ones, for callbacks."""

@@ -17,8 +17,11 @@ class _NotWritten(Exception):
     """Raised to leave the callback before it deletes the previous file."""
 
 
-def adapt(callback: Any, was_written: Callable[[], bool], undo: ExitStack) -> None:
-    """Make the callback use worker 0's metrics, and forget a save after which ``was_written()`` is False."""
+def adapt(callback: Any, comm: Communicator, own: object, was_written: Callable[[], bool], undo: ExitStack) -> None:
+    """Make the callback use worker 0's metrics, and forget a save after which ``was_written()`` is False.
+
+    It saves to the folder ``own`` if a new worker 0's host lacks the folder of the first worker 0.
+    """
     can_forget = False
 
     def save(original: Callable[..., None], *args: Any) -> None:
@@ -28,6 +31,7 @@ def adapt(callback: Any, was_written: Callable[[], bool], undo: ExitStack) -> No
 
     def save_or_forget(original: Callable[..., None], *args: Any) -> None:
         nonlocal can_forget
+        _keep_folder_on_host(callback, comm, own)
         before, can_forget = vars(callback) | {"best_k_models": copy.copy(callback.best_k_models)}, True
         try:
             original(*args)
@@ -42,21 +46,12 @@ def adapt(callback: Any, was_written: Callable[[], bool], undo: ExitStack) -> No
         patch(undo, callback, name, save_or_forget)
 
 
-def keep_folder_on_host(callback: Any, own: object, comm: Communicator, undo: ExitStack) -> None:
-    """Make the callback save to ``own`` if a new worker 0's host lacks the folder of the first worker 0."""
-
-    def save(original: Callable[..., None], *args: Any) -> None:
-        job = comm.job
-        assert isinstance(job, ElasticJob)
-        if not job.is_detached and job.settled is not None and job.settled.members[0].host:
-            is_here = "://" in str(callback.dirpath) or os.path.isdir(os.path.dirname(callback.dirpath))
-            callback.dirpath = comm.all_gather_object(
-                "the choice of a checkpoint folder", str(callback.dirpath if is_here else own)
-            )[0]
-        original(*args)
-
-    for name in ("_save_topk_checkpoint", "_save_last_checkpoint"):
-        patch(undo, callback, name, save)
+def _keep_folder_on_host(callback: Any, comm: Communicator, own: object) -> None:
+    job = comm.job
+    if isinstance(job, ElasticJob) and not job.is_detached and job.settled and job.settled.members[0].host:
+        is_here = "://" in str(callback.dirpath) or os.path.isdir(os.path.dirname(callback.dirpath))
+        folder = str(callback.dirpath if is_here else own)
+        callback.dirpath = comm.all_gather_object("the choice of a checkpoint folder", folder)[0]
 
 
 def _agreed_candidates(original: Callable[[Any], dict[str, Any]], trainer: Any) -> dict[str, Any]:

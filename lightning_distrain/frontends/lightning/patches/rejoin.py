@@ -26,13 +26,24 @@ class Rejoin:
         """Patch how the Trainer restores its state. ``stop()`` must end the fit with a checkpoint."""
         self._trainer, self._engine, self._recovery, self._job = trainer, engine, recovery, recovery.job
         self._stop, self._undo = stop, undo
-        self._joins_in_mid_step = False
+        self.is_past = False
+        """Whether this worker is a joiner, and the job has already finished this fit."""
+        self._joins_in_mid_step = self._is_described = False
         self._handed_over: dict[str, Any] | None = None
         bar = trainer.progress_bar_callback
         self._bar = bar if getattr(bar, "is_enabled", False) else None
+        # The newest checkpoint is known only once the workers have met, and a joiner's state comes from no file.
         patch(undo, trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._restore_newest)
         patch(undo, trainer._checkpoint_connector, "restore_training_state", self._restore_or_join)
         undo.callback(self._end)
+
+    def before_training(self) -> None:
+        """Record what a joiner must match and where the job writes, unless this worker has done so to join."""
+        if not self._is_described:
+            self._is_described = True
+            self._recovery.describe_job(self._trainer.lightning_module.hparams)
+            folders = (getattr(each, "dirpath", None) for each in self._trainer.checkpoint_callbacks)
+            self._job.claims.folders += [str(each) for each in folders if each]
 
     def before_draw(self, epoch: Epoch) -> None:
         if self._handed_over is not None:
@@ -88,13 +99,13 @@ class Rejoin:
         is_past = job.setup_answers.has_unused(START)
         job.setup_answers.is_paused = True
         if job.has_state:
-            patch(self._undo, trainer.fit_loop, "on_run_start", self._describe_job)
             return original()
-        patch(self._undo, trainer, "_run_sanity_check", lambda _: None)
+        self._undo.callback(setattr, trainer, "num_sanity_val_steps", trainer.num_sanity_val_steps)
+        trainer.num_sanity_val_steps, self.is_past = 0, is_past
         if is_past:
-            return patch(self._undo, trainer.fit_loop, "run", lambda _: None)
+            return None
         trainer.fit_loop.setup_data()
-        self._describe_job(lambda: None)
+        self.before_training()
         checkpoint = self._recovery.enter()
         self._handed_over = saved = checkpoint.pop(FOR_JOINER) | {"replica": checkpoint.pop("replica")}
         job.setup_answers.forget_loaded()
@@ -111,12 +122,6 @@ class Rejoin:
         for callback, attributes in zip(trainer.checkpoint_callbacks, saved["callbacks"], strict=True):
             vars(callback).update({name: attributes[name] for name in CHECKPOINT_ATTRIBUTES if name in attributes})
         return None
-
-    def _describe_job(self, then: Callable[[], None]) -> None:
-        self._recovery.describe_job(self._trainer.lightning_module.hparams)
-        folders = (getattr(each, "dirpath", None) for each in self._trainer.checkpoint_callbacks)
-        self._job.claims.folders += [str(each) for each in folders if each]
-        then()
 
     def _end(self) -> None:
         self._job.setup_answers.is_paused = False

@@ -33,7 +33,7 @@ IN_TRAINER = {
     "loops.evaluation_loop:_EvaluationLoop": (
         "_combined_loader _data_source _evaluation_step _is_sequential _logged_outputs "
         "_results _store_dataloader_outputs "
-        "inference_mode num_dataloaders on_run_end on_run_start reset run setup_data"
+        "inference_mode num_dataloaders on_run_end reset run setup_data"
     ),
     "loops.fetchers:_PrefetchDataFetcher": "done prefetch_batches setup",
     "loops.fit_loop": "RestartStage",
@@ -53,14 +53,11 @@ IN_TRAINER = {
     "overrides.distributed": "_IndexBatchSamplerWrapper",
     "overrides.distributed:_IndexBatchSamplerWrapper": "_batch_sampler seen_batch_indices",
     "plugins.precision:Precision": "_after_closure clip_grad_by_norm clip_grad_by_value post_backward",
-    "strategies:ParallelStrategy": (
-        "_configure_launcher _launcher _layer_sync _lightning_optimizers _optimizers process_dataloader"
-    ),
+    "strategies:ParallelStrategy": ("_configure_launcher _launcher _layer_sync _lightning_optimizers _optimizers"),
     "trainer.call": "_call_callback_hooks _call_lightning_module_hook",
     "utilities:CombinedLoader": "_spec",
     "trainer:Trainer": (
-        "_accelerator_connector _checkpoint_connector _data_connector _logger_connector _results _run_sanity_check "
-        "_signal_connector"
+        "_accelerator_connector _checkpoint_connector _data_connector _logger_connector _results _signal_connector"
     ),
     "trainer.connectors.accelerator_connector:_AcceleratorConnector": "use_distributed_sampler",
     "trainer.connectors.checkpoint_connector:_CheckpointConnector": (

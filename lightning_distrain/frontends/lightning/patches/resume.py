@@ -5,10 +5,9 @@ of an epoch, a validation or a step of ``ReduceLROnPlateau``. So the point is re
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
-from lightning_distrain.frontends.lightning.patches.names import module_beside, patch
+from lightning_distrain.frontends.lightning.patches.names import module_beside
 
 # In the order in which a run passes them.
 _BATCH_END = "batch_end"
@@ -19,21 +18,17 @@ _BETWEEN_EPOCHS = "between_epochs"
 
 
 class LoopPoint:
-    def __init__(self, trainer: Any, undo: ExitStack) -> None:
+    def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._epoch: int | None = None
         self._phase = _BETWEEN_EPOCHS
         self._loaded: dict[str, Any] | None = None
         self.is_in_batch = self.is_validating = False
         """Whether the fit is inside a batch, or a validation. Each stays True if an exception ends the fit there."""
-        fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        patch(undo, epoch_loop, "advance", self._advance)
-        patch(undo, epoch_loop.val_loop, "on_run_end", self._end_validation)
-        patch(undo, epoch_loop, "on_advance_end", self._end_batch)
-        patch(undo, fit_loop, "on_advance_end", self._end_epoch)
-        patch(undo, fit_loop, "reset", self._reset_fit)
-        patch(undo, epoch_loop, "reset", self._reset_epoch)
-        patch(undo, epoch_loop, "on_run_start", self._start_epoch)
+
+    @property
+    def is_resuming(self) -> bool:
+        return self._loaded is not None
 
     def state(self) -> dict[str, Any]:
         # A validation that is cut short ends as a sanity check, also on a worker that had finished its own share.
@@ -64,7 +59,7 @@ class LoopPoint:
         """Return the callback metrics, bypassing the ``callback_metrics`` property, which may start a reduction."""
         return {name: value.detach().cpu() for name, value in self._trainer._logger_connector._callback_metrics.items()}
 
-    def _advance(self, original: Callable[[Any], None], fetcher: Any) -> None:
+    def advance(self, original: Callable[[Any], None], fetcher: Any) -> None:
         self._epoch, self._phase, self.is_in_batch = self._trainer.current_epoch, _BATCH_END, True
         try:
             original(fetcher)
@@ -73,16 +68,14 @@ class LoopPoint:
             raise
         self.is_in_batch = False
 
-    def _end_validation(self, original: Callable[[], Any]) -> Any:
+    def end_validation(self) -> None:
         if self._phase == _BATCH_END and not self._trainer.sanity_checking:
             self._phase = _VALIDATED
-        return original()
 
-    def _end_batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
-        original(fetcher)
+    def end_batch(self) -> None:
         self._phase = _BETWEEN_BATCHES
 
-    def _end_epoch(self, original: Callable[[], None]) -> None:
+    def end_epoch(self, original: Callable[[], None]) -> None:
         trainer = self._trainer
         is_stopping = trainer.should_stop or trainer.global_step >= trainer.max_steps >= 0
         if is_stopping and not trainer.fit_loop.epoch_loop._num_ready_batches_reached():
@@ -92,7 +85,7 @@ class LoopPoint:
         original()
         self._phase = _BETWEEN_EPOCHS
 
-    def _reset_fit(self, original: Callable[[], None]) -> None:
+    def reset_fit(self, original: Callable[[], None]) -> None:
         if self._loaded is None:
             original()
             return
@@ -111,12 +104,8 @@ class LoopPoint:
             loop.epoch_progress.current.completed += 1
         self._loaded, self._phase = None, _BETWEEN_EPOCHS
 
-    def _reset_epoch(self, original: Callable[[], None]) -> None:
-        if self._loaded is None:
-            original()
-
-    def _start_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
-        original(fetcher)
+    def finish_loaded_batch(self, fetcher: Any) -> None:
+        """Run the validation and the schedulers that were still to follow the batch of the loaded checkpoint."""
         loaded, self._loaded = self._loaded, None
         if loaded is not None and self._phase != _BETWEEN_BATCHES:
             loop = self._trainer.fit_loop.epoch_loop

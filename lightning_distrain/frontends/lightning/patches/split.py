@@ -1,8 +1,7 @@
 """Adapts a Trainer to a model that is split over a group of workers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 from lightning_distrain.comm.communicator import Communicator
@@ -10,7 +9,6 @@ from lightning_distrain.comm.mesh import mesh_of
 from lightning_distrain.frontends.lightning.patches.names import module_beside, patch, unwrap_optimizer
 from lightning_distrain.gradients.registry import parameters_of
 from lightning_distrain.model_parallel.base import refusal
-from lightning_distrain.model_parallel.splitting import parts_of
 
 
 def check_trainer(trainer: Any, kind: str) -> None:
@@ -32,16 +30,10 @@ def adapt_to_split(trainer: Any, comm: Communicator, undo: ExitStack) -> None:
     strategy, precision = trainer.strategy, trainer.precision_plugin
     trainer.lightning_module._device_mesh = mesh_of(comm).device_mesh
 
-    def run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        parts = parts_of(trainer.lightning_module)
-        assert parts is not None
-        return parts.run(partial(original, *args, **kwargs), args[:1])
-
     def update_of(optimizer: Any) -> Any:
         return strategy._training_engine().replica.optimizer_steps[unwrap_optimizer(optimizer)]
 
-    for step in ("training_step", "validation_step", "test_step", "predict_step"):
-        patch(undo, strategy, step, run)
+    # Lightning would clip each part by its own norm.
     patch(undo, precision, "clip_grad_by_norm", lambda _, optimizer, limit: update_of(optimizer).clip_norm(limit))
     patch(undo, precision, "clip_grad_by_value", lambda _, optimizer, limit: update_of(optimizer).clip_values(limit))
     finetuning = module_beside(trainer, "callbacks").BaseFinetuning
