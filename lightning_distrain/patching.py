@@ -1,4 +1,4 @@
-"""Replaces a method on one object or class, reversibly."""
+"""Replaces a method of one object, or a function of a class or module, reversibly."""
 
 import functools
 from collections.abc import Callable
@@ -19,7 +19,7 @@ def replace_method(owner: object, name: str, replacement: Callable[..., Any]) ->
     return lambda: setattr(owner, name, original) if was_own else delattr(owner, name)
 
 
-def replace_on_class(owner: object, name: str, replacement: Callable[..., Any]) -> Callable[[], None]:
+def replace_function(owner: object, name: str, replacement: Callable[..., Any]) -> Callable[[], None]:
     """Make a class's method or a module's function call ``replacement(original, ...)``. Return a function to undo it.
 
     Undoing does nothing if someone else has replaced it since.
@@ -41,9 +41,9 @@ class Patches:
         self._undo: dict[tuple[object, str], Callable[[], None]] = {}
 
     def add(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
-        """Apply ``replace_on_class``, in place of an earlier patch of the same name."""
+        """Apply ``replace_function``, in place of an earlier patch of the same name."""
         self._undo.pop((owner, name), lambda: None)()
-        self._undo[owner, name] = replace_on_class(owner, name, replacement)
+        self._undo[owner, name] = replace_function(owner, name, replacement)
 
     def undo(self) -> None:
         while self._undo:

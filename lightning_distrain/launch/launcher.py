@@ -16,7 +16,7 @@ _GRACE_SECONDS = 2.0
 
 @dataclass
 class Worker:
-    """A worker's process. The fields with defaults are the ``Supervisor``'s."""
+    """A worker's process. Only the ``Supervisor`` uses the fields that have defaults."""
 
     placement: Placement
     process: Process

@@ -54,7 +54,8 @@ class Rendezvous:
                 f"Worker {placement.rank} did not reach worker 0 at MASTER_ADDR={placement.address}, "
                 f"MASTER_PORT={placement.port} {limit}: {self._refusal}."
             )
-        missing = [rank for rank, key in enumerate(self._keys) if not self.first.store.check([key])]
+        keys = self._keys if self.first.store.check(["shape"]) else self._keys[:1]  # All wait for worker 0's shape.
+        missing = [rank for rank, key in enumerate(keys) if not self.first.store.check([key])]
         hint = " Under SLURM, start the script with srun." if "SLURM" in (placement.started_by or "") else ""
         raise CommunicationError(
             f"Worker(s) {missing} of {placement.world_size} did not arrive {limit}. "
@@ -67,6 +68,7 @@ class Rendezvous:
             self.first = self.first or connect(self._placement.address, self._placement.port, patience)
         except OSError as error:
             self._refusal = str(error)
+            time.sleep(0.04)  # Each attempt looks the name up again.
         return self.first
 
     def sign_in(self, entry: str, may_repeat: bool = False) -> list[bytes] | None:
@@ -144,7 +146,7 @@ def first_line(error: BaseException) -> str:
 
 
 def _objection(store: dist.Store, placement: Placement, may_repeat: bool) -> str | None:
-    """Return why this worker does not fit the job that the first caller has described, or None."""
+    """Return why this worker does not fit the job that worker 0 has described, or None."""
     own = json.dumps([PROTOCOL, placement.world_size, placement.num_hosts])
     protocol, *shape = json.loads(store.compare_set("shape", "", own))
     if protocol != PROTOCOL:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_map
 
-from lightning_distrain.patching import replace_on_class
+from lightning_distrain.patching import replace_function
 from lightning_distrain.recovery.loop_state import LoopState
 
 
@@ -42,7 +42,7 @@ class Bookkeeping:
         self._undo = undo = ExitStack()
         for kind in set(_with_subclasses(LRScheduler)):
             if "step" in vars(kind):
-                undo.callback(replace_on_class(kind, "step", self._step_unless_held))
+                undo.callback(replace_function(kind, "step", self._step_unless_held))
         undo.callback(load_group_settings, list(self._optimizers), group_settings(self._optimizers))
         if self.state is not None:
             undo.callback(self.state.load_state_dict, copied(self.state.objects()))

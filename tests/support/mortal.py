@@ -50,19 +50,6 @@ def die(how=signal.SIGKILL):
     os.kill(os.getpid(), how)
 
 
-def die_once_sending():
-    while not any(fields[4] > "00010000" for fields in own_sockets()):
-        continue
-    die()
-
-
-def own_sockets():
-    """Their rows in the kernel's table, whose fifth field starts with the bytes that wait to be sent."""
-    links = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
-    rows = (line.split() for line in Path("/proc/self/net/tcp").read_text().splitlines()[1:])
-    return [fields for fields in rows if any(link.endswith(f"socket:[{fields[9]}]") for link in links)]
-
-
 def as_in_a_notebook():
     """The workers and their replacements are then forks, which start at once."""
     command.is_interactive = lambda: True

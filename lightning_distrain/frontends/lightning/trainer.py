@@ -64,7 +64,6 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         self._configure(config, settings)
         self._trainer: Any = None
         self._fit: Fit | None = None
-        self._process_loader: Callable[[Any], Any] | None = None
         self._undo = ExitStack()
         self._in_forked_predict = self._is_model_ready = False
 
@@ -97,6 +96,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         self._undo.close()
         logging = Logging(trainer, comm, self._collectives, self._undo)
         self._reading = evaluation.adapt(trainer, comm, logging, self._in_forked_predict, self._undo)
+        self._undo.callback(delattr, self, "_reading")
         self._is_model_ready, self._resumed = False, _NO_CHECKPOINT
         if self._splits:
             adapt_to_split(trainer, comm, self._undo)
@@ -142,9 +142,6 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             split(self.model, self._comm, self.config.model_parallel)
         else:
             self.model.to(self.root_device)
-
-    def process_dataloader(self, dataloader: object) -> object:
-        return dataloader if self._process_loader is None else self._process_loader(dataloader)
 
     def pipeline_loss(self, inputs: Any, targets: Any) -> Tensor:
         """Return ``model_parallel.loss`` of the pipelined model on this batch, for ``training_step`` to return.

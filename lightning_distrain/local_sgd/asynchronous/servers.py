@@ -36,6 +36,7 @@ class Servers:
         self.shard = Shard(rule, self._size, compressor_for(config), config.compression_schedule)
         self._limiter = StalenessLimiter(self._size, self.staleness.limit)
         self.is_open, self._timeout = True, config.timeouts.collective
+        comm.job.is_exiting_with_error = False
         self._rpc = Rpc(comm, config.timeouts.collective, self._answer)
         comm.job.long_wait_listeners.append(self._rest)
         comm.job.end_callbacks.append(self.close)

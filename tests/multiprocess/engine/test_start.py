@@ -1,13 +1,17 @@
 """What workers check and exchange before the first step."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import toy
-from harness import messages, on_hosts, run_workers
+from harness import messages, on_hosts, run_workers, torchrun_variables
 from torch import nn
 
 from lightning_distrain import DistributedDataParallel, ParallelExecutor
-from lightning_distrain.membership import rendezvous
+from lightning_distrain.launch import current_job
+from lightning_distrain.membership import network, rendezvous
+from lightning_distrain.membership.placement import Request
 
 
 def set_up_with_one_difference():
@@ -44,6 +48,20 @@ def of_another_release(settings):
 @pytest.mark.parametrize("settings", [{}, {"min_workers": 1}], ids=["fixed", "elastic"])
 def test_hosts_whose_releases_cannot_work_together_are_told_so(settings):
     assert messages(2, of_another_release, settings, variables=on_hosts(1, 1)) == [rendezvous.OTHER_RELEASE] * 2
+
+
+def wait_for_worker_0():
+    placement = replace(current_job.locate(Request()), rank=0)
+    server = rendezvous.serve(network.listen(placement), 5)
+    try:
+        ParallelExecutor({"timeouts": {"startup": 0.5}})
+    finally:
+        del server
+
+
+def test_a_missing_worker_0_is_named_alone_where_a_launcher_serves_the_store():
+    [message] = messages(1, wait_for_worker_0, variables=torchrun_variables(2)[1:])
+    assert "Worker(s) [0] of 2 did not arrive" in message
 
 
 def with_a_huge_parameter(front_end, settings):

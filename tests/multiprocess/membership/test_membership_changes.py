@@ -126,10 +126,23 @@ def die_in_mid_transfer(settings, call):
     executor, large = ParallelExecutor(settings), torch.ones(10_000_000)
     executor.barrier()
     if toy.rank() == 1:
-        threading.Thread(target=mortal.die_once_sending, daemon=True).start()
+        threading.Thread(target=die_once_sending, daemon=True).start()
     if call == "collect":
         return len(executor._comm.gather_object("a checkpoint", large))
     return int(executor.broadcast(large, src=1).sum()) and executor.world_size
+
+
+def die_once_sending():
+    while not any(fields[4] > "00010000" for fields in own_sockets()):
+        continue
+    mortal.die()
+
+
+def own_sockets():
+    """Their rows in the kernel's table, whose fifth field starts with the bytes that wait to be sent."""
+    links = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
+    rows = (line.split() for line in Path("/proc/self/net/tcp").read_text().splitlines()[1:])
+    return [fields for fields in rows if any(link.endswith(f"socket:[{fields[9]}]") for link in links)]
 
 
 @pytest.mark.parametrize(("settings", "call"), [(QUICK, "collect"), (QUICK, "broadcast"), ({}, "broadcast")], ids=str)

@@ -1,6 +1,7 @@
 """Each workaround in ``process_groups.py`` is needed: torch fails without it. If one of these fails, delete it."""
 
 import os
+import signal
 import socket
 import threading
 import time
@@ -8,7 +9,6 @@ from contextlib import suppress
 from datetime import timedelta
 from unittest import mock
 
-import mortal
 import pytest
 import torch
 import torch.distributed as dist
@@ -68,10 +68,15 @@ def test_a_group_that_waits_for_a_lost_worker_can_only_be_left_behind(tmp_path):
 
 def free_a_group_with_a_half_done_transfer(folder, is_retired):
     group, store = standalone_group(folder)
-    if toy.rank():
-        threading.Thread(target=mortal.die_once_sending, daemon=True).start()
-    work = group.broadcast(torch.ones(30_000_000), 1)
-    while toy.rank() or not process_groups.has_lost_a_connection(group):
+    store.set(f"pid{toy.rank()}", str(os.getpid()))
+    sender, values = int(store.get("pid1")), torch.full([30_000_000], float(toy.rank()))
+    work = group.broadcast(values, 1)
+    while toy.rank():
+        time.sleep(1)
+    while not values[0]:
+        continue
+    os.kill(sender, signal.SIGKILL)
+    while not process_groups.has_lost_a_connection(group):
         time.sleep(0.01)
     process_groups.close_connections(group)
     if returns(work.wait):
@@ -89,7 +94,7 @@ def free_a_group_with_a_half_done_transfer(folder, is_retired):
 
 @pytest.mark.parametrize("is_retired", [True, False])
 def test_freeing_a_group_with_a_half_done_transfer_blocks_unless_it_is_retired(tmp_path, is_retired):
-    for attempt in range(5):
+    for attempt in range(10):
         (folder := tmp_path / str(attempt)).mkdir()
         if (has_returned := outcomes(2, free_a_group_with_a_half_done_transfer, folder, is_retired)[0]) is not None:
             break

@@ -1,4 +1,4 @@
-"""``Fit``: makes the parts that adapt one call of ``Trainer.fit``. The strategy and ``loops.py`` call them."""
+"""One call of ``Trainer.fit``: the parts that adapt it, and what is done around its validations and checkpoints."""
 
 import os
 from collections.abc import Callable, Mapping

@@ -89,14 +89,15 @@ class LoaderSetup:
                 patch(during, self._source, "dataloader", self._as_founder)
             # Lightning's sampler would pad the shares.
             patch(during, trainer._data_connector, "_requires_distributed_sampler", lambda *_: False)
-            trainer.strategy._process_loader = partial(self._measure, shares, itertools.count())
+            # Lightning would take this worker's length for everyone's.
+            patch(during, trainer.strategy, "process_dataloader", partial(self._measure, shares, itertools.count()))
             try:
                 setup_data()
             except Reconfigured:
                 loop._combined_loader = None
                 raise
             finally:
-                trainer.strategy._process_loader, combined = None, loop._combined_loader
+                combined = loop._combined_loader
                 if combined is not None and any(isinstance(each, _Measured) for each in combined.flattened):
                     self.readers[:] = [each.reader for each in combined.flattened]
                     is_fitting = trainer.state.fn == "fit"
@@ -118,7 +119,7 @@ class LoaderSetup:
         with job.showing(job.founding.rank, job.founding.world_size):
             return original()
 
-    def _measure(self, shares: Shares, numbers: Iterator[int], loader: Any) -> _Measured:
+    def _measure(self, shares: Shares, numbers: Iterator[int], _: object, loader: Any) -> _Measured:
         trainer, comm, loader = self._trainer, self._comm, self._resize(loader)
         name = f"{trainer.state.fn.value}/{self._source.name}/{(index := next(numbers))}"
         ours = shares if self._plan is None else self._plan.shares_for(loader)

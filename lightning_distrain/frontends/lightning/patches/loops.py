@@ -17,7 +17,11 @@ def extend_loops(trainer: Any, undo: ExitStack) -> None:
     """Make the Trainer's training loops instances of our subclasses, until ``undo`` closes."""
     for loop, ours in ((trainer.fit_loop, FitLoop), (trainer.fit_loop.epoch_loop, EpochLoop)):
         undo.callback(setattr, loop, "__class__", base := type(loop))
-        loop.__class__ = type(base.__name__, (ours, base), {})
+        # Methods that the user has set on the instance would hide ours, so they become what `super()` finds.
+        users = {name: vars(loop).pop(name) for name in vars(ours).keys() & vars(loop).keys()}
+        undo.callback(vars(loop).update, users)
+        parent = type(base.__name__, (base,), {name: staticmethod(each) for name, each in users.items()})
+        loop.__class__ = type(base.__name__, (ours, parent), {})
 
 
 class _Loop(_Lightnings):

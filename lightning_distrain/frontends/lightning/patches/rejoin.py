@@ -28,7 +28,7 @@ class Rejoin:
         self._stop, self._undo = stop, undo
         self.is_past = False
         """Whether this worker is a joiner, and the job has already finished this fit."""
-        self._joins_in_mid_step = self._is_described = False
+        self._joins_in_mid_step = self._is_restored = False
         self._handed_over: dict[str, Any] | None = None
         bar = trainer.progress_bar_callback
         self._bar = bar if getattr(bar, "is_enabled", False) else None
@@ -38,12 +38,10 @@ class Rejoin:
         undo.callback(self._end)
 
     def before_training(self) -> None:
-        """Record what a joiner must match and where the job writes, unless this worker has done so to join."""
-        if not self._is_described:
-            self._is_described = True
-            self._recovery.describe_job(self._trainer.lightning_module.hparams)
-            folders = (getattr(each, "dirpath", None) for each in self._trainer.checkpoint_callbacks)
-            self._job.claims.folders += [str(each) for each in folders if each]
+        """Describe the job once its state is restored. A trial run, as for finding the rate, comes before that."""
+        if self._is_restored:
+            self._is_restored = False
+            self._describe_job()
 
     def before_draw(self, epoch: Epoch) -> None:
         if self._handed_over is not None:
@@ -99,13 +97,14 @@ class Rejoin:
         is_past = job.setup_answers.has_unused(START)
         job.setup_answers.is_paused = True
         if job.has_state:
+            self._is_restored = True
             return original()
         self._undo.callback(setattr, trainer, "num_sanity_val_steps", trainer.num_sanity_val_steps)
         trainer.num_sanity_val_steps, self.is_past = 0, is_past
         if is_past:
             return None
         trainer.fit_loop.setup_data()
-        self.before_training()
+        self._describe_job()
         checkpoint = self._recovery.enter()
         self._handed_over = saved = checkpoint.pop(FOR_JOINER) | {"replica": checkpoint.pop("replica")}
         job.setup_answers.forget_loaded()
@@ -122,6 +121,12 @@ class Rejoin:
         for callback, attributes in zip(trainer.checkpoint_callbacks, saved["callbacks"], strict=True):
             vars(callback).update({name: attributes[name] for name in CHECKPOINT_ATTRIBUTES if name in attributes})
         return None
+
+    def _describe_job(self) -> None:
+        """Record what a joiner must match, and the folders that the job writes to."""
+        self._recovery.describe_job(self._trainer.lightning_module.hparams)
+        folders = (getattr(each, "dirpath", None) for each in self._trainer.checkpoint_callbacks)
+        self._job.claims.folders += [str(each) for each in folders if each]
 
     def _end(self) -> None:
         self._job.setup_answers.is_paused = False

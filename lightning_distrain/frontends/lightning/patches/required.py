@@ -53,7 +53,9 @@ IN_TRAINER = {
     "overrides.distributed": "_IndexBatchSamplerWrapper",
     "overrides.distributed:_IndexBatchSamplerWrapper": "_batch_sampler seen_batch_indices",
     "plugins.precision:Precision": "_after_closure clip_grad_by_norm clip_grad_by_value post_backward",
-    "strategies:ParallelStrategy": ("_configure_launcher _launcher _layer_sync _lightning_optimizers _optimizers"),
+    "strategies:ParallelStrategy": (
+        "_configure_launcher _launcher _layer_sync _lightning_optimizers _optimizers process_dataloader"
+    ),
     "trainer.call": "_call_callback_hooks _call_lightning_module_hook",
     "utilities:CombinedLoader": "_spec",
     "trainer:Trainer": (
