@@ -1,4 +1,4 @@
-"""Runs every benchmark, and writes report.md and the plots into one folder. The same command goes on after a break."""
+"""Measures the README's figures, or all of them, and writes report.md and the plots. It goes on after a break."""
 
 import argparse
 import json
@@ -12,26 +12,34 @@ from pathlib import Path
 
 from benchmarks import exchange, faults, finetune, parallel, plot, race, telemetry
 from benchmarks.command import FASHION_MNIST
-from benchmarks.launch import ROOT
+from benchmarks.launch import ONE_HOST, ROOT
 
 _SECTIONS = {each.__name__.rpartition(".")[2]: each for each in (race, finetune, exchange, telemetry, parallel, faults)}
 _PARTS = [f"{name}.{part}" for name, section in _SECTIONS.items() for part in section.PARTS]
+_README = {
+    "race.text": ["--links", ONE_HOST, "100mbit"],
+    "exchange.quality": ["--jobs=text", "--methods", "no_communication", "ddp", "distrain_compressed"],
+    "faults.latency": ["--only-kills"],
+}
+"""The parts that the README quotes, with the options that leave out all else."""
 
 
 def parse_arguments() -> argparse.Namespace:
     epilog = f"Each section is also a command with more options: python -m benchmarks.{{{','.join(_SECTIONS)}}} --help"
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__, epilog=epilog)
-    parser.add_argument("--only", nargs="+", choices=[*_SECTIONS, *_PARTS], default=_PARTS, metavar="SECTION[.PART]")
+    parser.add_argument("--full", action="store_true", help="all parts, with their surveys and soaks: about six hours")
+    parser.add_argument(
+        "--only", nargs="+", choices=[*_SECTIONS, *_PARTS], metavar="SECTION[.PART]", help="run these, as --full would"
+    )
     parser.add_argument("--folder", type=Path, default="results", help="parts that it has already are not run again")
     parser.add_argument("--fashion-mnist", type=Path, default=FASHION_MNIST, metavar="FOLDER")
     return parser.parse_args()
 
 
-def run(name: str, folder: Path, images: Path) -> bool:
+def run(name: str, folder: Path, images: Path, more: list[str]) -> bool:
     """The table is written last, so it marks the part as done."""
     section, part = name.split(".")
-    options = [f"--parts={part}", f"--json={folder / name}.json", f"--fashion-mnist={images}"]
-    options += [f"--rates={folder / 'rates.json'}"] * (section == "race")
+    options = [f"--parts={part}", f"--json={folder / name}.json", f"--fashion-mnist={images}", *more]
     origin, start = _origin(), time.monotonic()
     command = [sys.executable, "-m", f"benchmarks.{section}", *options]
     process = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=False)
@@ -61,16 +69,12 @@ def _origin() -> str:
 
 def main() -> None:
     arguments = parse_arguments()
-    folder, failed = arguments.folder.resolve(), []
+    only = arguments.only or _PARTS * arguments.full
+    wanted = {name: [] for name in _PARTS if name in only or name.partition(".")[0] in only} or _README
+    folder = arguments.folder.resolve() / ("full" if only else "readme")
     folder.mkdir(parents=True, exist_ok=True)
-    for name in _PARTS:
-        is_wanted = name in arguments.only or name.partition(".")[0] in arguments.only
-        if (
-            is_wanted
-            and not (folder / f"{name}.md").exists()
-            and not run(name, folder, arguments.fashion_mnist.resolve())
-        ):
-            failed.append(name)
+    due = [name for name in wanted if not (folder / f"{name}.md").exists()]
+    failed = [name for name in due if not run(name, folder, arguments.fashion_mnist.resolve(), wanted[name])]
     gather(folder)
     print(f"The report is {folder / 'report.md'}")
     if failed:

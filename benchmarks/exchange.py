@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from benchmarks import catalogue, report
+from benchmarks import catalogue, recorded, report
 from benchmarks.command import parse_with_shared_options, positive, report_parts
 from benchmarks.launch import ONE_HOST, UNSHAPED, run_part
 
@@ -29,6 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seeds", type=positive, default=3)
     parser.add_argument("--quality-steps", type=positive, default=600)
     parser.add_argument("--quality-workers", type=positive, default=2)
+    parser.add_argument("--record", action="store_true", help="run the peers' quality again, and update its record")
     arguments = parse_with_shared_options(parser, _needs_images, plot="the text job's quality against bytes")
     methods = set(arguments.methods or catalogue.QUALITY["text"])
     parts = set(arguments.parts)
@@ -61,9 +62,15 @@ def measure(part: str, arguments: argparse.Namespace) -> Any:
     def quality(name: str) -> Any:
         seeds = dict.fromkeys(arguments.methods or catalogue.QUALITY[name], arguments.seeds)
         seeds |= dict.fromkeys(catalogue.SURVEY if name == "text" and not arguments.methods else [], 1)
-        return run_part(
-            part, UNSHAPED, arguments.quality_workers, job=job(name), seeds=seeds, steps=arguments.quality_steps
-        )
+        workers, steps = arguments.quality_workers, arguments.quality_steps
+        key = f"{name}, {workers} workers, {steps} steps"
+        peers = {} if arguments.record else recorded.read("quality", key)
+        runs = {method: peers[method][:count] for method, count in seeds.items() if len(peers.get(method, ())) >= count}
+        if missing := {method: count for method, count in seeds.items() if method not in runs}:
+            runs |= run_part(part, UNSHAPED, workers, job=job(name), seeds=missing, steps=steps)
+        if arguments.record:
+            recorded.update("quality", key, {each: runs[each] for each in runs if each not in catalogue.SETTINGS})
+        return {method: runs[method] for method in seeds}
 
     match part:
         case "speed":

@@ -93,7 +93,8 @@ def latency(on: Rig, arguments: argparse.Namespace) -> str:
     """From the fault to the first step that all survivors have completed without that worker."""
     systems = {_OURS: {}} | (_TORCHFT if find_spec("torchft") else {})
     rows = []
-    for fault, host_count, repeats in (("SIGKILL", 1, 9), ("SIGSTOP", 1, 3), ("Link cut", 3, 3)):
+    faults = (("SIGKILL", 1, 9), ("SIGSTOP", 1, 3), ("Link cut", 3, 3))
+    for fault, host_count, repeats in faults[: 1 if arguments.only_kills else None]:
         seconds: dict[str, list[float]] = {system: [] for system in (systems if host_count == 1 else [_OURS])}
         for turn, system in itertools.product(range(repeats), seconds):
             if system == _OURS or turn < 3:
@@ -241,6 +242,7 @@ def main() -> None:
     parser.add_argument("--run-length", type=positive, default=42, help="the faults in each of its runs")
     parser.add_argument("--kills", type=positive, default=200)
     parser.add_argument("--seed", type=int, default=0, help="of the faults and the kills")
+    parser.add_argument("--only-kills", action="store_true", help="leave freezes and link cuts out of latency")
     parser.add_argument("--seeds", type=positive, default=1, help="for churn")
     parser.add_argument("--rounds", type=positive, default=40, help="for cost")
     parser.add_argument("--minutes", type=positive, default=15, help="of overload")

@@ -1,11 +1,10 @@
 """Head to head: the time to the same loss, for auto_tune and the best of stock DDP and torch's hooks on each link."""
 
 import argparse
-import json
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from benchmarks import recorded
 from benchmarks.catalogue import NAMES, PEERS
 from benchmarks.command import parse_with_shared_options, positive, report_parts
 from benchmarks.launch import ONE_HOST, UNSHAPED, run_part
@@ -13,7 +12,6 @@ from benchmarks.report import best_peer, choice_text, link_name, seconds_by_seed
 
 TARGETS = {"text": 1.95, "vision": 0.35}
 PARTS = list(TARGETS)
-_FIRST_NOTCH = {"text": 2, "vision": 0}
 _MAY_WIN_WITHIN = 1.2
 
 
@@ -22,23 +20,23 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--links", nargs="+", default=[ONE_HOST, UNSHAPED, "1gbit", "100mbit", "20mbit"])
     parser.add_argument("--seeds", type=positive, default=3)
-    parser.add_argument("--rates", type=Path, metavar="FILE", help="keeps the tuned rates, and saves tuning them again")
+    parser.add_argument("--record", action="store_true", help="tune the rates again, and update records/rates.json")
     return parse_with_shared_options(parser, lambda arguments: "vision" in arguments.parts, plot="the times")
 
 
 def measure(part: str, arguments: argparse.Namespace) -> dict[str, Any]:
     task = {"job": [part, str(arguments.fashion_mnist.resolve())], "target": TARGETS[part]}
-    known = json.loads(arguments.rates.read_text()) if arguments.rates and arguments.rates.exists() else {}
-    rates = known.setdefault(part, {})
+    known, rates = {} if arguments.record else recorded.read("rates", part), {}
 
     def tuned(method: str, link: str) -> dict[str, Any]:
         """A peer's steps do not depend on the link, but auto_tune's choice does."""
         key, link = (method, ONE_HOST) if method in PEERS else (f"{method}, {link}", link)
-        if key not in rates:
-            first = rates["ddp"]["notch"] if "ddp" in rates else _FIRST_NOTCH[part]
-            rates[key] = run_part("tune_rate", link, method=method, notch=first, **task)
-            if arguments.rates is not None:
-                arguments.rates.write_text(json.dumps(known))
+        if key in known:
+            rates[key] = known[key]
+        elif key not in rates:
+            rates[key] = run_part("tune_rate", link, method=method, notch=rates.get("ddp", {}).get("notch", 0), **task)
+            if arguments.record:
+                recorded.update("rates", part, {key: {name: rates[key][name] for name in ("notch", "steps")}})
         return rates[key]
 
     races, estimates = {}, {}
@@ -72,8 +70,8 @@ def race_tables(result: dict[str, Any]) -> str:
         for link, races in result["races"].items()
     ]
     header = ["Link", "`auto_tune`, s", "Best peer", "Its time, s", "Sooner", "Step rate", "Last choice"]
-    rates = [[key, f"{2 ** (rate['notch'] / 2):.2f}", f"{rate['steps']:.0f}"] for key, rate in result["rates"].items()]
-    return f"{table(header, rows)}\n\n{table(['Tuned', 'Times the usual rate', 'Steps'], rates)}"
+    rates = [[key, f"{2 ** (rate['notch'] / 2):.2f}"] for key, rate in result["rates"].items()]
+    return f"{table(header, rows)}\n\n{table(['Tuned', 'Times the usual rate'], rates)}"
 
 
 def main() -> None:

@@ -3,12 +3,13 @@
 import json
 import math
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from harness import run_alone
 
-from benchmarks import race, race_parts
+from benchmarks import exchange, race, race_parts, recorded
 
 
 def racer(*losses):
@@ -60,8 +61,34 @@ def run_all(folder):
 
 
 def test_the_one_command_goes_on_after_a_break_and_draws_what_it_has(tmp_path):
-    (tmp_path / "race.text.md").write_text("## race.text\n")
-    (tmp_path / "race.text.json").write_text(json.dumps({"text": made_up_race()}))
+    (folder := tmp_path / "full").mkdir()
+    (folder / "race.text.md").write_text("## race.text\n")
+    (folder / "race.text.json").write_text(json.dumps({"text": made_up_race()}))
     run_alone(run_all, tmp_path)
-    assert (tmp_path / "report.md").read_text() == "## race.text\n"
-    assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
+    assert (folder / "report.md").read_text() == "## race.text\n"
+    assert (folder / "race.png").read_bytes().startswith(b"\x89PNG")
+
+
+def parts_that_run(folder, *options):
+    from benchmarks import __main__ as everything
+
+    sys.argv, parts = ["benchmarks", f"--folder={folder}", *options], {}
+    everything.run = lambda name, _, __, more: parts.setdefault(name, more) is more
+    everything.main()
+    return parts
+
+
+def test_surveys_and_soaks_run_only_if_they_are_asked_for(tmp_path):
+    assert list(run_alone(parts_that_run, tmp_path)) == ["race.text", "exchange.quality", "faults.latency"]
+    assert run_alone(parts_that_run, tmp_path, "--only", "faults.ledger") == {"faults.ledger": []}
+    assert run_alone(parts_that_run, tmp_path, "--full").items() >= {"faults.overload": [], "race.text": []}.items()
+
+
+def test_the_peers_recorded_quality_is_not_measured_again(monkeypatch):
+    monkeypatch.setattr(exchange, "run_part", lambda *_, seeds, **__: dict.fromkeys(seeds, "measured"))
+    options = {"seeds": 2, "quality_workers": 2, "quality_steps": 600, "record": False, "fashion_mnist": Path()}
+    arguments = SimpleNamespace(jobs=["text"], methods=["ddp", "distrain"], **options)
+    known = recorded.read("quality", "text, 2 workers, 600 steps")["ddp"]
+    assert exchange.measure("quality", arguments) == {"text": {"ddp": known[:2], "distrain": "measured"}}
+    arguments.quality_steps = 10
+    assert exchange.measure("quality", arguments)["text"]["ddp"] == "measured"
