@@ -27,7 +27,7 @@ _README = {
 def parse_arguments() -> argparse.Namespace:
     epilog = f"Each section is also a command with more options: python -m benchmarks.{{{','.join(_SECTIONS)}}} --help"
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__, epilog=epilog)
-    parser.add_argument("--full", action="store_true", help="all parts, with their surveys and soaks: about six hours")
+    parser.add_argument("--full", action="store_true", help="all parts, with their surveys and soaks: many hours")
     parser.add_argument(
         "--only", nargs="+", choices=[*_SECTIONS, *_PARTS], metavar="SECTION[.PART]", help="run these, as --full would"
     )
