@@ -40,15 +40,17 @@ class DynamicEpoch(Epoch):
         return super().place(is_for_joiner) | {"tickets": self.queue.place() if is_for_joiner else {}}
 
     def has_more(self, lookahead: bool = False) -> bool:
-        return self.has_own_batch() if self._steps is None else self.position < self._steps
+        return self.cursor.has_batch() if self._steps is None else self.position < self._steps
 
     def draw(self) -> Any:
-        if self.has_own_batch() and (self._steps is None or self.queue.claimed[0] == self.position):
-            batch, self.position = self._take(), self.queue.claimed.popleft()
+        if self.cursor.has_batch() and (self._steps is None or self.queue.claimed[0] == self.position):
+            batch, self.position = self.cursor.take(), self.queue.claimed.popleft()
             self._drawn.append(self.position)
         else:
             # Reading the loader again for a stand-in would end the pass that is under way.
-            batch = Batch(copy_containers(self.stand_in() if self._next is None else self._next.data), 0)
+            batch = Batch(
+                copy_containers(self.cursor.stand_in() if self.cursor.next is None else self.cursor.next.data), 0
+            )
         if self._steps is not None:
             self._data.signals.agree(self.queue.take_requests(self.position))
         self.position += 1
@@ -74,10 +76,10 @@ class DynamicEpoch(Epoch):
         size, self._is_resumed = self._sampler.items_per_batch, True
         places.restore(self._readers, states[0], states[0], is_same_pass=True)
         if states[0].get("is_for_joiner"):
-            self.position = self._first_position = states[0]["position"]
+            self.position = self.cursor.first_position = states[0]["position"]
             self.queue.join(states[0]["tickets"])
             return
-        self.position = self._first_position = min(state["items"] or 0 for state in states) // size
+        self.position = self.cursor.first_position = min(state["items"] or 0 for state in states) // size
         if self._steps is None and states[0].get("tickets", {}).get("size") == size:
             self.queue.resume([state["tickets"] for state in states])
         else:

@@ -13,6 +13,10 @@ def streams_of(readers: list[Reader], is_loader_saved: bool) -> list[dict[str, A
     return [None if each.stream is None else each.stream.state(is_loader_saved) for each in readers]
 
 
+def streams_at(readers: list[Reader], position: int) -> list[dict[str, Any] | None]:
+    return [None if each.stream is None else each.stream.state_at(position) for each in readers]
+
+
 def own_of(states: list[dict[str, Any]], readers: list[Reader]) -> dict[str, Any] | None:
     """Return the saved place of the readers' share, or None if the data was shared out in another way then.
 

@@ -40,9 +40,9 @@ def supervise(placement: Placement, recovery: Recovery) -> NoReturn:
         sys.exit(128 + signal.SIGINT)
     finally:
         workers.dismiss_spare()
-    if failure and supervisor.failed_status == 1:
-        print(failure, file=sys.stderr)
-    sys.exit(supervisor.failed_status if failure else 0)
+    if failure and supervisor.was_stopped:
+        sys.exit(process.STOPPED_STATUS)
+    sys.exit(failure)
 
 
 def wait_if_spare() -> None:

@@ -55,8 +55,11 @@ class Supervisor(Launcher):
         self._folder = tempfile.TemporaryDirectory(prefix="distrain-")
         self._failures = Path(self._folder.name) / "failures"
         self._failures.touch()
-        self.failed_status = 1
-        """The exit status of a job that has not finished."""
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether the workers, which must have ended, were asked to stop."""
+        return self._is_stopping or self._decisive_exit()[1] == STOPPED_STATUS
 
     def stop(self, number: int, _: object = None) -> None:
         """Forward a stop signal to the workers."""
@@ -158,16 +161,17 @@ class Supervisor(Launcher):
             print(f"{report}, and {fate}.", file=sys.stderr, flush=True)
         worker.is_written_off, worker.id = True, ""
 
-    def _failure(self) -> str | None:
-        """Return why the job failed. A worker killed after the last collective is no failure; one that raised is."""
+    def _decisive_exit(self) -> tuple[Worker, int]:
+        """Return the worker whose exit status is the job's. One killed after the last collective does not count."""
         ended = [(worker, worker.process.poll() or 0) for worker in self._workers]
         counted = [(worker, status) for worker, status in ended if not worker.is_written_off]
         failed = [each for each in counted if each[1] > 0 and each[1] not in (EVICTED_STATUS, JOB_GONE_STATUS)]
-        if not failed and any(status == 0 for _, status in ended):
+        return (failed or [each for each in ended if each[1] == 0] or ended)[0]
+
+    def _failure(self) -> str | None:
+        worker, status = self._decisive_exit()
+        if status == 0:
             return None
-        worker, status = (failed or ended)[0]
-        if self._is_stopping or status == STOPPED_STATUS:
-            self.failed_status = STOPPED_STATUS
         cause = failures.first_cause(failures.read(self._failures), self._recovery.replacement_timeout + _CHAIN_SECONDS)
         last = f"Worker {worker.placement.rank} {describe_exit(status)}."
         return f"The job has failed. {f'The first cause: {cause}' if cause else last}"

@@ -55,7 +55,7 @@ class LocalSGD:
     @property
     def counts_skipped_steps(self) -> bool:
         """Whether a skipped step counts as an update, so that a worker that skips alone does not fall behind."""
-        return self.is_on and not self.is_asynchronous
+        return self.is_on
 
     @property
     def bytes_sent(self) -> int:
@@ -117,12 +117,12 @@ class LocalSGD:
         del self.policies[group]
 
     def _forget(self, names: set[str]) -> bool:
-        """Drop the state of replaced parameters. Return False if asynchronous servers still have it."""
+        """Drop the state of replaced parameters. Return whether their names may be used again."""
         for policy in self.policies.values():
             policy.forget(names)
         self.averaged.forget(names)
         self.anchors.drop(names)
-        return not self.is_asynchronous
+        return True
 
     def follow_counters(self) -> None:
         """Turn local steps on or off. They begin when an optimizer has applied ``local_steps.start`` updates."""
@@ -186,6 +186,10 @@ class LocalSGD:
     def settle(self) -> None:
         for policy in self.policies.values():
             policy.settle()
+
+    def finish_collectives(self) -> None:
+        """Wait for the transfers that need all workers, so that the members or the state may change."""
+        self.settle()
 
     def state_for_joiner(self) -> dict[str, Any]:
         """Return what a joiner needs to continue this worker's period. It needs no other worker."""

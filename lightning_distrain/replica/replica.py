@@ -94,6 +94,10 @@ class Replica:
         """Return the number of updates that each optimizer has applied."""
         return [update.updates for update in self.optimizer_steps.values()]
 
+    def common_updates(self) -> list[int]:
+        """Return the last optimizer's number of updates in a list, which is empty if the workers' numbers differ."""
+        return [] if self.is_asynchronous else self.update_counts()[-1:]
+
     def trains(self, module: nn.Module) -> bool:
         return any(group.optimizer for group in self.registry.groups_of([module]))
 

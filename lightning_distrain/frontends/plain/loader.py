@@ -128,7 +128,7 @@ class WorkerLoader:
         return self._state(places) | {"epoch": number, "between_epochs": False}
 
     def _any_batch(self) -> Any:
-        return Epoch(self._engine.data, [self._reader], 0, is_training=False).stand_in()
+        return Epoch(self._engine.data, [self._reader], 0, is_training=False).cursor.stand_in()
 
     def _pass(self, is_training: bool) -> Generator[Any, None, None]:
         engine, earlier, saved = self._engine, self._running, self._saved
@@ -151,7 +151,7 @@ class WorkerLoader:
                 reads_ahead = engine.activity == at_last_draw
                 began_ahead |= reads_ahead and engine.activity == activity
                 epoch.reads_ahead = began_ahead
-                if (reads_ahead or began_ahead) and not epoch.is_catching_up and not epoch.has_own_batch():
+                if (reads_ahead or began_ahead) and not epoch.is_catching_up and not epoch.cursor.has_batch():
                     raise ConfigurationError(_READS_AHEAD)
                 at_last_draw = engine.activity
                 engine.data.is_evaluating = not is_training and engine.activity == activity
@@ -301,7 +301,7 @@ class WorkerLoader:
     def _has_more(self, epoch: Epoch, trained: bool) -> bool:
         if trained:
             return epoch.has_more()
-        has_batch, stream = epoch.has_own_batch(), self._reader.stream
+        has_batch, stream = epoch.cursor.has_batch(), self._reader.stream
         if (epoch.position and not epoch.owes_first_step) or not self._is_about_to_train():
             return has_batch
         # A worker that starts with no batch has no backward pass to show it that the loop trains.

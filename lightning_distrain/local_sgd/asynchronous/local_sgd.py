@@ -29,6 +29,10 @@ class ServedLocalSGD(LocalSGD):
         self.servers = self._new_servers()
 
     @property
+    def counts_skipped_steps(self) -> bool:
+        return False
+
+    @property
     def bytes_sent(self) -> int:
         return self.servers.bytes_sent
 
@@ -56,6 +60,13 @@ class ServedLocalSGD(LocalSGD):
         super().close()
         while self.servers.is_open:
             self.servers.close()
+
+    def finish_collectives(self) -> None:
+        """Do nothing, as a push is no collective."""
+
+    def _forget(self, names: set[str]) -> bool:
+        super()._forget(names)
+        return False  # The servers still have pieces under these names.
 
     def _new_servers(self) -> Servers:
         settings = self._config.local_steps
