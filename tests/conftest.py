@@ -46,7 +46,7 @@ def pytest_addoption(parser):
         "--cases",
         choices=["quick", "rest", "pairs", "all"],
         help="pairs: of each grid, enough cases for every pair of values. It is the default if you select tests. "
-        "quick: the unit tests and one case of each multiprocess test that is not slow. It is the default otherwise. "
+        "quick: the unit tests and one case of each multiprocess test, if not slow. It is the default otherwise. "
         "rest: what pairs adds to quick. all: every case of every grid.",
     )
     for name in harness.exchange:
@@ -57,8 +57,9 @@ def pytest_addoption(parser):
 def _chosen(cases, wanted):
     pairs = cases if wanted == "all" else list(_covering(cases))
     folder = cases[0].path.relative_to(Path(__file__).parent).parts[0]
-    quick = {"unit": len(pairs), "multiprocess": int(not cases[0].get_closest_marker("slow")), "e2e": 0}[folder]
-    return {"quick": pairs[:quick], "rest": pairs[quick:]}.get(wanted, pairs)
+    fast = [case for case in pairs if not case.get_closest_marker("slow")]
+    quick = {"unit": fast, "multiprocess": fast[:1], "e2e": []}[folder]
+    return {"quick": quick, "rest": [case for case in pairs if case not in quick]}.get(wanted, pairs)
 
 
 def pytest_collection_modifyitems(config, items):

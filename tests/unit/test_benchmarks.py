@@ -60,6 +60,7 @@ def run_all(folder):
         everything.main()
 
 
+@pytest.mark.slow
 def test_the_one_command_goes_on_after_a_break_and_draws_what_it_has(tmp_path):
     (folder := tmp_path / "full").mkdir()
     (folder / "race.text.md").write_text("## race.text\n")
@@ -78,6 +79,7 @@ def parts_that_run(folder, *options):
     return parts
 
 
+@pytest.mark.slow
 def test_surveys_and_soaks_run_only_if_they_are_asked_for(tmp_path):
     assert list(run_alone(parts_that_run, tmp_path)) == ["race.text", "exchange.quality", "faults.latency"]
     assert run_alone(parts_that_run, tmp_path, "--only", "faults.ledger") == {"faults.ledger": []}

@@ -274,6 +274,7 @@ def replaced(front_end, folder, rate):
 
 
 @pytest.mark.parametrize(("front_end", "rate"), [("trainer", SLOWER), ("fabric", SLOWER), ("fabric", SLOW)])
+@pytest.mark.slow
 def test_a_replacement_takes_up_the_choice(front_end, rate, tmp_path):
     run_alone(replaced, front_end, tmp_path, rate)
     toy.assert_identical(all_weights(tmp_path, 3))

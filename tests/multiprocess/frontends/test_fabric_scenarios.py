@@ -183,6 +183,7 @@ def test_two_workers_do_what_one_process_does(scenario):
     toy.assert_match(run_workers(2, scenario), run_alone(scenario))
 
 
+@pytest.mark.slow
 def test_the_fabric_command(tmp_path):
     (tmp_path / "job.py").write_text(
         f"import sys; sys.path.append({os.path.dirname(__file__)!r})\n"

@@ -327,11 +327,13 @@ def test_two_workers_do_what_one_process_does(name):
         ("on_train_epoch_start", 6),
     ],
 )
+@pytest.mark.slow
 def test_should_stop_on_one_worker_stops_all_a_step_later(hook, step):
     expected = toy.one_process(toy.combined(data(), 4)[: step + 1])
     toy.assert_match(run_workers(2, stop_after, step, hook, [1]), (expected, step + 1))
 
 
+@pytest.mark.slow
 def test_should_stop_on_one_worker_after_the_last_step():
     expected = toy.one_process(toy.combined(data(), 4, epochs=3))
     toy.assert_match(run_workers(2, stop_after, 18, "on_train_epoch_end", [1]), (expected, 18))

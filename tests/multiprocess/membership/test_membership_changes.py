@@ -172,6 +172,7 @@ def test_groups_that_are_given_up_are_freed():
 @each_front_end
 @pytest.mark.parametrize("strategy", ["all_reduce", "streaming", "asynchronous"])
 @pytest.mark.slow_grid
+@pytest.mark.slow
 def test_below_min_workers_it_stops_with_a_checkpoint_from_which_the_same_command_resumes(
     front_end, strategy, tmp_path
 ):
@@ -321,6 +322,7 @@ def test_a_newer_checkpoint_that_was_named_counts_whatever_its_suffix(tmp_path):
     assert run_alone(newest_of, tmp_path, tmp_path / "named.pt") == tmp_path / "named.pt"
 
 
+@pytest.mark.slow
 def test_an_asynchronous_job_keeps_a_checkpoints_compressor_through_a_loss(tmp_path):
     first = STRATEGIES["asynchronous"] | {"min_workers": 1, "compressor": {"name": "quantize", "bits": 4}}
     run_workers(3, mortal.fit, first, tmp_path, Fate(), epochs=1)

@@ -45,6 +45,7 @@ def test_on_two_hosts_a_group_is_a_host(kind):
     toy.assert_match(run_hosts((2, 2), split.train, "trainer", config), expected, 1e-9)
 
 
+@pytest.mark.slow
 def test_four_shards_of_which_some_are_empty():
     results = run_workers(4, split.train, "fabric", split.settings("sharded", max_grad_norm=0.5))
     toy.assert_match(results, split.one_process(toy.combined(toy.data(21), 8), clip=0.5), 1e-9)
@@ -358,6 +359,7 @@ def in_a_notebook(config):
 
 
 @each_kind
+@pytest.mark.slow
 def test_a_notebook_gets_the_whole_model_back(kind):
     weights, predictions = run_alone(in_a_notebook, split.settings(kind, hybrid=True))
     model = split.Model()

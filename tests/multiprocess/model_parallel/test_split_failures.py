@@ -65,6 +65,7 @@ PLACES = {
 @pytest.mark.parametrize("kind", split.KINDS)
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.slow_grid
+@pytest.mark.slow
 def test_the_other_replicas_equal_one_process_on_their_batches(front_end, kind, place, tmp_path):
     hosts = (2, 2, 2) if place in ("forward", "two replicas") else (4,)
     config = settings(kind, front_end, lr_scaling="linear")

@@ -57,6 +57,7 @@ class Raising(Fate):
 
 @each_front_end
 @pytest.mark.parametrize("where", [("forward", 14), ("validation", 5)], ids=str)
+@pytest.mark.slow
 def test_an_error_on_all_workers_at_once_leaves_a_checkpoint(front_end, where, tmp_path):
     settings = {"min_workers": 1, "recovery": {"resume_folder": tmp_path / "resume"}}
     (whole := tmp_path / "whole").mkdir()

@@ -149,6 +149,7 @@ def with_own_folders(front_end, folder, fate):
 
 
 @each_front_end
+@pytest.mark.slow
 def test_the_host_that_is_furthest_on_hands_its_checkpoint_over(front_end, tmp_path):
     """Each run loses another host, so the newer checkpoint is only on the second. The older has the later time."""
     outcomes(2, with_own_folders, front_end, tmp_path, Fate({1: ("forward", 3)}), variables=on_hosts(1, 1))

@@ -54,6 +54,7 @@ def test_every_strategy_takes_a_replacement_in(front_end, strategy, tmp_path):
 
 
 @each_front_end
+@pytest.mark.slow
 def test_a_frozen_worker_is_ended_and_replaced(front_end, tmp_path):
     settings = {"num_workers": 2, "min_workers": 1, "lr_scaling": "linear", "recovery": {"heartbeat_timeout": 1.5}}
     run_alone(supervised, front_end, settings, tmp_path, Fate({0: ("forward", 4)}, signal.SIGSTOP, pace=0.3))

@@ -9,7 +9,8 @@ from lightning_distrain.membership.elastic.quorum import Excluded, Observation, 
 from lightning_distrain.membership.elastic.view import Loss, Member, View
 
 TIMEOUT = 40
-each_seed = pytest.mark.parametrize("seeds", [range(start, start + 40) for start in range(0, 200, 40)], ids=str)
+MORE_SEEDS = [pytest.param(range(start, start + 40), marks=pytest.mark.slow) for start in range(40, 200, 40)]
+each_seed = pytest.mark.parametrize("seeds", [range(40), *MORE_SEEDS], ids=str)
 
 
 class Cluster:
