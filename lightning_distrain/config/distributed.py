@@ -13,7 +13,7 @@ from lightning_distrain.compression import (
     build_compressor,
     default_compressor,
 )
-from lightning_distrain.config.local_steps import POLICY_NAMES, LocalSteps
+from lightning_distrain.config.local_steps import POLICY_READS, LocalSteps, takes_effect
 from lightning_distrain.config.model_parallel import ModelParallel, parse_parallelism
 from lightning_distrain.config.recovery import MAX_WORKERS_WITH_RECOVERY, Recovery
 from lightning_distrain.config.telemetry import Telemetry
@@ -146,7 +146,7 @@ class DistributedConfig:
             num_workers=partial(parse_count, maximum=MAX_WORKERS),
             backend=_parse_backend,
             sync_strategy=partial(
-                parse_choice, choices=(*_TOPOLOGIES, *POLICY_NAMES), aliases={"async": "asynchronous"}
+                parse_choice, choices=(*_TOPOLOGIES, *POLICY_READS), aliases={"async": "asynchronous"}
             ),
             lr_scaling=_parse_lr_scaling,
             device_ids=_parse_device_ids,
@@ -190,10 +190,10 @@ class DistributedConfig:
         raise ConfigurationError(f"parallelism={self.parallelism} does not work with {problem}.")
 
     def _check_auto_tune(self) -> None:
-        if self.auto_tune and self.sync_strategy == "asynchronous":
+        if self.auto_tune and not takes_effect("auto_tune", self.sync_strategy):
             raise ConfigurationError(
-                "auto_tune cannot take effect with sync_strategy=asynchronous, whose workers have no step in common at "
-                "which to change a setting."
+                f"auto_tune cannot take effect with sync_strategy={self.sync_strategy}, which cannot change its "
+                "settings in mid-run."
             )
         if self.auto_tune and not leaves_compression(self) and not leaves_frequency(self):
             raise ConfigurationError(
@@ -221,6 +221,8 @@ class DistributedConfig:
                 f"{chosen[0]} turns compression on, but gradient_compression is false. Remove one of the two."
             )
         compressor = compressor_for(self)
+        if compressor is not None and not takes_effect("compression", self.sync_strategy):
+            raise ConfigurationError(f"Compression cannot take effect with sync_strategy={self.sync_strategy}.")
         if compressor is None and self.compression_schedule != CompressionSchedule():
             raise ConfigurationError("compression_schedule is set, but compression is off. Set gradient_compression.")
         if compressor is not None and self.compression_schedule.ramp and compressor.gentler() is None:
@@ -263,7 +265,7 @@ def rate_multiplier(config: DistributedConfig, replicas: int) -> float:
 
 
 def takes_local_steps(config: DistributedConfig) -> bool:
-    return (config.sync_frequency or 1) > 1 or config.sync_strategy in POLICY_NAMES
+    return (config.sync_frequency or 1) > 1 or config.sync_strategy in POLICY_READS
 
 
 def leaves_compression(config: DistributedConfig) -> bool:

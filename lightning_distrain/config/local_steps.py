@@ -9,8 +9,10 @@ from torch.optim import Optimizer
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.parsing import as_number, parse_count, parse_fields
 
-POLICY_NAMES: list[str] = []
-"""The values of ``sync_strategy`` that name a sync policy. ``register_policy`` adds to them."""
+POLICY_SETTINGS = ("compression", "auto_tune", "outer_lr", "outer_momentum", "fragments", "overlap")
+"""The settings that take effect only if the sync policy acts on them."""
+POLICY_READS: dict[str, tuple[str, ...]] = {}
+"""For each value of ``sync_strategy`` that names a sync policy, those that it acts on. See ``register_policy``."""
 _LARGEST_RATE_SCALE = 2.0
 _STALENESS_PER_WORKER = 8
 
@@ -72,8 +74,10 @@ class LocalSteps:
                 cause = "only sync_strategy=asynchronous has stale weights"
             elif name in ("start", "fragments") and is_asynchronous:
                 cause = "asynchronous workers have no steps in common"
-            elif period == 1 and sync_strategy not in POLICY_NAMES:
+            elif period == 1 and sync_strategy not in POLICY_READS:
                 cause = "there are no local steps. Set sync_frequency above 1"
+            elif not takes_effect(name, sync_strategy):
+                cause = f"sync_strategy={sync_strategy} does not read it"
             else:
                 continue
             raise ConfigurationError(f"local_steps.{name}={getattr(self, name)} cannot take effect: {cause}.")
@@ -83,6 +87,10 @@ class LocalSteps:
                 f"of {self.fragments * max(1, self.overlap)} or more, not {period}: "
                 "one fragment must arrive before the next leaves."
             )
+
+
+def takes_effect(setting: str, sync_strategy: str) -> bool:
+    return setting not in POLICY_SETTINGS or setting in POLICY_READS.get(sync_strategy, POLICY_SETTINGS)
 
 
 def _parse_momentum(name: str, value: object) -> float:

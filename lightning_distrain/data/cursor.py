@@ -28,13 +28,14 @@ class Cursor:
         self,
         data: TrainingData,
         readers: list[Reader],
+        number: int,
         combine: Combine | None,
         votes: Votes,
         new_pass: Callable[[int], Pass],
     ) -> None:
         """``new_pass(first_step)`` describes a pass over the loaders that starts at that step."""
         self._data, self._readers, self._combine, self._votes, self._new_pass = data, readers, combine, votes, new_pass
-        self._loader, is_single = readers[0].loader, len(readers) == 1
+        self._number, self._loader, is_single = number, readers[0].loader, len(readers) == 1
         self.shards, self.stream = (readers[0].shards, readers[0].stream) if is_single else (None, None)
         if self.stream is not None:
             self.stream.count_from(None, 0)
@@ -162,7 +163,7 @@ class Cursor:
     def _open(self, first_step: int) -> Iterator[Batch]:
         self._random_at_start, random = random_state.capture(), self._data.random
         if self.seed is None:
-            self.seed = derive(seed_from_state(), self._new_pass(0).number, self._data.model.common_updates())
+            self.seed = derive(seed_from_state(), self._number, self._data.model.common_updates())
         current = self._new_pass(first_step)
         # Loaders differ in how many seeds they draw, as a stateful one does after a resume, so count exactly one draw.
         draws_once = random.is_on or self._stateful is not None
@@ -196,7 +197,7 @@ class Cursor:
             if state["random_at_start"] is not None:
                 random_state.restore(state["random_at_start"])
             if state.get("share", 0) is None and self._combine is None:
-                self.seed = starts.take_over_start(self._readers[0], self._new_pass(0).number) or self.seed
+                self.seed = starts.take_over_start(self._readers[0], self._number) or self.seed
             batches, self._is_recalling = self._open(first_step), bool(state.get("votes"))
             for batch in itertools.islice(batches, skipped):
                 self._last = batch

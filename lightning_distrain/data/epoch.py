@@ -45,7 +45,7 @@ class Epoch:
         self._data, self._comm = data, data.comm
         self._readers, self._number, self._combine, self._is_training = readers, number, combine, is_training
         self._loader, self._votes = readers[0].loader, Votes(data)
-        self.cursor = Cursor(data, readers, combine, self._votes, self._pass)
+        self.cursor = Cursor(data, readers, number, combine, self._votes, self._pass)
         self._shards, self._stream = self.cursor.shards, self.cursor.stream
         self.others = [OtherShares(each, self._pass) for each in readers]
         self.catch_up: CatchUp | None = None

@@ -35,14 +35,15 @@ def supervise(placement: Placement, recovery: Recovery) -> NoReturn:
         for number in process.STOP_SIGNALS:
             signal.signal(number, supervisor.stop)
     try:
-        failure = supervisor.run()
+        failure, was_stopped = supervisor.run(), supervisor.was_stopped
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     finally:
         workers.dismiss_spare()
-    if failure and supervisor.was_stopped:
-        sys.exit(process.STOPPED_STATUS)
-    sys.exit(failure)
+    if failure and not was_stopped:
+        print(failure, file=sys.stderr)
+        sys.exit(1)
+    sys.exit(process.STOPPED_STATUS if failure else 0)
 
 
 def wait_if_spare() -> None:

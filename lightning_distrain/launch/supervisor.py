@@ -162,7 +162,7 @@ class Supervisor(Launcher):
         worker.is_written_off, worker.id = True, ""
 
     def _decisive_exit(self) -> tuple[Worker, int]:
-        """Return the worker whose exit status is the job's. One killed after the last collective does not count."""
+        """Return the job's exit status and its worker: one that raised, else one that finished, else the first."""
         ended = [(worker, worker.process.poll() or 0) for worker in self._workers]
         counted = [(worker, status) for worker, status in ended if not worker.is_written_off]
         failed = [each for each in counted if each[1] > 0 and each[1] not in (EVICTED_STATUS, JOB_GONE_STATUS)]

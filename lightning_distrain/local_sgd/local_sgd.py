@@ -187,10 +187,6 @@ class LocalSGD:
         for policy in self.policies.values():
             policy.settle()
 
-    def finish_collectives(self) -> None:
-        """Wait for the transfers that need all workers, so that the members or the state may change."""
-        self.settle()
-
     def state_for_joiner(self) -> dict[str, Any]:
         """Return what a joiner needs to continue this worker's period. It needs no other worker."""
         averaged = self.averaged

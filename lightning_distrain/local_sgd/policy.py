@@ -1,15 +1,17 @@
 """``SyncPolicy``: the base class of the ways to exchange weight changes under local steps."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
 from lightning_distrain.averaging.averager import Averager
+from lightning_distrain.averaging.consistency import average_differing
 from lightning_distrain.averaging.norms import sums_are_finite
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.gradients.reducer import Reducer
+from lightning_distrain.gradients.residuals import on_cpu
 from lightning_distrain.local_sgd.anchors import Anchors
 from lightning_distrain.log import log
 
@@ -26,21 +28,26 @@ class PolicyContext(NamedTuple):
 class SyncPolicy:
     """Decides when the workers exchange the weight changes of one optimizer, and how they are merged.
 
-    Only ``after_step`` is required, which calls ``end_exchange`` after each exchange unless its own messages do that
-    work. The other methods suit a policy that has no state but its count of steps.
+    Only ``after_step`` is required. At an exchange it sends ``changes()``, calls ``anchors.move`` with each tensor's
+    step, and then ``end_exchange``. The other methods suit a policy that has no state but the anchors and its count of
+    steps. Any other state goes into ``outer_state`` or ``own_state``, and comes back in ``restore``.
     """
+
+    reads: ClassVar[tuple[str, ...]] = ()
+    """Which of ``POLICY_SETTINGS`` in ``config/local_steps.py`` the policy acts on. The others are refused."""
 
     def __init__(self, group: GradientGroup, averager: Averager, context: PolicyContext) -> None:
         self.group, self.averager = group, averager
         self.steps = 0
         """The local steps that count towards the period."""
-        self._anchors, self._reducer, self._signals = context.anchors, context.reducer, context.reducer.signals
+        self.anchors, self._reducer, self._signals = context.anchors, context.reducer, context.reducer.signals
+        self._buffers = context.buffers
         self.period, self._overlap = context.config.sync_frequency or 1, context.config.local_steps.overlap
 
     @property
     def parameters(self) -> dict[str, Tensor]:
         """The group's parameters that take local steps."""
-        return {name: parameter for name, parameter in self.group.parameters.items() if name in self._anchors}
+        return {name: parameter for name, parameter in self.group.parameters.items() if name in self.anchors}
 
     def after_step(self, applied: bool) -> None:
         """Count a step of the optimizer, and exchange if that is due. ``applied`` is False for a skipped step."""
@@ -48,6 +55,10 @@ class SyncPolicy:
 
     def settle(self) -> None:
         """Wait until no transfer is under way. Every worker must call it."""
+
+    def finish_collectives(self) -> None:
+        """Wait for the transfers that need all workers, so that the members or the state may change."""
+        self.settle()
 
     def hand_back(self) -> None:
         """Put every change that is unsent or unmerged back in this worker's weights."""
@@ -57,11 +68,12 @@ class SyncPolicy:
 
     def note_replaced_weights(self) -> None:
         """Start afresh from the weights that the user has put in this worker's model."""
-        self._anchors.drop(self.group.parameters)
+        self.anchors.drop(self.group.parameters)
 
     def outer_state(self) -> dict[str, Any]:
         """After ``settle``, return the state that is the same on all workers. Every worker must call it."""
-        return {"steps": self.steps, "velocities": {}}
+        anchors = on_cpu({name: self.anchors[name] for name in self.parameters})
+        return {"steps": self.steps, "anchors": anchors, "velocities": {}}
 
     def own_state(self) -> dict[str, Any]:
         """Return the state that differs between workers."""
@@ -70,6 +82,8 @@ class SyncPolicy:
     def restore(self, outer: dict[str, Any], own: dict[str, Any] | None) -> None:
         """Load both states. ``own`` is None if they are from other workers or settings."""
         self.steps = outer["steps"]
+        if own is not None:
+            self.anchors.update(self.group.placed(outer["anchors"]))
 
     def restore_together(self, outer: dict[str, Any], own: dict[str, Any] | None) -> None:
         """Restore the state when every worker does so at once, which allows collectives."""
@@ -80,13 +94,18 @@ class SyncPolicy:
         self.restore(outer, own)
 
     def end_exchange(self) -> None:
-        """Record that the batches so far have reached all workers, and pass on requests such as that to stop."""
+        """Average the buffers, record that all workers have the batches so far, and pass on requests to stop."""
+        self.average_buffers()
         self._reducer.on_shared(comm := self.averager.comm)
         self._signals.agree(*comm.wide.all_gather_object("the requests", sorted(self._signals.pending)))
 
-    def _changes(self, parameters: dict[str, Tensor]) -> tuple[dict[str, Tensor], bool]:
+    def average_buffers(self) -> None:
+        if buffers := self._buffers():
+            average_differing(self.averager.comm, "the averaging of buffers", buffers)
+
+    def changes(self, parameters: dict[str, Tensor]) -> tuple[dict[str, Tensor], bool]:
         """Return the weight changes and whether they are finite. If not, reset the weights, to protect the others."""
-        changes = {name: self._anchors.change(name, parameter) for name, parameter in parameters.items()}
+        changes = {name: self.anchors.change(name, parameter) for name, parameter in parameters.items()}
         if sums_are_finite(changes.values()):
             return changes, True
         log.warning(
@@ -94,6 +113,6 @@ class SyncPolicy:
             "It goes back to the averaged ones, and its steps since then are lost."
         )
         for name, parameter in parameters.items():
-            parameter.data.copy_(self._anchors[name])
+            parameter.data.copy_(self.anchors[name])
             changes[name].zero_()
         return changes, False

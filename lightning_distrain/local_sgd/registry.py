@@ -3,7 +3,7 @@
 from lightning_distrain.averaging.link import Link
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.config import DistributedConfig
-from lightning_distrain.config.local_steps import POLICY_NAMES
+from lightning_distrain.config.local_steps import POLICY_READS
 from lightning_distrain.gradients.reducer import Reducer
 from lightning_distrain.gradients.registry import ParameterRegistry
 from lightning_distrain.local_sgd.asynchronous.local_sgd import ServedLocalSGD
@@ -18,7 +18,7 @@ _POLICIES: dict[str, tuple[type[SyncPolicy], type[LocalSGD]]] = {}
 def register_policy(name: str, policy: type[SyncPolicy], owner: type[LocalSGD] = LocalSGD) -> None:
     """Make ``sync_strategy=name`` take local steps under ``policy``. ``owner`` holds what its instances share."""
     _POLICIES[name] = policy, owner
-    POLICY_NAMES.append(name)
+    POLICY_READS[name] = policy.reads
 
 
 def local_sgd_for(

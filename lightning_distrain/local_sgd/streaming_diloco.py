@@ -36,7 +36,7 @@ class StreamingDiLoCo(SyncPolicy):
 
     def __init__(self, group: GradientGroup, averager: Averager, context: PolicyContext) -> None:
         super().__init__(group, averager, context)
-        config, self._comm, self._buffers = context.config, averager.comm, context.buffers
+        config, self._comm = context.config, averager.comm
         self._rule = OuterRule(config.local_steps.outer_lr, config.local_steps.outer_momentum)
         count = config.local_steps.fragments
         self._leaving = {(index + 1) * self.period // count % self.period: index for index in range(count)}
@@ -74,7 +74,7 @@ class StreamingDiLoCo(SyncPolicy):
         """Merge the pending fragment and add the residuals, so that the weights have all of this worker's changes."""
         if self._pending is not None:
             self._merge(self._pending)
-        self._changes(self.parameters)  # Resets weights that have overflowed, to keep them out of the mean.
+        self.changes(self.parameters)  # Resets weights that have overflowed, to keep them out of the mean.
         for name, residual in self.averager.feedback.residuals.items():
             self.group.parameters[name].data.add_(residual, alpha=self.averager.link.residual_share)
         self.averager.feedback.load({}, self.averager.feedback.warm_starts)
@@ -94,9 +94,7 @@ class StreamingDiLoCo(SyncPolicy):
 
     def outer_state(self) -> dict[str, Any]:
         pending = self._pending
-        return {
-            "steps": self.steps,
-            "anchors": on_cpu({name: self._anchors[name] for name in self.parameters}),
+        return super().outer_state() | {
             "velocities": on_cpu(self._velocities),
             "flight": pending and vars(pending) | {"sent": {}, "means": on_cpu(pending.means)},
         }
@@ -106,10 +104,10 @@ class StreamingDiLoCo(SyncPolicy):
         return {"weights": list(self._weights), "sent": sent, "wants_fresh_start": self._wants_fresh_start}
 
     def restore(self, outer: dict[str, Any], own: dict[str, Any] | None) -> None:
-        self.steps, self._velocities = outer["steps"], self.group.placed(outer["velocities"])
+        super().restore(outer, own)
+        self._velocities = self.group.placed(outer["velocities"])
         self._weights, self._wants_fresh_start, self._pending = [0.0] * len(self._weights), False, None
         if own is not None:
-            self._anchors.update(self.group.placed(outer["anchors"]))
             self._weights, self._wants_fresh_start = list(own["weights"]), own["wants_fresh_start"]
             if (pending := outer["flight"]) is not None:
                 tensors = {"sent": self.group.placed(own["sent"]), "means": self.group.placed(pending["means"])}
@@ -124,8 +122,8 @@ class StreamingDiLoCo(SyncPolicy):
         if is_new:
             self._names, self._fragments = list(all_parameters), _cut(all_parameters, len(self._weights))
         parameters = {name: all_parameters[name] for name in self._fragments[fragment]}
-        templates = {name: self._anchors[name] for name in parameters}
-        changes, are_usable = self._changes(parameters)
+        templates = {name: self.anchors[name] for name in parameters}
+        changes, are_usable = self.changes(parameters)
         weight, self._weights[fragment] = self._weights[fragment] * are_usable, 0.0
         number = (self.steps - 1) // self.period
         checks_drift = number % max(1, consistency.DRIFT_CHECK_INTERVAL // self.period) == 0
@@ -158,7 +156,7 @@ class StreamingDiLoCo(SyncPolicy):
         headers = self._comm.own_of(headers)
         self._reducer.equalise_rates(self.group, headers, self._comm)
         if not pending.starts_afresh and len({header["anchors"] for header in headers}) > 1:
-            anchors = {name: self._anchors[name] for name in pending.sent}
+            anchors = {name: self.anchors[name] for name in pending.sent}
             self._comm.job.retry_on_reconfigure(
                 lambda: consistency.check_drift(self._comm, anchors, self.group.averager.updates)
             )
@@ -168,16 +166,16 @@ class StreamingDiLoCo(SyncPolicy):
         self._pending, parameters = None, self.parameters
         if pending.starts_afresh:
             consistency.average_differing(self._comm, "the averaging of replaced weights", parameters)
-            self._anchors.drop(parameters)
+            self.anchors.drop(parameters)
             self.averager.feedback.load({}, {})
             self._velocities, self._wants_fresh_start, self._weights = {}, False, [0.0] * len(self._weights)
         for name in pending.means.keys() & parameters.keys() if not pending.starts_afresh else ():
             step, velocity = self._rule.step(pending.means[name], self._velocities.pop(name, None))
             if velocity is not None:
                 self._velocities[name] = velocity
-            self._anchors.move(name, parameters[name], step, pending.sent[name] if self._overlap else None)
-        if pending.ends_period and (buffers := self._buffers()):
-            consistency.average_differing(self._comm, "the averaging of buffers", buffers)
+            self.anchors.move(name, parameters[name], step, pending.sent[name] if self._overlap else None)
+        if pending.ends_period:
+            self.average_buffers()
 
 
 def _cut(parameters: Mapping[str, Tensor], count: int) -> list[list[str]]:

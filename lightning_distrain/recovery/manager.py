@@ -144,8 +144,8 @@ class RecoveryManager:
         if ADMIT not in self._signals.agreed:
             return
         self._comm.instruments.stopwatch.pause()
-        if (local := self.replica.local) is not None:
-            local.finish_collectives()
+        for policy in self.replica.local.policies.values() if self.replica.local else ():
+            policy.finish_collectives()
         join_requests = self.job.take_join_requests() if self._comm.rank == 0 else []
         self._signals.take(ADMIT)
         if self._comm.all_gather_object("the admission of workers", bool(join_requests))[0] and self.job.ending is None:

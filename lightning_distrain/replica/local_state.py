@@ -56,7 +56,7 @@ def restore(
     saved = state.get("local_steps") or {"steps": 0, "velocities": {}, "warm_starts": {}, "workers": []}
     # An optimizer's own state_dict() has neither key, and one worker may load it alone, as a joiner does.
     is_loaded_by_all = ("workers" in state or "local_steps" in state) and not replica.comm.job.is_detached
-    local.finish_collectives()
+    policy.finish_collectives()
     local.averaged.forget(_names_of(local, group))
     local.anchors.drop(group.parameters)
     policy.averager.restore((), 0.0, group.averager.compressor)

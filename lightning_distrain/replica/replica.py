@@ -95,7 +95,7 @@ class Replica:
         return [update.updates for update in self.optimizer_steps.values()]
 
     def common_updates(self) -> list[int]:
-        """Return the last optimizer's number of updates in a list, which is empty if the workers' numbers differ."""
+        """Return the last optimizer's number of updates in a list, which is empty in an asynchronous job."""
         return [] if self.is_asynchronous else self.update_counts()[-1:]
 
     def trains(self, module: nn.Module) -> bool:

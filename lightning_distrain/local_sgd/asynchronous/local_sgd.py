@@ -61,9 +61,6 @@ class ServedLocalSGD(LocalSGD):
         while self.servers.is_open:
             self.servers.close()
 
-    def finish_collectives(self) -> None:
-        """Do nothing, as a push is no collective."""
-
     def _forget(self, names: set[str]) -> bool:
         super()._forget(names)
         return False  # The servers still have pieces under these names.

@@ -24,6 +24,7 @@ class _PendingFragment(NamedTuple):
 class AsyncLocalSGD(SyncPolicy):
     """Pushes to the servers without waiting for others. Only applied steps count, and all pushes weigh the same."""
 
+    reads = ("compression", "outer_lr", "outer_momentum", "overlap")
     servers: Servers
 
     def __init__(self, group: GradientGroup, averager: Averager, context: PolicyContext) -> None:
@@ -53,9 +54,12 @@ class AsyncLocalSGD(SyncPolicy):
         if self._unpushed or self.averager.feedback.residuals:
             self._push(exactly=True)
 
+    def finish_collectives(self) -> None:
+        """Do nothing, as a push is no collective."""
+
     def note_replaced_weights(self) -> None:
         self._merge(keep=False)
-        self._anchors.drop(self.group.parameters)
+        self.anchors.drop(self.group.parameters)
         self.averager.feedback.load({}, {})
 
     def outer_state(self) -> dict[str, Any]:
@@ -113,7 +117,7 @@ class AsyncLocalSGD(SyncPolicy):
 
     def _push(self, exactly: bool) -> None:
         feedback, waits = self.averager.feedback, exactly or not self._overlap
-        changes, _ = self._changes(self.parameters)
+        changes, _ = self.changes(self.parameters)
         unsent = changes if waits else {name: change.clone() for name, change in changes.items()}
         for name in unsent.keys() & feedback.residuals.keys():
             unsent[name].add_(feedback.residuals[name])
@@ -135,6 +139,4 @@ class AsyncLocalSGD(SyncPolicy):
             return
         steps, parameters = pending.pull(), self.parameters
         for name in steps.keys() & parameters.keys():
-            self._anchors.move(
-                name, parameters[name], steps[name], None if pending.sent is None else pending.sent[name]
-            )
+            self.anchors.move(name, parameters[name], steps[name], None if pending.sent is None else pending.sent[name])

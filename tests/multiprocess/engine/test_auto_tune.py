@@ -324,7 +324,7 @@ def test_with_the_real_probe_all_agree_and_no_random_number_is_drawn():
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"sync_strategy": "asynchronous"}, "no step in common"),
+        ({"sync_strategy": "asynchronous"}, "cannot change its settings in mid-run"),
         ({"gradient_compression": False, "sync_frequency": 1}, "nothing to choose"),
         ({"auto_tune": "maybe"}, "true or false"),
     ],
