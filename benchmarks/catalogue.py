@@ -33,22 +33,20 @@ _OURS: dict[str, tuple[str, dict[str, Any]]] = {
     "several_hosts": ("hierarchical, compressed (several_hosts)", PRESETS["several_hosts"]),
     "parameter_server": ("parameter_server", {"sync_strategy": "parameter_server"}),
     "local_10": ("Every 10 steps, compressed", _every_ten()),
-    "local_10_unscaled": ("Every 10 steps, compressed, inner_lr_scale 1", _every_ten(inner_lr_scale=1)),
+    "local_10_average": ("Every 10 steps, compressed, plain average", _every_ten(outer_optimizer="average")),
+    "local_27": ("Every 27 steps, compressed", _every_ten() | {"sync_frequency": 27}),
     "slow_network": ("Every 10 steps, compressed, streamed (slow_network)", PRESETS["slow_network"]),
     "auto_tune": ("auto_tune", {"auto_tune": True}),
     "asynchronous": ("asynchronous", {"sync_strategy": "asynchronous"}),
     "uneven_machines": ("asynchronous, every 4 steps (uneven_machines)", PRESETS["uneven_machines"]),
 }
-FASTER_RATE = {"no_communication_faster": "no_communication", "ddp_faster": "ddp"}
-"""At the rate that two workers' local steps take under Adam, to show what that rate does by itself."""
 SETTINGS = {method: settings for method, (_, settings) in _OURS.items()}
 NAMES = {
     "no_communication": "No communication",
     "ddp": "Stock DDP",
     "fp16": "torch's fp16 hook",
     "powersgd": "torch's PowerSGD hook, rank 4",
-    "no_communication_faster": "One worker alone, 1.41 x the rate",
-    "ddp_faster": "Stock DDP, 1.41 x the rate",
+    "muon": "DDP with Muon",
     **{method: name for method, (name, _) in _OURS.items()},
     "trainer_ddp": "Trainer: stock DDP",
     "trainer_distrain": "Trainer: distrain, uncompressed",
@@ -69,12 +67,12 @@ QUALITY = {
 }
 SURVEY = [
     *("fp16", "half_fp16", "half_bf16", "quantize_8", "quantize_4", "quantize_1", "topk", "randomk", "threshold"),
-    *("local_10_unscaled", *FASTER_RATE),
+    "local_10_average",
 ]
 """Also on the text job, with one seed."""
 TRAFFIC = ["ddp", "distrain_compressed", "topk", "powersgd_4", "parameter_server"]
 HOSTS = ["ddp", "distrain", "hierarchical", "distrain_compressed", "several_hosts"]
-STREAMING = ["no_communication", "distrain_compressed", "local_10", "slow_network"]
+STREAMING = ["no_communication", "distrain_compressed", "local_10_average", "local_10", "slow_network"]
 UNEVEN = ["distrain", "uneven_machines"]
 CODECS = [method for method in _COMPRESSORS if method != "threshold"]
 SIZE = ["no_communication", "ddp", "distrain", "distrain_compressed"]

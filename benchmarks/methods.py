@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.utils.data import DataLoader, DistributedSampler
 
-from benchmarks.catalogue import FASTER_RATE, SETTINGS
+from benchmarks.catalogue import SETTINGS
 from benchmarks.hosts import bytes_sent
 from lightning_distrain import DistrainStrategy, DistributedDataParallel, ParallelExecutor
 from lightning_distrain.app.reference import loss as loss_of
@@ -98,8 +98,8 @@ class Loop:
         torch.manual_seed(seed)
         self._job, self.module = job, job.model()
         self._optimizer = self.module.make_optimizer()
-        self._optimizer.param_groups[0]["lr"] *= 2**0.5 if method in FASTER_RATE else rate_scale
-        self.model = wrap(FASTER_RATE.get(method, method), self.module, self._optimizer)
+        self._optimizer.param_groups[0]["lr"] *= rate_scale
+        self.model = wrap(method, self.module, self._optimizer)
         self._schedule = torch.optim.lr_scheduler.LambdaLR(self._optimizer, lambda step: rate_at(step, total_steps))
         self._batches = _endless(job.loader(seed))
 

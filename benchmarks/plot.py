@@ -6,16 +6,14 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.catalogue import FASTER_RATE, NAMES, SETTINGS
+from benchmarks.catalogue import NAMES, SETTINGS
 from benchmarks.report import best_peer, fewer_bytes, kept, link_name, seconds_by_seed
 
 
 def draw_quality(results: dict[str, list[dict[str, float]]], path: Path) -> None:
     figure = Figure(figsize=(11, 5.2), layout="constrained")
     axes = figure.subplots()
-    methods = sorted(
-        results.keys() - {"no_communication", *FASTER_RATE}, key=lambda method: fewer_bytes(results, method)
-    )
+    methods = sorted(results.keys() - {"no_communication"}, key=lambda method: fewer_bytes(results, method))
     points = {method: (fewer_bytes(results, method), 100 * kept(results, method)) for method in methods}
     quantizers = [point for method, point in points.items() if NAMES[method].startswith("quantize")]
     axes.plot(*zip(*quantizers, strict=True), color="tab:blue", linewidth=1, zorder=1)

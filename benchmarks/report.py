@@ -52,10 +52,10 @@ def fewer_bytes(results: dict[str, list[dict[str, float]]], method: str) -> floa
 def quality_table(results: dict[str, list[dict[str, float]]]) -> str:
     rows = []
     for method, runs in results.items():
-        alone = method.startswith("no_communication")
+        alone = method == "no_communication"
         rows.append(
             [
-                "One worker alone" if method == "no_communication" else NAMES[method],
+                "One worker alone" if alone else NAMES[method],
                 f"{fewer_bytes(results, method):.1f}x" if "ddp" in results and not alone else "",
                 ", ".join(f"{run['loss']:.3f}" for run in runs),
                 f"{kept(results, method):.0%}" if {"ddp", "no_communication"} <= results.keys() else "",

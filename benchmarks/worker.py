@@ -13,7 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks import finetune_parts, micro, parallel_parts, race_parts, telemetry_parts, uneven
+from benchmarks import finetune_parts, micro, parallel_parts, race_parts, scaling_parts, telemetry_parts, uneven
+from benchmarks.catalogue import SETTINGS
 from benchmarks.methods import UNTIMED_STEPS, Job, Loop, TrainerRun
 from lightning_distrain import ParallelExecutor
 
@@ -54,8 +55,9 @@ def measure_traffic(job: Job, methods: list[str]) -> dict[str, float]:
     results = {}
     for method in methods:
         loop = Loop(method, job, seed=0, total_steps=100)
-        loop.train(UNTIMED_STEPS)
-        sent = torch.tensor(loop.measure(3)[1])
+        steps = max(UNTIMED_STEPS, SETTINGS.get(method, {}).get("sync_frequency", 1))
+        loop.train(steps + 2)  # Past the first exchange, which may overlap two steps.
+        sent = torch.tensor(loop.measure(steps)[1])
         dist.all_reduce(sent, dist.ReduceOp.MAX)
         results[method] = float(sent)
     return results
@@ -69,6 +71,7 @@ _PARTS: dict[str, Callable[..., object]] = {
     "codecs": micro.measure_codecs,
     "transport": micro.measure_transport,
     "size": micro.measure_size,
+    "sweep": scaling_parts.sweep,
     "finetune": finetune_parts.measure_fits,
     **race_parts.PARTS,
     **telemetry_parts.PARTS,

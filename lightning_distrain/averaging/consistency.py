@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_distrain.averaging.norms import stacked
+from lightning_distrain.averaging.norms import sketches, stacked
 from lightning_distrain.comm import wire
 from lightning_distrain.comm.agreement import first_difference
 from lightning_distrain.comm.communicator import Communicator
@@ -24,6 +24,7 @@ DRIFT_CHECK_INTERVAL = 100
 MAX_COMPRESSED_ENTRIES = 2**31 - 1
 _CHUNK_BYTES = 64 << 20
 _ROUNDING_DRIFT = 1e-3
+_HARMLESS_DRIFT = 1e-4
 _ODD = 0x2545F4914F6CDD1D
 
 
@@ -109,6 +110,18 @@ def check_drift(comm: Communicator, parameters: Mapping[str, Tensor], updates: i
         own.data.copy_(first)
     if comm.rank == 0:
         log.warning(f"{len(drifted)} parameter(s), first {drifted[0]}, differed slightly between workers. Made equal.")
+
+
+@torch.no_grad()
+def check_anchors(comm: Communicator, anchors: Mapping[str, Tensor], updates: int) -> None:
+    """Do as ``check_drift``, but send no tensor that differs only as unlike processors round an outer step."""
+    if anchors:
+        by_worker = torch.stack(comm.all_gather("the comparison of anchors", sketches(anchors.values(), comm.device)))
+        drifts = (by_worker - by_worker[0]).norm(dim=2).amax(0)
+        are_close = (drifts <= _HARMLESS_DRIFT * by_worker[0].norm(dim=1)).tolist()
+        check_drift(
+            comm, {name: anchors[name] for name, close in zip(anchors, are_close, strict=True) if not close}, updates
+        )
 
 
 @torch.no_grad()

@@ -1,11 +1,14 @@
-"""Reduce many tensors to one number, which stays on the device until it is read."""
+"""Reduce tensors to a few numbers, which stay on the device until they are read."""
 
 from collections.abc import Iterable
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from lightning_distrain.compression import working_dtype
+
+_SKETCH_LENGTH = 64
 
 
 @torch.no_grad()
@@ -29,3 +32,21 @@ def stacked(scalars: list[Tensor]) -> Tensor:
 
 def sums_are_finite(tensors: Iterable[Tensor]) -> bool:
     return bool(stacked([each.sum(dtype=working_dtype(each.dtype)) for each in tensors]).isfinite().all())
+
+
+def sketches(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
+    """Return a row of sums with fixed random signs for each tensor. It is linear, and about as long as the tensor."""
+    rows = []
+    for tensor in tensors:
+        values = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten()
+        if missing := -len(values) % _SKETCH_LENGTH:
+            values = torch.nn.functional.pad(values, (0, missing))
+        values = values.view(len(values) // _SKETCH_LENGTH, _SKETCH_LENGTH)
+        rows.append((values * _signs(len(values), values.device)).sum(0).to(device))
+    return torch.stack(rows)
+
+
+@cache
+def _signs(count: int, device: torch.device) -> Tensor:
+    bits = torch.randint(2, (count, 1), generator=torch.Generator().manual_seed(0), device="cpu")
+    return (2 * bits - 1).to(device, torch.float32)

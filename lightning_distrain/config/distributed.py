@@ -155,7 +155,7 @@ class DistributedConfig:
             parallelism=parse_parallelism,
         )
         self._check_compression()
-        self.local_steps.check(self.sync_strategy, self.sync_frequency or 1)
+        self.local_steps.check(self.sync_strategy, self.sync_frequency or 1, leaves_frequency(self))
         self._check_recovery()
         self._check_auto_tune()
         self.model_parallel.check(self.parallelism)

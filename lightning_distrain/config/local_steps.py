@@ -1,19 +1,18 @@
 """The settings of local steps, and of asynchronous training."""
 
-import math
 from dataclasses import dataclass, fields
 from functools import partial
 
-from torch.optim import Optimizer
-
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.parsing import as_number, parse_count, parse_fields
+from lightning_distrain.parsing import as_number, parse_choice, parse_count, parse_fields
 
-POLICY_SETTINGS = ("compression", "auto_tune", "outer_lr", "outer_momentum", "fragments", "overlap")
+OUTER_SETTINGS = ("outer_optimizer", "outer_lr", "outer_momentum")
+POLICY_SETTINGS = ("compression", "auto_tune", *OUTER_SETTINGS, "fragments", "overlap")
 """The settings that take effect only if the sync policy acts on them."""
 POLICY_READS: dict[str, tuple[str, ...]] = {}
 """For each value of ``sync_strategy`` that names a sync policy, those that it acts on. See ``register_policy``."""
-_LARGEST_RATE_SCALE = 2.0
+OUTER_OPTIMIZERS = ("isotropic", "nesterov", "average")
+_CHANGE_NOTHING = {"outer_lr": 1, "outer_momentum": 0}
 _STALENESS_PER_WORKER = 8
 
 
@@ -22,13 +21,16 @@ class LocalSteps:
     """The settings that apply with ``sync_frequency`` above 1, or with the asynchronous strategy."""
 
     inner_lr_scale: float | None = None
-    """Multiplies the learning rate of local steps. None: sqrt(replicas), up to 2, for optimizers like Adam."""
+    """Multiplies the learning rate of local steps. None: 1, or what a resumed checkpoint had."""
 
-    outer_lr: float = 1.0
-    """The outer optimizer's learning rate. 1, without momentum, is plain averaging."""
+    outer_optimizer: str | None = None
+    """``isotropic``, ``nesterov`` or ``average``. None: ``isotropic``, or ``nesterov`` if the next two are given."""
 
-    outer_momentum: float = 0.0
-    """The outer optimizer's Nesterov momentum."""
+    outer_lr: float | None = None
+    """The outer optimizer's learning rate. None: its default."""
+
+    outer_momentum: float | None = None
+    """The outer optimizer's momentum. None: its default."""
 
     start: int = 0
     """The number of updates before local steps begin. Until then, gradients are averaged at every step."""
@@ -43,17 +45,19 @@ class LocalSteps:
     """Asynchronous: the most pushes by others between two pushes of one worker. None: 8 for each other worker."""
 
     def __post_init__(self) -> None:
-        from_zero = partial(parse_count, minimum=0)
-        parse_fields(self, LocalSteps, "local_steps.", outer_momentum=_parse_momentum, max_staleness=from_zero)
+        parse_fields(
+            self,
+            LocalSteps,
+            "local_steps.",
+            outer_optimizer=partial(parse_choice, choices=OUTER_OPTIMIZERS),
+            outer_momentum=_parse_momentum,
+            max_staleness=partial(parse_count, minimum=0),
+        )
 
-    def rate_scale(self, optimizer: Optimizer, replicas: int) -> float:
-        """Return the factor by which local steps multiply the learning rate."""
-        if self.inner_lr_scale is not None:
-            return self.inner_lr_scale
-        groups = optimizer.param_groups
-        # Adam divides by the gradient's size, which is mostly noise, so each of n replicas steps sqrt(n) times shorter.
-        normalises = all(group.get("lr") is not None and {"eps", "betas"} & group.keys() for group in groups)
-        return min(math.sqrt(replicas), _LARGEST_RATE_SCALE) if normalises else 1.0
+    @property
+    def chosen_outer(self) -> str | None:
+        """The name of the outer optimizer that these settings ask for, if any."""
+        return self.outer_optimizer or (None if self.outer_lr is self.outer_momentum is None else "nesterov")
 
     def staleness_limit(self, workers: int) -> int:
         if self.max_staleness is None:
@@ -66,14 +70,25 @@ class LocalSteps:
             )
         return self.max_staleness
 
-    def check(self, sync_strategy: str, period: int) -> None:
+    def check(self, sync_strategy: str, period: int, is_period_tuned: bool) -> None:
+        """Raise if a setting cannot take effect. ``is_period_tuned`` means that ``auto_tune`` may choose a period."""
         given = [setting.name for setting in fields(self) if getattr(self, setting.name) != setting.default]
+        # A saved config file spells out these values, even for a job without local steps.
+        given = [name for name in given if getattr(self, name) != _CHANGE_NOTHING.get(name)]
         is_asynchronous = sync_strategy == "asynchronous"
         for name in given:
             if name == "max_staleness" and not is_asynchronous:
                 cause = "only sync_strategy=asynchronous has stale weights"
             elif name in ("start", "fragments") and is_asynchronous:
                 cause = "asynchronous workers have no steps in common"
+            elif name == "outer_optimizer" and self.outer_optimizer == "isotropic" and is_asynchronous:
+                cause = "it needs the changes of all workers at once"
+            elif name in _CHANGE_NOTHING and self.outer_optimizer == "average":
+                cause = "outer_optimizer=average has no settings"
+            elif self.outer_optimizer == "nesterov" and self.outer_lr is self.outer_momentum is None:
+                name, cause = "outer_optimizer", "without outer_lr or outer_momentum, it is the plain average"
+            elif is_period_tuned and name in ("inner_lr_scale", *OUTER_SETTINGS):
+                continue
             elif period == 1 and sync_strategy not in POLICY_READS:
                 cause = "there are no local steps. Set sync_frequency above 1"
             elif not takes_effect(name, sync_strategy):

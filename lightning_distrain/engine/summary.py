@@ -12,7 +12,6 @@ from lightning_distrain.config import (
 from lightning_distrain.data.training_data import TrainingData
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.gradients.group import GradientGroup
-from lightning_distrain.gradients.optimizer_step import OptimizerStep
 from lightning_distrain.log import log
 from lightning_distrain.replica.replica import Replica
 
@@ -96,7 +95,7 @@ def describe(replica: Replica, data: TrainingData) -> str:
 
     if config.min_workers is not None:
         lines["recovery"] = f"goes on with {config.min_workers} or more workers"
-    lines |= _synchronisation(config, updates, place.replicas, hosts)
+    lines |= _synchronisation(replica, place.replicas, hosts)
 
     compressor = updates[0].group.averager.compressor if updates else None
     lines["compression"] = "off" if compressor is None else f"{compressor!r} with error feedback"
@@ -117,22 +116,17 @@ def describe(replica: Replica, data: TrainingData) -> str:
     return "\n".join(["distrain", *(f"  {name:<14}{text}" for name, text in lines.items())])
 
 
-def _synchronisation(
-    config: DistributedConfig, updates: list[OptimizerStep], workers: int, hosts: int
-) -> dict[str, str]:
-    lines, settings = {}, config.local_steps
+def _synchronisation(replica: Replica, workers: int, hosts: int) -> dict[str, str]:
+    lines, config, settings = {}, replica.in_force, replica.in_force.local_steps
     if config.sync_strategy != "all_reduce":
         lines["exchange"] = config.sync_strategy
     if config.sync_strategy == "hierarchical" and hosts == 1:
         lines["exchange"] += " (one host sends nothing to another, so it saves nothing)"
     if config.sync_strategy == "asynchronous":
         lines["exchange"] += f", at most {config.local_steps.staleness_limit(workers)} pushes stale"
-    if takes_local_steps(config):
-        replicas = hosts if config.sync_strategy == "hierarchical" else workers
-        scales = dict.fromkeys(f"{settings.rate_scale(update.optimizer, replicas):.3g}" for update in updates)
-        text = f"{config.sync_frequency or 1} for each exchange, at {' or '.join(scales)} x the rate, "
-        is_plain = (settings.outer_lr, settings.outer_momentum) == (1, 0)
-        text += "averaged" if is_plain else f"outer rate {settings.outer_lr:g}, momentum {settings.outer_momentum:g}"
+    if replica.local is not None and takes_local_steps(config):
+        rules = dict.fromkeys(str(policy.rule) for policy in replica.local.policies.values())
+        text = f"{config.sync_frequency or 1} for each exchange, {' or '.join(rules)}"
         text += f", in {settings.fragments} fragments" * (settings.fragments > 1)
         text += f", merged {settings.overlap} step(s) later" * (settings.overlap > 0)
         lines["local steps"] = text + f", after {settings.start} updates" * (settings.start > 0)

@@ -13,7 +13,7 @@ from lightning_distrain.log import log
 from lightning_distrain.replica.optimizer_states import OptimizerStates
 from lightning_distrain.replica.replica import Replica
 from lightning_distrain.telemetry import overrides, tuner
-from lightning_distrain.telemetry.costs import Cluster, Setting, gentlest
+from lightning_distrain.telemetry.costs import Cluster, gentlest
 from lightning_distrain.telemetry.probe import measure_link
 from lightning_distrain.telemetry.worker_stats import Totals
 
@@ -111,9 +111,8 @@ class Tuning:
             chosen = wanted if changes else present
             choice = overrides.compression_of(chosen.codec) if free[0] else {}
             choice |= overrides.frequency_of(chosen, replica.config) if free[1] else {}
-            pins = overrides.as_overrides(replica.config, overrides.settings_for(chosen, replica.config))
-            why = tuner.explain(chosen, choices, workload, cluster) + self._note_on_rates(chosen, cluster)
-            why += f"\n  To pin it: {overrides.for_a_shell(pins)}"
+            pins = overrides.as_written(replica.config, overrides.settings_for(chosen, replica.config))
+            why = f"{tuner.explain(chosen, choices, workload, cluster)}\n  To pin it: {pins}"
             return {
                 "choice": choice if changes else None,
                 "why": why if changes else "",
@@ -134,15 +133,6 @@ class Tuning:
         pause = tuner.pause_after(seconds, is_first, self._was_unsure, decision["is_gentlest"])
         self._watch.note_measurement(pause, decision["transfer"], has_changed)
 
-    def _note_on_rates(self, chosen: Setting, cluster: Cluster) -> str:
-        replicas = cluster.hosts if chosen.is_hierarchical else cluster.workers
-        scales = {
-            self._replica.config.local_steps.rate_scale(each, replicas) for each in self._replica.optimizer_steps
-        } - {1}
-        if chosen.period == 1 or not scales:
-            return ""
-        return f"\n  Local steps multiply the learning rate by {max(scales):.3g}; local_steps.inner_lr_scale sets that."
-
     def _typical_step(self) -> list[float]:
         """Return the lower quartile of recent steps, to ignore warm-up, but the mean of their bytes and encoding."""
         recent = list(self._meter.recent)[-_LATEST_STEPS - 1 :]
@@ -153,7 +143,8 @@ class Tuning:
 
     def _put_in_force(self, choice: dict[str, Any], is_loaded: bool) -> None:
         replica, self.choice = self._replica, choice
-        earlier, config = replica.in_force, replace(replica.config, auto_tune=False, **choice)
+        no_period_yet: dict[str, Any] = {"local_steps": {}} if leaves_frequency(replica.config) else {}
+        earlier, config = replica.in_force, replace(replica.config, auto_tune=False, **(no_period_yet | choice))
         replica.in_force = config
         for update in replica.optimizer_steps.values():
             update.tuned = choice

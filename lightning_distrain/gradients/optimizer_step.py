@@ -26,7 +26,9 @@ class LocalSteps(Protocol):
     @property
     def counts_skipped_steps(self) -> bool: ...
 
-    def rate_scale(self, optimizer: Optimizer) -> float: ...
+    def rate_scale(self, group: GradientGroup) -> float: ...
+
+    def rule_state(self, group: GradientGroup) -> dict[str, Any] | None: ...
 
     def after_step(self, group: GradientGroup, applied: bool) -> None: ...
 
@@ -77,7 +79,7 @@ class OptimizerStep:
     def multiplier(self) -> float:
         """The factor on the learning rate in the next update."""
         warmup = min(1.0, (self.updates + 1) / max(1, self._config.warmup_steps))
-        local = 1.0 if self.local is None else self.local.rate_scale(self.optimizer)
+        local = 1.0 if self.local is None else self.local.rate_scale(self.group)
         return rate_multiplier(self._config, self.count_replicas()) * warmup * local
 
     @property

@@ -75,6 +75,12 @@ class ParameterRegistry:
     def groups_of(self, modules: Iterable[nn.Module]) -> set[GradientGroup]:
         return {group for module in modules for group in self._groups_of_module.get(module, ())}
 
+    def embeddings(self) -> set[str]:
+        """Return the names of the lookup tables, including those that are tied to an output layer."""
+        parts = (part for module in self._prefixes for part in module.modules())
+        tables = (part._parameters.get("weight") for part in parts if isinstance(part, nn.Embedding | nn.EmbeddingBag))
+        return {self._names[table] for table in tables if table in self._names}
+
     def refresh(self) -> list[Tensor]:
         """Assign the parameters to groups again if a module or optimizer has changed, and return the new ones."""
         owned = [(group, group.optimizer) for group in self.groups if group.optimizer is not None]

@@ -38,6 +38,7 @@ def replicated_state(update: OptimizerStep) -> dict[str, Any]:
         "skipped": update.skipped,
         "compressor": None if averager.compressor is None else describe_compressor(averager.compressor),
         "tuned": update.tuned,
+        "rule": update.local and update.local.rule_state(update.group),
         "order": list(averager.order),
         "total_weight": averager.unit,
         "warm_starts": on_cpu(averager.feedback.warm_starts),

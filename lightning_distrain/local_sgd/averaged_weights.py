@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
+import torch
 from torch import Tensor
 
 from lightning_distrain.averaging.consistency import average_differing, checksums
@@ -25,10 +26,14 @@ class AveragedWeights:
         """Return whether all workers have the averages swapped in and unedited. Every worker must call it."""
         return all(self._comm.all_gather_object(_LABEL, self.is_swapped_in and not self._edited(self._tensors())))
 
-    def swap_in(self) -> None:
-        """Replace this worker's own weights with the averages. Every worker must call it."""
+    def swap_in(self, known: Mapping[str, Tensor]) -> None:
+        """Replace this worker's weights with the averages, of which some are ``known``. Every worker must call it."""
         tensors = self._tensors()
-        self.own = average_differing(self._comm, _LABEL, tensors)
+        self.own = average_differing(self._comm, _LABEL, {name: tensors[name] for name in tensors if name not in known})
+        for name, mean in known.items():
+            if not torch.equal(own := tensors[name].data, mean.to(own.dtype)):
+                self.own[name] = own.clone()
+                own.copy_(mean)
         self.is_swapped_in, self.sums = True, checksums(tensors)
 
     def swap_out(self) -> set[str]:

@@ -1,20 +1,24 @@
 """One fragment's exchange, which may overlap the next steps, and is repeated if workers are lost meanwhile."""
 
 import zlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_distrain.averaging.averager import Averager
 from lightning_distrain.averaging.buckets import Inputs
 from lightning_distrain.averaging.consistency import raise_different_names
-from lightning_distrain.averaging.round import Round
+from lightning_distrain.averaging.norms import sketches
+from lightning_distrain.averaging.round import Round, inputs_of
 from lightning_distrain.errors import Interrupted
 
 Headers = list[dict[str, Any]]
+_SKETCHES = "the sketches of the changes"
 
 
 class FragmentSync:
@@ -26,17 +30,19 @@ class FragmentSync:
         names: list[str],
         templates: Mapping[str, Tensor],
         inputs: Inputs,
+        measures_agreement: bool,
     ) -> None:
         """Prepare the exchange. ``names`` lists the parameters of all fragments, which the workers compare."""
-        self._averager, self._label, self._names, self._templates, self._inputs = (
-            averager,
-            label,
-            names,
-            templates,
-            inputs,
-        )
+        self._averager, self._label, self._names = averager, label, names
+        self._templates, self._inputs = templates, inputs
+        self._sketches: dict[str, Tensor] = {}
+        """For each tensor, a sketch of the change and its squared norm. Compression would distort their means."""
+        if measures_agreement and templates:
+            changes = [offer.tensor for offer in inputs.offers.values()] or templates.values()
+            own = sketches(changes, averager.comm.device)
+            self._sketches[_SKETCHES] = torch.cat([own, own.square().sum(1, keepdim=True)], 1)
         self._header = header | {"names": zlib.crc32("\0".join(names).encode())}
-        self._underway: tuple[object, Round, Callable[[], Headers]] | None = None
+        self._underway: tuple[object, list[Round], Callable[[], Headers]] | None = None
 
     def start(self, checks_names: bool) -> None:
         """Start the exchange, unless some worker may still be reconfiguring, which would reorder the messages."""
@@ -44,19 +50,33 @@ class FragmentSync:
             with suppress(Interrupted):
                 self._start(checks_names)
 
-    def wait(self) -> tuple[Headers, dict[str, Tensor]]:
-        """Finish the exchange, restarting it if need be, and return every worker's header and the mean changes."""
+    def wait(self) -> tuple[Headers, dict[str, Tensor], dict[str, float]]:
+        """Finish the exchange, restarting it if need be. Return all headers, the mean changes and their agreements."""
 
-        def wait() -> tuple[Round, Headers]:
+        def wait() -> tuple[list[Round], Headers]:
             if self._underway is None or self._underway[0] is not self._averager.link:
                 self._start(checks_names=True)
             assert self._underway is not None
-            _, transfer, headers = self._underway
-            transfer.wait(self._weights(headers()))
-            return transfer, headers()
+            _, transfers, headers = self._underway
+            for transfer in transfers:
+                transfer.wait(self._weights(headers()))
+            return transfers, headers()
 
-        transfer, headers = self._averager.comm.wide.run_atomic(wait)
-        return headers, transfer.read(self._weights(headers))
+        transfers, headers = self._averager.comm.wide.run_atomic(wait)
+        means, measured = (transfer.read(self._weights(headers)) for transfer in transfers)
+        return headers, means, self._agreements(headers, measured[_SKETCHES]) if measured else {}
+
+    def _agreements(self, headers: Headers, measured: Tensor) -> dict[str, float]:
+        """Return each tensor's mean cosine between two replicas' changes, from how much shorter their mean is."""
+        weights: Counter[int] = Counter()
+        for header in self._averager.comm.own_of(headers):
+            weights[header["replica"]] += header["weight"]
+        by_chance = sum((weight / weights.total()) ** 2 for weight in weights.values())
+        pairs = torch.stack([measured[:, :-1].square().sum(1), measured[:, -1]], 1).tolist()
+        return {
+            name: (of_mean / own - by_chance) / (1 - by_chance) if own and by_chance < 1 else 1.0
+            for name, (of_mean, own) in zip(self._templates, pairs, strict=True)
+        }
 
     def _weights(self, headers: Headers) -> list[float]:
         return [header["weight"] for header in self._averager.comm.own_of(headers)]
@@ -74,4 +94,6 @@ class FragmentSync:
 
         if checks_names:
             headers()  # A backend can crash on buckets that do not correspond.
-        self._underway = self._averager.link, Round(self._averager, self._templates, self._inputs), headers
+        link, own = self._averager.link, inputs_of(self._sketches, self._inputs.weight, 0)
+        transfers = [Round(self._averager, self._templates, self._inputs), Round(Averager(link), self._sketches, own)]
+        self._underway = link, transfers, headers

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from lightning_distrain.averaging.averager import Averager
 from lightning_distrain.averaging.link import Link
@@ -20,6 +19,7 @@ from lightning_distrain.local_sgd import switch, weight_copies
 from lightning_distrain.local_sgd.anchors import Anchors, watch_loading
 from lightning_distrain.local_sgd.asynchronous.staleness import Staleness
 from lightning_distrain.local_sgd.averaged_weights import AveragedWeights
+from lightning_distrain.local_sgd.outer.rule import rule_for
 from lightning_distrain.local_sgd.policy import PolicyContext, SyncPolicy
 
 
@@ -71,8 +71,14 @@ class LocalSGD:
         """The job's progress, if that is not this worker's number of updates."""
         return None
 
-    def rate_scale(self, optimizer: Optimizer) -> float:
-        return self._config.local_steps.rate_scale(optimizer, len(self.subgroup.subgroups)) if self.is_on else 1.0
+    def rate_scale(self, group: GradientGroup) -> float:
+        return self.policies[group].rule.inner_lr_scale if self.is_on else 1.0
+
+    def rule_state(self, group: GradientGroup) -> dict[str, Any] | None:
+        return self.policies[group].rule.state() if self.is_on and group in self.policies else None
+
+    def restore_rule(self, group: GradientGroup, saved: dict[str, Any] | None) -> None:
+        self.policies[group].rule = rule_for(self._config, saved)
 
     def reconnect(self, link: Link, subgroup: Communicator) -> Link:
         """Switch to the link and subgroup of a new membership, and return the link for gradients."""
@@ -167,7 +173,9 @@ class LocalSGD:
         return self.averaged.is_swapped_in_everywhere()
 
     def _average_weights(self) -> None:
-        self.averaged.swap_in()
+        self.averaged.swap_in(
+            {name: mean for each in self.policies.values() for name, mean in each.mean_weights().items()}
+        )
         frozen = {name: each for name, each in self._all_parameters().items() if name not in self.averaged.sums}
         weight_copies.average(self._job_link.comm, frozen | self.weight_copies())
 
@@ -212,7 +220,8 @@ class LocalSGD:
             policy.averager.feedback.load({}, placed)
 
     def _new_policy(self, group: GradientGroup, averager: Averager) -> SyncPolicy:
-        return self._policy(group, averager, PolicyContext(self._config, self.anchors, self._reducer, self._buffers))
+        context = PolicyContext(self._config, self.anchors, self._reducer, self._buffers, self._registry.embeddings)
+        return self._policy(group, averager, context)
 
     def _note_loading(self) -> None:
         """Tell the policies that weights were loaded. While the averages are swapped in, ``swap_out`` checks that."""

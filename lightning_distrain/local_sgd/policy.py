@@ -13,6 +13,7 @@ from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.gradients.reducer import Reducer
 from lightning_distrain.gradients.residuals import on_cpu
 from lightning_distrain.local_sgd.anchors import Anchors
+from lightning_distrain.local_sgd.outer.rule import rule_for
 from lightning_distrain.log import log
 
 
@@ -23,6 +24,7 @@ class PolicyContext(NamedTuple):
     anchors: Anchors
     reducer: Reducer
     buffers: Callable[[], dict[str, Tensor]]
+    embeddings: Callable[[], set[str]]
 
 
 class SyncPolicy:
@@ -38,6 +40,7 @@ class SyncPolicy:
 
     def __init__(self, group: GradientGroup, averager: Averager, context: PolicyContext) -> None:
         self.group, self.averager = group, averager
+        self.rule = rule_for(context.config)
         self.steps = 0
         """The local steps that count towards the period."""
         self.anchors, self._reducer, self._signals = context.anchors, context.reducer, context.reducer.signals
@@ -59,6 +62,10 @@ class SyncPolicy:
     def finish_collectives(self) -> None:
         """Wait for the transfers that need all workers, so that the members or the state may change."""
         self.settle()
+
+    def mean_weights(self) -> dict[str, Tensor]:
+        """Return the workers' mean of those weights that need no uncompressed all-reduce. Every worker must call it."""
+        return {}
 
     def hand_back(self) -> None:
         """Put every change that is unsent or unmerged back in this worker's weights."""

@@ -11,13 +11,16 @@ from torch import Tensor
 
 from lightning_distrain.averaging import consistency
 from lightning_distrain.averaging.averager import Averager
-from lightning_distrain.averaging.round import inputs_of
+from lightning_distrain.averaging.round import Round, inputs_of
+from lightning_distrain.compression.quantize import QuantizeCompressor
 from lightning_distrain.errors import Interrupted
 from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.gradients.residuals import on_cpu
 from lightning_distrain.local_sgd.fragment_sync import FragmentSync
-from lightning_distrain.local_sgd.outer import OuterRule
+from lightning_distrain.local_sgd.outer.base import Change
 from lightning_distrain.local_sgd.policy import PolicyContext, SyncPolicy
+
+_FOR_THE_MEAN = QuantizeCompressor(bits=4)
 
 
 @dataclass
@@ -28,6 +31,7 @@ class _PendingFragment:
     ends_period: bool
     sent: dict[str, Tensor]
     means: dict[str, Tensor] = field(default_factory=dict)
+    agreements: dict[str, float] = field(default_factory=dict)
     starts_afresh: bool = False
 
 
@@ -37,7 +41,7 @@ class StreamingDiLoCo(SyncPolicy):
     def __init__(self, group: GradientGroup, averager: Averager, context: PolicyContext) -> None:
         super().__init__(group, averager, context)
         config, self._comm = context.config, averager.comm
-        self._rule = OuterRule(config.local_steps.outer_lr, config.local_steps.outer_momentum)
+        self._embeddings = context.embeddings
         count = config.local_steps.fragments
         self._leaving = {(index + 1) * self.period // count % self.period: index for index in range(count)}
         self._weights = [0.0] * count
@@ -68,6 +72,30 @@ class StreamingDiLoCo(SyncPolicy):
         """Wait for the pending fragment's exchange. The fragment is still merged only when it is due."""
         if (transfer := self._transfer) is not None:
             self._receive(transfer)
+
+    @torch.no_grad()
+    def mean_weights(self) -> dict[str, Tensor]:
+        """With compression, send only the changes since the anchors, quantised. No residual is read or kept."""
+        comm, parameters = self.averager.comm, self.parameters
+        if self.averager.compressor_in_force() is None or comm.world_size == 1:
+            return {}
+        changes = {name: self.anchors.change(name, parameter) for name, parameter in parameters.items()}
+        own = self._wants_fresh_start, [name for name, change in changes.items() if change.any()]
+        answers = comm.all_gather_object("the comparison of weight changes", own)
+        if any(wants_fresh_start for wants_fresh_start, _ in answers):
+            return {}  # The user has replaced weights, so their changes may be as large as they are.
+        changed = {name for _, names in answers for name in names}
+        changes, weights = {name: changes[name] for name in changes if name in changed}, [1.0] * comm.world_size
+
+        def average() -> Round:
+            transfer = Round(Averager(self.averager.link, _FOR_THE_MEAN), changes, inputs_of(changes, 1.0, 0))
+            transfer.wait(weights)
+            return transfer
+
+        means = comm.run_atomic(average).read(weights)
+        return {
+            name: means[name].add_(self.anchors[name]) if name in means else parameters[name] for name in parameters
+        }
 
     @torch.no_grad()
     def hand_back(self) -> None:
@@ -129,6 +157,7 @@ class StreamingDiLoCo(SyncPolicy):
         checks_drift = number % max(1, consistency.DRIFT_CHECK_INTERVAL // self.period) == 0
         header = {
             "weight": weight,
+            "replica": self.group.averager.comm.ranks[0],
             "anchors": zlib.crc32(repr(consistency.checksums(templates)).encode()) if checks_drift else 0,
             "rates": self.group.rates_checksum(),
             # Momentum and residuals would go on moving a parameter that has been frozen.
@@ -138,16 +167,15 @@ class StreamingDiLoCo(SyncPolicy):
         self.averager.updates = self.group.averager.updates - 1
         self._pending = _PendingFragment(self.steps + self._overlap, fragment == len(self._weights) - 1, changes)
         label = f"the exchange of weight changes after local step {self.steps}"
-        self._transfer = FragmentSync(
-            self.averager, label, header, self._names, templates, inputs_of(changes, weight, number)
-        )
+        inputs, measures = inputs_of(changes, weight, number), self.rule.outer.needs_agreement
+        self._transfer = FragmentSync(self.averager, label, header, self._names, templates, inputs, measures)
         self._transfer.start(checks_names=is_new or not self._overlap)
         return self._pending
 
     def _receive(self, transfer: FragmentSync) -> None:
         pending = self._pending
         assert pending is not None
-        headers, pending.means = transfer.wait()
+        headers, pending.means, pending.agreements = transfer.wait()
         self._transfer = None
         self._reducer.on_shared(self._comm)
         pending.starts_afresh = any(header["afresh"] for header in headers)
@@ -158,19 +186,20 @@ class StreamingDiLoCo(SyncPolicy):
         if not pending.starts_afresh and len({header["anchors"] for header in headers}) > 1:
             anchors = {name: self.anchors[name] for name in pending.sent}
             self._comm.job.retry_on_reconfigure(
-                lambda: consistency.check_drift(self._comm, anchors, self.group.averager.updates)
+                lambda: consistency.check_anchors(self._comm, anchors, self.group.averager.updates)
             )
 
     def _merge(self, pending: _PendingFragment) -> None:
         self.settle()
-        self._pending, parameters = None, self.parameters
+        self._pending, parameters, embeddings = None, self.parameters, self._embeddings()
         if pending.starts_afresh:
             consistency.average_differing(self._comm, "the averaging of replaced weights", parameters)
             self.anchors.drop(parameters)
             self.averager.feedback.load({}, {})
             self._velocities, self._wants_fresh_start, self._weights = {}, False, [0.0] * len(self._weights)
         for name in pending.means.keys() & parameters.keys() if not pending.starts_afresh else ():
-            step, velocity = self._rule.step(pending.means[name], self._velocities.pop(name, None))
+            change = Change(pending.means[name], pending.agreements.get(name, 1.0), name in embeddings)
+            step, velocity = self.rule.outer.step(change, self._velocities.pop(name, None))
             if velocity is not None:
                 self._velocities[name] = velocity
             self.anchors.move(name, parameters[name], step, pending.sent[name] if self._overlap else None)

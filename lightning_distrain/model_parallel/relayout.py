@@ -50,7 +50,7 @@ def fitted(saved: dict[str, Any], group: GradientGroup, comm: Communicator) -> d
 
     first = parts[0]
     state: dict[str, Any] = {"order": [], "warm_starts": {}}
-    state |= {key: first[key] for key in ("compressor", "tuned", "total_weight")}
+    state |= {key: first[key] for key in ("compressor", "tuned", "rule", "total_weight") if key in first}
     if "workers" in first:
         state["workers"] = replicas()
     if (local := first.get("local_steps")) is not None:

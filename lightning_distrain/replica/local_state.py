@@ -12,6 +12,7 @@ from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.gradients.optimizer_step import OptimizerStep
 from lightning_distrain.gradients.residuals import on_cpu, own_residuals, restore_residuals
 from lightning_distrain.local_sgd.local_sgd import LocalSGD
+from lightning_distrain.local_sgd.outer.rule import rule_of_format_1
 from lightning_distrain.replica.replica import Replica
 
 
@@ -57,6 +58,10 @@ def restore(
     # An optimizer's own state_dict() has neither key, and one worker may load it alone, as a joiner does.
     is_loaded_by_all = ("workers" in state or "local_steps" in state) and not replica.comm.job.is_detached
     policy.finish_collectives()
+    if "rule" not in state and "local_steps" in state:
+        replicas = len(saved["layout"]["teams"] if saved["layout"] else saved["workers"])
+        state = state | {"rule": rule_of_format_1(update.optimizer, replicas)}
+    local.restore_rule(group, state.get("rule"))
     local.averaged.forget(_names_of(local, group))
     local.anchors.drop(group.parameters)
     policy.averager.restore((), 0.0, group.averager.compressor)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, is_dataclass
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
+
 from lightning_distrain.compression.registry import DEFAULT
 from lightning_distrain.config import COMPRESSION_FIELDS, DistributedConfig, compressor_for, leaves_compression
 from lightning_distrain.config.local_steps import LocalSteps
@@ -44,7 +46,7 @@ def settings_for(setting: Setting, config: DistributedConfig) -> dict[str, Any]:
     is_off_anyway = not (setting.codec.compressor or compressor_for(config) or leaves_compression(config))
     if not setting.codec.is_the_users and not is_off_anyway:
         settings |= compression_of(setting.codec)
-    if setting.period > 1 or config.sync_frequency is not None:
+    if setting.period > 1 or config.sync_frequency is not None or config.local_steps != LocalSteps():
         settings |= frequency_of(setting, config)
     return changed(config, settings)
 
@@ -58,6 +60,13 @@ def as_overrides(config: DistributedConfig, settings: Mapping[str, Any]) -> tupl
     """Return ``settings`` as Hydra overrides, to put after those that made ``config``."""
     leaves = (leaf for name, value in settings.items() for leaf in _leaves(config, name, value))
     return tuple(f"distributed.{key}={_text(value)}" for key, value in leaves)
+
+
+def as_written(config: DistributedConfig, settings: Mapping[str, Any]) -> str:
+    """Return ``settings`` as the user would write them: as overrides under Hydra, and otherwise as keywords."""
+    if HydraConfig.initialized():
+        return for_a_shell(as_overrides(config, settings))
+    return ", ".join(f"{name}={value!r}" for name, value in settings.items())
 
 
 def for_a_shell(overrides: tuple[str, ...]) -> str:

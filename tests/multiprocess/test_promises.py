@@ -105,7 +105,7 @@ assert saved["config"] == DistributedConfig(
     sync_frequency=2,
     gradient_compression=True,
     compression_schedule={"start": 3},
-    local_steps={"outer_lr": 0.5},
+    local_steps={"outer_lr": 0.5, "outer_momentum": 0},
     telemetry={"log_every": 7},
     timeouts={"collective": 60},
 )

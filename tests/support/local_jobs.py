@@ -7,12 +7,17 @@ from torch.utils.data import IterableDataset
 
 
 def local(period, rate=0.8, momentum=0.5, **settings):
-    inner = {key: settings.pop(key) for key in ("start", "fragments", "overlap", "inner_lr_scale") if key in settings}
+    keys = ("start", "fragments", "overlap", "inner_lr_scale", "outer_optimizer")
+    inner = {key: settings.pop(key) for key in keys if key in settings}
     return {
         "sync_frequency": period,
         "local_steps": {"outer_lr": rate, "outer_momentum": momentum, **inner},
         **settings,
     }
+
+
+def isotropic(period, **settings):
+    return local(period, 1.3, 0.6, outer_optimizer="isotropic", **settings)
 
 
 RULES = {
@@ -21,6 +26,8 @@ RULES = {
     "first phase": local(3, start=2),
     "streaming": local(4, fragments=2, overlap=2),
     "late merge": local(3, overlap=1, start=1),
+    "isotropic": isotropic(3),
+    "isotropic streaming": isotropic(4, fragments=2, overlap=2),
 }
 each_rule = pytest.mark.parametrize("settings", RULES.values(), ids=RULES)
 

@@ -132,6 +132,7 @@ def restored(settings, steps, resume_from):
 KINDS = {
     "trainer": (trainer, 2, {"compressor": {"name": "powersgd", "rank": 1, "min_elements": 0}, "warmup_steps": 12}),
     "local_steps": (trainer, 2, STREAMED),
+    "isotropic": (trainer, 2, TWO_BITS | {"sync_frequency": 4, "local_steps": {"fragments": 2, "overlap": 2}}),
     "asynchronous": (trainer, 2, {"sync_strategy": "asynchronous", "sync_frequency": 2}),
     "auto_tune": (tuned, 2, {"auto_tune": True, "gradient_compression": False}),
     "fabric": (fabric, 2, TWO_BITS | {"gradient_accumulation_steps": 2}),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_distrain.averaging.averager import Averager
 from lightning_distrain.compression import working_dtype
+from lightning_distrain.config.local_steps import OUTER_SETTINGS
 from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.local_sgd.asynchronous.servers import Servers
 from lightning_distrain.local_sgd.policy import PolicyContext, SyncPolicy
@@ -24,7 +25,7 @@ class _PendingFragment(NamedTuple):
 class AsyncLocalSGD(SyncPolicy):
     """Pushes to the servers without waiting for others. Only applied steps count, and all pushes weigh the same."""
 
-    reads = ("compression", "outer_lr", "outer_momentum", "overlap")
+    reads = ("compression", *OUTER_SETTINGS, "overlap")
     servers: Servers
 
     def __init__(self, group: GradientGroup, averager: Averager, context: PolicyContext) -> None:

@@ -22,13 +22,13 @@ from lightning_distrain.config import DistributedConfig, compressor_for
 from lightning_distrain.errors import Interrupted
 from lightning_distrain.local_sgd.asynchronous.shard import Shard
 from lightning_distrain.local_sgd.asynchronous.staleness import Staleness, StalenessLimiter
-from lightning_distrain.local_sgd.outer import OuterRule
+from lightning_distrain.local_sgd.outer.base import OuterOptimizer
 
 _POLL_SECONDS = 0.01
 
 
 class Servers:
-    def __init__(self, comm: Communicator, config: DistributedConfig, rule: OuterRule) -> None:
+    def __init__(self, comm: Communicator, config: DistributedConfig, rule: OuterOptimizer) -> None:
         self._comm, self._size = comm, comm.world_size
         self.staleness = Staleness(0.0, 0, config.local_steps.staleness_limit(self._size))
         """The staleness as of this worker's last push or pull, like ``job_step``."""

@@ -14,7 +14,8 @@ from lightning_distrain.compression import CompressionSchedule, Compressor
 from lightning_distrain.compression.built_in import at_update
 from lightning_distrain.compression.feedback import take_payload
 from lightning_distrain.compression.schedule import stage_at
-from lightning_distrain.local_sgd.outer import DelayedMomentum, OuterRule
+from lightning_distrain.local_sgd.asynchronous.delayed_momentum import DelayedMomentum
+from lightning_distrain.local_sgd.outer.base import OuterOptimizer
 
 
 @dataclass
@@ -34,8 +35,10 @@ class _Piece:
 class Shard:
     """Holds a piece of each tensor, on the CPU."""
 
-    def __init__(self, rule: OuterRule, workers: int, compressor: Compressor | None, schedule: CompressionSchedule):
-        self._rule, self._workers, self._schedule = rule, workers, schedule
+    def __init__(
+        self, rule: OuterOptimizer, workers: int, compressor: Compressor | None, schedule: CompressionSchedule
+    ):
+        self.rule, self._workers, self._schedule = rule, workers, schedule
         self._pieces: dict[str, _Piece] = {}
         self._lock = threading.Lock()
         self.use(compressor)
@@ -55,13 +58,13 @@ class Shard:
             for name, (payload, layout) in payloads.items():
                 if layout is None or stage is None:
                     piece = self._piece(name, payload)
-                    piece.outer.apply(payload, piece.moved)
+                    piece.outer.apply(self.rule, payload, piece.moved)
                     pulled[name] = piece.undelivered(rank)
                     piece.delivered[rank].copy_(piece.moved)
                     continue
                 compressor, like = at_update(stage, number), torch.empty(layout[0], dtype=wire.named_dtype(layout[1]))
                 piece = self._piece(name, like)
-                piece.outer.apply(compressor.decode(payload, like), piece.moved)
+                piece.outer.apply(self.rule, compressor.decode(payload, like), piece.moved)
                 pulled[name] = take_payload(compressor, piece.undelivered(rank), subtract=False)
                 compressor.add_decoded(pulled[name], piece.delivered[rank], 1.0)
         return pulled
@@ -89,5 +92,5 @@ class Shard:
     def _piece(self, name: str, like: Tensor) -> _Piece:
         if name not in self._pieces:
             moved = torch.zeros(like.shape, dtype=like.dtype, device="cpu")
-            self._pieces[name] = _Piece(moved, DelayedMomentum(self._rule, self._workers))
+            self._pieces[name] = _Piece(moved, DelayedMomentum(self._workers))
         return self._pieces[name]

@@ -49,7 +49,7 @@ def test_auto_tune_is_left_the_compression_and_the_profile_is_saved(tmp_path):
 @pytest.mark.parametrize(
     ("preset", "summary"),
     [
-        ("slow_network", "10 for each exchange, at 1.41 x the rate, averaged, in 2 fragments"),
+        ("slow_network", "10 for each exchange, isotropic with rate 1.3 and momentum 0.6, in 2 fragments"),
         ("several_hosts", "hierarchical"),
         ("uneven_machines", "Staleness: "),
     ],

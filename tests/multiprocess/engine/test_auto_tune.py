@@ -1,6 +1,5 @@
 """auto_tune: what it chooses on a link that the test describes, and that a change of setting loses nothing."""
 
-import shlex
 import time
 from dataclasses import replace
 from functools import partial
@@ -13,6 +12,7 @@ import toy
 from harness import messages, on_hosts, outcomes, run_alone, run_workers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from local_jobs import isotropic
 from overrides import overridden
 from replacements import all_weights
 from scripted_link import CRAWLING, FAST, SLOW, SLOWER, Heard, script_link
@@ -28,6 +28,7 @@ from lightning_distrain.local_sgd.streaming_diloco import StreamingDiLoCo
 from lightning_distrain.telemetry import costs, probe, tuner
 from lightning_distrain.telemetry.codecs import LADDER, Codecs
 from lightning_distrain.telemetry.costs import Cluster, Codec, Setting, Workload
+from lightning_distrain.telemetry.overrides import as_overrides
 
 TUNED = {"auto_tune": True}
 
@@ -54,6 +55,8 @@ def test_on_a_fast_link_it_equals_one_process(front_end):
         ({}, SLOW, "8 bits"),
         ({}, SLOWER, "2 bits, every 2 steps, merged 1 step later"),
         ({"gradient_compression": False}, SLOWER, "uncompressed, every 4 steps, merged 2 steps later"),
+        ({"local_steps": {"inner_lr_scale": 2}}, SLOWER, "2 bits, every 2 steps, merged 1 step later"),
+        ({"local_steps": {"outer_optimizer": "average"}}, FAST, "uncompressed"),
         ({"compressor": "topk"}, FAST, "topk(density=0.01)"),
         ({"sync_frequency": 1}, SLOWER, "8 bits"),
         ({"sync_frequency": 3, "local_steps": {"outer_momentum": 0.5}}, 2.5e4, "bf16, every 3 steps"),
@@ -63,10 +66,12 @@ def test_it_keeps_what_the_user_set_and_prints_what_pins_the_rest(config, rate, 
     weights, names, texts, in_force = zip(*run_workers(2, tuned_run, "plain", config, rate), strict=True)
     toy.assert_identical(weights)
     assert (names[0], in_force[0]) == ([chosen], in_force[1])
+    keywords = eval(f"dict({texts[0][0].partition('To pin it: ')[2]})")
     own = [f"distributed.{key}={value}" for key, value in (TUNED | config).items() if key != "local_steps"]
     own += [f"distributed.local_steps.{key}={value}" for key, value in config.get("local_steps", {}).items()]
-    pinned = overridden(*own, *shlex.split(texts[0][0].partition("To pin it: ")[2]))
-    assert replace(pinned, sync_frequency=pinned.sync_frequency or 1) == in_force[0]
+    overrides = as_overrides(DistributedConfig(**TUNED | config), keywords)
+    for pinned in (DistributedConfig(**TUNED | config | keywords), overridden(*own, *overrides)):
+        assert replace(pinned, sync_frequency=pinned.sync_frequency or 1) == in_force[0]
 
 
 def first_steps(front_end, rate):
@@ -94,12 +99,12 @@ def with_a_slow_real_link(front_end):
 
 
 @pytest.mark.parametrize("front_end", toy.STRATEGY_FRONT_ENDS)
-def test_on_one_host_it_stays_exact_and_between_hosts_it_names_the_new_rate(front_end):
+def test_on_one_host_it_stays_exact_and_between_hosts_it_takes_local_steps(front_end):
     weights, choices = zip(*run_workers(2, with_a_slow_real_link, front_end), strict=True)
     toy.assert_match(weights, toy.one_process(toy.combined(toy.data(), 4), optimizer=torch.optim.Adam))
     assert "On one host" in choices[0][0]
     _, between_hosts = run_workers(2, with_a_slow_real_link, front_end, variables=on_hosts(1, 1))[0]
-    assert "multiply the learning rate by 1.41" in between_hosts[0]
+    assert "sync_frequency=" in between_hosts[0]
 
 
 def test_it_stays_exact_for_a_small_gain():
@@ -111,10 +116,8 @@ def test_it_stays_exact_for_a_small_gain():
 
 def test_local_steps_that_it_chooses_equal_their_simulation():
     weights, *_ = zip(*run_workers(2, tuned_run, "trainer", {"gradient_compression": False}, SLOWER), strict=True)
-    local = {"start": tuner.FIRST_STEPS + 1, "overlap": 2, "outer_lr": 1, "outer_momentum": 0}
-    toy.assert_match(
-        weights, local_rule.simulate(local_rule.shares(24, 2), {"sync_frequency": 4, "local_steps": local})
-    )
+    rule = isotropic(4, start=tuner.FIRST_STEPS + 1, overlap=2)
+    toy.assert_match(weights, local_rule.simulate(local_rule.shares(24, 2), rule))
 
 
 def test_it_changes_only_for_a_link_that_stays_changed():
@@ -166,7 +169,8 @@ def wandering(config):
 )
 def test_no_residual_is_lost_from_setting_to_setting(hosts, strategy):
     workers = sum(hosts)
-    results = run_workers(workers, wandering, {"sync_strategy": strategy}, variables=on_hosts(*hosts))
+    config = {"sync_strategy": strategy, "local_steps": {"outer_optimizer": "average"}}
+    results = run_workers(workers, wandering, config, variables=on_hosts(*hosts))
     weights, names, residuals = zip(*results, strict=True)
     assert len(names[0]) >= 6
     assert len({name.partition("every")[2] for name in names[0]}) >= 3

@@ -13,7 +13,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
 from toy import assert_match, data, rank
 
-LOCAL, DECAY = {"sync_frequency": 4}, 0.7
+LOCAL, DECAY = {"sync_frequency": 4, "local_steps": {"outer_optimizer": "average"}}, 0.7
 
 
 def plain_sgd(parameters):

@@ -4,14 +4,14 @@ import pytest
 import torch
 import toy
 from harness import run_hosts, run_workers
-from local_jobs import local, normalised
+from local_jobs import isotropic, local, normalised
 from resuming import SETTINGS, fit, hand_loop, hand_loop_twice, resume_from_every_step, stop_and_resume
 from torch.utils.data import DataLoader
 from toy import assert_identical
 
 from lightning_distrain import DistributedDataParallel
 
-STREAMING = local(4, fragments=2, overlap=2)
+STREAMING = isotropic(4, fragments=2, overlap=2)
 
 
 def resume_and_compare(loader, settings):

@@ -29,12 +29,12 @@ adam = partial(torch.optim.Adam, lr=0.01)
 @pytest.mark.slow_grid
 def test_equals_the_simulation_with_uneven_data(front_end, settings, workers):
     results = run_workers(workers, train, front_end, settings, partial(loader, 25), optimizer=adam)
-    assert_match(results, simulate(shares(25, workers), settings, optimizer=adam, scale=workers**0.5))
+    assert_match(results, simulate(shares(25, workers), settings, optimizer=adam))
 
 
 @pytest.mark.parametrize(
     ("hosts", "strategy", "given", "scale"),
-    [([5], "all_reduce", None, 2), ([2, 1], "hierarchical", None, 2**0.5), ([2], "all_reduce", 0.5, 0.5)],
+    [([5], "all_reduce", None, 1), ([2, 1], "hierarchical", 2, 2), ([2], "all_reduce", 0.5, 0.5)],
 )
 def test_the_rate_of_local_steps(hosts, strategy, given, scale):
     settings = local(3, inner_lr_scale=given, sync_strategy=strategy)

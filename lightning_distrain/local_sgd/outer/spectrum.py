@@ -1,0 +1,55 @@
+"""Makes a matrix's singular values nearly equal, without a singular value decomposition."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+BLOCK = 1024
+"""A matrix whose shorter side is longer is flattened in blocks, so that the work for each entry is bounded."""
+# One dynamically weighted Halley step (Nakatsukasa, Bai and Gygi, 2010) takes x to x (a + b x^2) / (1 + c x^2).
+# These weights map all of [0.02, 1] into [0.61, 1].
+_A, _B, _C = 34.2, 275.6, 308.8
+
+
+def flatten_spectrum(tensor: Tensor) -> Tensor:
+    """Return a new tensor with the same singular vectors, whose singular values are all near their mean.
+
+    All dimensions after the first count as columns. Singular values below 2% of the largest stay small, so a matrix of
+    low rank keeps its rank. The result is never longer than ``tensor``.
+    """
+    matrix = tensor.flatten(1)
+    flat = torch.empty_like(matrix)
+    wide, out = (matrix, flat) if matrix.shape[0] <= matrix.shape[1] else (matrix.T, flat.T)
+    count = -(-len(wide) // BLOCK)
+    with _full_precision(tensor.device):
+        for rows, result in zip(wide.tensor_split(count), out.tensor_split(count), strict=True):
+            _flatten_rows(rows, result)
+    return flat.view(tensor.shape)
+
+
+def _flatten_rows(rows: Tensor, out: Tensor) -> None:
+    tiny = torch.finfo(rows.dtype).tiny
+    gram = rows @ rows.T
+    gram /= gram.trace().clamp_min_(tiny)
+    shifted = (gram / gram.norm().clamp_min_(tiny)).mul_(_C)
+    shifted.diagonal().add_(1)
+    mixer = torch.cholesky_inverse(torch.linalg.cholesky_ex(shifted).L).mul_(_A - _B / _C)
+    mixer.diagonal().add_(_B / _C)
+    # Scale the result to the projection of `rows` on it. For an exact polar factor, that is the mean singular value.
+    mixed_gram = mixer @ gram
+    scale = mixed_gram.trace() / (mixed_gram * mixer).sum().clamp_min_(tiny)
+    torch.mm(mixer.mul_(scale), rows, out=out)
+
+
+@contextmanager
+def _full_precision(device: torch.device) -> Iterator[None]:
+    """Turn off TF32 and autocast. Each worker computes the step itself, and unlike processors must stay together."""
+    matmul = (torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn).matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        matmul.fp32_precision = before
