@@ -28,7 +28,7 @@ PLANS = {
     ),
     "vision": Plan(600, 0.1, {8: ["local_10"]}),
     "distilgpt2": Plan(100, 1e-4, {4: ["local_10"]}),
-    "lora": Plan(100, 2e-3, {4: ["local_10"]}),
+    "lora": Plan(100, 8e-3, {4: ["local_10"]}),
 }
 PARTS = [*PLANS, "bytes"]
 _BYTES_OF = ["ddp", "distrain_compressed", "local_10", "slow_network", "local_27"]
@@ -41,6 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--methods", nargs="*", choices=["muon", *SETTINGS], help="beside one worker and DDP")
     parser.add_argument("--seeds", type=positive, default=3)
     parser.add_argument("--untuned", action="store_true", help="run our methods only at DDP's best rate")
+    parser.add_argument("--rate", type=float, help="run all methods only at this rate")
     parser.add_argument("--record", action="store_true", help="run the peers again, and update records/scaling.json")
     return parse_with_shared_options(parser, lambda arguments: "vision" in arguments.parts)
 
@@ -64,15 +65,14 @@ def _compare(source: list[str], arguments: argparse.Namespace) -> dict[int, dict
 
     def peer(method: str, size: int) -> dict[str, Any]:
         """DDP is one process on the combined batch, which is the same computation."""
-        key = f"{method} on {size}"
+        key, tunes = f"{method} on {size}" + f" at {arguments.rate}" * bool(arguments.rate), arguments.rate is None
         known = None if arguments.record else recorded.read("scaling", source[0]).get(key)
         if known is None or len(known["runs"]) < arguments.seeds:
-            own = run_part("sweep", ONE_HOST, 1, methods=[method], size=size, rate=plan.rate, tunes=True, **task)[
-                method
-            ]
+            rate = arguments.rate or plan.rate
+            own = run_part("sweep", ONE_HOST, 1, methods=[method], size=size, rate=rate, tunes=tunes, **task)[method]
             known = {"rate": own["rate"], "runs": own["runs"]}
             recorded.update("scaling", source[0], {key: known})
-        return known
+        return known | {"runs": known["runs"][: arguments.seeds]}
 
     alone = peer("ddp", 1)
     for size in arguments.workers or sorted(plan.methods):
@@ -80,7 +80,7 @@ def _compare(source: list[str], arguments: argparse.Namespace) -> dict[int, dict
         own = results[size] = {"no_communication": alone, "ddp": peer("ddp", size)}
         own |= {"muon": peer("muon", size)} if "muon" in methods else {}
         if ours := [each for each in methods if each in SETTINGS]:
-            rate, tunes = own["ddp"]["rate"], not arguments.untuned
+            rate, tunes = own["ddp"]["rate"], not (arguments.untuned or arguments.rate)
             own |= run_part("sweep", ONE_HOST, size, methods=ours, size=size, rate=rate, tunes=tunes, **task)
     return results
 

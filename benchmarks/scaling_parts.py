@@ -142,6 +142,7 @@ def sweep(
     source: list[str], methods: list[str], size: int, steps: int, rate: float, seeds: int, tunes: bool
 ) -> dict[str, dict[str, Any]]:
     """For each method, the runs at its best rate, which is sought on the first seed, and those at ``rate``."""
+    torch.set_flush_denormal(True)  # At high rates they would take much of a step's time.
     job, results = job_named(*source), {}
     for method in methods:
         best, runs = rate, {rate: [_run(job, method, size, steps, rate, 0)]}

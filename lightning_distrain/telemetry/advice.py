@@ -66,7 +66,8 @@ def _for_communication(case: _Case) -> Iterator[_Idea]:
     for among in filter(None, (choices, in_every_step)):
         setting = gentlest(among, forecast.workload, cluster)
         what = "weight changes" if setting.period > 1 else "gradients"
-        advice = f"Send {what}: {setting}." + " Local steps cost some quality." * (setting.period > 1)
+        further = f" The same loss should take {setting.steps_needed(cluster) - 1:.0%} more steps."
+        advice = f"Send {what}: {setting}." + further * (setting.steps_needed(cluster) > 1.05)
         yield _Idea(advice, forecast.step_seconds(setting, cluster), settings_for(setting, config))
 
 

@@ -85,7 +85,7 @@ class Codecs:
         error_feedback = 2 * self.dense.encode_seconds
         bits = getattr(compressor, "bits", None)
         name = compressor.name if bits is None else f"{bits} bit{'s' * (bits > 1)}"
-        return Codec(name, choice, "shards", size, encode + error_feedback, decode)
+        return Codec(name, choice, "shards", size, encode + error_feedback, decode, bits=bits)
 
     @torch.no_grad()
     def _time(

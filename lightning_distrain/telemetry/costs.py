@@ -3,13 +3,15 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from lightning_distrain.telemetry.quality import steps_needed
+
 HIDDEN_SHARE = 0.08
 """Communication counts as hidden if it adds no more than this to the time of a step without it."""
 LEAST_GAIN = 0.15
 """The share of a step's time that must be saved before the exact result is given up."""
 _NEGLIGIBLE_SECONDS = 1e-3
 _OVERLAPPING_SHARE_OF_BACKWARD = 0.75
-_PASSES_OF_A_MERGE = 5
+_PASSES_OF_A_MERGE = 20
 _PERIODS = (2, 4, 8, 16, 32, 64, 128)
 _OVERLAPS = (0, 1, 2, 4)
 
@@ -39,6 +41,7 @@ class Codec:
     decode_seconds: float
     is_the_users: bool = False
     """Whether the user's config already selects this compressor."""
+    bits: int | None = None
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,15 @@ class Setting:
     def added_seconds(self, workload: Workload, cluster: Cluster) -> float:
         return self.encoding_seconds(workload, cluster) + self.exposed_seconds(workload, cluster)
 
+    def steps_needed(self, cluster: Cluster) -> float:
+        replicas = cluster.hosts if self.is_hierarchical else cluster.workers
+        return steps_needed(replicas, self.period, self.codec.bits)
+
+    def cost_seconds(self, workload: Workload, cluster: Cluster) -> float:
+        """Return the time that is added to a step, with that of the further steps needed for the same loss."""
+        step = workload.seconds + self.added_seconds(workload, cluster)
+        return step * self.steps_needed(cluster) - workload.seconds
+
 
 def allowance(workload: Workload) -> float:
     return max(HIDDEN_SHARE * workload.seconds, _NEGLIGIBLE_SECONDS)
@@ -124,7 +136,7 @@ def ladder(base: Setting, codecs: list[Codec], for_local_steps: Codec | None) ->
 def is_worth_leaving(settings: list[Setting], workload: Workload, cluster: Cluster, gain: float = LEAST_GAIN) -> bool:
     """Return whether to leave the first setting: never on one host, and an exact one only if that saves ``gain``."""
     gain *= settings[0].period == 1 and settings[0].codec.compressor is None
-    steps = [workload.seconds + setting.added_seconds(workload, cluster) for setting in settings]
+    steps = [workload.seconds + setting.cost_seconds(workload, cluster) for setting in settings]
     return not cluster.is_one_host and min(steps) <= (1 - gain) * steps[0]
 
 
@@ -132,6 +144,6 @@ def gentlest(settings: list[Setting], workload: Workload, cluster: Cluster) -> S
     """Return the first setting whose cost is within ``allowance``, or else the first within that of the fastest."""
     if not is_worth_leaving(settings, workload, cluster):
         return settings[0]
-    costs = [(setting.added_seconds(workload, cluster), setting) for setting in settings]
+    costs = [(setting.cost_seconds(workload, cluster), setting) for setting in settings]
     limit, least = allowance(workload), min(seconds for seconds, _ in costs)
     return next(setting for seconds, setting in costs if seconds <= (limit if least <= limit else least + limit))

@@ -36,17 +36,17 @@ def should_start_compressed(model_bytes: float, cluster: Cluster) -> bool:
 
 def reconsider(present: Setting, choices: list[Setting], workload: Workload, cluster: Cluster) -> Setting:
     """Return another setting if the present one is clearly too slow or needlessly harsh, or else the present one."""
-    added, limit = present.added_seconds(workload, cluster), allowance(workload)
+    cost, limit = present.cost_seconds(workload, cluster), allowance(workload)
     # The margin keeps a link near the threshold from switching back and forth.
     if not is_worth_leaving(choices, workload, cluster, LEAST_GAIN / 2):
         return choices[0]
-    if added > _TIGHTEN_ABOVE * limit:
+    if cost > _TIGHTEN_ABOVE * limit:
         best = gentlest(choices, workload, cluster)
-        return best if best.added_seconds(workload, cluster) < added - limit / 2 else present
+        return best if best.cost_seconds(workload, cluster) < cost - limit / 2 else present
     for choice in choices:
         if str(choice) == str(present):
             break
-        if choice.added_seconds(workload, cluster) <= _RELAX_BELOW * limit:
+        if choice.cost_seconds(workload, cluster) <= _RELAX_BELOW * limit:
             return choice
     return present
 
@@ -62,25 +62,27 @@ def pause_after(measuring_seconds: float, is_first: bool, is_unsure: bool, is_ge
 
 def explain(chosen: Setting, choices: list[Setting], workload: Workload, cluster: Cluster) -> str:
     def share(setting: Setting) -> str:
-        return f"{setting.added_seconds(workload, cluster) / workload.seconds:.0%}"
+        return f"{setting.cost_seconds(workload, cluster) / workload.seconds:.0%}"
 
     if cluster.workers == 1:
         return f"auto_tune chose: {chosen}.\n  One worker has nothing to send."
     text = f"auto_tune chose: {chosen}.\n  The link carries {8e-6 * cluster.bytes_per_second:,.0f} Mbit/s between "
     text += f"{cluster.workers} workers, and a step works for {1000 * workload.seconds:,.1f} ms. "
     added = chosen.added_seconds(workload, cluster)
-    text += f"Communication should add {1000 * added:,.1f} ms ({share(chosen)})"
+    text += f"Communication should add {1000 * added:,.1f} ms ({added / workload.seconds:.0%})"
+    if (further := chosen.steps_needed(cluster) - 1) >= 0.005:
+        text += f", and the same loss should take {further:.0%} more steps"
     if cluster.is_one_host:
         return text + ". On one host, it never changes the result."
     if choices[:1] == [chosen] and added > allowance(workload):
         return text + f". No other setting would save {LEAST_GAIN:.0%} of a step."
-    text += ", as no setting hides it" * (added > allowance(workload))
+    text += ". No setting costs much less" * (chosen.cost_seconds(workload, cluster) > allowance(workload))
     gentler = choices[: choices.index(chosen)] if chosen in choices else []
     if not gentler:
         return text + "."
-    nearest = min(gentler, key=lambda each: each.added_seconds(workload, cluster))
+    nearest = min(gentler, key=lambda each: each.cost_seconds(workload, cluster))
     passed_over = "; ".join(dict.fromkeys(f"{each}: {share(each)}" for each in (gentler[0], nearest)))
-    return text + f".\n  Gentler settings would add more ({passed_over})."
+    return text + f".\n  Gentler settings would add more to the time to the same loss ({passed_over})."
 
 
 class _Look(NamedTuple):

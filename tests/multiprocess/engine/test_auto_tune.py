@@ -29,6 +29,7 @@ from lightning_distrain.telemetry import costs, probe, tuner
 from lightning_distrain.telemetry.codecs import LADDER, Codecs
 from lightning_distrain.telemetry.costs import Cluster, Codec, Setting, Workload
 from lightning_distrain.telemetry.overrides import as_overrides
+from lightning_distrain.telemetry.quality import steps_needed
 
 TUNED = {"auto_tune": True}
 
@@ -381,6 +382,22 @@ def test_a_faster_link_never_gets_a_harsher_setting_and_a_choice_is_stable(rate,
     ladder, workload = costs.ladder(Setting(codecs[0]), codecs, codecs[4]), Workload(seconds, seconds / 2, 0.25, 0.001)
     slow, fast = (Cluster(workers, workers, each) for each in (rate, rate * factor))
     on_slow, on_fast = (costs.gentlest(ladder, workload, cluster) for cluster in (slow, fast))
-    if on_slow.added_seconds(workload, slow) <= costs.allowance(workload):
+    if on_slow.cost_seconds(workload, slow) <= costs.allowance(workload):
         assert ladder.index(on_fast) <= ladder.index(on_slow)
     assert tuner.reconsider(on_slow, ladder, workload, slow) == on_slow
+
+
+@pytest.mark.parametrize(("workers", "period", "kept"), [(8, 10, 1.0), (8, 27, 0.9), (2, 10, 1.0)])
+def test_the_model_of_quality_gives_the_measured_figures(workers, period, kept):
+    assert steps_needed(workers, period, bits=2) == pytest.approx(workers ** (1 - kept), rel=0.03)
+
+
+def test_many_workers_wait_for_the_link_where_few_take_longer_periods():
+    """A compressed exchange takes 12 steps' time, so the longest period always has the shortest step."""
+    codec, workload = Codec("2 bits", DEFAULT, "ring", 1.0, 0, 0, bits=2), Workload(1.0, 0.0, 1.0, 0.0)
+    ladder, periods = costs.ladder(Setting(codec), [codec], codec), []
+    for workers in (2, 64):
+        cluster = Cluster(workers, workers, Setting(codec).link_bytes(workers, workers) / 12)
+        periods.append(costs.gentlest(ladder, workload, cluster).period)
+        assert min(ladder, key=lambda each: each.added_seconds(workload, cluster)).period == 128
+    assert periods == [64, 16]
