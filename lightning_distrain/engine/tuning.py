@@ -67,7 +67,11 @@ class Tuning:
             saved_compressor(choice["compressor"])  # Refuse a compressor that names code before the config can load it.
         config = self._replica.config
         unset = COMPRESSION_FIELDS * leaves_compression(config) + overrides.FREQUENCY_FIELDS * leaves_frequency(config)
-        self._put_in_force({name: value for name, value in choice.items() if name in unset}, is_loaded=True)
+        choice = {name: value for name, value in choice.items() if name in unset}
+        if choice.get("sync_frequency", 1) > 1:
+            timing = {key: each for key, each in choice["local_steps"].items() if key in ("overlap", "fragments")}
+            choice["local_steps"] = overrides.given_in(replace(config.local_steps, **timing))
+        self._put_in_force(choice, is_loaded=True)
 
     @property
     def _is_first(self) -> bool:
@@ -99,6 +103,7 @@ class Tuning:
         def decide() -> dict[str, Any]:
             present = situation.setting(mean, cluster.workers, cluster.hosts)
             free = leaves_compression(replica.config), leaves_frequency(replica.config)
+            present = replace(present, is_period_pinned=not free[1])
             choices = situation.choices(present, *free)
             if cluster.workers == 1:
                 wanted = choices[0]

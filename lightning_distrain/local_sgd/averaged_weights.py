@@ -15,16 +15,17 @@ class AveragedWeights:
     """Gives a validation or a checkpoint the same weights on every worker, without changing the run."""
 
     def __init__(self, comm: Communicator, tensors: Callable[[], dict[str, Tensor]]) -> None:
-        self.is_swapped_in = False
+        self.is_swapped_in = self._is_rounded = False
         self.own: dict[str, Tensor] = {}
         """This worker's values of the tensors that differ between workers, while the averages are swapped in."""
         self.sums: dict[str, int] = {}
         """The checksums of the swapped-in tensors, which reveal what the user has changed since."""
         self._comm, self._tensors = comm, tensors
 
-    def is_swapped_in_everywhere(self) -> bool:
+    def is_swapped_in_everywhere(self, exactly: bool) -> bool:
         """Return whether all workers have the averages swapped in and unedited. Every worker must call it."""
-        return all(self._comm.all_gather_object(_LABEL, self.is_swapped_in and not self._edited(self._tensors())))
+        is_usable = self.is_swapped_in and not (exactly and self._is_rounded)
+        return all(self._comm.all_gather_object(_LABEL, is_usable and not self._edited(self._tensors())))
 
     def swap_in(self, known: Mapping[str, Tensor]) -> None:
         """Replace this worker's weights with the averages, of which some are ``known``. Every worker must call it."""
@@ -34,7 +35,7 @@ class AveragedWeights:
             if not torch.equal(own := tensors[name].data, mean.to(own.dtype)):
                 self.own[name] = own.clone()
                 own.copy_(mean)
-        self.is_swapped_in, self.sums = True, checksums(tensors)
+        self.is_swapped_in, self._is_rounded, self.sums = True, bool(known), checksums(tensors)
 
     def swap_out(self) -> set[str]:
         """Restore this worker's weights, without a collective. Keep the user's edits, and return their names."""

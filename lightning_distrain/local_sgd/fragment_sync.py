@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_distrain.averaging.averager import Averager
 from lightning_distrain.averaging.buckets import Inputs
 from lightning_distrain.averaging.consistency import raise_different_names
-from lightning_distrain.averaging.norms import sketches
+from lightning_distrain.averaging.norms import sketches, stacked
 from lightning_distrain.averaging.round import Round, inputs_of
 from lightning_distrain.errors import Interrupted
 
@@ -36,11 +36,12 @@ class FragmentSync:
         self._averager, self._label, self._names = averager, label, names
         self._templates, self._inputs = templates, inputs
         self._sketches: dict[str, Tensor] = {}
-        """For each tensor, a sketch of the change and its squared norm. Compression would distort their means."""
+        """For each tensor, a sketch of the change, which compression does not distort, and two more numbers."""
         if measures_agreement and templates:
-            changes = [offer.tensor for offer in inputs.offers.values()] or templates.values()
+            changes = [offer.tensor for offer in inputs.offers.values()] or list(templates.values())
             own = sketches(changes, averager.comm.device)
-            self._sketches[_SKETCHES] = torch.cat([own, own.square().sum(1, keepdim=True)], 1)
+            moves_zeros = own.new_tensor(_moves_zeros(list(templates.values()), changes))
+            self._sketches[_SKETCHES] = torch.column_stack([own, own.square().sum(1), moves_zeros])
         self._header = header | {"names": zlib.crc32("\0".join(names).encode())}
         self._underway: tuple[object, list[Round], Callable[[], Headers]] | None = None
 
@@ -50,8 +51,8 @@ class FragmentSync:
             with suppress(Interrupted):
                 self._start(checks_names)
 
-    def wait(self) -> tuple[Headers, dict[str, Tensor], dict[str, float]]:
-        """Finish the exchange, restarting it if need be. Return all headers, the mean changes and their agreements."""
+    def wait(self) -> tuple[Headers, dict[str, Tensor], dict[str, tuple[float, bool]]]:
+        """Finish the exchange, restarting it if need be. Return all headers, the mean changes and their measures."""
 
         def wait() -> tuple[list[Round], Headers]:
             if self._underway is None or self._underway[0] is not self._averager.link:
@@ -64,18 +65,18 @@ class FragmentSync:
 
         transfers, headers = self._averager.comm.wide.run_atomic(wait)
         means, measured = (transfer.read(self._weights(headers)) for transfer in transfers)
-        return headers, means, self._agreements(headers, measured[_SKETCHES]) if measured else {}
+        return headers, means, self._measures(headers, measured[_SKETCHES]) if measured else {}
 
-    def _agreements(self, headers: Headers, measured: Tensor) -> dict[str, float]:
-        """Return each tensor's mean cosine between two replicas' changes, from how much shorter their mean is."""
+    def _measures(self, headers: Headers, measured: Tensor) -> dict[str, tuple[float, bool]]:
+        """Return each tensor's agreement, from how much shorter the mean sketch is, and whether it keeps its zeros."""
         weights: Counter[int] = Counter()
         for header in self._averager.comm.own_of(headers):
             weights[header["replica"]] += header["weight"]
         by_chance = sum((weight / weights.total()) ** 2 for weight in weights.values())
-        pairs = torch.stack([measured[:, :-1].square().sum(1), measured[:, -1]], 1).tolist()
+        rows = torch.column_stack([measured[:, :-2].square().sum(1), measured[:, -2:]]).tolist()
         return {
-            name: (of_mean / own - by_chance) / (1 - by_chance) if own and by_chance < 1 else 1.0
-            for name, (of_mean, own) in zip(self._templates, pairs, strict=True)
+            name: ((of_mean / own - by_chance) / (1 - by_chance) if own and by_chance < 1 else 1.0, not moves_zeros)
+            for name, (of_mean, own, moves_zeros) in zip(self._templates, rows, strict=True)
         }
 
     def _weights(self, headers: Headers) -> list[float]:
@@ -97,3 +98,10 @@ class FragmentSync:
         link, own = self._averager.link, inputs_of(self._sketches, self._inputs.weight, 0)
         transfers = [Round(self._averager, self._templates, self._inputs), Round(Averager(link), self._sketches, own)]
         self._underway = link, transfers, headers
+
+
+def _moves_zeros(anchors: list[Tensor], changes: list[Tensor]) -> list[bool]:
+    """Return False for each tensor whose anchor has zeros, all of which this worker has left alone."""
+    counts = stacked([each.count_nonzero() for each in anchors]).tolist()
+    triples = zip(anchors, changes, counts, strict=True)
+    return [count == anchor.numel() or bool(change[anchor == 0].any()) for anchor, change, count in triples]

@@ -101,6 +101,8 @@ class LocalSGD:
             self.anchors.clear()
             for group, policy in self.policies.items():
                 self.policies[group] = self._new_policy(group, policy.averager)
+                if policy.rule != rule_for(earlier):  # It came from a checkpoint.
+                    self.restore_rule(group, policy.rule.state())
         self.follow_counters()
 
     def add_module(self, module: nn.Module) -> None:
@@ -117,7 +119,7 @@ class LocalSGD:
 
     def remove_group(self, group: GradientGroup) -> None:
         """Remove the group, leaving its averaged weights in the model. Every worker must call it."""
-        self.swap_in()
+        self.swap_in(exactly=True)
         self.averaged.forget(group.parameters)
         self.anchors.drop(group.parameters)
         del self.policies[group]
@@ -155,27 +157,29 @@ class LocalSGD:
         else:
             self.follow_counters()
 
-    def swap_in(self) -> None:
-        """Put the averaged weights in the model until training continues. Every worker must call it."""
-        if self.is_on and not self._job_link.comm.job.is_detached:
-            self._job_link.comm.job.retry_on_reconfigure(self._swap_in)
+    def swap_in(self, exactly: bool = False) -> None:
+        """Put the averaged weights in the model until training continues. Every worker must call it.
 
-    def _swap_in(self) -> None:
+        Unless ``exactly`` is set, a job that compresses may round the changes since its last exchange.
+        """
+        if self.is_on and not self._job_link.comm.job.is_detached:
+            self._job_link.comm.job.retry_on_reconfigure(lambda: self._swap_in(exactly))
+
+    def _swap_in(self, exactly: bool) -> None:
         if not self.averaged.is_swapped_in:
             # Push before resting in a collective, so that the last push stays within the staleness limit.
             self.settle()
-        if not self._is_swapped_in_everywhere():
+        if not self._is_swapped_in_everywhere(exactly):
             self.swap_out()
             self.settle()
-            self._average_weights()
+            self._average_weights(exactly)
 
-    def _is_swapped_in_everywhere(self) -> bool:
-        return self.averaged.is_swapped_in_everywhere()
+    def _is_swapped_in_everywhere(self, exactly: bool) -> bool:
+        return self.averaged.is_swapped_in_everywhere(exactly)
 
-    def _average_weights(self) -> None:
-        self.averaged.swap_in(
-            {name: mean for each in self.policies.values() for name, mean in each.mean_weights().items()}
-        )
+    def _average_weights(self, exactly: bool) -> None:
+        policies = () if exactly else self.policies.values()
+        self.averaged.swap_in({name: mean for each in policies for name, mean in each.mean_weights().items()})
         frozen = {name: each for name, each in self._all_parameters().items() if name not in self.averaged.sums}
         weight_copies.average(self._job_link.comm, frozen | self.weight_copies())
 

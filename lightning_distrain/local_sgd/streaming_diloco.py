@@ -31,7 +31,8 @@ class _PendingFragment:
     ends_period: bool
     sent: dict[str, Tensor]
     means: dict[str, Tensor] = field(default_factory=dict)
-    agreements: dict[str, float] = field(default_factory=dict)
+    measures: dict[str, tuple[float, bool]] = field(default_factory=dict)
+    """Each tensor's ``Change.agreement`` and ``Change.keeps_zeros``."""
     starts_afresh: bool = False
 
 
@@ -77,15 +78,18 @@ class StreamingDiLoCo(SyncPolicy):
     def mean_weights(self) -> dict[str, Tensor]:
         """With compression, send only the changes since the anchors, quantised. No residual is read or kept."""
         comm, parameters = self.averager.comm, self.parameters
-        if self.averager.compressor_in_force() is None or comm.world_size == 1:
+        self.averager.updates = self.group.averager.updates - 1
+        # The parts of a split model would round the weights that they share differently.
+        if self.averager.compressor_in_force() is None or comm.world_size == 1 or comm.wide is not comm:
             return {}
         changes = {name: self.anchors.change(name, parameter) for name, parameter in parameters.items()}
-        own = self._wants_fresh_start, [name for name, change in changes.items() if change.any()]
+        # Rounding would spoil weights that the user has replaced, or has pruned to zero.
+        inexact = [name for name, each in parameters.items() if not self._wants_fresh_start and each.all()]
+        own = inexact, [name for name, change in changes.items() if change.any()]
         answers = comm.all_gather_object("the comparison of weight changes", own)
-        if any(wants_fresh_start for wants_fresh_start, _ in answers):
-            return {}  # The user has replaced weights, so their changes may be as large as they are.
+        parameters = {name: parameters[name] for name in inexact if all(name in names for names, _ in answers)}
         changed = {name for _, names in answers for name in names}
-        changes, weights = {name: changes[name] for name in changes if name in changed}, [1.0] * comm.world_size
+        changes, weights = {name: changes[name] for name in parameters if name in changed}, [1.0] * comm.world_size
 
         def average() -> Round:
             transfer = Round(Averager(self.averager.link, _FOR_THE_MEAN), changes, inputs_of(changes, 1.0, 0))
@@ -175,7 +179,7 @@ class StreamingDiLoCo(SyncPolicy):
     def _receive(self, transfer: FragmentSync) -> None:
         pending = self._pending
         assert pending is not None
-        headers, pending.means, pending.agreements = transfer.wait()
+        headers, pending.means, pending.measures = transfer.wait()
         self._transfer = None
         self._reducer.on_shared(self._comm)
         pending.starts_afresh = any(header["afresh"] for header in headers)
@@ -198,7 +202,9 @@ class StreamingDiLoCo(SyncPolicy):
             self.averager.feedback.load({}, {})
             self._velocities, self._wants_fresh_start, self._weights = {}, False, [0.0] * len(self._weights)
         for name in pending.means.keys() & parameters.keys() if not pending.starts_afresh else ():
-            change = Change(pending.means[name], pending.agreements.get(name, 1.0), name in embeddings)
+            change = Change(
+                pending.means[name], self.anchors[name], name in embeddings, *pending.measures.get(name, ())
+            )
             step, velocity = self.rule.outer.step(change, self._velocities.pop(name, None))
             if velocity is not None:
                 self._velocities[name] = velocity

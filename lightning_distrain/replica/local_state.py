@@ -58,9 +58,9 @@ def restore(
     # An optimizer's own state_dict() has neither key, and one worker may load it alone, as a joiner does.
     is_loaded_by_all = ("workers" in state or "local_steps" in state) and not replica.comm.job.is_detached
     policy.finish_collectives()
-    if "rule" not in state and "local_steps" in state:
-        replicas = len(saved["layout"]["teams"] if saved["layout"] else saved["workers"])
-        state = state | {"rule": rule_of_format_1(update.optimizer, replicas)}
+    # A state with all workers' parts shows whether it was under local steps. Any other is taken to have been.
+    if "rule" not in state and ("local_steps" in state or "workers" not in state):
+        state = state | {"rule": rule_of_format_1(update.optimizer, len(local.subgroup.subgroups))}
     local.restore_rule(group, state.get("rule"))
     local.averaged.forget(_names_of(local, group))
     local.anchors.drop(group.parameters)

@@ -151,12 +151,12 @@ class Replica:
     def before_batch(self) -> None:
         self.snapshot.before_batch()
 
-    def swap_in_averaged(self) -> None:
+    def swap_in_averaged(self, exactly: bool = False) -> None:
         """Under local steps, put the workers' mean weights in the model. Every worker must call it."""
         if self.local is not None and not self.is_closed:
             self.refresh()
             with self.comm.instruments.stopwatch.aside():
-                self.local.swap_in()
+                self.local.swap_in(exactly)
 
     def swap_out_averaged(self) -> None:
         """Restore this worker's own weights after ``swap_in_averaged``."""
@@ -168,7 +168,7 @@ class Replica:
     def sync_parameters(self) -> None:
         """Give every worker the weights of worker 0, or under local steps the mean weights."""
         if self.steps_alone:
-            self.swap_in_averaged()
+            self.swap_in_averaged(exactly=True)
             return
         for module in self.modules:
             self._make_equal(module)

@@ -64,6 +64,8 @@ class Setting:
     overlap: int = 0
     fragments: int = 1
     is_hierarchical: bool = False
+    is_period_pinned: bool = False
+    """Whether all choices have this period, so that its cost in quality does not count."""
 
     def __str__(self) -> str:
         text = self.codec.name + ", summed within each host first" * self.is_hierarchical
@@ -108,7 +110,7 @@ class Setting:
 
     def steps_needed(self, cluster: Cluster) -> float:
         replicas = cluster.hosts if self.is_hierarchical else cluster.workers
-        return steps_needed(replicas, self.period, self.codec.bits)
+        return steps_needed(replicas, 1 if self.is_period_pinned else self.period, self.codec.bits)
 
     def cost_seconds(self, workload: Workload, cluster: Cluster) -> float:
         """Return the time that is added to a step, with that of the further steps needed for the same loss."""

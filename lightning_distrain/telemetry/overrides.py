@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Mapping
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict, is_dataclass, replace
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -29,10 +29,13 @@ def compression_of(codec: Codec) -> dict[str, Any]:
 def frequency_of(setting: Setting, config: DistributedConfig) -> dict[str, Any]:
     """Return the setting's ``FREQUENCY_FIELDS``, keeping the user's outer optimizer if there are still local steps."""
     has_local_steps = setting.period > 1 or config.sync_strategy == "asynchronous"
-    local = asdict(config.local_steps) | {"overlap": setting.overlap, "fragments": setting.fragments}
-    usual = asdict(LocalSteps())
-    local = {key: value for key, value in local.items() if has_local_steps and value != usual[key]}
+    timed = replace(config.local_steps, overlap=setting.overlap, fragments=setting.fragments)
+    local = given_in(timed) if has_local_steps else {}
     return dict(zip(FREQUENCY_FIELDS, (setting.period, local), strict=True))
+
+
+def given_in(settings: LocalSteps) -> dict[str, Any]:
+    return {key: value for key, value in asdict(settings).items() if value != getattr(LocalSteps, key)}
 
 
 def settings_for(setting: Setting, config: DistributedConfig) -> dict[str, Any]:

@@ -9,6 +9,7 @@ _KEPT_BY_BITS = {2: 0.99, 1: 0.83}
 
 def steps_needed(replicas: int, period: int, bits: int | None) -> float:
     """Return the steps as a multiple of DDP's. It is never below 1, so that no job leaves the exact result to gain."""
-    if period > 1:
-        return max(1.0, 0.42 * replicas**0.41 * (period / 10) ** 0.24)
-    return replicas ** (1 - _KEPT_BY_BITS.get(bits or 0, 1.0))
+    for_bits = replicas ** (1 - _KEPT_BY_BITS.get(bits or 0, 1.0))
+    if period == 1:
+        return for_bits
+    return max(1.0, 0.42 * replicas**0.41 * (period / 10) ** 0.24) * (for_bits if bits == 1 else 1.0)

@@ -26,5 +26,4 @@ for _ in range(600):
     optimizer.zero_grad()
     (loss := nn.functional.mse_loss(model(inputs), inputs.roll(1, 1))).backward()
     optimizer.step()
-model.sync_parameters()
 torch.save((nn.utils.parameters_to_vector(net.parameters()).detach(), sent, loss.item()), f"{rank}.pt")

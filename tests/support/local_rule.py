@@ -61,7 +61,8 @@ def simulate(
             mean = sum(change * count for change, count in zip(changes, counts, strict=True)) / sum(counts)
             direction, plain = mean, 0
             if local.get("outer_optimizer") == "isotropic":
-                direction = flattened(mean) if mean.dim() == 2 else mean
+                raw = 0.6 * min(1, max(0, 1.5 - 100 * float(mean.norm() / agreed[name].norm())))
+                direction = flattened(mean).lerp(mean, raw) if mean.dim() == 2 else mean
                 plain = min(1, max(0, (agreement(changes, counts, subgroups) - 0.6) / 0.25))
             velocity[name] = local["outer_momentum"] * velocity[name] + direction
             move = local["outer_lr"] * (direction + local["outer_momentum"] * velocity[name])

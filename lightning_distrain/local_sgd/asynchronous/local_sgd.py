@@ -79,13 +79,13 @@ class ServedLocalSGD(LocalSGD):
         policy.servers, policy.counts_for_job = self.servers, not self.policies
         return policy
 
-    def _is_swapped_in_everywhere(self) -> bool:
+    def _is_swapped_in_everywhere(self, exactly: bool) -> bool:
         with self.servers.resting():
-            return super()._is_swapped_in_everywhere()
+            return super()._is_swapped_in_everywhere(exactly)
 
-    def _average_weights(self) -> None:
+    def _average_weights(self, exactly: bool) -> None:
         self._pull_all()
-        super()._average_weights()
+        super()._average_weights(exactly)
         self.averaged.own.clear()
         self.anchors.clear()
 

@@ -3,7 +3,6 @@
 from typing import Self
 
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from lightning_distrain.local_sgd.outer.base import Change
 from lightning_distrain.local_sgd.outer.nesterov import Nesterov
@@ -11,6 +10,9 @@ from lightning_distrain.local_sgd.outer.spectrum import flatten_spectrum
 
 # Between these agreements, the step turns into the plain average.
 _NOISY, _UNANIMOUS = 0.6, 0.85
+# A change that is a small share of its matrix, as in fine-tuning, is mostly left as it is. Its largest singular values
+# are then steady progress, which flattening would cut off, and not an oscillation.
+_SMALL, _LARGE, _MOST_RAW_SHARE = 0.005, 0.015, 0.6
 
 
 class Isotropic(Nesterov):
@@ -18,7 +20,7 @@ class Isotropic(Nesterov):
 
     The longer step makes up for the noise that cancels in the mean. Where the replicas agree, little has cancelled,
     and outer momentum on top of the optimizer's own would overshoot and could diverge. So there the mean is applied as
-    it is. Embeddings and vectors are not flattened, and a row that no worker has changed does not move.
+    it is. Embeddings and vectors are not flattened, and an entry that no worker has changed does not move.
     """
 
     name, needs_agreement = "isotropic", True
@@ -29,13 +31,23 @@ class Isotropic(Nesterov):
 
     def step(self, change: Change, velocity: Tensor | None) -> tuple[Tensor, Tensor | None]:
         mean, plain_share = change.mean, max(0.0, (change.agreement - _NOISY) / (_UNANIMOUS - _NOISY))
+        step = mean
         if plain_share >= 1 or not mean.numel():
-            return mean, None
-        is_flattened = mean.dim() > 1 and not change.is_embedding and not mean.is_complex()
-        step, velocity = super().step(Change(flatten_spectrum(mean) if is_flattened else mean.clone()), velocity)
-        if plain_share:
-            step.lerp_(mean, plain_share)
-            velocity = None if velocity is None else velocity.mul_(1 - plain_share)
-        if mean.dim() > 1:
-            step.mul_(vector_norm(mean, dim=tuple(range(1, mean.dim())), keepdim=True) > 0)
-        return step, velocity
+            velocity = None
+        else:
+            step, velocity = super().step(change._replace(mean=_direction(change)), velocity)
+            if plain_share:
+                step.lerp_(mean, plain_share)
+                velocity = None if velocity is None else velocity.mul_(1 - plain_share)
+            step.mul_(mean.sgn().abs())
+        # Compression has rounded the zeros of the mean itself.
+        return step.masked_fill_(change.anchor == 0, 0) if change.keeps_zeros else step, velocity
+
+
+def _direction(change: Change) -> Tensor:
+    mean = change.mean
+    if mean.dim() < 2 or change.is_embedding or mean.is_complex():
+        return mean.clone()
+    size = (mean.norm() / change.anchor.norm()).nan_to_num_(0)
+    raw_share = ((_LARGE - size) / (_LARGE - _SMALL)).clamp_(0, 1).mul_(_MOST_RAW_SHARE)
+    return flatten_spectrum(mean).lerp_(mean, raw_share)

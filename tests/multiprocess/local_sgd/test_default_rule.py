@@ -98,20 +98,45 @@ def mean_in_mid_period(steps):
         optimizer.step()
     own, link = net.weight.detach().clone(), model._engine.replica.link
     before = link.bytes_sent
-    model.executor._comm.all_reduce = None  # The uncompressed way.
+    model.training_state()
+    rounded, sent = net.weight.detach() - start, (link.bytes_sent - before) / own.nbytes
     model.sync_parameters()
-    return own - start, net.weight.detach() - start, (link.bytes_sent - before) / own.nbytes
+    return own - start, rounded, sent, net.weight.detach() - start
 
 
 @pytest.mark.parametrize("workers", [2, 3])
 def test_with_compression_the_mean_weights_cost_a_compressed_exchange(workers):
-    own, means, sent = zip(*run_workers(workers, mean_in_mid_period, 3), strict=True)
+    own, means, sent, exact = zip(*run_workers(workers, mean_in_mid_period, 3), strict=True)
     toy.assert_identical(means)
     assert (means[0] - sum(own) / workers).norm() < 0.25 * means[0].norm()
     assert 0 < max(sent) < 0.2
+    assert_match(exact, sum(own) / workers, 1e-7)
 
 
 def test_just_after_an_exchange_they_cost_nothing():
-    own, means, sent = zip(*run_workers(2, mean_in_mid_period, 4), strict=True)
-    toy.assert_identical(own + means)
+    own, means, sent, exact = zip(*run_workers(2, mean_in_mid_period, 4), strict=True)
+    toy.assert_identical(own + means + exact)
     assert sent == (0, 0)
+
+
+def triangular(settings):
+    torch.manual_seed(0)
+    net = nn.Linear(64, 64, bias=False)
+    start = net.weight.data.tril_().clone()
+    net.weight.register_hook(torch.tril)
+    model = DistributedDataParallel(net, settings | {"sync_frequency": 3})
+    optimizer = model.setup_optimizer(adam(net.parameters()))
+    torch.manual_seed(1 + toy.rank())
+    for _ in range(10):
+        optimizer.zero_grad()
+        model(torch.randn(8, 64)).square().mean().backward()
+        optimizer.step()
+    model.training_state()
+    return net.weight.detach(), start
+
+
+@pytest.mark.parametrize("compresses", [False, True])
+def test_masked_weights_stay_zero(compresses):
+    for weight, start in run_workers(2, triangular, {"gradient_compression": compresses}):
+        assert not weight.triu(1).any()
+        assert weight.norm() < 0.9 * start.norm()

@@ -64,8 +64,15 @@ def test_the_users_precision_settings_neither_apply_nor_change():
 @pytest.mark.parametrize("is_embedding", [False, True])
 def test_a_row_without_a_change_ignores_its_momentum(is_embedding):
     mean = noise(6, 4).index_fill(0, torch.tensor([1, 4]), 0)
-    step, _ = Isotropic.default(10).step(Change(mean, 0.0, is_embedding), noise(6, 4, seed=1))
+    step, _ = Isotropic.default(10).step(Change(mean, noise(6, 4), is_embedding, 0.0), noise(6, 4, seed=1))
     assert step.any(1).tolist() == [True, False, True, True, False, True]
+
+
+@pytest.mark.parametrize(("size", "raw_share"), [(0.001, 0.6), (0.01, 0.3), (0.1, 0)])
+def test_a_small_change_mostly_keeps_its_singular_values(size, raw_share):
+    mean = noise(6, 9)
+    step, _ = Isotropic(1, 0).step(Change(mean, mean / size, agreement=0.0), None)
+    torch.testing.assert_close(step, flattened(mean).lerp(mean, raw_share))
 
 
 def test_the_config_knows_every_kind():

@@ -107,10 +107,11 @@ class Fit:
         """Wait for the other workers, and leave the averaged weights in the model."""
         engine = self.engine
         engine.replica.check_progress()
-        engine.replica.swap_in_averaged()
+        engine.replica.swap_in_averaged(exactly=True)
         engine.comm.barrier("the end of fit")
         run_last_hooks()
-        engine.replica.swap_in_averaged()  # A callback may have changed the weights, as WeightAveraging does.
+        # A callback may have changed the weights, as WeightAveraging does.
+        engine.replica.swap_in_averaged(exactly=True)
         if (staleness := engine.replica.staleness) is not None and engine.comm.rank == 0:
             log.info(f"Staleness: {staleness.mean:.1f} pushes on average, {staleness.max} at most.")
 
