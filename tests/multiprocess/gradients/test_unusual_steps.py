@@ -216,7 +216,8 @@ def test_an_inner_optimizers_steps_count_as_local_steps(front_end):
         shares = ([data()[at + worker : at + 4 : 2] for at in range(start, start + 12, 4)] for worker in range(2))
         first, second = (sharpness_aware_alone(expected, batches, 0.05) for batches in shares)
         expected = {name: (first[name] + second[name]) / 2 for name in first}
-    assert_match(run_workers(2, sharpness_aware, front_end, {"sync_frequency": 3}), expected)
+    settings = {"sync_frequency": 3, "local_steps": {"outer_optimizer": "average"}}
+    assert_match(run_workers(2, sharpness_aware, front_end, settings), expected)
 
 
 @each_front_end

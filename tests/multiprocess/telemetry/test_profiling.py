@@ -170,7 +170,8 @@ def test_a_projection_follows_the_formula_of_a_ring(slow_link):
     assert there.link_bytes_per_step == 2 * 1023 / 1024 * MEGABYTE
     assert there.step_seconds == pytest.approx(1 + 0.8, rel=0.01)
     assert there.samples_per_second == 2048 / there.step_seconds
-    assert there.tuned_step_seconds < 1.1
+    # On so many workers, fewer bits or local steps would cost more in steps than they save.
+    assert (there.tuned_setting, there.tuned_step_seconds) == ("4 bits", pytest.approx(1 + 0.8 / 8, rel=0.03))
     assert str(there).startswith("Projection, not a measurement")
     assert slow_link.project(1024, 100, workers_per_host=8).hosts == 128
     assert slow_link.project(workers=1).efficiency == 1
