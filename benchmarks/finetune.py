@@ -41,14 +41,18 @@ def parse_arguments() -> argparse.Namespace:
     return parse_with_shared_options(parser, lambda _: False)
 
 
-def measure(part: str, arguments: argparse.Namespace) -> Any:
+def save_model(name: str, folder: Path | str) -> None:
+    """Test hosts reach no hub, so they get a folder."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    for kind in (AutoModelForCausalLM, AutoTokenizer):
+        kind.from_pretrained(name).save_pretrained(folder)
+
+
+def measure(part: str, arguments: argparse.Namespace) -> Any:
     with tempfile.TemporaryDirectory() as name:
-        # Test hosts reach no hub, so they get a folder.
         model, text = Path(name) / "model", Path(name) / "reference.txt"
-        for kind in (AutoModelForCausalLM, AutoTokenizer):
-            kind.from_pretrained(arguments.model).save_pretrained(model)
+        save_model(arguments.model, model)
         text.write_text("\n".join(topics.values()), "utf-8")
         if part == "recovery":
             return kill_and_resume(model, text, arguments.links[-1], arguments.steps)

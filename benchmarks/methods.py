@@ -52,12 +52,12 @@ def rate_at(step: float, total_steps: float) -> float:
 
 
 @torch.no_grad()
-def evaluate(module: nn.Module, job: Job, is_shared: bool = False) -> dict[str, float]:
+def evaluate(module: nn.Module, loader: DataLoader[Any], is_shared: bool = False) -> dict[str, float]:
     """If ``is_shared``, all workers have these weights, and each takes a part of the batches."""
     first, stride = (dist.get_rank(), dist.get_world_size()) if is_shared else (0, 1)
     module.eval()
     sums = torch.zeros(3, dtype=torch.float64)
-    for inputs, targets in itertools.islice(job.data.val_dataloader(), first, None, stride):
+    for inputs, targets in itertools.islice(loader, first, None, stride):
         logits, count = module(inputs), targets.numel()
         sums += torch.tensor([count * loss_of(logits, targets), (logits.argmax(-1) == targets).sum(), count])
     module.train()
@@ -122,7 +122,7 @@ class Loop:
         meter = Meter()
         self.train(steps)
         self.agree()
-        return {"bytes": meter.read(steps)[1]} | evaluate(self.module, self._job)
+        return {"bytes": meter.read(steps)[1]} | evaluate(self.module, self._job.data.val_dataloader())
 
     def agree(self) -> None:
         if isinstance(self.model, DistributedDataParallel) and self.model._engine.replica.steps_alone:

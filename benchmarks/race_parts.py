@@ -66,7 +66,7 @@ class Racer:
         """Off the clock. The next look is before the present slope would reach the target."""
         if self.steps < self.next_look:
             return
-        loss = evaluate(self._mean_model(), self.job, is_shared=True)["loss"]
+        loss = evaluate(self._mean_model(), self.job.data.val_dataloader(), is_shared=True)["loss"]
         steps, _, earlier = self.losses[-1] if self.losses else (0, 0, math.inf)
         self.losses.append((self.steps, self.seconds, loss))
         ahead = (loss - self.target) * (self.steps - steps) / max(abs(earlier - loss), 1e-9)

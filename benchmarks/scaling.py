@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from benchmarks import recorded
 from benchmarks.catalogue import NAMES, SETTINGS
 from benchmarks.command import parse_with_shared_options, positive, report_parts
+from benchmarks.finetune import save_model
 from benchmarks.launch import ONE_HOST, UNSHAPED, run_part
 from benchmarks.report import kept, mean_of, table
 
@@ -51,11 +52,8 @@ def measure(part: str, arguments: argparse.Namespace) -> dict[Any, Any]:
         return run_part("traffic", UNSHAPED, 8, job=["text", ""], methods=_BYTES_OF)
     if part in ("text", "vision"):
         return _compare([part, str(arguments.fashion_mnist.resolve())], arguments)
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    with tempfile.TemporaryDirectory() as folder:  # Test hosts reach no hub.
-        for kind in (AutoModelForCausalLM, AutoTokenizer):
-            kind.from_pretrained("distilbert/distilgpt2").save_pretrained(folder)
+    with tempfile.TemporaryDirectory() as folder:
+        save_model("distilbert/distilgpt2", folder)
         return _compare([part, folder], arguments)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from benchmarks.catalogue import SETTINGS
-from benchmarks.methods import loss_of, on_first, rate_at
+from benchmarks.methods import evaluate, loss_of, on_first, rate_at
 from lightning_distrain import DistributedDataParallel
 from lightning_distrain.app.text import ByteTransformer, TextData
 from lightning_distrain.app.vision import ConvNet, FashionMNISTData
@@ -103,19 +103,6 @@ def _optimizers(job: Job, method: str, module: nn.Module, rate: float) -> list[t
     return [muon, job.optimizer(list(named.values()), rate)]
 
 
-@torch.no_grad()
-def _evaluate(module: nn.Module, job: Job) -> dict[str, float]:
-    module.eval()
-    sums = torch.zeros(3, dtype=torch.float64)
-    for inputs, targets in itertools.islice(
-        DataLoader(job.validation, 16), dist.get_rank(), None, dist.get_world_size()
-    ):
-        logits, count = module(inputs), targets.numel()
-        sums += torch.tensor([count * loss_of(logits, targets), (logits.argmax(-1) == targets).sum(), count])
-    dist.all_reduce(sums)
-    return {"loss": float((sums[0] / sums[2]).nan_to_num(math.inf)), "accuracy": float(sums[1] / sums[2])}
-
-
 def _run(job: Job, method: str, workers: int, steps: int, rate: float, seed: int) -> dict[str, float]:
     torch.manual_seed(seed)
     model = module = job.model()
@@ -132,7 +119,9 @@ def _run(job: Job, method: str, workers: int, steps: int, rate: float, seed: int
             optimizer.step()
     if model is not module:
         model.sync_parameters()
-    result = on_first(_evaluate(module, job))
+    result = on_first(evaluate(module, DataLoader(job.validation, 16), is_shared=True))
+    if math.isnan(result["loss"]):
+        result["loss"] = math.inf  # So that a diverged run is never the best.
     if dist.get_rank() == 0:
         print(f"  {method}, {workers} workers, rate {rate:g}, seed {seed}: {result}", file=sys.stderr, flush=True)
     return result

@@ -41,4 +41,8 @@ def _epoch(job: Job, method: str, seed: int) -> dict[str, float]:
         schedule.step()
         samples += len(inputs)
     figures = {"seconds": meter.read(1)[0], "share": samples / len(loader.dataset)}
-    return figures | {"staleness": model.staleness.max if model.staleness else 0} | evaluate(module, job)
+    return (
+        figures
+        | {"staleness": model.staleness.max if model.staleness else 0}
+        | evaluate(module, job.data.val_dataloader())
+    )
