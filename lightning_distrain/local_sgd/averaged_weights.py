@@ -56,7 +56,7 @@ class AveragedWeights:
 
     def load(self, own: Mapping[str, Tensor], sums: Mapping[str, int]) -> None:
         """Load the saved values to restore at ``swap_out``. The model must hold the saved averaged weights."""
-        self.is_swapped_in = True
+        self.is_swapped_in = self._is_rounded = True  # The saved state does not say whether they are exact.
         self.own |= own
         self.sums |= sums
 

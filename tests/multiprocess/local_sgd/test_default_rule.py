@@ -86,7 +86,7 @@ def test_an_embedding_is_not_flattened_and_its_untouched_rows_stay(is_sparse):
     assert_match(run_workers(2, table_changes, is_sparse), expected)
 
 
-def mean_in_mid_period(steps):
+def mean_in_mid_period(steps, resumes=False):
     torch.manual_seed(0)
     net = nn.Linear(256, 256, bias=False)
     model = DistributedDataParallel(net, {"sync_frequency": 4, "gradient_compression": True})
@@ -98,8 +98,16 @@ def mean_in_mid_period(steps):
         optimizer.step()
     own, link = net.weight.detach().clone(), model._engine.replica.link
     before = link.bytes_sent
-    model.training_state()
+    state = model.training_state()
     rounded, sent = net.weight.detach() - start, (link.bytes_sent - before) / own.nbytes
+    if resumes:
+        if toy.rank() == 0:
+            torch.save(state, "state.pt")
+        model.executor.barrier()
+        saved_weights = toy.weights(net)
+        model.sync_parameters()
+        net.load_state_dict(saved_weights)
+        model.load_training_state(torch.load("state.pt"))
     model.sync_parameters()
     return own - start, rounded, sent, net.weight.detach() - start
 
@@ -111,6 +119,11 @@ def test_with_compression_the_mean_weights_cost_a_compressed_exchange(workers):
     assert (means[0] - sum(own) / workers).norm() < 0.25 * means[0].norm()
     assert 0 < max(sent) < 0.2
     assert_match(exact, sum(own) / workers, 1e-7)
+
+
+def test_sync_parameters_gives_the_exact_mean_straight_after_a_resume():
+    own, _, _, exact = zip(*run_workers(2, mean_in_mid_period, 3, resumes=True), strict=True)
+    assert_match(exact, sum(own) / 2, 1e-7)
 
 
 def test_just_after_an_exchange_they_cost_nothing():
