@@ -1,6 +1,7 @@
 """A folder of checkpoints, on a local disk or at any URL that fsspec supports."""
 
 import re
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -66,11 +67,14 @@ class Folder:
             self._filesystem.makedirs(self._root, exist_ok=True)
             self._filesystem.put_file(str(path), f"{self._root}/{name}")
 
-    def keep_latest(self, prefix: str) -> None:
-        """Delete the files named ``<prefix><step>.ckpt``, except the ``_KEPT_FILES`` with the highest steps."""
+    def keep_latest(self, prefix: str, suffix: str = ".ckpt") -> None:
+        """Delete what is named ``<prefix><step><suffix>``, except the ``_KEPT_FILES`` with the highest steps."""
         names = (Path(each).name for each in self._filesystem.ls(self._root, detail=False))
-        steps = {
-            int(found[1]): each for each in names if (found := re.fullmatch(rf"{re.escape(prefix)}(\d+)\.ckpt", each))
-        }
+        pattern = re.compile(rf"{re.escape(prefix)}(\d+){re.escape(suffix)}")
+        steps = {int(found[1]): each for each in names if (found := pattern.fullmatch(each))}
         for step in sorted(steps)[:-_KEPT_FILES]:
-            self._filesystem.rm_file(f"{self._root}/{steps[step]}")
+            path = f"{self._root}/{steps[step]}"
+            if self.local is not None and Path(path).is_dir():
+                shutil.rmtree(path, ignore_errors=True)  # The host's other workers do so too.
+            else:
+                self._filesystem.rm_file(path)

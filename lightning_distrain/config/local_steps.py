@@ -81,8 +81,6 @@ class LocalSteps:
                 cause = "only sync_strategy=asynchronous has stale weights"
             elif name in ("start", "fragments") and is_asynchronous:
                 cause = "asynchronous workers have no steps in common"
-            elif name == "outer_optimizer" and self.outer_optimizer == "isotropic" and is_asynchronous:
-                cause = "it needs the changes of all workers at once"
             elif name in _CHANGE_NOTHING and self.outer_optimizer == "average":
                 cause = "outer_optimizer=average has no settings"
             elif self.outer_optimizer == "nesterov" and self.outer_lr is self.outer_momentum is None:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
+from lightning_distrain.averaging.norms import stacked
 from lightning_distrain.compression import working_dtype
 
 
@@ -43,6 +44,13 @@ class Anchors(dict[str, Tensor]):
         else:
             since = self.change(name, parameter).sub_(sent)
             parameter.data.copy_(since.add_(anchor.add_(step)))
+
+
+def keep_zeros(anchors: list[Tensor], changes: list[Tensor]) -> list[bool]:
+    """Return for each anchor whether it has zeros, all of which its change leaves alone, as under a mask."""
+    counts = stacked([each.count_nonzero() for each in anchors]).tolist()
+    triples = zip(anchors, changes, counts, strict=True)
+    return [count < anchor.numel() and not change[anchor == 0].any() for anchor, change, count in triples]
 
 
 # Kept outside the hook, because hooks are copied and pickled with the module.

@@ -13,9 +13,10 @@ from torch import Tensor
 from lightning_distrain.averaging.averager import Averager
 from lightning_distrain.averaging.buckets import Inputs
 from lightning_distrain.averaging.consistency import raise_different_names
-from lightning_distrain.averaging.norms import sketches, stacked
+from lightning_distrain.averaging.norms import sketches
 from lightning_distrain.averaging.round import Round, inputs_of
 from lightning_distrain.errors import Interrupted
+from lightning_distrain.local_sgd.anchors import keep_zeros
 
 Headers = list[dict[str, Any]]
 _SKETCHES = "the sketches of the changes"
@@ -40,7 +41,7 @@ class FragmentSync:
         if measures_agreement and templates:
             changes = [offer.tensor for offer in inputs.offers.values()] or list(templates.values())
             own = sketches(changes, averager.comm.device)
-            moves_zeros = own.new_tensor(_moves_zeros(list(templates.values()), changes))
+            moves_zeros = 1 - own.new_tensor(keep_zeros(list(templates.values()), changes))
             self._sketches[_SKETCHES] = torch.column_stack([own, own.square().sum(1), moves_zeros])
         self._header = header | {"names": zlib.crc32("\0".join(names).encode())}
         self._underway: tuple[object, list[Round], Callable[[], Headers]] | None = None
@@ -98,10 +99,3 @@ class FragmentSync:
         link, own = self._averager.link, inputs_of(self._sketches, self._inputs.weight, 0)
         transfers = [Round(self._averager, self._templates, self._inputs), Round(Averager(link), self._sketches, own)]
         self._underway = link, transfers, headers
-
-
-def _moves_zeros(anchors: list[Tensor], changes: list[Tensor]) -> list[bool]:
-    """Return False for each tensor whose anchor has zeros, all of which this worker has left alone."""
-    counts = stacked([each.count_nonzero() for each in anchors]).tolist()
-    triples = zip(anchors, changes, counts, strict=True)
-    return [count == anchor.numel() or bool(change[anchor == 0].any()) for anchor, change, count in triples]

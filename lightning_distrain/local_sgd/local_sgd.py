@@ -19,7 +19,6 @@ from lightning_distrain.local_sgd import switch, weight_copies
 from lightning_distrain.local_sgd.anchors import Anchors, watch_loading
 from lightning_distrain.local_sgd.asynchronous.staleness import Staleness
 from lightning_distrain.local_sgd.averaged_weights import AveragedWeights
-from lightning_distrain.local_sgd.outer.rule import rule_for
 from lightning_distrain.local_sgd.policy import PolicyContext, SyncPolicy
 
 
@@ -77,9 +76,6 @@ class LocalSGD:
     def rule_state(self, group: GradientGroup) -> dict[str, Any] | None:
         return self.policies[group].rule.state() if self.is_on and group in self.policies else None
 
-    def restore_rule(self, group: GradientGroup, saved: dict[str, Any] | None) -> None:
-        self.policies[group].rule = rule_for(self._config, saved)
-
     def reconnect(self, link: Link, subgroup: Communicator) -> Link:
         """Switch to the link and subgroup of a new membership, and return the link for gradients."""
         self.subgroup, self._job_link, self._subgroup_link = subgroup, link, Link(subgroup, two_rounds=False)
@@ -101,8 +97,7 @@ class LocalSGD:
             self.anchors.clear()
             for group, policy in self.policies.items():
                 self.policies[group] = self._new_policy(group, policy.averager)
-                if policy.rule != rule_for(earlier):  # It came from a checkpoint.
-                    self.restore_rule(group, policy.rule.state())
+                self.policies[group].restore_rule(policy.saved_rule)
         self.follow_counters()
 
     def add_module(self, module: nn.Module) -> None:

@@ -13,7 +13,7 @@ from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.gradients.reducer import Reducer
 from lightning_distrain.gradients.residuals import on_cpu
 from lightning_distrain.local_sgd.anchors import Anchors
-from lightning_distrain.local_sgd.outer.rule import rule_for
+from lightning_distrain.local_sgd.outer.rule import Rule, rule_for
 from lightning_distrain.log import log
 
 
@@ -39,18 +39,26 @@ class SyncPolicy:
     """Which of ``POLICY_SETTINGS`` in ``config/local_steps.py`` the policy acts on. The others are refused."""
 
     def __init__(self, group: GradientGroup, averager: Averager, context: PolicyContext) -> None:
-        self.group, self.averager = group, averager
-        self.rule = rule_for(context.config)
+        self.group, self.averager, self._config = group, averager, context.config
+        self.rule = self._rule_from(None)
         self.steps = 0
         """The local steps that count towards the period."""
         self.anchors, self._reducer, self._signals = context.anchors, context.reducer, context.reducer.signals
-        self._buffers = context.buffers
+        self._buffers, self._embeddings = context.buffers, context.embeddings
         self.period, self._overlap = context.config.sync_frequency or 1, context.config.local_steps.overlap
 
     @property
     def parameters(self) -> dict[str, Tensor]:
         """The group's parameters that take local steps."""
         return {name: parameter for name, parameter in self.group.parameters.items() if name in self.anchors}
+
+    @property
+    def saved_rule(self) -> dict[str, Any] | None:
+        """The state of the rule if it came from a checkpoint and is not the one that the config gives."""
+        return None if self.rule == self._rule_from(None) else self.rule.state()
+
+    def restore_rule(self, saved: dict[str, Any] | None) -> None:
+        self.rule = self._rule_from(saved)
 
     def after_step(self, applied: bool) -> None:
         """Count a step of the optimizer, and exchange if that is due. ``applied`` is False for a skipped step."""
@@ -123,3 +131,7 @@ class SyncPolicy:
             parameter.data.copy_(self.anchors[name])
             changes[name].zero_()
         return changes, False
+
+    def _rule_from(self, saved: dict[str, Any] | None) -> Rule:
+        assert self.group.optimizer is not None
+        return rule_for(self._config, self.group.optimizer, saved)

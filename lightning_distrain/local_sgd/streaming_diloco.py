@@ -32,7 +32,7 @@ class _PendingFragment:
     sent: dict[str, Tensor]
     means: dict[str, Tensor] = field(default_factory=dict)
     measures: dict[str, tuple[float, bool]] = field(default_factory=dict)
-    """Each tensor's ``Change.agreement`` and ``Change.keeps_zeros``."""
+    """Each tensor's ``Change.agreement``, and whether all workers have left its zeros alone."""
     starts_afresh: bool = False
 
 
@@ -42,7 +42,6 @@ class StreamingDiLoCo(SyncPolicy):
     def __init__(self, group: GradientGroup, averager: Averager, context: PolicyContext) -> None:
         super().__init__(group, averager, context)
         config, self._comm = context.config, averager.comm
-        self._embeddings = context.embeddings
         count = config.local_steps.fragments
         self._leaving = {(index + 1) * self.period // count % self.period: index for index in range(count)}
         self._weights = [0.0] * count
@@ -202,10 +201,11 @@ class StreamingDiLoCo(SyncPolicy):
             self.averager.feedback.load({}, {})
             self._velocities, self._wants_fresh_start, self._weights = {}, False, [0.0] * len(self._weights)
         for name in pending.means.keys() & parameters.keys() if not pending.starts_afresh else ():
-            change = Change(
-                pending.means[name], self.anchors[name], name in embeddings, *pending.measures.get(name, ())
-            )
+            anchor, (agreement, keeps_zeros) = self.anchors[name], pending.measures.get(name, (1.0, False))
+            change = Change(pending.means[name], anchor.norm(), name in embeddings, agreement)
             step, velocity = self.rule.outer.step(change, self._velocities.pop(name, None))
+            if keeps_zeros:  # Compression has rounded them in the mean.
+                step.masked_fill_(anchor == 0, 0)
             if velocity is not None:
                 self._velocities[name] = velocity
             self.anchors.move(name, parameters[name], step, pending.sent[name] if self._overlap else None)

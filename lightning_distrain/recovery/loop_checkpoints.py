@@ -1,9 +1,10 @@
 """Captures the state of a hand-written loop, for a checkpoint or for a joiner."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_distrain.checkpoint import files, schema
+from lightning_distrain.checkpoint import files, schema, worker_files
 from lightning_distrain.checkpoint.folder import Folder
 from lightning_distrain.checkpoint.registry import Scope
 from lightning_distrain.recovery.bookkeeping import copied, group_settings
@@ -52,11 +53,14 @@ class LoopCheckpoints:
 
         def save() -> None:
             checkpoint = self._states.joined(
-                self.state_dict(Scope.CHECKPOINT) | {schema.KEY: self._recovery.saved_state.own_entry()}
+                self.state_dict(Scope.CHECKPOINT, folder.local and folder.local / name)
+                | {schema.KEY: self._recovery.saved_state.own_entry()}
             )
             path = folder.url_of(name)
             if files.write_on_first(path, lambda: write(checkpoint), replica.comm, not replica.comm.rank):
                 self._recovery.checkpoints.keep_copies(path, (self._loop.steps, 0), KEY)
+                if job.recovery.folder is not None and folder.local is not None and folder.local.is_dir():
+                    folder.keep_latest(_PREFIX, f".ckpt{worker_files.SUFFIX}")
 
         job.retry_on_reconfigure(save)
         return folder.url_of(name)
@@ -85,7 +89,7 @@ class LoopCheckpoints:
         counters = self._recovery.deferral.bookkeeping.counters_at_boundary() if self._loop.running else {}
         return self._loop.state.state_dict() | counters
 
-    def state_dict(self, scope: Scope) -> dict[str, Any]:
+    def state_dict(self, scope: Scope, path: Path | None = None) -> dict[str, Any]:
         replica, loop, alone, is_for_joiner = (
             self._replica,
             self._loop,
@@ -97,7 +101,7 @@ class LoopCheckpoints:
         running = training if ended is None else {ended.loader.number: ended.loader}
         optimizers = [each.state_dict() for each in replica.optimizer_steps]
         if not alone:
-            optimizers = list(map(self._states.with_ours, replica.optimizer_steps, optimizers))
+            optimizers = list(map(partial(self._states.with_ours, path=path), replica.optimizer_steps, optimizers))
         for saved, groups in zip(optimizers, () if ended is None else ended.groups, strict=False):
             saved["param_groups"] = [each | own for each, own in zip(saved["param_groups"], groups, strict=False)]
         loaders = {each.number: each.state_between_passes() for each in loop.loaders}

@@ -1,11 +1,14 @@
 """Saves and loads one optimizer's state of local steps, which a checkpoint stores beside the averaged weights."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from lightning_distrain.checkpoint import worker_files
+from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CheckpointError
 from lightning_distrain.gradients.group import GradientGroup
@@ -13,11 +16,17 @@ from lightning_distrain.gradients.optimizer_step import OptimizerStep
 from lightning_distrain.gradients.residuals import on_cpu, own_residuals, restore_residuals
 from lightning_distrain.local_sgd.local_sgd import LocalSGD
 from lightning_distrain.local_sgd.outer.rule import rule_of_format_1
+from lightning_distrain.log import log
 from lightning_distrain.replica.replica import Replica
 
 
-def save(replica: Replica, local: LocalSGD, update: OptimizerStep, own_optimizer: object) -> dict[str, Any]:
-    """Gather the state on worker 0. Every worker must call it, with the averaged weights swapped in."""
+def save(
+    replica: Replica, local: LocalSGD, update: OptimizerStep, own_optimizer: object, path: Path | None
+) -> dict[str, Any]:
+    """Gather the state on worker 0. Every worker must call it, with the averaged weights swapped in.
+
+    If the checkpoint's ``path`` is known, the workers of other hosts may keep their parts in files beside it.
+    """
     policy, optimizer, averaged = local.policies[update.group], update.optimizer, local.averaged
     names, config, scaler = _names_of(local, update.group), replica.in_force, replica.scaler
     own = policy.own_state() | own_residuals(policy.averager)
@@ -28,7 +37,9 @@ def save(replica: Replica, local: LocalSGD, update: OptimizerStep, own_optimizer
         "updates": update.updates,
         "skipped": update.skipped,
     }
-    outer = policy.outer_state()
+    outer, number = policy.outer_state(), list(local.policies).index(update.group)
+    if path is not None and (file := worker_files.store(replica.comm, path, number, own)):
+        own = {"file": file, "residuals": {}, "residual_share": own["residual_share"]}
     try:
         workers = policy.averager.comm.gather_object("the collection of the local steps' state for a checkpoint", own)
     except TypeError as error:
@@ -61,13 +72,14 @@ def restore(
     # A state with all workers' parts shows whether it was under local steps. Any other is taken to have been.
     if "rule" not in state and ("local_steps" in state or "workers" not in state):
         state = state | {"rule": rule_of_format_1(update.optimizer, len(local.subgroup.subgroups))}
-    local.restore_rule(group, state.get("rule"))
+    policy.restore_rule(state.get("rule"))
     local.averaged.forget(_names_of(local, group))
     local.anchors.drop(group.parameters)
     policy.averager.restore((), 0.0, group.averager.compressor)
-    restore_residuals(policy.averager, saved["workers"], saved["warm_starts"], group)
-    is_exact = saved["workers"] and saved["layout"] == _layout(local, config)
-    own = saved["workers"][policy.averager.comm.rank] if is_exact else None
+    workers, own = saved["workers"], None
+    if workers and saved["layout"] == _layout(local, config):
+        workers, own = _with_own_file(workers, policy.averager.comm, is_loaded_by_all)
+    restore_residuals(policy.averager, workers, saved["warm_starts"], group)
     (policy.restore_together if is_loaded_by_all else policy.restore)(saved, own)
     if own is None:
         return
@@ -76,6 +88,26 @@ def restore(
     if scaler is not None and own["scaler"]:
         scaler.load_state_dict(own["scaler"])
     update.updates, update.skipped = own["updates"], own["skipped"]
+
+
+def _with_own_file(
+    workers: list[dict[str, Any]], comm: Communicator, is_loaded_by_all: bool
+) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
+    """Return the workers' entries with this one's read from its file, and that entry unless any file is missing."""
+    entry = workers[comm.rank]
+    if not any("file" in each for each in workers):
+        return workers, entry
+    if not is_loaded_by_all:
+        return workers, None
+    own = worker_files.load(entry["file"]) if "file" in entry else entry
+    lack = None if own else f"worker {comm.rank} cannot read {entry['file']}"
+    lacks = comm.job.retry_on_reconfigure(lambda: comm.all_gather_object("the search for the workers' files", lack))
+    if any(lacks) and comm.rank == 0:
+        log.warning(
+            f"The resume is not exact, as {next(filter(None, lacks))}. "
+            "All workers go on from the averaged weights and worker 0's optimizer state."
+        )
+    return [own if own and each is entry else each for each in workers], None if any(lacks) else own
 
 
 def _names_of(local: LocalSGD, group: GradientGroup) -> set[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
@@ -22,9 +23,9 @@ class OptimizerStates:
         self.on_load: Callable[[dict[str, Any]], None] = lambda _: None
         self.restore_tuned: Callable[[dict[str, Any] | None], None] = lambda _: None
 
-    def with_ours(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        """Return ``saved`` with our state added, for a checkpoint. Every worker must call it."""
-        return saved | {schema.KEY: self.whole(optimizer)}
+    def with_ours(self, optimizer: Optimizer, saved: dict[str, Any], path: Path | None) -> dict[str, Any]:
+        """Return ``saved`` with our state added. Every worker must call it, with the checkpoint's path if known."""
+        return saved | {schema.KEY: self.whole(optimizer, path)}
 
     def joined(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Return the checkpoint with a split model's parts joined on worker 0. Every worker must call it."""
@@ -42,7 +43,7 @@ class OptimizerStates:
         groups = type(optimizer).state_dict(optimizer)["param_groups"]
         type(optimizer).load_state_dict(optimizer, own | {"param_groups": groups})
 
-    def whole(self, optimizer: Optimizer) -> dict[str, Any]:
+    def whole(self, optimizer: Optimizer, path: Path | None = None) -> dict[str, Any]:
         """Return our state for the optimizer, with all workers' parts on worker 0. Every worker must call it."""
         replica, local, update = self._replica, self._replica.local, self._replica.optimizer_steps[optimizer]
         replica.comm.instruments.stopwatch.pause()
@@ -52,7 +53,7 @@ class OptimizerStates:
             return saved_state.replicated_state(update)
         whole = saved_state.whole_state(update, replica.peers)
         if local is not None and local.is_on:
-            whole["local_steps"] = local_state.save(replica, local, update, self.own_state(optimizer))
+            whole["local_steps"] = local_state.save(replica, local, update, self.own_state(optimizer), path)
         return whole | self.on_save()
 
     def load(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:

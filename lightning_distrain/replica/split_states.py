@@ -1,5 +1,6 @@
 """Saves and loads an optimizer's state where each worker has a part of it."""
 
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from lightning_distrain.replica.optimizer_states import OptimizerStates
 
 
 class SplitStates(OptimizerStates):
-    def with_ours(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    def with_ours(self, optimizer: Optimizer, saved: dict[str, Any], path: Path | None) -> dict[str, Any]:
         comm, group = self._replica.comm, self._replica.optimizer_steps[optimizer].group
         whole, part = self.whole(optimizer), comm.place.part
         specs = relayout.specs_of(group)

@@ -154,7 +154,7 @@ def hand_loop(front_end, loader, stop=None, resume=False, load_first=False, more
             if step == stop and front_end == "fabric":
                 fabric.save("stop.ckpt", state | {"step": step})
             elif step == stop:
-                saved = {"weights": net.state_dict(), "training": model.training_state(), "step": step}
+                saved = {"weights": net.state_dict(), "training": model.training_state("stop.ckpt"), "step": step}
                 if model.executor.is_master:
                     torch.save(saved, "stop.ckpt")
                 model.executor.barrier()

@@ -27,7 +27,7 @@ def write_file(
         checkpoint = joining.join(checkpoint, comm)
 
     def write() -> None:
-        if (local := _plain_path(path, checkpoint_io)) is not None and storage_options is None:
+        if (local := plain_path(path, checkpoint_io)) is not None and storage_options is None:
             files.replace_file(checkpoint, local, comm)
         else:
             checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
@@ -45,7 +45,7 @@ def write_folder(
 ) -> bool:
     from lightning_distrain.model_parallel import folder_writer
 
-    if (local := _plain_path(path, checkpoint_io)) is None or storage_options is not None or comm is None:
+    if (local := plain_path(path, checkpoint_io)) is None or storage_options is not None or comm is None:
         raise CheckpointError(
             f"Could not write {path}: model_parallel.distributed_checkpoint needs running workers, a local path, "
             "and no CheckpointIO plugin or storage_options.",
@@ -57,7 +57,7 @@ def write_folder(
 
 def read(path: Any, checkpoint_io: Any, weights_only: bool | None, parts: Collection[str] | None) -> Any:
     """Read a checkpoint. Under the keys in ``parts`` (None if unsplit), only this worker's part is needed."""
-    local = _plain_path(path, checkpoint_io)
+    local = plain_path(path, checkpoint_io)
     if local is not None and local.is_dir():
         return folder.read_folder(local, parts or (), weights_only)
     if local is not None and parts is not None and local.is_file():
@@ -73,6 +73,7 @@ def _is_torch_io(checkpoint_io: Any) -> bool:
     return type(checkpoint_io).__name__ == "TorchCheckpointIO"
 
 
-def _plain_path(path: Any, checkpoint_io: Any) -> Path | None:
+def plain_path(path: Any, checkpoint_io: Any) -> Path | None:
+    """Return the path on this host, or None for a URL and for a ``CheckpointIO`` of the user's."""
     filesystem, local_path = url_to_fs(str(path))
     return Path(local_path) if _is_torch_io(checkpoint_io) and isinstance(filesystem, LocalFileSystem) else None

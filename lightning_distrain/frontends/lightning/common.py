@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import torch
@@ -9,6 +10,7 @@ from lightning.fabric.utilities.rank_zero import rank_zero_only
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from lightning_distrain.checkpoint import worker_files
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.fault_tolerant import communicator_for, evict
 from lightning_distrain.config import DistributedConfig, resolve_config
@@ -129,6 +131,18 @@ class StrategyCore(FrontEnd):
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         return self._collectives.decide(decision, unanimous=all)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        super().remove_checkpoint(filepath)  # type: ignore[misc]
+        if (path := self._on_this_host(filepath)) is not None:
+            worker_files.remove(path)
+
+    def _on_this_host(self, path: Any) -> Path | None:
+        return checkpoints.plain_path(path, self.checkpoint_io)
+
+    def _find_worker_files(self, path: Any, checkpoint: Any) -> None:
+        if (local := self._on_this_host(path)) is not None and isinstance(checkpoint, dict):
+            worker_files.look_beside(local, checkpoint)
 
     @property
     def _placement(self) -> Placement:

@@ -217,7 +217,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
                 if isinstance(entry, Optimizer) and entry in engine.replica.optimizer_steps
             }
             for key, optimizer in optimizers.items():
-                checkpoint[key] = engine.states.with_ours(optimizer, checkpoint.get(key, {}))
+                checkpoint[key] = engine.states.with_ours(optimizer, checkpoint.get(key, {}), self._on_this_host(path))
             if optimizers:
                 checkpoint[KEY] = engine.saved_state.own_entry()
         self._write(checkpoint, path, storage_options, comm)
@@ -234,7 +234,9 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
             read = partial(checkpoints.read, path, copy.copy(self.checkpoint_io), weights_only, self._split_keys(state))
             is_resume = bool(optimizers) and isinstance(state, Mapping)
             undo.callback(
-                replace_method(self.checkpoint_io, "load_checkpoint", lambda *_, **__: self._read(read, is_resume))
+                replace_method(
+                    self.checkpoint_io, "load_checkpoint", lambda *_, **__: self._read(read, path, is_resume)
+                )
             )
             remainder = super().load_checkpoint(path, state, strict, weights_only)
         saved = remainder.pop(KEY, None) if state else None
@@ -242,10 +244,11 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
             self._engine.saved_state.restore_random(saved)
         return remainder
 
-    def _read(self, read: Callable[[], dict[str, Any]], is_resume: bool) -> dict[str, Any]:
+    def _read(self, read: Callable[[], dict[str, Any]], path: Any, is_resume: bool) -> dict[str, Any]:
         checkpoint = read()
         if is_resume and (comm := self._usable_comm()) is not None:
             schema.check_same_checkpoint(comm, schema.describe_checkpoint(checkpoint))
+        self._find_worker_files(path, checkpoint)
         return checkpoint
 
     def _split_keys(self, state: Any) -> list[str] | None:

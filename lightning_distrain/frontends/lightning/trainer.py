@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 from lightning.fabric.utilities.seed import reset_seed
@@ -64,6 +65,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         self._configure(config, settings)
         self._trainer: Any = None
         self._fit: Fit | None = None
+        self._saving_to: Path | None = None
         self._undo = ExitStack()
         self._in_forked_predict = self._is_model_ready = False
 
@@ -100,8 +102,8 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         self._is_model_ready, self._resumed = False, _NO_CHECKPOINT
         if self._splits:
             adapt_to_split(trainer, comm, self._undo)
-        if comm.job.members is not None or comm.job.is_detached:
-            names.retry_saving(trainer, comm.job)
+        if comm.job.members is not None or comm.job.is_detached or self._placement.num_hosts > 1:
+            names.wrap_saving(trainer, self._save)
         if trainer.state.fn == "fit":
             # With automatic optimization, Lightning counts the accumulation windows itself.
             micro_batches = 1 if trainer.lightning_module.automatic_optimization else None
@@ -263,7 +265,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             return saved
         if self._usable_comm() is None:
             return saved | {schema.KEY: saved_state.replicated_state(self._engine.replica.optimizer_steps[optimizer])}
-        return self._engine.states.with_ours(optimizer, saved)
+        return self._engine.states.with_ours(optimizer, saved, self._saving_to)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         comm = self._usable_comm()
@@ -279,6 +281,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         parts = ("state_dict", "optimizer_states") if self._splits else None
         checkpoint: dict[str, Any] = checkpoints.read(checkpoint_path, self.checkpoint_io, weights_only, parts)
         self._resumed = schema.describe_checkpoint(checkpoint)
+        self._find_worker_files(checkpoint_path, checkpoint)
         return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -301,6 +304,15 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         # Lightning's teardown would move the model to the CPU, but the parts must stay on their mesh's devices.
         for owner in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             owner.teardown()
+
+    def _save(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
+        """Run ``Trainer.save_checkpoint`` with its path known to ``optimizer_state``, and again if a worker is lost."""
+        assert self._comm is not None
+        self._saving_to = self._on_this_host(filepath)
+        try:
+            self._comm.job.retry_on_reconfigure(lambda: save(filepath, *args, **kwargs))
+        finally:
+            self._saving_to = None
 
     def _prepare_model(self) -> None:
         if self._is_model_ready:

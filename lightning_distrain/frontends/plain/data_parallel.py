@@ -1,7 +1,9 @@
 """``DistributedDataParallel``: data-parallel training in a plain torch loop."""
 
+import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -180,17 +182,21 @@ class DistributedDataParallel(ReplicatedModule, FrontEnd):
         engine.replica.swap_in_averaged()
         return engine.comm.job.retry_on_reconfigure(lambda: engine.states.joined(self.module.state_dict()))
 
-    def training_state(self) -> dict[str, Any]:
+    def training_state(self, path: str | os.PathLike[str] | None = None) -> dict[str, Any]:
         """Return what a resume needs besides the weights: optimizers, residuals, loaders' places and random generators.
 
         Every worker must call it. Save worker 0's result: only that one is whole.
+
+        Args:
+            path: The file in which worker 0 will save the result. Under local steps, the workers of other hosts then
+                keep their large state beside that path on their own disks, instead of sending it.
         """
-        engine = self._training_engine()
+        engine, file = self._training_engine(), None if path is None else Path(path)
 
         def collect() -> dict[str, Any]:
             saved = engine.saved_state.own_entry()
             saved["optimizers"] = [
-                engine.states.with_ours(each, each.state_dict()) for each in engine.replica.optimizer_steps
+                engine.states.with_ours(each, each.state_dict(), file) for each in engine.replica.optimizer_steps
             ]
             return engine.states.joined(saved | {"loaders": [loader.state_dict() for loader in self._loaders]})
 

@@ -15,7 +15,6 @@ from lightning_distrain.local_sgd.asynchronous.policy import AsyncLocalSGD
 from lightning_distrain.local_sgd.asynchronous.servers import Servers
 from lightning_distrain.local_sgd.asynchronous.staleness import Staleness
 from lightning_distrain.local_sgd.local_sgd import LocalSGD
-from lightning_distrain.local_sgd.outer.rule import rule_for
 from lightning_distrain.local_sgd.policy import SyncPolicy
 
 
@@ -44,10 +43,6 @@ class ServedLocalSGD(LocalSGD):
     def job_step(self) -> float:
         return self.servers.job_step
 
-    def restore_rule(self, group: GradientGroup, saved: dict[str, Any] | None) -> None:
-        super().restore_rule(group, saved)
-        self.servers.shard.rule = self.policies[group].rule.outer
-
     def reconnect(self, link: Link, subgroup: Communicator) -> Link:
         gradient_link, servers = super().reconnect(link, subgroup), self._new_servers()
         for policy in self.policies.values():
@@ -70,8 +65,7 @@ class ServedLocalSGD(LocalSGD):
         return False  # The servers still have pieces under these names.
 
     def _new_servers(self) -> Servers:
-        rule = next((policy.rule for policy in self.policies.values()), rule_for(self._config))
-        return Servers(self._job_link.comm, self._config, rule.outer)
+        return Servers(self._job_link.comm, self._config)
 
     def _new_policy(self, group: GradientGroup, averager: Averager) -> SyncPolicy:
         policy = super()._new_policy(group, averager)

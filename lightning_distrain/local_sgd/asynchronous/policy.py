@@ -1,5 +1,6 @@
 """Every ``sync_frequency`` of its own steps, a worker pushes its weight changes to the servers and pulls theirs."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,10 +8,13 @@ import torch
 from torch import Tensor
 
 from lightning_distrain.averaging.averager import Averager
-from lightning_distrain.compression import working_dtype
+from lightning_distrain.averaging.plan import is_compressed
+from lightning_distrain.compression import Compressor, working_dtype
+from lightning_distrain.compression.built_in import at_update
 from lightning_distrain.config.local_steps import OUTER_SETTINGS
 from lightning_distrain.gradients.group import GradientGroup
-from lightning_distrain.local_sgd.asynchronous.servers import Servers
+from lightning_distrain.local_sgd.anchors import keep_zeros
+from lightning_distrain.local_sgd.asynchronous.servers import PushCounts, Servers
 from lightning_distrain.local_sgd.policy import PolicyContext, SyncPolicy
 
 _MOMENTA = ("velocities", "gathered")
@@ -96,11 +100,11 @@ class AsyncLocalSGD(SyncPolicy):
             piece = dict(self.servers.pieces(name, like)).get(self.averager.comm.rank)
             if piece is not None and any(whole is not None for whole in wholes):
                 dtype = working_dtype(like.dtype)
-                momentum = self.servers.shard.outer(name, torch.empty(piece.shape, dtype=dtype, device="meta"))
-                momentum.velocity, momentum.gathered = (
+                outer_step = self.servers.shard.outer(name, torch.empty(piece.shape, dtype=dtype, device="meta"))
+                velocity, gathered = (
                     None if whole is None else piece.of(whole.cpu()).to(dtype, copy=True) for whole in wholes
                 )
-                momentum.count = outer.get("counts", {}).get(name, 0)
+                outer_step.load(velocity, gathered, outer.get("counts", {}).get(name, 0))
 
     def restore_together(self, outer: dict[str, Any], own: dict[str, Any] | None) -> None:
         def restore() -> None:
@@ -124,12 +128,22 @@ class AsyncLocalSGD(SyncPolicy):
             unsent[name].add_(feedback.residuals[name])
         self.averager.updates = updates = max(0, self.group.averager.updates - 1)
         compressor = None if exactly else self.averager.compressor_in_force()
-        pull = self.servers.push(unsent, compressor, updates, self._pushes, self._unpushed * self.counts_for_job)
+        counts = PushCounts(updates, self._pushes, self._unpushed * self.counts_for_job)
+        codecs, embeddings = self._codecs(unsent, compressor), self._embeddings()
+        pull = self.servers.push(unsent, codecs, self.rule.outer, self.anchors, embeddings, counts)
         feedback.residuals = {} if compressor is None else unsent
         self._pushes, self._unpushed = self._pushes + 1, 0
         self._pending = _PendingFragment(self.steps + self._overlap, None if waits else changes, pull)
         if waits:
             self._merge()
+
+    def _codecs(self, changes: dict[str, Tensor], compressor: Compressor | None) -> dict[str, Compressor | None]:
+        names = {name for name, change in changes.items() if is_compressed(change, compressor)}
+        if self.rule.outer.needs_agreement and (flattened := list(names - self._embeddings())):
+            # The servers do not know a mask, so only exact zeros in the changes keep them from moving those weights.
+            is_masked = keep_zeros([self.anchors[name] for name in flattened], [changes[name] for name in flattened])
+            names -= set(itertools.compress(flattened, is_masked))
+        return dict.fromkeys(changes) | dict.fromkeys(names, compressor and at_update(compressor, self._pushes))
 
     def _merge(self, keep: bool = True) -> None:
         pending, servers, self._pending = self._pending, self.servers, None

@@ -5,35 +5,45 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_distrain.averaging.pieces import Piece, deal
-from lightning_distrain.averaging.plan import is_compressed
 from lightning_distrain.comm import wire
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.rpc import Rpc
 from lightning_distrain.compression import Compressor
-from lightning_distrain.compression.built_in import at_update
 from lightning_distrain.compression.feedback import take_payload
 from lightning_distrain.config import DistributedConfig, compressor_for
 from lightning_distrain.errors import Interrupted
-from lightning_distrain.local_sgd.asynchronous.shard import Shard
+from lightning_distrain.local_sgd.asynchronous.shard import Pushed, Shard
 from lightning_distrain.local_sgd.asynchronous.staleness import Staleness, StalenessLimiter
 from lightning_distrain.local_sgd.outer.base import OuterOptimizer
+from lightning_distrain.local_sgd.outer.rule import KINDS
 
 _POLL_SECONDS = 0.01
+_PIECE_ELEMENTS = 1 << 17
+"""A smaller tensor is not cut, because the outer optimizer does better on a whole matrix."""
+
+
+class PushCounts(NamedTuple):
+    updates: int
+    """The optimizer's updates, which select the stage of the compression schedule."""
+    pushes: int
+    """This worker's earlier pushes."""
+    steps: int
+    """The steps that this push adds to ``job_step``."""
 
 
 class Servers:
-    def __init__(self, comm: Communicator, config: DistributedConfig, rule: OuterOptimizer) -> None:
+    def __init__(self, comm: Communicator, config: DistributedConfig) -> None:
         self._comm, self._size = comm, comm.world_size
         self.staleness = Staleness(0.0, 0, config.local_steps.staleness_limit(self._size))
         """The staleness as of this worker's last push or pull, like ``job_step``."""
         self._steps, self._steps_before = 0, 0.0
-        self.shard = Shard(rule, self._size, compressor_for(config), config.compression_schedule)
+        self.shard = Shard(self._size, compressor_for(config), config.compression_schedule)
         self._limiter = StalenessLimiter(self._size, self.staleness.limit)
         self.is_open, self._timeout = True, config.timeouts.collective
         comm.job.is_exiting_with_error = False
@@ -56,26 +66,32 @@ class Servers:
         self._steps_before = steps - self._steps / self._size
 
     def push(
-        self, changes: Mapping[str, Tensor], compressor: Compressor | None, updates: int, number: int, steps: int
+        self,
+        changes: Mapping[str, Tensor],
+        codecs: Mapping[str, Compressor | None],
+        outer: OuterOptimizer,
+        anchors: Mapping[str, Tensor],
+        embeddings: set[str],
+        counts: PushCounts,
     ) -> Callable[[], dict[str, Tensor]]:
         """Start a push, leaving what is unsent in ``changes``. Return a function that waits for the weights' moves."""
         self._comm.job.is_exiting_with_error = False  # The script has caught the exit.
-        compressor = compressor and at_update(compressor, number)
-        codecs = {name: compressor if is_compressed(change, compressor) else None for name, change in changes.items()}
-        payloads: dict[int, dict[str, Any]] = {}
+        pushed: dict[int, dict[str, Pushed]] = {}
         for name, change in changes.items():
             for owner, piece in self.pieces(name, change):
-                part = piece.of(change)
+                part, layout = piece.of(change), None
                 if (codec := codecs[name]) is None:
-                    entry: tuple[Tensor, Any] = part.to("cpu", copy=True), None
+                    payload = part.to("cpu", copy=True)
                     part.zero_()
                 else:
-                    entry = take_payload(codec, part).cpu(), (list(part.shape), wire.dtype_name(part.dtype))
-                payloads.setdefault(owner, {})[name] = entry
+                    payload, layout = take_payload(codec, part).cpu(), (list(part.shape), wire.dtype_name(part.dtype))
+                anchor_norm = float(piece.of(anchors[name]).norm())
+                pushed.setdefault(owner, {})[name] = payload, layout, anchor_norm, name in embeddings
+        header = outer.name, outer.rate, outer.momentum, counts.updates, counts.pushes
 
         def converse() -> dict[int, Any]:
-            self._note(self._rpc.ask({0: ("admit", steps)})[0])
-            return self._rpc.ask({owner: ("push", own, updates, number) for owner, own in payloads.items()})
+            self._note(self._rpc.ask({0: ("admit", counts.steps)})[0])
+            return self._rpc.ask({owner: ("push", own, *header) for owner, own in pushed.items()})
 
         future = self._rpc.submit(converse)
         return lambda: self._assemble(self._rpc.wait(future, "a push to the servers"), changes, codecs)
@@ -157,8 +173,8 @@ class Servers:
 
     def _answer(self, sender: int, request: tuple[Any, ...]) -> Any:
         match request:
-            case ("push", payloads, updates, number):
-                return self.shard.push(sender, payloads, updates, number)
+            case ("push", pushed, kind, rate, momentum, updates, number):
+                return self.shard.push(sender, KINDS[kind](rate, momentum), pushed, updates, number)
             case ("pull",):
                 return self.shard.pull(sender)
             case ("activity",):
@@ -194,6 +210,7 @@ class Servers:
 @lru_cache(maxsize=1 << 14)
 def _pieces(name: str, shape: torch.Size, owners: int) -> list[tuple[int, Piece]]:
     """Cut a tensor into pieces with owners. The name rotates the owners, so that small tensors are spread out."""
-    shards = deal({name: torch.empty(shape, device="meta")}, owners) if shape.numel() else []
+    count = min(owners, -(-shape.numel() // _PIECE_ELEMENTS))
+    shards = deal({name: torch.empty(shape, device="meta")}, count) if count else []
     turn = zlib.crc32(name.encode())
     return [((index + turn) % owners, piece) for index, shard in enumerate(shards) for piece in shard]

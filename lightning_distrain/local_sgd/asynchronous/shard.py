@@ -4,7 +4,6 @@ import copy
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,15 +13,18 @@ from lightning_distrain.compression import CompressionSchedule, Compressor
 from lightning_distrain.compression.built_in import at_update
 from lightning_distrain.compression.feedback import take_payload
 from lightning_distrain.compression.schedule import stage_at
-from lightning_distrain.local_sgd.asynchronous.delayed_momentum import DelayedMomentum
-from lightning_distrain.local_sgd.outer.base import OuterOptimizer
+from lightning_distrain.local_sgd.asynchronous.delayed_step import DelayedStep
+from lightning_distrain.local_sgd.outer.base import Change, OuterOptimizer
+
+Pushed = tuple[Tensor, tuple[list[int], str] | None, float, bool]
+"""A piece's payload, its shape and dtype if it is compressed, its anchor's norm, and whether it is an embedding's."""
 
 
 @dataclass
 class _Piece:
     moved: Tensor
     """The sum of all outer steps. It starts at zero, so a server needs no copy of the weights."""
-    outer: DelayedMomentum
+    outer: DelayedStep
     delivered: dict[int, Tensor] = field(default_factory=dict)
     """The part of ``moved`` that each worker has received. It pulls the rest, so compression loses nothing."""
 
@@ -35,10 +37,8 @@ class _Piece:
 class Shard:
     """Holds a piece of each tensor, on the CPU."""
 
-    def __init__(
-        self, rule: OuterOptimizer, workers: int, compressor: Compressor | None, schedule: CompressionSchedule
-    ):
-        self.rule, self._workers, self._schedule = rule, workers, schedule
+    def __init__(self, workers: int, compressor: Compressor | None, schedule: CompressionSchedule) -> None:
+        self._workers, self._schedule = workers, schedule
         self._pieces: dict[str, _Piece] = {}
         self._lock = threading.Lock()
         self.use(compressor)
@@ -47,26 +47,26 @@ class Shard:
         """Use a copy of ``compressor``, because another thread uses the worker's own."""
         self._stages = self._schedule.stages(copy.deepcopy(compressor))
 
-    def push(self, rank: int, payloads: Mapping[str, Any], updates: int, number: int) -> dict[str, Tensor]:
-        """Apply a worker's changes, and return the updates that it lacks, encoded as the changes were.
-
-        Each payload comes with the piece's shape and dtype if it is compressed, and otherwise with None.
-        """
+    def push(
+        self, rank: int, outer: OuterOptimizer, pushed: Mapping[str, Pushed], updates: int, number: int
+    ) -> dict[str, Tensor]:
+        """Apply a worker's changes, and return the updates that it lacks, encoded as the changes were."""
         pulled = {}
         with self._lock:
             stage = stage_at(self._stages, updates)
-            for name, (payload, layout) in payloads.items():
-                if layout is None or stage is None:
-                    piece = self._piece(name, payload)
-                    piece.outer.apply(self.rule, payload, piece.moved)
-                    pulled[name] = piece.undelivered(rank)
+            for name, (payload, layout, anchor_norm, is_embedding) in pushed.items():
+                compressor, change = None, payload
+                if layout is not None and stage is not None:
+                    compressor = at_update(stage, number)
+                    change = compressor.decode(payload, torch.empty(layout[0], dtype=wire.named_dtype(layout[1])))
+                piece = self._piece(name, change)
+                piece.outer.apply(outer, Change(change, anchor_norm, is_embedding), piece.moved)
+                pulled[name] = piece.undelivered(rank)
+                if compressor is None:
                     piece.delivered[rank].copy_(piece.moved)
-                    continue
-                compressor, like = at_update(stage, number), torch.empty(layout[0], dtype=wire.named_dtype(layout[1]))
-                piece = self._piece(name, like)
-                piece.outer.apply(self.rule, compressor.decode(payload, like), piece.moved)
-                pulled[name] = take_payload(compressor, piece.undelivered(rank), subtract=False)
-                compressor.add_decoded(pulled[name], piece.delivered[rank], 1.0)
+                else:
+                    pulled[name] = take_payload(compressor, pulled[name], subtract=False)
+                    compressor.add_decoded(pulled[name], piece.delivered[rank], 1.0)
         return pulled
 
     def pull(self, rank: int) -> dict[str, Tensor]:
@@ -77,11 +77,11 @@ class Shard:
                 piece.delivered[rank].copy_(piece.moved)
         return pulled
 
-    def outer(self, name: str, like: Tensor) -> DelayedMomentum:
+    def outer(self, name: str, like: Tensor) -> DelayedStep:
         """Return a piece's outer optimizer, to save or restore it. No worker may push meanwhile."""
         return self._piece(name, like).outer
 
-    def outer_if_any(self, name: str) -> DelayedMomentum | None:
+    def outer_if_any(self, name: str) -> DelayedStep | None:
         return self._pieces[name].outer if name in self._pieces else None
 
     def forget(self, names: Iterable[str]) -> None:
@@ -92,5 +92,5 @@ class Shard:
     def _piece(self, name: str, like: Tensor) -> _Piece:
         if name not in self._pieces:
             moved = torch.zeros(like.shape, dtype=like.dtype, device="cpu")
-            self._pieces[name] = _Piece(moved, DelayedMomentum(self._workers))
+            self._pieces[name] = _Piece(moved, DelayedStep(self._workers))
         return self._pieces[name]

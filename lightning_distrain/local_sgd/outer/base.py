@@ -11,12 +11,10 @@ class Change(NamedTuple):
 
     mean: Tensor
     """The weighted mean of their changes. An outer optimizer may overwrite it."""
-    anchor: Tensor
+    anchor_norm: Tensor | float
     is_embedding: bool = False
     agreement: float = 1.0
-    """The mean cosine between two replicas' changes. Like the next, it is measured only for ``needs_agreement``."""
-    keeps_zeros: bool = False
-    """Whether the anchor has zeros and no worker has changed any of them, as under a mask."""
+    """The mean cosine between two replicas' changes. It is measured only for ``needs_agreement``."""
 
 
 @dataclass(frozen=True)

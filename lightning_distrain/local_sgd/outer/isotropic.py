@@ -31,23 +31,19 @@ class Isotropic(Nesterov):
 
     def step(self, change: Change, velocity: Tensor | None) -> tuple[Tensor, Tensor | None]:
         mean, plain_share = change.mean, max(0.0, (change.agreement - _NOISY) / (_UNANIMOUS - _NOISY))
-        step = mean
         if plain_share >= 1 or not mean.numel():
-            velocity = None
-        else:
-            step, velocity = super().step(change._replace(mean=_direction(change)), velocity)
-            if plain_share:
-                step.lerp_(mean, plain_share)
-                velocity = None if velocity is None else velocity.mul_(1 - plain_share)
-            step.mul_(mean.sgn().abs())
-        # Compression has rounded the zeros of the mean itself.
-        return step.masked_fill_(change.anchor == 0, 0) if change.keeps_zeros else step, velocity
+            return mean, None
+        step, velocity = super().step(change._replace(mean=_direction(change)), velocity)
+        if plain_share:
+            step.lerp_(mean, plain_share)
+            velocity = None if velocity is None else velocity.mul_(1 - plain_share)
+        return step.mul_(mean.sgn().abs()), velocity
 
 
 def _direction(change: Change) -> Tensor:
     mean = change.mean
     if mean.dim() < 2 or change.is_embedding or mean.is_complex():
         return mean.clone()
-    size = (mean.norm() / change.anchor.norm()).nan_to_num_(0)
+    size = (mean.norm() / change.anchor_norm).nan_to_num_(0)
     raw_share = ((_LARGE - size) / (_LARGE - _SMALL)).clamp_(0, 1).mul_(_MOST_RAW_SHARE)
     return flatten_spectrum(mean).lerp_(mean, raw_share)

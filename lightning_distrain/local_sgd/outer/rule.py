@@ -28,24 +28,27 @@ class Rule(NamedTuple):
         return f"at {self.inner_lr_scale:.3g} x the rate, " * (self.inner_lr_scale != 1) + str(self.outer)
 
 
-def rule_for(config: DistributedConfig, saved: Mapping[str, Any] | None = None) -> Rule:
+def rule_for(config: DistributedConfig, optimizer: Optimizer, saved: Mapping[str, Any] | None = None) -> Rule:
     """Return the rule that the config asks for. What it leaves unset comes from the ``saved`` state, or the default."""
-    settings = config.local_steps
-    # Only the default sync policy measures the agreement that `Isotropic` needs.
-    usual = OuterOptimizer if config.sync_strategy in POLICY_READS else Isotropic
+    settings, is_asynchronous = config.local_steps, config.sync_strategy == "asynchronous"
+    measures_agreement = is_asynchronous or config.sync_strategy not in POLICY_READS
+    # Stale changes with outer momentum can oscillate, unless the optimizer bounds its steps as Adam does.
+    usual = Isotropic if measures_agreement and (_is_like_adam(optimizer) or not is_asynchronous) else OuterOptimizer
     outer = KINDS[settings.chosen_outer or usual.name].default(config.sync_frequency or 1)
     if settings.chosen_outer is not None:
         given = {"rate": settings.outer_lr, "momentum": settings.outer_momentum}
         outer = replace(outer, **{name: value for name, value in given.items() if value is not None})
     elif saved is not None and saved["name"] not in KINDS:
         raise CheckpointError(f"The checkpoint has an unknown outer optimizer, {saved['name']!r}.", on_all_workers=True)
-    elif saved is not None and (usual.needs_agreement or not KINDS[saved["name"]].needs_agreement):
+    elif saved is not None and (measures_agreement or not KINDS[saved["name"]].needs_agreement):
         outer = KINDS[saved["name"]](saved["rate"], saved["momentum"])
     return Rule(outer, settings.inner_lr_scale or (1.0 if saved is None else saved["inner_lr_scale"]))
 
 
 def rule_of_format_1(optimizer: Optimizer, replicas: int) -> dict[str, Any]:
     """Return the state of the rule that was the default when checkpoints did not store theirs."""
-    groups = optimizer.param_groups
-    is_like_adam = all(group.get("lr") is not None and {"eps", "betas"} & group.keys() for group in groups)
-    return Rule(OuterOptimizer(), min(math.sqrt(replicas), 2.0) if is_like_adam else 1.0).state()
+    return Rule(OuterOptimizer(), min(math.sqrt(replicas), 2.0) if _is_like_adam(optimizer) else 1.0).state()
+
+
+def _is_like_adam(optimizer: Optimizer) -> bool:
+    return all(group.get("lr") is not None and {"eps", "betas"} & group.keys() for group in optimizer.param_groups)

@@ -1,7 +1,8 @@
 """Makes a matrix's singular values nearly equal, without a singular value decomposition."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ def flatten_spectrum(tensor: Tensor) -> Tensor:
     flat = torch.empty_like(matrix)
     wide, out = (matrix, flat) if matrix.shape[0] <= matrix.shape[1] else (matrix.T, flat.T)
     count = -(-len(wide) // BLOCK)
-    with _full_precision(tensor.device):
+    with _full_precision(tensor):
         for rows, result in zip(wide.tensor_split(count), out.tensor_split(count), strict=True):
             _flatten_rows(rows, result)
     return flat.view(tensor.shape)
@@ -43,13 +44,20 @@ def _flatten_rows(rows: Tensor, out: Tensor) -> None:
     torch.mm(mixer.mul_(scale), rows, out=out)
 
 
+def has_reduced_precision(tensor: Tensor) -> bool:
+    """Return whether the user's settings let torch multiply this tensor in TF32 or bfloat16."""
+    return tensor.dtype == torch.float32 and _matmul(tensor).fp32_precision not in ("none", "ieee")
+
+
+def _matmul(tensor: Tensor) -> Any:
+    return (torch.backends.cuda if tensor.is_cuda else torch.backends.mkldnn).matmul
+
+
 @contextmanager
-def _full_precision(device: torch.device) -> Iterator[None]:
+def _full_precision(tensor: Tensor) -> Iterator[None]:
     """Turn off TF32 and autocast. Each worker computes the step itself, and unlike processors must stay together."""
-    matmul = (torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn).matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
-    try:
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        matmul.fp32_precision = before
+    with ExitStack() as undo, torch.autocast(tensor.device.type, enabled=False):
+        if has_reduced_precision(tensor):
+            undo.callback(setattr, matmul := _matmul(tensor), "fp32_precision", matmul.fp32_precision)
+            matmul.fp32_precision = "ieee"
+        yield

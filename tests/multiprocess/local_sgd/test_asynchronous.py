@@ -22,9 +22,7 @@ from toy import assert_identical, assert_match, rank
 
 from lightning_distrain import DistributedDataParallel
 from lightning_distrain.launch import current_job
-from lightning_distrain.local_sgd.asynchronous.delayed_momentum import DelayedMomentum
 from lightning_distrain.local_sgd.asynchronous.staleness import StalenessLimiter
-from lightning_distrain.local_sgd.outer.nesterov import Nesterov
 
 
 def indices(**options):
@@ -92,18 +90,6 @@ def test_no_change_is_lost_with_any_compressor(choice):
 def test_pushes_and_pulls_are_both_compressed():
     plain, half = (run_workers(2, push_constants, asynchronous(compressor=choice)) for choice in (None, "bf16"))
     assert half[1][1] < 0.45 * plain[1][1]  # The parameters are float64.
-
-
-def test_a_turn_of_delayed_pushes_is_one_nesterov_step():
-    changes, weights = torch.randn(5, 3, 7, generator=torch.Generator().manual_seed(0)), torch.zeros(7)
-    delayed, expected = DelayedMomentum(workers=3), torch.zeros(7)
-    optimizer = torch.optim.SGD([expected], lr=0.7, momentum=0.6, nesterov=True)
-    for turn in changes:
-        for change in turn:
-            delayed.apply(Nesterov(0.7, 0.6), change, weights)
-        expected.grad = -turn.mean(0)
-        optimizer.step()
-        torch.testing.assert_close(weights, expected)
 
 
 @pytest.mark.parametrize("seed", range(20))

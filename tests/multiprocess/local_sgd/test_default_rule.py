@@ -8,7 +8,7 @@ import toy
 from front_ends import each_front_end, loader
 from harness import run_hosts, run_workers
 from local_jobs import isotropic, local
-from local_rule import shares, simulate
+from local_rule import flattened, shares, simulate
 from torch import nn
 from toy import assert_match, train
 
@@ -149,7 +149,27 @@ def triangular(settings):
 
 
 @pytest.mark.parametrize("compresses", [False, True])
-def test_masked_weights_stay_zero(compresses):
-    for weight, start in run_workers(2, triangular, {"gradient_compression": compresses}):
+@pytest.mark.parametrize("strategy", ["all_reduce", "asynchronous"])
+def test_masked_weights_stay_zero(compresses, strategy):
+    for weight, start in run_workers(2, triangular, {"gradient_compression": compresses, "sync_strategy": strategy}):
         assert not weight.triu(1).any()
         assert weight.norm() < 0.9 * start.norm()
+
+
+def one_push_each(rows):
+    """Adam's first step is the sign of the gradient, whatever the timing."""
+    net = nn.Linear(512, rows, bias=False).double()
+    nn.init.constant_(net.weight, 0.01)
+    model = DistributedDataParallel(net, {"sync_strategy": "asynchronous"})
+    optimizer = model.setup_optimizer(torch.optim.Adam(net.parameters(), 0.01, eps=1e-20))
+    gradient = torch.randn(512, rows, generator=torch.Generator().manual_seed(toy.rank())).double()
+    (model(torch.eye(512).double()) * gradient).sum().backward()
+    optimizer.step()
+    model.sync_parameters()
+    return net.weight.detach() - 0.01, -0.01 * gradient.T.sign()
+
+
+@pytest.mark.parametrize(("rows", "pieces"), [(64, 1), (512, 2)])
+def test_asynchronous_servers_apply_it_to_each_piece_of_a_matrix(rows, pieces):
+    moves, changes = zip(*run_workers(3, one_push_each, rows), strict=True)
+    assert_match(moves, 1.3 * 1.6 * torch.cat(list(map(flattened, (sum(changes) / 3).chunk(pieces)))))

@@ -97,7 +97,6 @@ def test_bad_numbers_name_the_field(name, value):
         ({"sync_frequency": 4, "local_steps": {"outer_optimizer": "isotropy"}}, "Did you mean 'isotropic'"),
         ({"sync_frequency": 4, "local_steps": {"outer_optimizer": "average", "outer_lr": 2}}, "has no settings"),
         ({"sync_frequency": 4, "local_steps": {"outer_optimizer": "Nesterov"}}, "it is the plain average"),
-        ({"sync_strategy": "async", "local_steps": {"outer_optimizer": "isotropic"}}, "all workers at once"),
         ({"sync_frequency": 4, "local_steps": {"fragments": 5}}, "sync_frequency of 5 or more"),
         ({"sync_frequency": 4, "local_steps": {"fragments": 2, "overlap": 3}}, "sync_frequency of 6 or more"),
         ({"sync_frequency": 4, "local_steps": {"fragment": 2}}, "Did you mean 'fragments'"),

@@ -64,14 +64,14 @@ def test_the_users_precision_settings_neither_apply_nor_change():
 @pytest.mark.parametrize("is_embedding", [False, True])
 def test_a_row_without_a_change_ignores_its_momentum(is_embedding):
     mean = noise(6, 4).index_fill(0, torch.tensor([1, 4]), 0)
-    step, _ = Isotropic.default(10).step(Change(mean, noise(6, 4), is_embedding, 0.0), noise(6, 4, seed=1))
+    step, _ = Isotropic.default(10).step(Change(mean, 1.0, is_embedding, 0.0), noise(6, 4, seed=1))
     assert step.any(1).tolist() == [True, False, True, True, False, True]
 
 
 @pytest.mark.parametrize(("size", "raw_share"), [(0.001, 0.6), (0.01, 0.3), (0.1, 0)])
 def test_a_small_change_mostly_keeps_its_singular_values(size, raw_share):
     mean = noise(6, 9)
-    step, _ = Isotropic(1, 0).step(Change(mean, mean / size, agreement=0.0), None)
+    step, _ = Isotropic(1, 0).step(Change(mean, mean.norm() / size, agreement=0.0), None)
     torch.testing.assert_close(step, flattened(mean).lerp(mean, raw_share))
 
 
@@ -79,6 +79,7 @@ def test_the_config_knows_every_kind():
     assert set(KINDS) == set(OUTER_OPTIMIZERS)
 
 
+ADAM = torch.optim.Adam([torch.zeros(1)])
 SAVED = {"name": "isotropic", "rate": 1.1, "momentum": 0.2, "inner_lr_scale": 2.0}
 
 
@@ -87,19 +88,26 @@ SAVED = {"name": "isotropic", "rate": 1.1, "momentum": 0.2, "inner_lr_scale": 2.
     [
         ({}, None, ("isotropic", 1.3, 0.6, 1)),
         ({"sync_frequency": 100}, None, ("isotropic", 2, 0.6, 1)),
-        ({"sync_strategy": "asynchronous"}, None, ("average", 1, 0, 1)),
+        ({"sync_strategy": "asynchronous"}, None, ("isotropic", 1.3, 0.6, 1)),
         ({"local_steps": {"outer_lr": 0.7}}, None, ("nesterov", 0.7, 0, 1)),
         ({"local_steps": {"outer_optimizer": "isotropic", "outer_momentum": 0}}, None, ("isotropic", 1.3, 0, 1)),
         ({}, SAVED, ("isotropic", 1.1, 0.2, 2)),
         ({"local_steps": {"inner_lr_scale": 1}}, SAVED, ("isotropic", 1.1, 0.2, 1)),
         ({"local_steps": {"outer_optimizer": "average"}}, SAVED, ("average", 1, 0, 2)),
-        ({"sync_strategy": "asynchronous"}, SAVED, ("average", 1, 0, 2)),
+        ({"sync_strategy": "asynchronous"}, SAVED, ("isotropic", 1.1, 0.2, 2)),
     ],
 )
 def test_the_config_comes_before_a_checkpoint_and_that_before_the_default(settings, saved, expected):
-    assert tuple(rule_for(DistributedConfig(**{"sync_frequency": 10} | settings), saved).state().values()) == expected
+    rule = rule_for(DistributedConfig(**{"sync_frequency": 10} | settings), ADAM, saved)
+    assert tuple(rule.state().values()) == expected
+
+
+@pytest.mark.parametrize(("strategy", "expected"), [("all_reduce", "isotropic"), ("asynchronous", "average")])
+def test_sgd_gets_no_outer_momentum_on_stale_changes(strategy, expected):
+    config = DistributedConfig(sync_frequency=10, sync_strategy=strategy)
+    assert rule_for(config, torch.optim.SGD([torch.zeros(1)], 0.1)).outer.name == expected
 
 
 def test_an_unknown_saved_rule_is_refused():
     with pytest.raises(CheckpointError, match="unknown outer optimizer"):
-        rule_for(DistributedConfig(sync_frequency=10), SAVED | {"name": "os.system"})
+        rule_for(DistributedConfig(sync_frequency=10), ADAM, SAVED | {"name": "os.system"})

@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_distrain.data.loader import altered, batch_size_of_loader, with_sampler
-from lightning_distrain.membership.job import Job
 from lightning_distrain.patching import replace_method
 
 
@@ -68,14 +67,10 @@ def apply_layer_sync(strategy: Any, undo: ExitStack) -> None:
         undo.callback(lambda: setattr(strategy, "model", layer_sync.revert(strategy.model)))
 
 
-def retry_saving(trainer: Any, job: Job) -> None:
-    """Make ``save_checkpoint`` start again if a worker is lost, also after ``fit``: only worker 0 has all of it."""
+def wrap_saving(trainer: Any, replacement: Callable[..., None]) -> None:
+    """Replace ``save_checkpoint`` for good, as it may be called after ``fit``."""
     if "save_checkpoint" not in vars(trainer):
-        replace_method(
-            trainer,
-            "save_checkpoint",
-            lambda save, *args, **kwargs: job.retry_on_reconfigure(lambda: save(*args, **kwargs)),
-        )
+        replace_method(trainer, "save_checkpoint", replacement)
 
 
 def logger_kind(logger: object) -> str | None:
