@@ -12,14 +12,15 @@ from pathlib import Path
 
 from benchmarks import exchange, faults, finetune, parallel, plot, race, scaling, telemetry
 from benchmarks.command import FASHION_MNIST
-from benchmarks.launch import ONE_HOST, ROOT
+from benchmarks.launch import ROOT
 
 _MODULES = (race, scaling, finetune, exchange, telemetry, parallel, faults)
 _SECTIONS = {each.__name__.rpartition(".")[2]: each for each in _MODULES}
 _PARTS = [f"{name}.{part}" for name, section in _SECTIONS.items() for part in section.PARTS]
 _README = {
-    "race.text": ["--links", ONE_HOST, "100mbit"],
-    "exchange.quality": ["--jobs=text", "--methods", "no_communication", "ddp", "distrain_compressed"],
+    "race.text": ["--links", "100mbit"],
+    "scaling.text": ["--workers=8", "--methods=local_10", "--untuned"],
+    "scaling.bytes": [],
     "faults.latency": ["--only-kills"],
 }
 """The parts that the README quotes, with the options that leave out all else."""
@@ -58,6 +59,8 @@ def gather(folder: Path) -> None:
     figures = {name: json.loads((folder / f"{name}.json").read_text())[name.partition(".")[2]] for name in done}
     if races := {job: figures[f"race.{job}"] for job in race.PARTS if f"race.{job}" in done}:
         plot.draw_race(races, folder / "race.png")
+    if {"scaling.text", "scaling.bytes"} <= figures.keys():
+        plot.draw_scaling(figures["scaling.text"]["8"], figures["scaling.bytes"], folder / "scaling.png")
     if "exchange.quality" in done:
         plot.draw_quality(figures["exchange.quality"]["text"], folder / "quality.png")
 

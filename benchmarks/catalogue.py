@@ -34,7 +34,7 @@ _OURS: dict[str, tuple[str, dict[str, Any]]] = {
     "parameter_server": ("parameter_server", {"sync_strategy": "parameter_server"}),
     "local_10": ("Every 10 steps, compressed", _every_ten()),
     "local_10_average": ("Every 10 steps, compressed, plain average", _every_ten(outer_optimizer="average")),
-    "local_27": ("Every 27 steps, compressed", _every_ten() | {"sync_frequency": 27}),
+    "local_31": ("Every 31 steps, compressed", _every_ten() | {"sync_frequency": 31}),
     "slow_network": ("Every 10 steps, compressed, streamed (slow_network)", PRESETS["slow_network"]),
     "auto_tune": ("auto_tune", {"auto_tune": True}),
     "asynchronous": ("asynchronous", {"sync_strategy": "asynchronous"}),

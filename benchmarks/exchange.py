@@ -18,7 +18,7 @@ def parse_arguments() -> argparse.Namespace:
         nargs="+",
         choices=["vision", "text"],
         default=["vision", "text"],
-        help="for speed, quality and streaming",
+        help="for speed, quality, streaming and uneven",
     )
     parser.add_argument("--methods", nargs="+", choices=catalogue.NAMES, help="for the parts that train a job")
     parser.add_argument(
@@ -45,8 +45,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def _needs_images(arguments: argparse.Namespace) -> bool:
-    parts = set(arguments.parts)
-    return "uneven" in parts or ("vision" in arguments.jobs and bool({"speed", "quality", "streaming"} & parts))
+    return "vision" in arguments.jobs and bool({"speed", "quality", "streaming", "uneven"} & set(arguments.parts))
 
 
 def measure(part: str, arguments: argparse.Namespace) -> Any:
@@ -87,7 +86,8 @@ def measure(part: str, arguments: argparse.Namespace) -> Any:
             return {name: {"100mbit": run_part("speed", "100mbit", job=job(name), **task)} for name in arguments.jobs}
         case "uneven":
             methods = arguments.methods or catalogue.UNEVEN
-            return run_part(part, UNSHAPED, job=job("vision"), methods=methods, seeds=arguments.seeds)
+            task = {"methods": methods, "seeds": arguments.seeds}
+            return {name: run_part(part, UNSHAPED, job=job(name), **task) for name in arguments.jobs}
         case "codecs":
             return run_part(part, ONE_HOST, 1, methods=catalogue.CODECS)
         case "transport":

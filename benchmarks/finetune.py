@@ -21,10 +21,10 @@ import psutil
 from benchmarks.catalogue import NAMES, PEERS
 from benchmarks.command import parse_with_shared_options, positive, report_parts
 from benchmarks.hosts import Hosts
-from benchmarks.launch import ROOT, run_part
+from benchmarks.launch import ROOT, UNSHAPED, run_part
 from benchmarks.report import link_name, table
 
-PARTS = ["speed", "recovery"]
+PARTS = ["speed", "pause", "recovery"]
 _CONTEXT, _BATCH_SIZE = 64, 4
 _STEPS_OF_THE_SLOW = 3
 _LAST_STEPS = 8
@@ -35,7 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.finetune", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hub, or a folder")
-    parser.add_argument("--links", nargs="+", default=["1gbit", "100mbit"], help="recovery runs on the last")
+    parser.add_argument("--links", nargs="+", default=["1gbit", "100mbit"], help="pause and recovery run on the last")
     parser.add_argument("--methods", nargs="+", choices=NAMES, default=[*PEERS, "distrain_compressed", "auto_tune"])
     parser.add_argument("--steps", type=positive, default=16)
     return parse_with_shared_options(parser, lambda _: False)
@@ -57,6 +57,12 @@ def measure(part: str, arguments: argparse.Namespace) -> Any:
         if part == "recovery":
             return kill_and_resume(model, text, arguments.links[-1], arguments.steps)
         task = {"model": str(model), "text": str(text), "context": _CONTEXT, "batch_size": _BATCH_SIZE}
+        if part == "pause":
+            # Stock DDP sends nothing to validate or to save, so its pause is the local work.
+            runs = {"ddp": (UNSHAPED, 2), "local_10": (arguments.links[-1], 13)}
+            return {
+                each: run_part(part, link, method=each, steps=steps, **task) for each, (link, steps) in runs.items()
+            }
         return {link: run_part("finetune", link, steps=_steps(link, arguments), **task) for link in arguments.links}
 
 
@@ -157,6 +163,13 @@ def speed_table(by_link: dict[str, dict[str, Any]]) -> str:
     return table(["Link", "Method", "Steps", "Set-up", "Step", "Sent in a step", "Whole `fit`", "Loss"], rows)
 
 
+def pause_table(runs: dict[str, list[list[float]]]) -> str:
+    rows = [
+        [NAMES[each], *(f"{took:.1f} s, {sent / 1e6:.1f} MB" for took, sent in spans)] for each, spans in runs.items()
+    ]
+    return table(["Method", "A step", "Validation", "Checkpoint"], rows)
+
+
 def recovery_table(run: dict[str, Any]) -> str:
     rows = [
         ["From the kill to the survivor's next step", f"{run['next_step']:.1f} s"],
@@ -169,7 +182,7 @@ def recovery_table(run: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    report_parts(parse_arguments(), measure, {"speed": speed_table, "recovery": recovery_table})
+    report_parts(parse_arguments(), measure, {"speed": speed_table, "pause": pause_table, "recovery": recovery_table})
 
 
 if __name__ == "__main__":

@@ -32,6 +32,24 @@ def draw_quality(results: dict[str, list[dict[str, float]]], path: Path) -> None
     figure.savefig(path, dpi=110)
 
 
+def draw_scaling(results: dict[str, dict[str, Any]], sent: dict[str, float], path: Path) -> None:
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
+    axes = figure.subplots()
+    losses = {method: [run["loss"] for run in own["runs"]] for method, own in results.items()}
+    axes.axhline(fmean(losses.pop("no_communication")), color="grey", linestyle="--", label="One worker alone")
+    axes.axhline(fmean(losses["ddp"]), color="tab:red", linewidth=0.6)
+    for (method, own), marker in zip(losses.items(), "oXs^D+vP", strict=False):
+        kilobytes = sent[method if method in SETTINGS else "ddp"] / 1000
+        colour = "tab:blue" if method in SETTINGS else "tab:red"
+        axes.scatter(kilobytes, fmean(own), 70, colour, marker=marker, label=NAMES[method])
+        axes.vlines(kilobytes, min(own), max(own), colour)
+    axes.set(xscale="log", xlabel="Sent by a worker in a step (kB)", ylabel="Validation loss")
+    axes.set_title("Text job, eight workers: distrain (blue) and torch (red). Bars span the seeds.", fontsize=11)
+    axes.grid(alpha=0.25)
+    axes.legend(frameon=False, loc="upper right", bbox_to_anchor=(1, 0.92))
+    figure.savefig(path, dpi=110)
+
+
 def draw_race(results: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(7 * len(results), 4), layout="constrained")
     for axes, (job, result) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):

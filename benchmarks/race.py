@@ -10,7 +10,8 @@ from benchmarks.command import parse_with_shared_options, positive, report_parts
 from benchmarks.launch import ONE_HOST, UNSHAPED, run_part
 from benchmarks.report import best_peer, choice_text, link_name, seconds_by_seed, table
 
-TARGETS = {"text": 1.95, "vision": 0.35}
+TARGETS = {"text": 1.84, "vision": 0.35}
+"""The text job's is stock DDP's final loss in ``benchmarks.exchange --parts quality``."""
 PARTS = list(TARGETS)
 _MAY_WIN_WITHIN = 1.2
 

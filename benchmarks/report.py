@@ -79,20 +79,21 @@ def hosts_table(sent: dict[str, float]) -> str:
     return table(["Method", "From each host", "Share of stock DDP's"], rows)
 
 
-def uneven_table(results: dict[str, list[dict[str, float]]]) -> str:
-    first = mean_of(next(iter(results.values())), "seconds")
+def uneven_table(by_job: dict[str, dict[str, list[dict[str, float]]]]) -> str:
     rows = [
         [
+            job,
             NAMES[method],
             f"{mean_of(runs, 'seconds'):.1f} s",
-            f"{first / mean_of(runs, 'seconds'):.2f}x",
+            f"{mean_of(next(iter(results.values())), 'seconds') / mean_of(runs, 'seconds'):.2f}x",
             f"{mean_of(runs, 'share'):.0%}",
-            f"{max(run['staleness'] for run in runs):.0f}",
+            ", ".join(f"{run['loss']:.3f}" for run in runs),
             ", ".join(f"{run['accuracy']:.2%}" for run in runs),
         ]
+        for job, results in by_job.items()
         for method, runs in results.items()
     ]
-    return table(["Method", "Epoch", "Sooner", "Fast worker's samples", "Most stale", "Accuracy by seed"], rows)
+    return table(["Job", "Method", "Epoch", "Sooner", "Fast worker's samples", "Loss by seed", "Accuracy"], rows)
 
 
 def codecs_table(seconds: dict[str, float]) -> str:

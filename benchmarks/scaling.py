@@ -25,14 +25,15 @@ PLANS = {
         1200,
         1e-2,
         {2: ["local_10"], 4: ["local_10"], 16: ["local_10"]}
-        | {8: ["muon", "distrain_compressed", "local_10", "slow_network", "local_27"]},
+        | {8: ["muon", "distrain_compressed", "local_10", "slow_network", "local_31"]},
     ),
+    "lstm": Plan(600, 1e-2, {8: ["local_10"]}),
     "vision": Plan(600, 0.1, {8: ["local_10"]}),
-    "distilgpt2": Plan(100, 1e-4, {4: ["local_10"]}),
+    "distilgpt2": Plan(100, 2e-4, {4: ["local_10"]}),
     "lora": Plan(100, 8e-3, {4: ["local_10"]}),
 }
 PARTS = [*PLANS, "bytes"]
-_BYTES_OF = ["ddp", "distrain_compressed", "local_10", "slow_network", "local_27"]
+_BYTES_OF = ["ddp", "distrain_compressed", "local_10", "slow_network", "local_31"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -44,13 +45,18 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--untuned", action="store_true", help="run our methods only at DDP's best rate")
     parser.add_argument("--rate", type=float, help="run all methods only at this rate")
     parser.add_argument("--record", action="store_true", help="run the peers again, and update records/scaling.json")
-    return parse_with_shared_options(parser, lambda arguments: "vision" in arguments.parts)
+    arguments = parse_with_shared_options(
+        parser, lambda arguments: "vision" in arguments.parts, plot="loss against bytes"
+    )
+    if arguments.plot and not ({"text", "bytes"} <= set(arguments.parts) and 8 in (arguments.workers or [8])):
+        parser.error("--plot needs the parts text and bytes, on 8 workers.")
+    return arguments
 
 
 def measure(part: str, arguments: argparse.Namespace) -> dict[Any, Any]:
     if part == "bytes":
         return run_part("traffic", UNSHAPED, 8, job=["text", ""], methods=_BYTES_OF)
-    if part in ("text", "vision"):
+    if part in ("text", "lstm", "vision"):
         return _compare([part, str(arguments.fashion_mnist.resolve())], arguments)
     with tempfile.TemporaryDirectory() as folder:
         save_model("distilbert/distilgpt2", folder)
@@ -101,7 +107,12 @@ def bytes_table(sent: dict[str, float]) -> str:
 
 
 def main() -> None:
-    report_parts(parse_arguments(), measure, dict.fromkeys(PLANS, kept_table) | {"bytes": bytes_table})
+    arguments = parse_arguments()
+    results = report_parts(arguments, measure, dict.fromkeys(PLANS, kept_table) | {"bytes": bytes_table})
+    if arguments.plot is not None:
+        from benchmarks import plot  # Only this needs Matplotlib.
+
+        plot.draw_scaling(results["text"][8], results["bytes"], arguments.plot)
 
 
 if __name__ == "__main__":

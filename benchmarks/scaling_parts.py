@@ -56,6 +56,18 @@ class _LoRA(nn.Module):
         return self.base(hidden) + self.up(self.down(hidden))
 
 
+class _Recurrent(nn.Module):
+    """An architecture on which no default was chosen, to confirm them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.lstm = nn.Embedding(256, 64), nn.LSTM(64, 128, batch_first=True)
+        self.head = nn.Linear(128, 256)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.lstm(self.embedding(tokens))[0])
+
+
 def _adamw(parameters: list[nn.Parameter], rate: float) -> torch.optim.Optimizer:
     return torch.optim.AdamW(parameters, rate, betas=(0.9, 0.95), fused=True)
 
@@ -70,15 +82,17 @@ def _next_tokens(windows: Tensor) -> TensorDataset:
 
 def job_named(name: str, source: str) -> Job:
     """``source`` is the folder of the images or of the pretrained model."""
-    if name == "text":
+    if name in ("text", "lstm"):
         text = TextData()
         sets = (_next_tokens(each.tensors[0]) for each in (text.training_set, text.validation_set))
-        return Job(lambda: ByteTransformer(layers=2, width=64), _adamw, *sets, 4, FINE_ELEMENTS // 9)
+        model = _Recurrent if name == "lstm" else lambda: ByteTransformer(layers=2, width=64)
+        return Job(model, _adamw, *sets, 4, FINE_ELEMENTS // 9)
     if name == "vision":
         images = FashionMNISTData(source)
         return Job(lambda: ConvNet(hidden=128), _sgd, images.training_set, images.validation_set, 16)
     from transformers import AutoTokenizer
 
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # It saves 40% of the time, on processors that have it.
     tokens = torch.tensor(AutoTokenizer.from_pretrained(source)("\n".join(topics.values()), verbose=False).input_ids)
     windows = tokens.unfold(0, 33, 33)
     held_out = torch.arange(len(windows)) % (len(windows) // 64) == 0

@@ -4,12 +4,15 @@ import sys
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader, Subset
 
 from benchmarks.catalogue import SETTINGS
 from benchmarks.methods import Job, Loop, Meter, evaluate, loss_of, rate_at
 from lightning_distrain import DistributedDataParallel
+from lightning_distrain.app.text import TextData
 
 SLOWDOWN = 4
+_TEXT_BATCHES = 600
 
 
 def measure_epochs(job: Job, methods: list[str], seeds: int) -> dict[str, list[dict[str, float]]]:
@@ -30,7 +33,11 @@ def _epoch(job: Job, method: str, seed: int) -> dict[str, float]:
     module = job.model()
     model = DistributedDataParallel(module, SETTINGS[method])
     optimizer = model.setup_optimizer(module.make_optimizer())
-    loader = model.setup_dataloader(job.data.train_dataloader())
+    loader = job.data.train_dataloader()
+    if isinstance(job.data, TextData):
+        part = Subset(loader.dataset, range(_TEXT_BATCHES * loader.batch_size))
+        loader = DataLoader(part, loader.batch_size, shuffle=True, collate_fn=loader.collate_fn)
+    loader = model.setup_dataloader(loader)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: rate_at(model.job_step, len(loader)))
     meter, samples = Meter(), 0
     for inputs, targets in loader:
@@ -41,8 +48,4 @@ def _epoch(job: Job, method: str, seed: int) -> dict[str, float]:
         schedule.step()
         samples += len(inputs)
     figures = {"seconds": meter.read(1)[0], "share": samples / len(loader.dataset)}
-    return (
-        figures
-        | {"staleness": model.staleness.max if model.staleness else 0}
-        | evaluate(module, job.data.val_dataloader())
-    )
+    return figures | evaluate(module, job.data.val_dataloader())

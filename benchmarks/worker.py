@@ -73,6 +73,7 @@ _PARTS: dict[str, Callable[..., object]] = {
     "size": micro.measure_size,
     "sweep": scaling_parts.sweep,
     "finetune": finetune_parts.measure_fits,
+    "pause": finetune_parts.measure_pause,
     **race_parts.PARTS,
     **telemetry_parts.PARTS,
     **parallel_parts.PARTS,

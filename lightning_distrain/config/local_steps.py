@@ -75,31 +75,33 @@ class LocalSteps:
         given = [setting.name for setting in fields(self) if getattr(self, setting.name) != setting.default]
         # A saved config file spells out these values, even for a job without local steps.
         given = [name for name in given if getattr(self, name) != _CHANGE_NOTHING.get(name)]
-        is_asynchronous = sync_strategy == "asynchronous"
         for name in given:
-            if name == "max_staleness" and not is_asynchronous:
-                cause = "only sync_strategy=asynchronous has stale weights"
-            elif name in ("start", "fragments") and is_asynchronous:
-                cause = "asynchronous workers have no steps in common"
-            elif name in _CHANGE_NOTHING and self.outer_optimizer == "average":
-                cause = "outer_optimizer=average has no settings"
-            elif self.outer_optimizer == "nesterov" and self.outer_lr is self.outer_momentum is None:
-                name, cause = "outer_optimizer", "without outer_lr or outer_momentum, it is the plain average"
-            elif is_period_tuned and name in ("inner_lr_scale", *OUTER_SETTINGS):
-                continue
-            elif period == 1 and sync_strategy not in POLICY_READS:
-                cause = "there are no local steps. Set sync_frequency above 1"
-            elif not takes_effect(name, sync_strategy):
-                cause = f"sync_strategy={sync_strategy} does not read it"
-            else:
-                continue
-            raise ConfigurationError(f"local_steps.{name}={getattr(self, name)} cannot take effect: {cause}.")
+            if cause := self._obstacle(name, sync_strategy, period, is_period_tuned):
+                raise ConfigurationError(f"local_steps.{name}={getattr(self, name)} cannot take effect: {cause}.")
         if self.fragments * max(1, self.overlap) > period:
             raise ConfigurationError(
                 f"local_steps.fragments={self.fragments} and local_steps.overlap={self.overlap} need a sync_frequency "
                 f"of {self.fragments * max(1, self.overlap)} or more, not {period}: "
                 "one fragment must arrive before the next leaves."
             )
+
+    def _obstacle(self, name: str, sync_strategy: str, period: int, is_period_tuned: bool) -> str | None:
+        """Return why the setting ``name`` cannot take effect, or None if it can."""
+        is_asynchronous = sync_strategy == "asynchronous"
+        if name == "max_staleness" and not is_asynchronous:
+            return "only sync_strategy=asynchronous has stale weights"
+        if name in ("start", "fragments") and is_asynchronous:
+            return "asynchronous workers have no steps in common"
+        if name in _CHANGE_NOTHING and self.outer_optimizer == "average":
+            return "outer_optimizer=average has no settings"
+        is_bare_nesterov = self.outer_optimizer == "nesterov" and self.outer_lr is self.outer_momentum is None
+        if name == "outer_optimizer" and is_bare_nesterov:
+            return "without outer_lr or outer_momentum, it is the plain average"
+        if is_period_tuned and name in ("inner_lr_scale", *OUTER_SETTINGS):
+            return None
+        if period == 1 and sync_strategy not in POLICY_READS:
+            return "there are no local steps. Set sync_frequency above 1"
+        return None if takes_effect(name, sync_strategy) else f"sync_strategy={sync_strategy} does not read it"
 
 
 def takes_effect(setting: str, sync_strategy: str) -> bool:
