@@ -1,7 +1,6 @@
 """A folder of checkpoints, on a local disk or at any URL that fsspec supports."""
 
 import re
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from lightning_distrain.checkpoint import files
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.errors import ConfigurationError
 
-_KEPT_FILES = 2
+KEPT_FILES = 2
 
 
 class Folder:
@@ -67,14 +66,11 @@ class Folder:
             self._filesystem.makedirs(self._root, exist_ok=True)
             self._filesystem.put_file(str(path), f"{self._root}/{name}")
 
-    def keep_latest(self, prefix: str, suffix: str = ".ckpt") -> None:
-        """Delete what is named ``<prefix><step><suffix>``, except the ``_KEPT_FILES`` with the highest steps."""
+    def keep_latest(self, prefix: str) -> None:
+        """Delete the files named ``<prefix><step>.ckpt``, except the ``KEPT_FILES`` with the highest steps."""
         names = (Path(each).name for each in self._filesystem.ls(self._root, detail=False))
-        pattern = re.compile(rf"{re.escape(prefix)}(\d+){re.escape(suffix)}")
-        steps = {int(found[1]): each for each in names if (found := pattern.fullmatch(each))}
-        for step in sorted(steps)[:-_KEPT_FILES]:
-            path = f"{self._root}/{steps[step]}"
-            if self.local is not None and Path(path).is_dir():
-                shutil.rmtree(path, ignore_errors=True)  # The host's other workers do so too.
-            else:
-                self._filesystem.rm_file(path)
+        steps = {
+            int(found[1]): each for each in names if (found := re.fullmatch(rf"{re.escape(prefix)}(\d+)\.ckpt", each))
+        }
+        for step in sorted(steps)[:-KEPT_FILES]:
+            self._filesystem.rm_file(f"{self._root}/{steps[step]}")

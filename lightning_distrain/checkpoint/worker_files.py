@@ -5,7 +5,7 @@ The files of the checkpoint ``a.ckpt`` are ``a.ckpt.workers/<optimizer>/<time of
 
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,26 +17,26 @@ from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.errors import CheckpointError
 from lightning_distrain.log import log
 
-SUFFIX = ".workers"
+_SUFFIX = ".workers"
 MOST_BYTES_SENT = 16 << 20
 """A smaller state is sent in a moment, and then the checkpoint stays one file."""
 
 
-def store(comm: Communicator, checkpoint: Path, part: int, state: dict[str, Any]) -> str | None:
+def store(comm: Communicator, checkpoint: Path | None, optimizer: int, state: dict[str, Any]) -> str | None:
     """Write this worker's ``state`` and return the file, or None if it should be sent. Every worker must call it."""
-    host = comm.job.placement.node_rank
-    first_host, number = comm.all_gather_object("the workers' files of a checkpoint", (host, time.time_ns()))[0]
-    if host == first_host or sum(x.nbytes for x in tree_leaves(state) if isinstance(x, Tensor)) <= MOST_BYTES_SENT:
+    host, folder = comm.job.placement.node_rank, None if checkpoint is None else _folder_of(checkpoint) / str(optimizer)
+    # Clocks differ between hosts, and this save must come after the earlier ones on all of them.
+    earliest = max([time.time_ns(), *(int(each.name) + 1 for each in (_numbered(folder) if folder else ()))])
+    hosts, numbers = zip(*comm.all_gather_object("the workers' files of a checkpoint", (host, earliest)), strict=True)
+    size = sum(each.nbytes for each in tree_leaves(state) if isinstance(each, Tensor))
+    if folder is None or host == hosts[0] or size <= MOST_BYTES_SENT:
         return None
-    path = _folder_of(checkpoint) / str(part) / str(int(number)) / f"{comm.rank}.pt"
+    path = folder / str(int(max(numbers))) / f"{comm.rank}.pt"
     try:
         files.replace_file(state, path, None)
     except (OSError, RuntimeError) as error:
         log.warning(f"Worker {comm.rank} sends its state to worker 0, as it could not write {path}: {error}")
         return None
-    # The latest earlier save stays, because worker 0 may yet fail to replace that checkpoint.
-    for earlier in sorted(set(path.parent.parent.iterdir()) - {path.parent})[:-1]:
-        shutil.rmtree(earlier, ignore_errors=True)
     return str(path)
 
 
@@ -49,19 +49,43 @@ def load(file: str) -> dict[str, Any] | None:
         return None
 
 
+def keep_latest_saves(checkpoint: Path, count: int) -> None:
+    """Delete the files of all but the ``count`` latest saves to this path."""
+    for folder in _numbered(_folder_of(checkpoint)):
+        for save in _numbered(folder)[:-count]:
+            shutil.rmtree(save, ignore_errors=True)
+
+
+def keep_latest_steps(folder: Path, prefix: str, count: int) -> None:
+    """Delete the files of the checkpoints ``<prefix><step>.ckpt``, except the ``count`` with the highest steps."""
+    steps = {path: path.name.removeprefix(prefix).partition(".")[0] for path in folder.glob(f"{prefix}*.ckpt{_SUFFIX}")}
+    for _, path in sorted((int(step), path) for path, step in steps.items() if step.isdecimal())[:-count]:
+        shutil.rmtree(path, ignore_errors=True)
+
+
 def remove(checkpoint: Path) -> None:
     shutil.rmtree(_folder_of(checkpoint), ignore_errors=True)
 
 
-def look_beside(checkpoint: Path, content: Mapping[str, Any]) -> None:
-    """Point a loaded checkpoint to the files beside it, in case both have been moved since the save."""
-    for optimizer in content.get("optimizer_states", content.values()):
-        ours = optimizer.get(schema.KEY, {}) if isinstance(optimizer, dict) else {}
-        for worker in ours.get("local_steps", {}).get("workers", ()):
-            moved = _folder_of(checkpoint).joinpath(*Path(worker.get("file", "")).parts[-3:])
-            if moved.is_file():
-                worker["file"] = str(moved)
+def look_beside(checkpoint: Path, optimizers: Iterable[object]) -> None:
+    """Point the optimizers' loaded states to the files beside the checkpoint, in case both have been moved."""
+    for optimizer in optimizers:
+        match optimizer:
+            case {schema.KEY: {"format_version": _, "local_steps": {"workers": workers}}}:
+                for worker in (each for each in workers if "file" in each):
+                    # The folder may have its old name, if this is a copy that another host has handed over.
+                    parts = Path(worker["file"]).parts
+                    places = _folder_of(checkpoint).joinpath(*parts[-3:]), checkpoint.parent.joinpath(*parts[-4:])
+                    worker["file"] = str(next(filter(Path.is_file, places), worker["file"]))
 
 
 def _folder_of(checkpoint: Path) -> Path:
-    return checkpoint.absolute().with_name(checkpoint.name + SUFFIX)
+    return checkpoint.with_name(checkpoint.name + _SUFFIX)
+
+
+def _numbered(folder: Path) -> list[Path]:
+    """Return the entries that are named by a number, in its order."""
+    try:
+        return sorted((each for each in folder.iterdir() if each.name.isdecimal()), key=lambda each: int(each.name))
+    except OSError:
+        return []

@@ -24,7 +24,7 @@ class LocalSteps:
     """Multiplies the learning rate of local steps. None: 1, or what a resumed checkpoint had."""
 
     outer_optimizer: str | None = None
-    """``isotropic``, ``nesterov`` or ``average``. None: ``isotropic``, or ``nesterov`` if the next two are given."""
+    """``isotropic``, ``nesterov`` or ``average``. None: ``nesterov`` if the next two are given, else the default."""
 
     outer_lr: float | None = None
     """The outer optimizer's learning rate. None: its default."""
@@ -96,7 +96,7 @@ class LocalSteps:
             return "outer_optimizer=average has no settings"
         is_bare_nesterov = self.outer_optimizer == "nesterov" and self.outer_lr is self.outer_momentum is None
         if name == "outer_optimizer" and is_bare_nesterov:
-            return "without outer_lr or outer_momentum, it is the plain average"
+            return "without outer_lr or outer_momentum, it is the plain average. Try 0.7 and 0.9"
         if is_period_tuned and name in ("inner_lr_scale", *OUTER_SETTINGS):
             return None
         if period == 1 and sync_strategy not in POLICY_READS:

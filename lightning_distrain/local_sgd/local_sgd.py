@@ -182,8 +182,7 @@ class LocalSGD:
         """Restore this worker's own weights after ``swap_in``, keeping those that the user has edited."""
         edited = self.averaged.swap_out()
         for policy in self.policies.values() if edited else ():
-            if not edited.isdisjoint(policy.parameters):
-                policy.note_replaced_weights()
+            policy.note_edited(edited)
 
     def close(self) -> None:
         for module in list(self._watches):

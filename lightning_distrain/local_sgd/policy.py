@@ -81,6 +81,11 @@ class SyncPolicy:
     def forget(self, names: set[str]) -> None:
         """Drop the state of parameters that the user has replaced."""
 
+    def note_edited(self, names: set[str]) -> None:
+        """Handle the user's edits to the named tensors, made while the averaged weights were swapped in."""
+        if not names.isdisjoint(self.parameters):
+            self.note_replaced_weights()
+
     def note_replaced_weights(self) -> None:
         """Start afresh from the weights that the user has put in this worker's model."""
         self.anchors.drop(self.group.parameters)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
-from lightning_distrain.checkpoint import files, schema
+from lightning_distrain.checkpoint import files, schema, worker_files
 from lightning_distrain.checkpoint.compiled_keys import with_keys_of
 from lightning_distrain.comm.signals import ADMIT, POLL_SECONDS, STOP
 from lightning_distrain.data.epoch import Epoch
@@ -70,7 +70,8 @@ class LoopRecovery:
         elif (path := self._resumption.take()) is not None:
             if replica.comm.rank == 0:
                 log.info(f"Resuming from {path}")
-            self._load(files.load(path))
+            worker_files.look_beside(path, (checkpoint := files.load(path))["optimizers"])
+            self._load(checkpoint)
             replica.refresh()
         return self._loaded is not None
 

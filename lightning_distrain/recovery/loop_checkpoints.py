@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_distrain.checkpoint import files, schema, worker_files
-from lightning_distrain.checkpoint.folder import Folder
+from lightning_distrain.checkpoint.folder import KEPT_FILES, Folder
 from lightning_distrain.checkpoint.registry import Scope
 from lightning_distrain.recovery.bookkeeping import copied, group_settings
 from lightning_distrain.recovery.loop_progress import Loader, LoopProgress
@@ -46,21 +46,24 @@ class LoopCheckpoints:
         replica, job = self._replica, self._recovery.job
         folder, name = Folder(self.folder), f"{_PREFIX}{self._loop.steps}.ckpt"
 
+        local_path = None if folder.local is None else folder.local / name
+
+        def prunes() -> bool:
+            return job.recovery.folder is not None and job.view.has_quorum
+
         def write(checkpoint: dict[str, Any]) -> None:
             folder.write(name, checkpoint, replica.comm)
-            if job.recovery.folder is not None and job.view.has_quorum:
+            if prunes():
                 folder.keep_latest(_PREFIX)
 
         def save() -> None:
-            checkpoint = self._states.joined(
-                self.state_dict(Scope.CHECKPOINT, folder.local and folder.local / name)
-                | {schema.KEY: self._recovery.saved_state.own_entry()}
-            )
+            state = self.state_dict(Scope.CHECKPOINT, local_path)
+            checkpoint = self._states.joined(state | {schema.KEY: self._recovery.saved_state.own_entry()})
             path = folder.url_of(name)
             if files.write_on_first(path, lambda: write(checkpoint), replica.comm, not replica.comm.rank):
                 self._recovery.checkpoints.keep_copies(path, (self._loop.steps, 0), KEY)
-                if job.recovery.folder is not None and folder.local is not None and folder.local.is_dir():
-                    folder.keep_latest(_PREFIX, f".ckpt{worker_files.SUFFIX}")
+                if prunes() and folder.local is not None:
+                    worker_files.keep_latest_steps(folder.local, _PREFIX, KEPT_FILES)
 
         job.retry_on_reconfigure(save)
         return folder.url_of(name)

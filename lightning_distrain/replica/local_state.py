@@ -38,7 +38,7 @@ def save(
         "skipped": update.skipped,
     }
     outer, number = policy.outer_state(), list(local.policies).index(update.group)
-    if path is not None and (file := worker_files.store(replica.comm, path, number, own)):
+    if file := worker_files.store(replica.comm, path, number, own):
         own = {"file": file, "residuals": {}, "residual_share": own["residual_share"]}
     try:
         workers = policy.averager.comm.gather_object("the collection of the local steps' state for a checkpoint", own)
@@ -77,7 +77,7 @@ def restore(
     local.anchors.drop(group.parameters)
     policy.averager.restore((), 0.0, group.averager.compressor)
     workers, own = saved["workers"], None
-    if workers and saved["layout"] == _layout(local, config):
+    if "layout" in saved and saved["layout"] == _layout(local, config):
         workers, own = _with_own_file(workers, policy.averager.comm, is_loaded_by_all)
     restore_residuals(policy.averager, workers, saved["warm_starts"], group)
     (policy.restore_together if is_loaded_by_all else policy.restore)(saved, own)
@@ -94,20 +94,25 @@ def _with_own_file(
     workers: list[dict[str, Any]], comm: Communicator, is_loaded_by_all: bool
 ) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
     """Return the workers' entries with this one's read from its file, and that entry unless any file is missing."""
-    entry = workers[comm.rank]
-    if not any("file" in each for each in workers):
-        return workers, entry
+    # Only worker 0's result of a save has entries, and each worker may be loading its own result.
+    own = entry = workers[comm.rank] if workers else None
     if not is_loaded_by_all:
-        return workers, None
-    own = worker_files.load(entry["file"]) if "file" in entry else entry
-    lack = None if own else f"worker {comm.rank} cannot read {entry['file']}"
+        return workers, None if any("file" in each for each in workers) else own
+    lack = None
+    if entry is not None and "file" in entry:
+        if (own := worker_files.load(entry["file"])) is None:
+            lack = f"worker {comm.rank}'s file {entry['file']} is missing or damaged on its host"
+        else:
+            workers = [own if each is entry else each for each in workers]
     lacks = comm.job.retry_on_reconfigure(lambda: comm.all_gather_object("the search for the workers' files", lack))
-    if any(lacks) and comm.rank == 0:
+    if not any(lacks):
+        return workers, own
+    if comm.rank == 0:
         log.warning(
             f"The resume is not exact, as {next(filter(None, lacks))}. "
             "All workers go on from the averaged weights and worker 0's optimizer state."
         )
-    return [own if own and each is entry else each for each in workers], None if any(lacks) else own
+    return workers, None
 
 
 def _names_of(local: LocalSGD, group: GradientGroup) -> set[str]:

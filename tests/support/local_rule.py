@@ -62,6 +62,7 @@ def simulate(
             direction, plain = mean, 0
             if local.get("outer_optimizer") == "isotropic":
                 raw = 0.6 * min(1, max(0, 1.5 - 100 * float(mean.norm() / agreed[name].norm())))
+                raw = max(raw, 0.5 * isinstance(optimizers[0], torch.optim.SGD))
                 direction = flattened(mean).lerp(mean, raw) if mean.dim() == 2 else mean
                 plain = min(1, max(0, (agreement(changes, counts, subgroups) - 0.6) / 0.25))
             velocity[name] = local["outer_momentum"] * velocity[name] + direction

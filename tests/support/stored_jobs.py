@@ -11,12 +11,13 @@ from pathlib import Path
 import lightning as L
 import torch
 import toy
-from harness import ROOT, run_workers
+from harness import ROOT, run_hosts, run_workers
 from scripted_link import script_link
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_distrain import DistributedDataParallel, export_checkpoint
+from lightning_distrain.checkpoint import worker_files
 from lightning_distrain.checkpoint.schema import FORMAT_VERSION
 from lightning_distrain.telemetry import tuner
 
@@ -64,6 +65,11 @@ def trainer(settings, steps, resume_from):
 def tuned(settings, steps, resume_from):
     script_link(1e9 if resume_from else 1e3)
     tuner.Watch.is_due = lambda _: False
+    trainer(settings, steps, resume_from)
+
+
+def apart(settings, steps, resume_from):
+    worker_files.MOST_BYTES_SENT = 0
     trainer(settings, steps, resume_from)
 
 
@@ -133,6 +139,7 @@ KINDS = {
     "trainer": (trainer, 2, {"compressor": {"name": "powersgd", "rank": 1, "min_elements": 0}, "warmup_steps": 12}),
     "local_steps": (trainer, 2, STREAMED),
     "isotropic": (trainer, 2, TWO_BITS | {"sync_frequency": 4, "local_steps": {"fragments": 2, "overlap": 2}}),
+    "worker_files": (apart, [1, 1], TWO_BITS | {"sync_frequency": 4}),
     "asynchronous": (trainer, 2, {"sync_strategy": "asynchronous", "sync_frequency": 2}),
     "auto_tune": (tuned, 2, {"auto_tune": True, "gradient_compression": False}),
     "fabric": (fabric, 2, TWO_BITS | {"gradient_accumulation_steps": 2}),
@@ -149,10 +156,13 @@ def _work(kind, steps, resume_from, target):
     job(settings, steps, resume_from)
     if toy.rank() == 0:
         shutil.move("end.ckpt", target)
+        if Path("end.ckpt.workers").exists():
+            shutil.move("end.ckpt.workers", f"{target}.workers")
 
 
 def run(kind, steps, target, resume_from=None):
-    run_workers(KINDS[kind][1], _work, kind, steps, resume_from, target)
+    workers = KINDS[kind][1]
+    (run_hosts if isinstance(workers, list) else run_workers)(workers, _work, kind, steps, resume_from, target)
     return target
 
 

@@ -140,9 +140,9 @@ class StrategyCore(FrontEnd):
     def _on_this_host(self, path: Any) -> Path | None:
         return checkpoints.plain_path(path, self.checkpoint_io)
 
-    def _find_worker_files(self, path: Any, checkpoint: Any) -> None:
-        if (local := self._on_this_host(path)) is not None and isinstance(checkpoint, dict):
-            worker_files.look_beside(local, checkpoint)
+    def _find_worker_files(self, path: Any, optimizers: Iterable[object]) -> None:
+        if (local := self._on_this_host(path)) is not None:
+            worker_files.look_beside(local, optimizers)
 
     @property
     def _placement(self) -> Placement:
@@ -228,7 +228,10 @@ class StrategyCore(FrontEnd):
         write = (
             checkpoints.write_folder if self.config.model_parallel.distributed_checkpoint else checkpoints.write_file
         )
-        return write(checkpoint, path, storage_options, self.checkpoint_io, self.global_rank, comm)
+        is_written = write(checkpoint, path, storage_options, self.checkpoint_io, self.global_rank, comm)
+        if is_written and (local := self._on_this_host(path)) is not None:
+            worker_files.keep_latest_saves(local, 1)
+        return is_written
 
     def _run_forked(self, work: Callable[[], Any]) -> list[Any]:
         return notebook.run_forked(self._placement, self.config, work)

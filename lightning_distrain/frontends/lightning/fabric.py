@@ -248,7 +248,8 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         checkpoint = read()
         if is_resume and (comm := self._usable_comm()) is not None:
             schema.check_same_checkpoint(comm, schema.describe_checkpoint(checkpoint))
-        self._find_worker_files(path, checkpoint)
+        if is_resume:
+            self._find_worker_files(path, checkpoint.values())
         return checkpoint
 
     def _split_keys(self, state: Any) -> list[str] | None:

@@ -281,7 +281,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         parts = ("state_dict", "optimizer_states") if self._splits else None
         checkpoint: dict[str, Any] = checkpoints.read(checkpoint_path, self.checkpoint_io, weights_only, parts)
         self._resumed = schema.describe_checkpoint(checkpoint)
-        self._find_worker_files(checkpoint_path, checkpoint)
+        self._find_worker_files(checkpoint_path, checkpoint.get("optimizer_states", ()))
         return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

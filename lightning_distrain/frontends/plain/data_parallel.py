@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_distrain.checkpoint import schema
+from lightning_distrain.checkpoint import schema, worker_files
 from lightning_distrain.comm.fault_tolerant import evict
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.engine.engine import Engine
@@ -188,12 +188,14 @@ class DistributedDataParallel(ReplicatedModule, FrontEnd):
         Every worker must call it. Save worker 0's result: only that one is whole.
 
         Args:
-            path: The file in which worker 0 will save the result. Under local steps, the workers of other hosts then
-                keep their large state beside that path on their own disks, instead of sending it.
+            path: The file in which worker 0 will save the result. Under local steps, a worker of another host that is
+                given it keeps its large state beside that path on its own disk, instead of sending it.
         """
         engine, file = self._training_engine(), None if path is None else Path(path)
 
         def collect() -> dict[str, Any]:
+            if file is not None:
+                worker_files.keep_latest_saves(file, 1)  # That one stays, as this save may never be written.
             saved = engine.saved_state.own_entry()
             saved["optimizers"] = [
                 engine.states.with_ours(each, each.state_dict(), file) for each in engine.replica.optimizer_steps
@@ -202,10 +204,14 @@ class DistributedDataParallel(ReplicatedModule, FrontEnd):
 
         return engine.comm.job.retry_on_reconfigure(collect)
 
-    def load_training_state(self, state_dict: dict[str, Any]) -> None:
+    def load_training_state(self, state_dict: dict[str, Any], path: str | os.PathLike[str] | None = None) -> None:
         """Load a result of ``training_state``. Every worker must call it.
 
         First set up the same optimizers and loaders as when it was saved, in the same order.
+
+        Args:
+            state_dict: The saved result.
+            path: The file that it is from, if that has been moved together with the workers' files.
 
         Raises:
             RuntimeError: If the state has an unknown format or another number of optimizers or loaders, or if the
@@ -222,6 +228,8 @@ class DistributedDataParallel(ReplicatedModule, FrontEnd):
                 raise CheckpointError(
                     f"The state has {len(saved[kind])} {kind}, but {len(owners)} have been set up.", on_all_workers=True
                 )
+        if path is not None:
+            worker_files.look_beside(Path(path), saved["optimizers"])
         for kind, owners in parts.items():
             for owner, part in zip(owners, saved[kind], strict=True):
                 owner.load_state_dict(part)

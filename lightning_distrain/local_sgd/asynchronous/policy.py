@@ -14,7 +14,8 @@ from lightning_distrain.compression.built_in import at_update
 from lightning_distrain.config.local_steps import OUTER_SETTINGS
 from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.local_sgd.anchors import keep_zeros
-from lightning_distrain.local_sgd.asynchronous.servers import PushCounts, Servers
+from lightning_distrain.local_sgd.asynchronous.servers import Servers
+from lightning_distrain.local_sgd.asynchronous.shard import PushHeader
 from lightning_distrain.local_sgd.policy import PolicyContext, SyncPolicy
 
 _MOMENTA = ("velocities", "gathered")
@@ -37,6 +38,7 @@ class AsyncLocalSGD(SyncPolicy):
         self.counts_for_job = False
         """Whether its steps are those that ``Servers.job_step`` adds up."""
         self._unpushed = self._pushes = 0
+        self._starts_afresh = False
         self._pending: _PendingFragment | None = None
 
     @torch.no_grad()
@@ -62,8 +64,13 @@ class AsyncLocalSGD(SyncPolicy):
     def finish_collectives(self) -> None:
         """Do nothing, as a push is no collective."""
 
+    def note_edited(self, names: set[str]) -> None:
+        if not names.isdisjoint(self.group.parameters):  # The workers have met, so no parameter has an anchor.
+            self.note_replaced_weights()
+
     def note_replaced_weights(self) -> None:
         self._merge(keep=False)
+        self._starts_afresh = True
         self.anchors.drop(self.group.parameters)
         self.averager.feedback.load({}, {})
 
@@ -77,8 +84,8 @@ class AsyncLocalSGD(SyncPolicy):
         state: dict[str, Any] = {kind: {} for kind in (*_MOMENTA, "counts")}
         state |= {"steps": 0, "job_step": self.servers.job_step}
         for owner, held in enumerate(comm.gather_object(label, own) or ()):
-            for name, (*parts, state["counts"][name]) in held.items():
-                like = self.group.parameters[name]
+            for name, (*parts, count) in held.items():
+                state["counts"][name], like = count, self.group.parameters[name]
                 piece = dict(self.servers.pieces(name, like))[owner]
                 for kind, part in zip(_MOMENTA, parts, strict=True):
                     if part is not None:
@@ -90,7 +97,7 @@ class AsyncLocalSGD(SyncPolicy):
 
     def restore(self, outer: dict[str, Any], own: dict[str, Any] | None) -> None:
         self._merge(keep=False)
-        self._unpushed = 0
+        self._unpushed, self._starts_afresh = 0, False
         self.steps, self._pushes = (0, 0) if own is None else (own["steps"], own["pushes"])
         if self.counts_for_job:
             self.servers.job_step = outer.get("job_step", self.group.averager.updates)
@@ -128,11 +135,11 @@ class AsyncLocalSGD(SyncPolicy):
             unsent[name].add_(feedback.residuals[name])
         self.averager.updates = updates = max(0, self.group.averager.updates - 1)
         compressor = None if exactly else self.averager.compressor_in_force()
-        counts = PushCounts(updates, self._pushes, self._unpushed * self.counts_for_job)
-        codecs, embeddings = self._codecs(unsent, compressor), self._embeddings()
-        pull = self.servers.push(unsent, codecs, self.rule.outer, self.anchors, embeddings, counts)
+        steps = self._unpushed * self.counts_for_job
+        header = PushHeader(self.rule.outer.state(), updates, self._pushes, steps, self._starts_afresh)
+        pull = self.servers.push(unsent, self._codecs(unsent, compressor), self.anchors, self._embeddings(), header)
         feedback.residuals = {} if compressor is None else unsent
-        self._pushes, self._unpushed = self._pushes + 1, 0
+        self._pushes, self._unpushed, self._starts_afresh = self._pushes + 1, 0, False
         self._pending = _PendingFragment(self.steps + self._overlap, None if waits else changes, pull)
         if waits:
             self._merge()

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,23 +18,12 @@ from lightning_distrain.compression import Compressor
 from lightning_distrain.compression.feedback import take_payload
 from lightning_distrain.config import DistributedConfig, compressor_for
 from lightning_distrain.errors import Interrupted
-from lightning_distrain.local_sgd.asynchronous.shard import Pushed, Shard
+from lightning_distrain.local_sgd.asynchronous.shard import Pushed, PushHeader, Shard
 from lightning_distrain.local_sgd.asynchronous.staleness import Staleness, StalenessLimiter
-from lightning_distrain.local_sgd.outer.base import OuterOptimizer
-from lightning_distrain.local_sgd.outer.rule import KINDS
 
 _POLL_SECONDS = 0.01
 _PIECE_ELEMENTS = 1 << 17
 """A smaller tensor is not cut, because the outer optimizer does better on a whole matrix."""
-
-
-class PushCounts(NamedTuple):
-    updates: int
-    """The optimizer's updates, which select the stage of the compression schedule."""
-    pushes: int
-    """This worker's earlier pushes."""
-    steps: int
-    """The steps that this push adds to ``job_step``."""
 
 
 class Servers:
@@ -69,10 +58,9 @@ class Servers:
         self,
         changes: Mapping[str, Tensor],
         codecs: Mapping[str, Compressor | None],
-        outer: OuterOptimizer,
         anchors: Mapping[str, Tensor],
         embeddings: set[str],
-        counts: PushCounts,
+        header: PushHeader,
     ) -> Callable[[], dict[str, Tensor]]:
         """Start a push, leaving what is unsent in ``changes``. Return a function that waits for the weights' moves."""
         self._comm.job.is_exiting_with_error = False  # The script has caught the exit.
@@ -87,10 +75,9 @@ class Servers:
                     payload, layout = take_payload(codec, part).cpu(), (list(part.shape), wire.dtype_name(part.dtype))
                 anchor_norm = float(piece.of(anchors[name]).norm())
                 pushed.setdefault(owner, {})[name] = payload, layout, anchor_norm, name in embeddings
-        header = outer.name, outer.rate, outer.momentum, counts.updates, counts.pushes
 
         def converse() -> dict[int, Any]:
-            self._note(self._rpc.ask({0: ("admit", counts.steps)})[0])
+            self._note(self._rpc.ask({0: ("admit", header.steps)})[0])
             return self._rpc.ask({owner: ("push", own, *header) for owner, own in pushed.items()})
 
         future = self._rpc.submit(converse)
@@ -173,8 +160,8 @@ class Servers:
 
     def _answer(self, sender: int, request: tuple[Any, ...]) -> Any:
         match request:
-            case ("push", pushed, kind, rate, momentum, updates, number):
-                return self.shard.push(sender, KINDS[kind](rate, momentum), pushed, updates, number)
+            case ("push", pushed, *header):
+                return self.shard.push(sender, PushHeader(*header), pushed)
             case ("pull",):
                 return self.shard.pull(sender)
             case ("activity",):

@@ -4,6 +4,7 @@ import copy
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,10 +15,24 @@ from lightning_distrain.compression.built_in import at_update
 from lightning_distrain.compression.feedback import take_payload
 from lightning_distrain.compression.schedule import stage_at
 from lightning_distrain.local_sgd.asynchronous.delayed_step import DelayedStep
-from lightning_distrain.local_sgd.outer.base import Change, OuterOptimizer
+from lightning_distrain.local_sgd.outer.base import Change
+from lightning_distrain.local_sgd.outer.rule import outer_from
 
 Pushed = tuple[Tensor, tuple[list[int], str] | None, float, bool]
 """A piece's payload, its shape and dtype if it is compressed, its anchor's norm, and whether it is an embedding's."""
+
+
+class PushHeader(NamedTuple):
+    outer: dict[str, Any]
+    """The outer optimizer's state."""
+    updates: int
+    """The optimizer's updates, which select the stage of the compression schedule."""
+    pushes: int
+    """This worker's earlier pushes."""
+    steps: int
+    """The steps that this push adds to ``job_step``."""
+    starts_afresh: bool
+    """Whether the user has replaced weights, to which the outer momentum does not belong."""
 
 
 @dataclass
@@ -47,19 +62,19 @@ class Shard:
         """Use a copy of ``compressor``, because another thread uses the worker's own."""
         self._stages = self._schedule.stages(copy.deepcopy(compressor))
 
-    def push(
-        self, rank: int, outer: OuterOptimizer, pushed: Mapping[str, Pushed], updates: int, number: int
-    ) -> dict[str, Tensor]:
+    def push(self, rank: int, header: PushHeader, pushed: Mapping[str, Pushed]) -> dict[str, Tensor]:
         """Apply a worker's changes, and return the updates that it lacks, encoded as the changes were."""
-        pulled = {}
+        pulled, outer = {}, outer_from(header.outer)
         with self._lock:
-            stage = stage_at(self._stages, updates)
+            stage = stage_at(self._stages, header.updates)
             for name, (payload, layout, anchor_norm, is_embedding) in pushed.items():
                 compressor, change = None, payload
                 if layout is not None and stage is not None:
-                    compressor = at_update(stage, number)
+                    compressor = at_update(stage, header.pushes)
                     change = compressor.decode(payload, torch.empty(layout[0], dtype=wire.named_dtype(layout[1])))
                 piece = self._piece(name, change)
+                if header.starts_afresh:
+                    piece.outer.load(None, None, 0)
                 piece.outer.apply(outer, Change(change, anchor_norm, is_embedding), piece.moved)
                 pulled[name] = piece.undelivered(rank)
                 if compressor is None:

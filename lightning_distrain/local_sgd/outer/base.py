@@ -1,7 +1,7 @@
 """``OuterOptimizer``: the interface of an outer optimizer, and the plain average."""
 
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
@@ -27,8 +27,12 @@ class OuterOptimizer:
     momentum: float = 0.0
 
     @classmethod
-    def default(cls, period: int) -> Self:
+    def default(cls, period: int, is_like_adam: bool) -> Self:
+        """Return the default for this period, and for an inner optimizer that does or does not normalise its steps."""
         return cls()
+
+    def state(self) -> dict[str, Any]:
+        return {"name": self.name, **asdict(self)}
 
     def step(self, change: Change, velocity: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return the anchor's step and the new velocity. ``velocity`` is None at first, and may be overwritten."""

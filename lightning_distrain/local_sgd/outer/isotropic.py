@@ -1,5 +1,6 @@
 """The default outer optimizer, after IsoLoCo (arXiv 2607.03011)."""
 
+from dataclasses import dataclass
 from typing import Self
 
 from torch import Tensor
@@ -15,6 +16,7 @@ _NOISY, _UNANIMOUS = 0.6, 0.85
 _SMALL, _LARGE, _MOST_RAW_SHARE = 0.005, 0.015, 0.6
 
 
+@dataclass(frozen=True)
 class Isotropic(Nesterov):
     """Makes the singular values of each matrix's mean change nearly equal, and then applies Nesterov momentum.
 
@@ -24,26 +26,30 @@ class Isotropic(Nesterov):
     """
 
     name, needs_agreement = "isotropic", True
+    least_raw_share: float = 0.0
+    """The share of every matrix's change that is not flattened."""
 
     @classmethod
-    def default(cls, period: int) -> Self:
-        return cls(rate=min(2.0, 1.3 * max(1.0, period / 10) ** 0.4), momentum=0.6)
+    def default(cls, period: int, is_like_adam: bool) -> Self:
+        if is_like_adam:
+            return cls(rate=min(2.0, 1.3 * max(1.0, period / 10) ** 0.4), momentum=0.6)
+        # The mean of SGD's steps is already near the step on the combined batch, so there is less to make up for.
+        return cls(rate=1.0, momentum=0.5, least_raw_share=0.5)
 
     def step(self, change: Change, velocity: Tensor | None) -> tuple[Tensor, Tensor | None]:
         mean, plain_share = change.mean, max(0.0, (change.agreement - _NOISY) / (_UNANIMOUS - _NOISY))
         if plain_share >= 1 or not mean.numel():
             return mean, None
-        step, velocity = super().step(change._replace(mean=_direction(change)), velocity)
+        step, velocity = super().step(change._replace(mean=self._direction(change)), velocity)
         if plain_share:
             step.lerp_(mean, plain_share)
             velocity = None if velocity is None else velocity.mul_(1 - plain_share)
         return step.mul_(mean.sgn().abs()), velocity
 
-
-def _direction(change: Change) -> Tensor:
-    mean = change.mean
-    if mean.dim() < 2 or change.is_embedding or mean.is_complex():
-        return mean.clone()
-    size = (mean.norm() / change.anchor_norm).nan_to_num_(0)
-    raw_share = ((_LARGE - size) / (_LARGE - _SMALL)).clamp_(0, 1).mul_(_MOST_RAW_SHARE)
-    return flatten_spectrum(mean).lerp_(mean, raw_share)
+    def _direction(self, change: Change) -> Tensor:
+        mean = change.mean
+        if mean.dim() < 2 or change.is_embedding or mean.is_complex():
+            return mean.clone()
+        size = (mean.norm() / change.anchor_norm).nan_to_num_(0)
+        raw_share = ((_LARGE - size) / (_LARGE - _SMALL)).clamp_(0, 1).mul_(_MOST_RAW_SHARE)
+        return flatten_spectrum(mean).lerp_(mean, raw_share.clamp_min_(self.least_raw_share))

@@ -13,6 +13,7 @@ from local_jobs import isotropic
 from resuming import SETTINGS, fit, hand_loop, hand_loop_twice, resume_from_every_step
 from toy import assert_identical
 
+from lightning_distrain import DistributedDataParallel
 from lightning_distrain.checkpoint import worker_files
 
 STREAMING = isotropic(4, fragments=2, overlap=2) | SETTINGS
@@ -72,7 +73,7 @@ def resume_after(change):
         checkpoint = torch.load("a.ckpt")
         checkpoint["optimizer_states"][0]["distrain"]["local_steps"]["layout"] = {}
         torch.save(checkpoint, "other layout.ckpt")
-        Path("a.ckpt").rename("b.ckpt")
+        shutil.copy("a.ckpt", "b.ckpt")
         if change == "moved":
             Path("a.ckpt.workers").rename("b.ckpt.workers")
         elif change == "lost":
@@ -108,7 +109,7 @@ def files_after_many_saves():
 
 
 def test_files_go_with_their_checkpoints():
-    expected = ["last.ckpt.workers", "last.ckpt.workers", "step=6.ckpt.workers"]
+    expected = ["last.ckpt.workers", "step=6.ckpt.workers"]
     assert run_hosts([1, 1], with_files, files_after_many_saves) == [expected] * 2
 
 
@@ -119,3 +120,43 @@ def save_small():
 
 def test_a_small_checkpoint_stays_one_file():
     assert run_hosts([1, 1], save_small)[0] == ([False, False], False)
+
+
+def save_and_load_own_result(paths):
+    model = DistributedDataParallel(net := toy.network(), STREAMING)
+    optimizer = model.setup_optimizer(toy.sgd(net.parameters()))
+    for step, batch in enumerate(toy.combined(toy.data(), 2)[toy.rank() :: 2]):
+        optimizer.zero_grad()
+        toy.loss_of(model, batch).backward()
+        optimizer.step()
+        if step == 4:
+            model.load_training_state(model.training_state(paths[toy.rank()]))
+    model.sync_parameters()
+    return toy.weights(net)
+
+
+@pytest.mark.parametrize("paths", [("a.ckpt", "a.ckpt"), ("a.ckpt", None)], ids=str)
+def test_workers_stay_in_step_whoever_has_the_path_or_the_entries(paths):
+    assert_identical(run_hosts([1, 1], with_files, save_and_load_own_result, paths))
+
+
+def test_the_users_own_entries_are_left_alone(tmp_path):
+    entries = [None, {"distrain": True}, {"distrain": {"local_steps": {"workers": 3}}}]
+    worker_files.look_beside(tmp_path / "a.ckpt", entries)
+    assert entries == [None, {"distrain": True}, {"distrain": {"local_steps": {"workers": 3}}}]
+
+
+def test_a_handed_over_checkpoint_finds_the_folder_of_its_original(tmp_path):
+    (file := tmp_path / "a.ckpt.workers/0/7/1.pt").parent.mkdir(parents=True)
+    file.touch()
+    worker = {"file": "elsewhere/a.ckpt.workers/0/7/1.pt"}
+    optimizer = {"distrain": {"format_version": 2, "local_steps": {"workers": [worker]}}}
+    worker_files.look_beside(tmp_path / "received-step=3.ckpt", [optimizer])
+    assert worker == {"file": str(file)}
+
+
+def test_only_the_files_of_the_latest_steps_are_kept(tmp_path):
+    for step in (9, 10, 100, "x"):
+        (tmp_path / f"step={step}.ckpt.workers").mkdir()
+    worker_files.keep_latest_steps(tmp_path, "step=", 2)
+    assert {path.name.split(".")[0] for path in tmp_path.iterdir()} == {"step=10", "step=100", "step=x"}

@@ -23,6 +23,11 @@ def test_it_is_the_isotropic_rule_at_the_users_rate(front_end):
     assert_match(results, simulate(shares(24, 3), isotropic(2), optimizer=adam))
 
 
+def test_sgd_gets_less_momentum():
+    expected = simulate(shares(24, 3), local(2, 1, 0.5, outer_optimizer="isotropic"))
+    assert_match(run_workers(3, train, "plain", {"sync_frequency": 2}), expected)
+
+
 def test_one_replica_equals_one_process():
     results = run_hosts([2], train, "plain", {"sync_frequency": 2, "sync_strategy": "hierarchical"})
     assert_match(results, toy.one_process(toy.combined(toy.data(), 4)))
@@ -82,7 +87,7 @@ def table_changes(is_sparse):
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_an_embedding_is_not_flattened_and_its_untouched_rows_stay(is_sparse):
     mean, rows = torch.arange(1, 65).double()[:, None].expand(64, 32), torch.arange(64)[:, None]
-    expected = [1.3 * 1.6 * mean * (rows < 32), 1.3 * (1 + 0.6 * 1.6) * mean * (rows < 16)]
+    expected = [1.5 * mean * (rows < 32), (1 + 0.5 * 1.5) * mean * (rows < 16)]
     assert_match(run_workers(2, table_changes, is_sparse), expected)
 
 
@@ -173,3 +178,26 @@ def one_push_each(rows):
 def test_asynchronous_servers_apply_it_to_each_piece_of_a_matrix(rows, pieces):
     moves, changes = zip(*run_workers(3, one_push_each, rows), strict=True)
     assert_match(moves, 1.3 * 1.6 * torch.cat(list(map(flattened, (sum(changes) / 3).chunk(pieces)))))
+
+
+def moves_after_loading(strategy):
+    torch.manual_seed(0)
+    start = toy.weights(net := nn.Linear(32, 32))
+    model = DistributedDataParallel(net, {"sync_frequency": 2, "sync_strategy": strategy})
+    optimizer = model.setup_optimizer(adam(net.parameters()))
+    torch.manual_seed(1 + toy.rank())
+    for steps in (6 + 2 * toy.rank() * (strategy == "asynchronous"), 6):
+        net.load_state_dict(start)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            model(torch.randn(2, 32)).square().mean().backward()
+            optimizer.step()
+        model.sync_parameters()
+        optimizer.param_groups[0]["lr"] = 0.0
+    return toy.weights(net), start
+
+
+@pytest.mark.parametrize("strategy", ["all_reduce", "asynchronous"])
+def test_earlier_momentum_does_not_move_loaded_weights(strategy):
+    for weights in run_workers(2, moves_after_loading, strategy):
+        toy.assert_identical(weights)

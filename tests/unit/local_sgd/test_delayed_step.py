@@ -31,5 +31,5 @@ def test_a_push_from_each_worker_is_one_outer_step(kind, direction, precision, r
 def test_pushes_that_agree_are_only_averaged(workers):
     delayed, weights = DelayedStep(workers), torch.zeros(12, 20)
     for pushes in range(1, 8):
-        delayed.apply(Isotropic.default(4), Change(TURNS[0, 0], 1.0), weights)
+        delayed.apply(Isotropic.default(4, True), Change(TURNS[0, 0], 1.0), weights)
         torch.testing.assert_close(weights, TURNS[0, 0] * pushes / workers)

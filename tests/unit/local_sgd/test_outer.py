@@ -64,7 +64,7 @@ def test_the_users_precision_settings_neither_apply_nor_change():
 @pytest.mark.parametrize("is_embedding", [False, True])
 def test_a_row_without_a_change_ignores_its_momentum(is_embedding):
     mean = noise(6, 4).index_fill(0, torch.tensor([1, 4]), 0)
-    step, _ = Isotropic.default(10).step(Change(mean, 1.0, is_embedding, 0.0), noise(6, 4, seed=1))
+    step, _ = Isotropic.default(10, True).step(Change(mean, 1.0, is_embedding, 0.0), noise(6, 4, seed=1))
     assert step.any(1).tolist() == [True, False, True, True, False, True]
 
 
@@ -73,6 +73,12 @@ def test_a_small_change_mostly_keeps_its_singular_values(size, raw_share):
     mean = noise(6, 9)
     step, _ = Isotropic(1, 0).step(Change(mean, mean.norm() / size, agreement=0.0), None)
     torch.testing.assert_close(step, flattened(mean).lerp(mean, raw_share))
+
+
+def test_under_sgd_half_of_any_change_keeps_its_singular_values():
+    mean = noise(6, 9)
+    step, _ = Isotropic.default(10, is_like_adam=False).step(Change(mean, mean.norm(), agreement=0.0), None)
+    torch.testing.assert_close(step, 1.5 * flattened(mean).lerp(mean, 0.5))
 
 
 def test_the_config_knows_every_kind():
@@ -91,6 +97,7 @@ SAVED = {"name": "isotropic", "rate": 1.1, "momentum": 0.2, "inner_lr_scale": 2.
         ({"sync_strategy": "asynchronous"}, None, ("isotropic", 1.3, 0.6, 1)),
         ({"local_steps": {"outer_lr": 0.7}}, None, ("nesterov", 0.7, 0, 1)),
         ({"local_steps": {"outer_optimizer": "isotropic", "outer_momentum": 0}}, None, ("isotropic", 1.3, 0, 1)),
+        ({"local_steps": {"outer_lr": 0.5}}, SAVED | {"name": "nesterov"}, ("nesterov", 0.5, 0.2, 2)),
         ({}, SAVED, ("isotropic", 1.1, 0.2, 2)),
         ({"local_steps": {"inner_lr_scale": 1}}, SAVED, ("isotropic", 1.1, 0.2, 1)),
         ({"local_steps": {"outer_optimizer": "average"}}, SAVED, ("average", 1, 0, 2)),
@@ -99,13 +106,14 @@ SAVED = {"name": "isotropic", "rate": 1.1, "momentum": 0.2, "inner_lr_scale": 2.
 )
 def test_the_config_comes_before_a_checkpoint_and_that_before_the_default(settings, saved, expected):
     rule = rule_for(DistributedConfig(**{"sync_frequency": 10} | settings), ADAM, saved)
-    assert tuple(rule.state().values()) == expected
+    assert (rule.outer.name, rule.outer.rate, rule.outer.momentum, rule.inner_lr_scale) == expected
 
 
 @pytest.mark.parametrize(("strategy", "expected"), [("all_reduce", "isotropic"), ("asynchronous", "average")])
-def test_sgd_gets_no_outer_momentum_on_stale_changes(strategy, expected):
+@pytest.mark.parametrize("saved", [None, SAVED])
+def test_sgd_gets_no_outer_momentum_on_stale_changes(strategy, expected, saved):
     config = DistributedConfig(sync_frequency=10, sync_strategy=strategy)
-    assert rule_for(config, torch.optim.SGD([torch.zeros(1)], 0.1)).outer.name == expected
+    assert rule_for(config, torch.optim.SGD([torch.zeros(1)], 0.1), saved).outer.name == expected
 
 
 def test_an_unknown_saved_rule_is_refused():
