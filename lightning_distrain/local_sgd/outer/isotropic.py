@@ -52,4 +52,4 @@ class Isotropic(Nesterov):
             return mean.clone()
         size = (mean.norm() / change.anchor_norm).nan_to_num_(0)
         raw_share = ((_LARGE - size) / (_LARGE - _SMALL)).clamp_(0, 1).mul_(_MOST_RAW_SHARE)
-        return flatten_spectrum(mean).lerp_(mean, raw_share.clamp_min_(self.least_raw_share))
+        return flatten_spectrum(mean, raw_share.clamp_min_(self.least_raw_share))

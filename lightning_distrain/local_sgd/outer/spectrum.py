@@ -14,11 +14,11 @@ BLOCK = 1024
 _A, _B, _C = 34.2, 275.6, 308.8
 
 
-def flatten_spectrum(tensor: Tensor) -> Tensor:
+def flatten_spectrum(tensor: Tensor, raw_share: Tensor | float = 0.0) -> Tensor:
     """Return a new tensor with the same singular vectors, whose singular values are all near their mean.
 
     All dimensions after the first count as columns. Singular values below 2% of the largest stay small, so a matrix of
-    low rank keeps its rank. The result is never longer than ``tensor``.
+    low rank keeps its rank. The result is never longer than ``tensor``, of which it contains ``raw_share``.
     """
     matrix = tensor.flatten(1)
     flat = torch.empty_like(matrix)
@@ -26,22 +26,22 @@ def flatten_spectrum(tensor: Tensor) -> Tensor:
     count = -(-len(wide) // BLOCK)
     with _full_precision(tensor):
         for rows, result in zip(wide.tensor_split(count), out.tensor_split(count), strict=True):
-            _flatten_rows(rows, result)
+            _flatten_rows(rows, raw_share, result)
     return flat.view(tensor.shape)
 
 
-def _flatten_rows(rows: Tensor, out: Tensor) -> None:
-    tiny = torch.finfo(rows.dtype).tiny
+def _flatten_rows(rows: Tensor, raw_share: Tensor | float, out: Tensor) -> None:
+    tiny, identity = torch.finfo(rows.dtype).tiny, torch.eye(len(rows), dtype=rows.dtype, device=rows.device)
     gram = rows @ rows.T
     gram /= gram.trace().clamp_min_(tiny)
-    shifted = (gram / gram.norm().clamp_min_(tiny)).mul_(_C)
-    shifted.diagonal().add_(1)
-    mixer = torch.cholesky_inverse(torch.linalg.cholesky_ex(shifted).L).mul_(_A - _B / _C)
-    mixer.diagonal().add_(_B / _C)
+    gram.div_(gram.norm().clamp_min_(tiny)).mul_(_C)
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky_ex(gram + identity).L)
+    mixer = torch.add(identity * (_B / _C), inverse, alpha=_A - _B / _C)
+    # This is `mixer @ gram`, because `inverse @ gram` is `identity - inverse`.
+    mixed_gram = gram.mul_(_B / _C).add_(identity - inverse, alpha=_A - _B / _C)
     # Scale the result to the projection of `rows` on it. For an exact polar factor, that is the mean singular value.
-    mixed_gram = mixer @ gram
     scale = mixed_gram.trace() / (mixed_gram * mixer).sum().clamp_min_(tiny)
-    torch.mm(mixer.mul_(scale), rows, out=out)
+    torch.mm(mixer.mul_(scale).lerp_(identity, raw_share), rows, out=out)
 
 
 def has_reduced_precision(tensor: Tensor) -> bool:
