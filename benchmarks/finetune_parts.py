@@ -63,7 +63,9 @@ def _example(model: str, text: str, context: int, batch_size: int) -> tuple[pl.L
     from examples import finetune  # Only these parts need transformers.
 
     tokenizer = finetune.AutoTokenizer.from_pretrained(model)
-    training, validation = finetune.make_loaders(finetune.read_text(Path(text)), tokenizer, context, batch_size)
+    training, validation = finetune.make_loaders(
+        finetune.read_text(Path(text), "utf-8"), tokenizer, context, batch_size
+    )
     pl.seed_everything(0, verbose=False)
     return finetune.LanguageModel(model, finetune.make_parser().get_default("lr")), training, validation
 

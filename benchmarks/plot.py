@@ -46,7 +46,7 @@ def draw_scaling(results: dict[str, dict[str, Any]], sent: dict[str, float], pat
     axes.set(xscale="log", xlabel="Sent by a worker in a step (kB)", ylabel="Validation loss")
     axes.set_title("Text job, eight workers: distrain (blue) and torch (red). Bars span the seeds.", fontsize=11)
     axes.grid(alpha=0.25)
-    axes.legend(frameon=False, loc="upper right", bbox_to_anchor=(1, 0.92))
+    axes.legend(framealpha=1, loc="upper right", bbox_to_anchor=(1, 0.92))
     figure.savefig(path, dpi=110)
 
 

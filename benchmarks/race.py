@@ -30,7 +30,8 @@ def measure(part: str, arguments: argparse.Namespace) -> dict[str, Any]:
     known, rates = {} if arguments.record else recorded.read("rates", part), {}
 
     def tuned(method: str, link: str) -> dict[str, Any]:
-        """A peer's steps do not depend on the link, but auto_tune's choice does."""
+        """A peer's steps do not depend on the link, but auto_tune's choice does. The fp16 hook learns as DDP does."""
+        method = "ddp" if method == "fp16" else method
         key, link = (method, ONE_HOST) if method in PEERS else (f"{method}, {link}", link)
         if key in known:
             rates[key] = known[key]

@@ -25,15 +25,15 @@ PLANS = {
         1200,
         1e-2,
         {2: ["local_10"], 4: ["local_10"], 16: ["local_10"]}
-        | {8: ["muon", "distrain_compressed", "local_10", "slow_network", "local_31"]},
+        | {8: ["muon", "distrain_compressed", "local_10", "local_31"]},
     ),
     "lstm": Plan(600, 1e-2, {8: ["local_10"]}),
     "vision": Plan(600, 0.1, {8: ["local_10"]}),
-    "distilgpt2": Plan(100, 2e-4, {4: ["local_10"]}),
+    "distilgpt2": Plan(100, 4e-4, {4: ["local_10"]}),
     "lora": Plan(100, 8e-3, {4: ["local_10"]}),
 }
 PARTS = [*PLANS, "bytes"]
-_BYTES_OF = ["ddp", "distrain_compressed", "local_10", "slow_network", "local_31"]
+_BYTES_OF = ["ddp", "distrain_compressed", "local_10", "local_31"]
 
 
 def parse_arguments() -> argparse.Namespace:

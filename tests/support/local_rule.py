@@ -65,6 +65,8 @@ def simulate(
                 raw = max(raw, 0.5 * isinstance(optimizers[0], torch.optim.SGD))
                 direction = flattened(mean).lerp(mean, raw) if mean.dim() == 2 else mean
                 plain = min(1, max(0, (agreement(changes, counts, subgroups) - 0.6) / 0.25))
+                if mean.dim() == 2 and max(mean.shape) >= 16 * min(mean.shape):
+                    plain = min(1, max(plain, float(mean.norm() / agreed[name].norm()) / 0.3 - 0.5))
             velocity[name] = local["outer_momentum"] * velocity[name] + direction
             move = local["outer_lr"] * (direction + local["outer_momentum"] * velocity[name])
             move, velocity[name] = move.lerp(mean, plain), (1 - plain) * velocity[name]

@@ -14,6 +14,9 @@ _NOISY, _UNANIMOUS = 0.6, 0.85
 # A change that is a small share of its matrix, as in fine-tuning, is mostly left as it is. Its largest singular values
 # are then steady progress, which flattening would cut off, and not an oscillation.
 _SMALL, _LARGE, _MOST_RAW_SHARE = 0.005, 0.015, 0.6
+# A thin matrix, such as a LoRA factor, can change by much of its own size in a period. A longer step would overshoot,
+# so between these shares of its size, the step turns into the plain average.
+_THIN, _FAST, _TOO_FAST = 16, 0.15, 0.45
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Isotropic(Nesterov):
         return cls(rate=1.0, momentum=0.5, least_raw_share=0.5)
 
     def step(self, change: Change, velocity: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        mean, plain_share = change.mean, max(0.0, (change.agreement - _NOISY) / (_UNANIMOUS - _NOISY))
+        mean, plain_share = change.mean, _plain_share(change)
         if plain_share >= 1 or not mean.numel():
             return mean, None
         step, velocity = super().step(change._replace(mean=self._direction(change)), velocity)
@@ -53,3 +56,11 @@ class Isotropic(Nesterov):
         size = (mean.norm() / change.anchor_norm).nan_to_num_(0)
         raw_share = ((_LARGE - size) / (_LARGE - _SMALL)).clamp_(0, 1).mul_(_MOST_RAW_SHARE)
         return flatten_spectrum(mean, raw_share.clamp_min_(self.least_raw_share))
+
+
+def _plain_share(change: Change) -> float:
+    mean, share = change.mean, max(0.0, (change.agreement - _NOISY) / (_UNANIMOUS - _NOISY))
+    if mean.dim() != 2 or change.is_embedding or max(mean.shape) < _THIN * min(mean.shape):
+        return share
+    size = float((mean.norm() / change.anchor_norm).nan_to_num_(0))
+    return max(share, (size - _FAST) / (_TOO_FAST - _FAST))

@@ -75,6 +75,15 @@ def test_a_small_change_mostly_keeps_its_singular_values(size, raw_share):
     torch.testing.assert_close(step, flattened(mean).lerp(mean, raw_share))
 
 
+@pytest.mark.parametrize(
+    ("shape", "size", "plain_share"), [((4, 64), 0.1, 0), ((4, 64), 0.3, 0.5), ((64, 4), 5, 1), ((4, 60), 5, 0)]
+)
+def test_a_thin_matrix_that_changes_fast_is_only_averaged(shape, size, plain_share):
+    mean = noise(*shape)
+    step, _ = Isotropic(2, 0).step(Change(mean, mean.norm() / size, agreement=0.0), None)
+    torch.testing.assert_close(step, (2 * flattened(mean)).lerp(mean, plain_share))
+
+
 def test_under_sgd_half_of_any_change_keeps_its_singular_values():
     mean = noise(6, 9)
     step, _ = Isotropic.default(10, is_like_adam=False).step(Change(mean, mean.norm(), agreement=0.0), None)
