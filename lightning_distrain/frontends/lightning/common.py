@@ -133,6 +133,7 @@ class StrategyCore(FrontEnd):
         return self._collectives.decide(decision, unanimous=all)
 
     def remove_checkpoint(self, filepath: Any) -> None:
+        """Delete the checkpoint, and the files that this host keeps beside it."""
         super().remove_checkpoint(filepath)  # type: ignore[misc]
         if (path := self._on_this_host(filepath)) is not None:
             worker_files.remove(path)

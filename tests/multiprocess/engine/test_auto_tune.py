@@ -12,7 +12,7 @@ import toy
 from harness import messages, on_hosts, outcomes, run_alone, run_workers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from local_jobs import isotropic
+from local_jobs import local
 from overrides import overridden
 from replacements import all_weights
 from scripted_link import CRAWLING, FAST, SLOW, SLOWER, Heard, script_link
@@ -117,7 +117,7 @@ def test_it_stays_exact_for_a_small_gain():
 
 def test_local_steps_that_it_chooses_equal_their_simulation():
     weights, *_ = zip(*run_workers(2, tuned_run, "trainer", {"gradient_compression": False}, SLOWER), strict=True)
-    rule = isotropic(4, start=tuner.FIRST_STEPS + 1, overlap=2)
+    rule = local(4, 1, 0.5, outer_optimizer="isotropic", start=tuner.FIRST_STEPS + 1, overlap=2)
     toy.assert_match(weights, local_rule.simulate(local_rule.shares(24, 2), rule))
 
 
