@@ -134,7 +134,7 @@ def distributed_config(cfg: DictConfig, trainer: Mapping[str, Any]) -> Distribut
     unsaid = config.num_workers is None and config.device_ids is None and trainer.get("devices", "auto") == "auto"
     if unsaid and trainer.get("num_nodes", 1) == 1 and trainer.get("accelerator") == "cpu":
         placement = place(Request())
-        if placement.started_by is None and placement.num_hosts == 1:
+        if placement.started_by is None and not placement.spans_hosts:
             return resolve_config(config, num_workers=_DEFAULT_WORKERS)
     return config
 

@@ -41,6 +41,8 @@ def write_on_first(path: object, write: Callable[[], None], comm: Communicator |
         )[0]
         if not is_ours:
             comm.job.concede()
+        if is_written:
+            comm.job.status.note_checkpoint(path)
     if problem:
         raise CheckpointError(f"Could not write the checkpoint {path}: {problem}", on_all_workers=True) from error
     return is_written

@@ -24,7 +24,7 @@ MOST_BYTES_SENT = 16 << 20
 
 def store(comm: Communicator, checkpoint: Path | None, optimizer: int, state: dict[str, Any]) -> str | None:
     """Write this worker's ``state`` and return the file, or None if it should be sent. Every worker must call it."""
-    host, folder = comm.job.placement.node_rank, None if checkpoint is None else _folder_of(checkpoint) / str(optimizer)
+    host, folder = comm.job.placement.host_id, None if checkpoint is None else _folder_of(checkpoint) / str(optimizer)
     # Clocks differ between hosts, and this save must come after the earlier ones on all of them.
     earliest = max([time.time_ns(), *(int(each.name) + 1 for each in (_numbered(folder) if folder else ()))])
     hosts, numbers = zip(*comm.all_gather_object("the workers' files of a checkpoint", (host, earliest)), strict=True)

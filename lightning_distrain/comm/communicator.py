@@ -55,7 +55,7 @@ class Communicator:
         self.wide = self
         """The communicator for exchanges' headers. A split model uses the whole job's, so its parts commit as one."""
         self._config, self.timeout, self._subgroup_of = config, config.timeouts.collective, subgroup_of
-        self._on_one_host = job.placement.num_hosts == 1 or (subgroup_of is not None and subgroup_of.within_hosts)
+        self._on_one_host = not job.placement.spans_hosts or (subgroup_of is not None and subgroup_of.within_hosts)
         self._take_place()
         self._connect()
 
@@ -93,7 +93,7 @@ class Communicator:
 
     def hosts(self) -> Subgroups:
         """Return the ranks grouped by host. Every worker must call it."""
-        node_ranks = self.all_gather_object("the list of hosts", self.job.placement.node_rank)
+        node_ranks = self.all_gather_object("the list of hosts", self.job.placement.host_id)
         ranks_at: dict[int, list[int]] = {}
         for rank, node_rank in enumerate(node_ranks):
             ranks_at.setdefault(node_rank, []).append(rank)

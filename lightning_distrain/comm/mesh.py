@@ -37,7 +37,7 @@ class Mesh:
     def __init__(self, comm: Communicator, is_hybrid: bool) -> None:
         self.layout, self._comm, job = comm.layout, comm, comm.job
         size = self.layout.group_size
-        places = comm.all_gather_object("the set-up of the mesh", (self.layout.kind, size, job.placement.node_rank))
+        places = comm.all_gather_object("the set-up of the mesh", (self.layout.kind, size, job.placement.host_id))
         if len(layouts := {f"{kind} in groups of {size}" for kind, size, _ in places}) > 1:
             raise ConfigurationError(
                 f"The workers' layouts differ: {'; '.join(sorted(layouts))}. "

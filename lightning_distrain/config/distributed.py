@@ -15,7 +15,7 @@ from lightning_distrain.compression import (
 )
 from lightning_distrain.config.local_steps import POLICY_READS, LocalSteps, takes_effect
 from lightning_distrain.config.model_parallel import ModelParallel, parse_parallelism
-from lightning_distrain.config.recovery import MAX_WORKERS_WITH_RECOVERY, Recovery
+from lightning_distrain.config.recovery import MAX_WORKERS_WITH_RECOVERY, Recovery, host_range
 from lightning_distrain.config.telemetry import Telemetry
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.parsing import (
@@ -115,7 +115,7 @@ class DistributedConfig:
     """Whether CPU workers on one host use shared memory. None: if they can. True: it is an error if they cannot."""
 
     min_workers: int | None = None
-    """The fewest live workers with which training goes on. None: the loss of any worker ends the job."""
+    """The fewest live workers with which training goes on. None: any loss ends the job, unless NNODES is a range."""
 
     auto_tune: bool = False
     """Measures the link and the step time, and chooses whichever of compression and ``sync_frequency`` is unset."""
@@ -201,6 +201,10 @@ class DistributedConfig:
             )
 
     def _check_recovery(self) -> None:
+        if host_range() is not None and self.parallelism != "data":
+            raise ConfigurationError(f"NNODES=MIN:MAX needs parallelism=data: a {self.parallelism} model cannot grow.")
+        if host_range() is not None and self.min_workers is None:
+            object.__setattr__(self, "min_workers", 1)
         if self.min_workers is None and self.recovery != Recovery():
             raise ConfigurationError("recovery is set, but it needs min_workers: the fewest workers to go on with.")
         if self.min_workers is not None and self.backend == "mpi":

@@ -1,6 +1,7 @@
 """``Recovery``: the settings that go with ``min_workers``."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,6 +11,15 @@ from lightning_distrain.parsing import parse_count, parse_fields, parse_folder_o
 MAX_WORKERS_WITH_RECOVERY = 64
 """The most workers with ``min_workers``. It is low because each worker watches every other."""
 _SHORTEST_HEARTBEAT_TIMEOUT = 0.5
+
+
+def host_range(environ: Mapping[str, str] = os.environ) -> tuple[int, int] | None:
+    """Return the fewest and the most hosts of ``NNODES=MIN:MAX``, or None if the variable is no range."""
+    low, is_range, high = environ.get("NNODES", "").partition(":")
+    if not is_range:
+        return None
+    fewest = parse_count("MIN in NNODES=MIN:MAX", low, maximum=MAX_WORKERS_WITH_RECOVERY)
+    return fewest, parse_count("MAX in NNODES=MIN:MAX", high, fewest, MAX_WORKERS_WITH_RECOVERY)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -115,6 +115,10 @@ class CatchUp:
         self.is_running = bool(self.ledger.owed)
         return item, None if item is None else self._batch(item)
 
+    def forget_shares(self) -> None:
+        """Drop what is known of the shares, because the data has been dealt anew."""
+        self._able_among, self._able, self._cursors = None, {}, {}
+
     def state(self) -> dict[str, Any]:
         return self.ledger.state() | {"is_running": self.is_running, "padding": self.padding, "draws": self.draws}
 

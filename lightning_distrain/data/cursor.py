@@ -121,6 +121,16 @@ class Cursor:
         self.resumed, self.seed = state, state.get("seed")
         self.first_position, self._offset, self._owed = state["position"], state["items"], state["owed"]
 
+    def change_share(self, position: int) -> None:
+        """Go on at this step with the share that the reader has now. What was read ahead is dropped."""
+        if self.stream is not None:
+            if self.has_fetched and (turn := (self.stream.recent or {}).get(position)) is not None:
+                self.next = turn(self.stream.shares.own or 0, 0, 1)
+        elif self.shards is not None and self._batches is not None:
+            self.resume_by_index(self.state(position) | {"exhausted": False})
+            self.next, self.has_fetched, self._before_lookahead = None, False, None
+            self.shards.is_same_pass = True
+
     def resume_by_reading(self, state: dict[str, Any]) -> None:
         """Continue from a place that the loader restores itself, or to which it is read again."""
         self.resumed, self.seed, self._taken = state, state.get("seed"), state["taken"]

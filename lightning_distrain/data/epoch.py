@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from lightning_distrain.data import growth
 from lightning_distrain.data import place as places
 from lightning_distrain.data.batch import Batch, Pass, copy_containers
 from lightning_distrain.data.catch_up import CatchUp
@@ -114,12 +115,16 @@ class Epoch:
         if self.catch_up is not None and self.catch_up.is_running:
             item, batch = self.catch_up.draw()
             return self._announce(batch or Batch(copy_containers(self.cursor.stand_in()), 0), item)
+        if self.catch_up is not None and self._comm.job.founding.most_hosts:
+            self._deal_among_present(self.catch_up)
         batch = self.cursor.take() if self.cursor.has_batch() else Batch(copy_containers(self.cursor.stand_in()), 0)
         if self.catch_up is not None:
             self.catch_up.note_draw(self.position, is_followed=not self.reads_ahead)
         if self.reads_ahead:
             # The loss that comes next is an earlier batch's, and only an epoch's last batch is short.
             batch = Batch(batch.data, batch_size_of_loader(self._loader))
+        if self._readers[0].shares.own is None:  # It has joined, and waits for a share.
+            batch = Batch(batch.data, 0)
         self.position += 1
         self._agreed_more = None
         return self._announce(batch)
@@ -186,6 +191,15 @@ class Epoch:
         if self._steps is not None and self._counted:
             self._steps += position - self.position
         self.position = self.cursor.first_position = position
+
+    def _deal_among_present(self, catch_up: CatchUp) -> None:
+        """In a job that can grow, follow a change of the workers as soon as no batch of the old shares is needed."""
+        reader, job = self._readers[0], self._comm.job
+        sizes = reader.founders_sizes if len(self._readers) == 1 and not self.reads_ahead else None
+        job.most_workers = 0 if sizes is None else growth.most_workers(sizes)
+        if sizes is not None and not job.is_detached and catch_up.ledger.is_empty and reader.deal_for_training():
+            self.cursor.change_share(self.position)
+            catch_up.forget_shares()
 
     def _announce(self, batch: Batch, item: Item | None = None) -> Any:
         data = self._data

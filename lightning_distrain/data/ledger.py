@@ -33,6 +33,11 @@ class Ledger:
         """The earliest position whose batches may still be needed."""
         return min((item.position for items in (self.owed, *self._unshared.values()) for item in items), default=None)
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether every batch so far has been applied, so that none can become owed."""
+        return self.first_open is None and not self._unapplied
+
     def note_step(self, position: int, owners: Sequence[str | None]) -> None:
         """Record that each share's owner has drawn its batch. The batch of a share without an owner becomes owed."""
         for share, owner in enumerate(owners):

@@ -100,7 +100,7 @@ def load_generator_states(sampler: Any, states: list[str]) -> None:
 
 def shared_order_for(sampler: Any, seed: int, comm: Communicator) -> SharedOrder | None:
     """Return a ``SharedOrder``, or None if all workers get the same order anyway. Every worker must call it."""
-    if comm.job.founding.world_size == 1:
+    if comm.job.founding.is_alone:
         return None
     starts = comm.all_gather_object(_LABEL, [_checksum(order) for order in _two_orders(sampler, seed, ITEMS_PER_DRAW)])
     if len({each for pair in starts for each in pair}) <= 1:

@@ -11,9 +11,10 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from lightning_distrain.comm.communicator import Communicator
-from lightning_distrain.data import starts
+from lightning_distrain.data import growth, starts
 from lightning_distrain.data.batch import Batch, Pass
 from lightning_distrain.data.comparison import check_same_data
+from lightning_distrain.data.growth import Dealing
 from lightning_distrain.data.indexed import IndexedSource
 from lightning_distrain.data.loader import (
     batch_size_of_loader,
@@ -81,6 +82,8 @@ class Reader:
         self._shares, self._users_shares, self._random = shares, users_shares or shares, random
         self._indexed: IndexedSource | None = None
         self._is_twin = False
+        self._founders: tuple[Shares, tuple[int, ...]] | None = None
+        """The shares and their sizes from before the data was first dealt anew."""
         if self.is_split_by_user:
             starts.post_outline(self)
         if self.stream is not None:
@@ -126,10 +129,10 @@ class Reader:
         return job.showing(share * sharers + job.founding.rank % sharers, shares.count * sharers)
 
     def open(self, current: Pass) -> Iterator[Batch]:
+        if self.shares.own is None and not (current.is_training and self.sizes):
+            return iter(())
         if self.comm.job.members is None or self.shards is not None:
             return self._open(current)
-        if self.shares.own is None:
-            return iter(())
         is_at_top = not current.first_step and (self.stream is None or self.stream.starts_at_top)
         order = starts.order_of(self.loader) if is_at_top and not self._is_twin else None
         if order is not None and is_stateful(getattr(self.loader, "dataset", None)):
@@ -161,6 +164,37 @@ class Reader:
         elif (sampler := distributed_sampler_of(self.loader)) is not None:
             deal_among(sampler, shares.own or 0, shares.count)
 
+    @property
+    def founders_sizes(self) -> tuple[int, ...] | None:
+        return self.sizes if self._founders is None else self._founders[1]
+
+    def deal_for_training(self) -> bool:
+        """Divide each step's samples among the present workers of a job that can grow. Return whether that is new."""
+        job, sizes = self.comm.job, self.founders_sizes
+        return sizes is not None and self._deal(growth.deal(sizes, tuple(job.members or ()), tuple(job.slots or ())))
+
+    def deal_for_evaluation(self) -> None:
+        """Give each present worker of a job that can grow a share of the next pass."""
+        if (sizes := self.founders_sizes) is None:
+            self.share_among_present()
+        elif (present := Shares.of_present(self.comm)).made_by is None:
+            self._deal(Dealing(sizes, None))
+        else:
+            self._deal(Dealing((min(sizes),) * present.count, present.made_by))
+
+    def _deal(self, dealing: Dealing) -> bool:
+        if dealing == (self.sizes, self._shares.made_by):
+            return False
+        self._founders = self._founders or (self._shares, self.sizes or ())
+        owners, me = dealing.owners, self.comm.job.worker_id
+        own = owners.index(me) if owners is not None and me in owners else None
+        self._shares = shares = self._founders[0] if owners is None else Shares(len(owners), own, owners)
+        if self.stream is not None:
+            self.stream.shares, self.stream.sizes = shares, dealing.sizes
+        elif self.shards is not None:
+            self.shards.rank, self.shards.sizes = shares.own or 0, dealing.sizes
+        return True
+
     def first_batch(self) -> Batch | None:
         """Return any batch, for a worker that needs a stand-in before it has had one. It needs no other worker."""
         with random_state.preserved(), self.showing():
@@ -189,7 +223,7 @@ class Reader:
             "stream": None if self.stream is None else self.stream.decision(),
             "made_by": self._users_shares.made_by,
             "notes": starts.known_notes(self),
-        }
+        } | ({} if self._founders is None else {"dealt": (self._founders[1], self._shares.made_by)})
 
     def adopt(self, report: dict[str, Any]) -> None:
         """Take the batch sizes, seed, split and notes from another worker's ``report``."""
@@ -199,16 +233,22 @@ class Reader:
             self.shards.seed = report["seed"]
         if self.stream is not None and report["stream"] and report["stream"]["split"]:
             self.stream.adopt(report["stream"])
+        if (dealt := report.get("dealt")) is not None:
+            self._founders = (self._shares if self._founders is None else self._founders[0]), tuple(dealt[0])
+            self._deal(Dealing(tuple(report["sizes"]), dealt[1] and tuple(dealt[1])))
         if report["made_by"] is not None:
             self._users_shares = Shares(len(report["made_by"]), None, tuple(report["made_by"]))
         starts.keep_notes(self, report["notes"])
 
     def too_small_for(self, report: dict[str, Any]) -> str | None:
         """Return a message if this worker's batch size is too small for its share in ``report``, else None."""
-        own, sizes = batch_size_of_loader(self.loader), report["sizes"]
+        own, [sizes, *_] = batch_size_of_loader(self.loader), report.get("dealt", [report["sizes"]])
         is_dealt = self.shards is not None or (report["stream"] or {}).get("by_sample")
-        if is_dealt and own is not None and len(sizes) > 1 and own < (size := sizes[self._shares.own or 0]):
-            return f"its batch size is {own}, and the worker that it replaces had {size}"
+        if is_dealt and own is not None and (len(sizes) > 1 or self.comm.job.founding.most_hosts):
+            share = self._shares.own
+            whose = "the others have" if share is None else "the worker that it replaces had"
+            if own < (size := min(sizes) if share is None else sizes[share]):
+                return f"its batch size is {own}, and {whose} {size}"
         return None
 
     def _open(self, current: Pass) -> Iterator[Batch]:

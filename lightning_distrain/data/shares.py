@@ -20,7 +20,7 @@ class Shares:
     @classmethod
     def of_founders(cls, comm: Communicator) -> "Shares":
         place = comm.layout.place(comm.job.founding)
-        return cls(place.data_size, place.data_rank)
+        return cls(place.data_size, None if comm.job.founding.further_slot else place.data_rank)
 
     @classmethod
     def of_present(cls, comm: Communicator) -> "Shares":

@@ -233,7 +233,7 @@ class StreamSource:
         reports = comm.all_gather_object(comparison.LABEL, (*own, self.shares.own))
         sizes, able, cheap, lengths, owned = zip(*reports, strict=True)
         self.sizes = sizes_by_share(sizes, owned, self.shares.count)
-        self._by_sample = all(cheap) or (all(able) and len(set(sizes)) > 1)
+        self._by_sample = all(cheap) or (all(able) and (len(set(sizes)) > 1 or comm.job.founding.most_hosts > 0))
         return None not in lengths
 
     def _starts_alike(self, first: list[Unit]) -> bool:
@@ -324,7 +324,7 @@ class StreamSource:
             yield self._batch(taken, units, self._count - 1)
 
     def _in_turn(self, units: Units, current: Pass) -> Iterator[Batch]:
-        checked, digest, (rank, sizes) = self._count, 0, self._shares()
+        checked, digest, (_, sizes) = self._count, 0, self._shares()
         for step in itertools.count(1):
             position = self._origin[0] + (self._count - self._origin[1]) // sum(sizes)
             taken = self._take(units, sum(sizes))
@@ -341,7 +341,7 @@ class StreamSource:
             turn = partial(self._turn, taken if is_full or not self._drops_last else [], units, self._count, tail)
             if self.recent is not None:
                 self.recent[position] = turn
-            batch = turn(rank, *self._part)
+            batch = turn(self.shares.own or 0, *self._part)  # It changes when the job grows.
             self.owes_first_step = step == 1 and bool(taken) and batch is None and not self._drops_last
             if batch is not None:
                 yield batch

@@ -4,6 +4,7 @@ A step reads from top to bottom: the forward pass, the backward pass with its ex
 """
 
 import uuid
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,7 +20,7 @@ from lightning_distrain.comm.signals import Signals
 from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.data.training_data import TrainingData
-from lightning_distrain.engine import settings, summary
+from lightning_distrain.engine import settings, status, summary
 from lightning_distrain.engine.observer import Observer
 from lightning_distrain.engine.tuning import Tuning
 from lightning_distrain.gradients.group import GradientGroup, Pass
@@ -71,6 +72,8 @@ class Engine:
         if isinstance(comm.job, ElasticJob):
             self.recovery = RecoveryManager(comm.job, replica, data, self.saved_state, self.settings)
         self.loop = LoopRecovery(self.recovery, self.states) if self.recovery and is_hand_written else None
+        if (loop := self.loop) is not None:
+            self.observer.logged = lambda: {} if loop.progress.state is None else loop.progress.state.scalars()
         self.activity = 0
         """A counter that grows with every backward pass and every optimizer step."""
         self.did_update = self.has_started = self._is_stepping = False
@@ -108,6 +111,8 @@ class Engine:
         if not self.has_started:
             summary.check_options_apply(self.config, self.replica.groups, self.data.loader_batch_sizes)
             self.has_started = True
+            describe = weakref.WeakMethod(self._describe)
+            self.comm.job.status.training = lambda: (describe() or dict)()
             if self.comm.rank == 0 and not self.comm.job.is_detached:
                 log.info(summary.describe(self.replica, self.data))
             if self.tuning is not None:
@@ -125,6 +130,9 @@ class Engine:
             self.replica.disconnect()
             if self.recovery is not None:
                 self.recovery.close()
+
+    def _describe(self) -> dict[str, Any]:
+        return status.describe_training(self.replica, self.observer)
 
     # The forward pass
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -38,6 +38,8 @@ class Observer:
         self.meter, self._data = meter, data
         self.profile: Profile | None = None
         self.loggers: Callable[[], Sequence[Any]] = tuple
+        self.logged: Callable[[], Mapping[str, Any]] = dict
+        """Returns the values that the script has logged last. Any thread may call it."""
         self.log_every = _DEFAULT_LOG_EVERY
         self.log_step: Callable[[], int] = lambda: self._steps
         """Returns the step number for the loggers. Under a ``Trainer``, it is Lightning's own count."""

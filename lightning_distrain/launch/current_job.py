@@ -9,13 +9,13 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from lightning_distrain.config import DistributedConfig, recovery_for
+from lightning_distrain.config import DistributedConfig
 from lightning_distrain.config.recovery import MAX_WORKERS_WITH_RECOVERY
 from lightning_distrain.errors import CommunicationError, ConfigurationError, DistrainError
 from lightning_distrain.launch import command, script
 from lightning_distrain.launch.launcher import Launcher
 from lightning_distrain.launch.processes import Script
-from lightning_distrain.membership import process
+from lightning_distrain.membership import process, routes
 from lightning_distrain.membership.elastic.job import ElasticJob
 from lightning_distrain.membership.job import Job
 from lightning_distrain.membership.layout import layout_for
@@ -36,7 +36,7 @@ def locate(request: Request) -> Placement:
     if job is not None and job.placement.started_by is None:
         if _hydra_job != command.hydra_job():
             end_job()
-        elif job.founding.world_size == 1:
+        elif job.founding.is_alone:
             return place(request)
     if job := current_job():
         placement = job.founding
@@ -52,18 +52,21 @@ def locate(request: Request) -> Placement:
 
 
 def check_recovery(config: DistributedConfig, placement: Placement) -> None:
-    """Raise if ``min_workers`` cannot take effect on these workers."""
+    """Raise if these workers are not protected, or if ``min_workers`` cannot take effect on them."""
     job = current_job()
+    routes.check(placement)
     if config.min_workers is None or isinstance(job, ElasticJob):
         return
     size, is_ours = placement.world_size, placement.started_by is None or process.is_supervised()
+    if placement.most_hosts and placement.started_by is None:
+        return  # The size is not known before the hosts have met.
     if config.min_workers > size:
         problem = f"min_workers={config.min_workers} is more than the job's {size} worker(s)"
     elif size > MAX_WORKERS_WITH_RECOVERY:
         problem = f"min_workers is for up to {MAX_WORKERS_WITH_RECOVERY} workers, and the job has {size}"
     elif job is None and dist.is_initialized():
         problem = "min_workers has to replace torch's default process group. Leave init_process_group to it"
-    elif job is None and config.recovery.max_restarts and (not is_ours or size == 1):
+    elif job is None and config.recovery.max_restarts and (not is_ours or placement.is_alone):
         problem = "recovery.max_restarts is for the workers that lightning_distrain starts, and it starts none here"
     else:
         return
@@ -84,7 +87,7 @@ def start_job(placement: Placement, config: DistributedConfig) -> Job:
             )
         if same or config.min_workers is None:
             return job
-        if job.founding.world_size > 1:
+        if not job.founding.is_alone:
             raise ConfigurationError(
                 "The workers were started earlier in this program, with another min_workers or recovery. "
                 "Set these on the first strategy or executor, and the same on later ones.",
@@ -93,8 +96,9 @@ def start_job(placement: Placement, config: DistributedConfig) -> Job:
     end_job()
     check_recovery(config, placement)
     layout_for(config, placement)
-    if config.min_workers is not None and placement.started_by is None and placement.world_size > 1:
-        script.supervise(placement, recovery_for(config))
+    routes.open_for(placement, config.timeouts.startup)
+    if config.min_workers is not None and placement.started_by is None and not placement.is_alone:
+        script.supervise(placement, config)
     job = Job(placement) if config.min_workers is None else ElasticJob(placement, config)
     if not dist.is_initialized() and not (job.is_elastic and process.is_supervised()):
         _start_workers(job)
@@ -105,6 +109,7 @@ def start_job(placement: Placement, config: DistributedConfig) -> Job:
 def inherit(placement: Placement, listener: socket.socket | None, config: DistributedConfig) -> None:
     """Make this forked process a worker of the job."""
     placement = replace(placement, started_by="a notebook")
+    routes.open_for(placement, config.timeouts.startup)
     job = Job(placement) if config.min_workers is None else ElasticJob(placement, config)
     if listener is not None and placement.rank != 0:
         listener.close()
@@ -169,7 +174,7 @@ def _adopt(job: Job) -> None:
     _current, _hydra_job = job, command.hydra_job()
     atexit.unregister(_end_at_exit)
     atexit.register(_end_at_exit)
-    if job.founding.world_size > 1 and sys.excepthook is sys.__excepthook__:
+    if not job.founding.is_alone and sys.excepthook is sys.__excepthook__:
         # Else the other workers would not learn the cause, and each would print the same traceback.
         job.patches.add(sys, "excepthook", lambda _, kind, error, trace: report_failure(error))
 

@@ -20,15 +20,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_distrain.config import DistributedConfig, recovery_for
+from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CommunicationError, ConfigurationError
 from lightning_distrain.launch import current_job
 from lightning_distrain.launch.launcher import Launcher
 from lightning_distrain.launch.processes import follow_parent
 from lightning_distrain.launch.supervisor import Supervisor
-from lightning_distrain.membership import network, process, rendezvous
+from lightning_distrain.membership import process, rendezvous, routes
 from lightning_distrain.membership.elastic import rendezvous_server
-from lightning_distrain.membership.placement import Placement
+from lightning_distrain.membership.placement import Placement, Request, place
 
 
 def run_forked(placement: Placement, config: DistributedConfig, work: Callable[[], Any]) -> list[Any]:
@@ -49,8 +49,8 @@ def run_forked(placement: Placement, config: DistributedConfig, work: Callable[[
             result, running = work(), current_job.current_job()
             if running is not None and running.is_detached:
                 current_job.end_job()
-            torch.save(result, draft := folder / f"draft{own.rank}")
-            draft.replace(folder / f"result{(running.placement if running else own).rank:05}-{own.rank}")
+            torch.save(result, draft := folder / f"draft{own.slot}")
+            draft.replace(folder / f"result{(running.placement if running else own).rank:05}-{own.slot}")
         except BaseException as error:
             if (running := current_job.current_job()) is not None:
                 running.note_failure(error)
@@ -65,21 +65,26 @@ def run_forked(placement: Placement, config: DistributedConfig, work: Callable[[
 
     def start(variables: dict[str, str], listener: socket.socket | None = None) -> _Fork:
         own = replace(placement.sibling(int(variables["LOCAL_RANK"])), port=int(variables["MASTER_PORT"]))
+        own = place(Request(), os.environ | variables) if placement.most_hosts else own
         return _Fork(context.Process(target=run_worker, args=(own, variables, listener)))
 
     def run_fixed() -> str | None:
-        with network.listen(placement) if rendezvous.hosts_store(placement) else nullcontext() as listener:
-            first = replace(placement, port=listener.getsockname()[1] if listener else placement.port)
+        with routes.current().listen(placement) if rendezvous.hosts_store(placement) else nullcontext() as listener:
+            first = replace(
+                placement, port=routes.current().job_port(placement, listener) if listener else placement.port
+            )
             launcher = Launcher(partial(start, listener=listener))
             launcher.launch(map(first.sibling, range(first.local_size)))
             return launcher.wait()
 
     with tempfile.TemporaryDirectory(prefix="distrain-") as name, ExitStack() as cleanup:
         folder = Path(name)
+        routes.open_for(placement, config.timeouts.startup)
+        cleanup.callback(routes.close)
         if config.min_workers is None:
             failure = run_fixed()
         else:
-            failure = Supervisor(placement, recovery_for(config), start, serve=partial(_serve_in_a_fork, cleanup)).run()
+            failure = Supervisor(placement, config, start, serve=partial(_serve_in_a_fork, cleanup)).run()
         if failure:
             reports = (folder / "failures").read_text("utf-8").split("\0") if (folder / "failures").exists() else []
             raise CommunicationError(reports[0] if reports and config.min_workers is None else failure)

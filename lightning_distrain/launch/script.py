@@ -8,18 +8,18 @@ import threading
 from contextlib import suppress
 from typing import NoReturn
 
-from lightning_distrain.config.recovery import Recovery
+from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.launch import command
 from lightning_distrain.launch.processes import Process, Script
 from lightning_distrain.launch.supervisor import Supervisor
-from lightning_distrain.membership import process
+from lightning_distrain.membership import process, routes
 from lightning_distrain.membership.placement import Placement
 
 _SPARE = "DISTRAIN_SPARE_PIPE"
 
 
-def supervise(placement: Placement, recovery: Recovery) -> NoReturn:
+def supervise(placement: Placement, config: DistributedConfig) -> NoReturn:
     if command.is_interactive():
         raise ConfigurationError(
             "min_workers needs a script that can be run again. In a notebook, use Trainer or fabric.launch(function)."
@@ -30,7 +30,7 @@ def supervise(placement: Placement, recovery: Recovery) -> NoReturn:
             "after its first job. Run each job with a command of its own."
         )
     workers = _Workers()
-    supervisor = Supervisor(placement, recovery, workers.start, workers.prepare)
+    supervisor = Supervisor(placement, config, workers.start, workers.prepare)
     if threading.current_thread() is threading.main_thread():
         for number in process.STOP_SIGNALS:
             signal.signal(number, supervisor.stop)
@@ -40,6 +40,7 @@ def supervise(placement: Placement, recovery: Recovery) -> NoReturn:
         sys.exit(128 + signal.SIGINT)
     finally:
         workers.dismiss_spare()
+        routes.close()
     if failure and not was_stopped:
         print(failure, file=sys.stderr)
         sys.exit(1)

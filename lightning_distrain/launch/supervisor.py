@@ -14,15 +14,23 @@ from pathlib import Path
 
 from torch.distributed import Store
 
-from lightning_distrain.config.recovery import Recovery
+from lightning_distrain.config import DistributedConfig, recovery_for
 from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.launch import open_job
 from lightning_distrain.launch.launcher import POLL_SECONDS, Launcher, Worker
 from lightning_distrain.launch.processes import Process, Start, describe_exit
-from lightning_distrain.membership import network
+from lightning_distrain.membership import network, private_network, routes
 from lightning_distrain.membership.elastic import failures, rendezvous_server
 from lightning_distrain.membership.elastic.rendezvous_server import Note, note_at, read_note
 from lightning_distrain.membership.placement import Placement
-from lightning_distrain.membership.process import EVICTED_STATUS, JOB_GONE_STATUS, RESTARTS, STOPPED_STATUS, SUPERVISED
+from lightning_distrain.membership.process import (
+    EVICTED_STATUS,
+    JOB_GONE_STATUS,
+    OTHER_SLOT_STATUS,
+    RESTARTS,
+    STOPPED_STATUS,
+    SUPERVISED,
+)
 
 _POLLS_FOR_A_LOOK = 10
 _GRACE_SECONDS = 3.0
@@ -34,21 +42,27 @@ class Supervisor(Launcher):
     def __init__(
         self,
         placement: Placement,
-        recovery: Recovery,
+        config: DistributedConfig,
         start: Start,
         prepare: Callable[[dict[str, str]], None] = lambda _: None,
         serve: Callable[[socket.socket, Placement, float], Store] = rendezvous_server.serve,
     ) -> None:
         """``start(variables)`` starts a worker. ``prepare(variables)`` may get a spare ready for a later start."""
         super().__init__(start)
-        self._recovery, self._prepare = recovery, prepare
-        self._server = None
-        # Hosts that share a machine share the first one's rendezvous server.
-        if placement.node_rank == 0 or not network.is_own_address(placement.address):
+        self._recovery, self._prepare = recovery_for(config), prepare
+        self._server: Store | None = None
+        self._door: socket.socket | None = None
+        """The server's socket, until it has been closed to all but the founders."""
+        own = routes.current()
+        # Without gateways, hosts that share a machine share the first one's rendezvous server.
+        if placement.node_rank == 0 or own.is_encrypted or not network.is_own_address(placement.address):
             with suppress(*[ConfigurationError] if placement.node_rank else []):
-                listener = network.listen(placement)
-                placement = replace(placement, port=listener.getsockname()[1])
+                listener = own.listen(placement)
+                placement = replace(placement, port=own.job_port(placement, listener))
+                self._door = listener.dup() if placement.spans_hosts else None
                 self._server = serve(listener, placement, _GRACE_SECONDS)
+        if placement.most_hosts and self._server is not None:
+            placement = open_job.find_place(placement, self._server, config.timeouts.startup)
         self._placement = placement
         self._is_stopping = False
         self._last_note: Note | None = None
@@ -74,6 +88,8 @@ class Supervisor(Launcher):
             return self.wait()
         finally:
             self._server = None
+            if self._door is not None:
+                self._door.close()
             self._folder.cleanup()
 
     def _follow(self) -> None:
@@ -87,6 +103,8 @@ class Supervisor(Launcher):
 
     def _start(self, placement: Placement, restarts: int = 0) -> Worker:
         name = uuid.uuid4().hex
+        if placement.most_hosts and (restarts or self._placement.joined_as) and (note := self._note()):
+            placement = open_job.with_free_slot(placement, note, {each.placement.slot for each in self._running()})
         own = {SUPERVISED: name, RESTARTS: str(restarts), failures.VARIABLE: str(self._failures)}
         process = self._start_process(
             placement.variables() | own | {rendezvous_server.COMMAND: rendezvous_server.command_of(self._placement)}
@@ -99,6 +117,10 @@ class Supervisor(Launcher):
         )
         if note and (self._last_note is None or note.view.generation >= self._last_note.view.generation):
             self._last_note = note
+        if note and self._door is not None:
+            with self._door:
+                private_network.admit_only(self._door, note.addresses)
+            self._door = None
         return self._last_note
 
     def _follow_verdict(self) -> None:
@@ -119,7 +141,7 @@ class Supervisor(Launcher):
     def _look(self) -> None:
         self._follow_verdict()
         statuses = [worker.process.poll() for worker in self._workers]
-        note, now, host = self._note(), time.monotonic(), self._placement.node_rank
+        note, now, host = self._note(), time.monotonic(), self._placement.host_id
         members = [] if note is None else note.view.ids
         has_members_here = any(worker.id in members for worker in self._running())
         has_members_elsewhere = note is not None and any(each.host != host for each in note.view.members)
@@ -135,6 +157,8 @@ class Supervisor(Launcher):
                 if (note and worker.id in note.view.lost) or (is_over and (is_frozen or is_waiting)):
                     worker.is_written_off = True
                     worker.process.kill()
+            elif status == OTHER_SLOT_STATUS and not is_over:
+                self._workers[index] = self._start(worker.placement, worker.restarts)
             elif note is None and status > 0:
                 # A replacement would repeat an error from before the job's start.
                 for other in self._workers if now - worker.last_running > _GRACE_SECONDS else ():
@@ -150,7 +174,7 @@ class Supervisor(Launcher):
 
     def _write_off(self, index: int, status: int, may_replace: bool) -> None:
         worker, limit = self._workers[index], self._recovery.restarts
-        report = f"The worker that was started as rank {worker.placement.rank} {describe_exit(status)}"
+        report = f"{worker.placement.describe()} {describe_exit(status)}"
         if any(each.worker == worker.id and each.would_recur for each in failures.read(self._failures)):
             print(f"{report}, and is not replaced, because its settings cannot work.", file=sys.stderr, flush=True)
         elif may_replace and worker.id and worker.restarts < limit:

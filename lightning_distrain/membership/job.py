@@ -14,12 +14,14 @@ import torch.distributed as dist
 
 from lightning_distrain.config import Timeouts
 from lightning_distrain.errors import CommunicationError, DistrainError
-from lightning_distrain.membership import network, process, rendezvous
+from lightning_distrain.membership import network, process, rendezvous, routes
 from lightning_distrain.membership.group_pool import GroupPool
 from lightning_distrain.membership.job_store import JobStore
 from lightning_distrain.membership.notes import Notes
 from lightning_distrain.membership.placement import Placement
+from lightning_distrain.membership.status import Status, Whereabouts
 from lightning_distrain.patching import Patches
+from lightning_distrain.tunnel.client import host_name
 
 Result = TypeVar("Result")
 
@@ -60,6 +62,10 @@ class Job:
         """The number of workers lost so far."""
         self.recovery_seconds = 0.0
         """The total time from the start of each collective that a loss interrupted until there were new groups."""
+        self.most_workers = 0
+        """How many workers the data can be dealt to, if the job can grow."""
+        self.status = Status(self._roster)
+        self._founders: list[Whereabouts] = []
         self.pid = os.getpid()
         self.connected = False
         self.groups = self._pool_class(self._make_group, lambda: self.placement.rank, lambda: self.is_detached)
@@ -149,8 +155,9 @@ class Job:
     def listen(self) -> None:
         """Open the port of the job's store, if this worker is the one to serve it."""
         if rendezvous.hosts_store(self.placement):
-            self.listener = network.listen(self.placement)
-            self.placement = self.founding = replace(self.placement, port=self.listener.getsockname()[1])
+            self.listener = routes.current().listen(self.placement)
+            port = routes.current().job_port(self.placement, self.listener)
+            self.placement = self.founding = replace(self.placement, port=port)
 
     def connect(self, backend: str, device: torch.device, timeouts: Timeouts) -> None:
         """Meet the other workers and make the default group, which torchmetrics and the user's code expect."""
@@ -160,15 +167,20 @@ class Job:
             store: dist.Store = dist.PrefixStore("distrain", dist.distributed_c10d._get_default_store())
         else:
             process.share_cores(self.placement.local_size)
-            store, interface = rendezvous.meet(self.placement, self.listener, timeouts.startup)
+            store, interface, self._founders = rendezvous.meet(self.placement, device, self.listener, timeouts.startup)
+            if self.placement.rank == 0 and not self.placement.is_alone:
+                self.status.serve(store)
             self._choose_interface(interface)
-            self.groups.make_default(store, backend, device, timeouts.collective, self.placement)
+            self.groups.make_default(
+                routes.current().for_groups(store), backend, device, timeouts.collective, self.placement
+            )
         self.store = JobStore(store, self.placement)
         self.connected = True
 
     def end(self) -> str | None:
         """Leave the job and wait for the workers that this process started. Return a failure's message, if any."""
         failure = self._run_end_callbacks()
+        self.status.close()
         self.patches.undo()
         if self.failed and self.launcher:
             self.launcher.kill()
@@ -178,7 +190,11 @@ class Job:
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
         lost = self.launcher.wait() if self.launcher and not self.failed else None
+        routes.close()
         return failure or lost
+
+    def _roster(self) -> list[Whereabouts]:
+        return self._founders
 
     def _run_end_callbacks(self) -> str | None:
         failure = None
@@ -190,7 +206,10 @@ class Job:
         return failure
 
     def _choose_interface(self, interface: str | None) -> None:
-        if interface is not None:
+        if routes.current().is_encrypted:  # The user's own choice would lead traffic past the gateway.
+            self.export(dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], network.LOOPBACK_INTERFACE))
+            self.export({"NCCL_NET": "Socket"})
+        elif interface is not None:
             names = ["GLOO_SOCKET_IFNAME", *(["NCCL_SOCKET_IFNAME"] if self.placement.num_hosts == 1 else [])]
             self.export({name: interface for name in names if name not in os.environ})
 
@@ -202,9 +221,11 @@ class Job:
 
     def _not_connected(self, error: Exception) -> CommunicationError:
         self.failed = True
+        hint = " Between hosts, every TCP port must be open, and GLOO_SOCKET_IFNAME can choose the interface."
         return CommunicationError(
-            f"Worker {self.placement.rank} could not connect to the others: {rendezvous.first_line(error)} "
-            "Between hosts, every TCP port must be open, and GLOO_SOCKET_IFNAME can choose the interface."
+            f"Worker {self.placement.rank} on {host_name()} could not connect to the others: "
+            + rendezvous.first_line(error)
+            + hint * (not routes.current().is_encrypted)
         )
 
     def export(self, variables: dict[str, str]) -> None:

@@ -11,24 +11,25 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.membership.placement import Placement
 
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def listen(placement: Placement) -> socket.socket:
-    """Open the socket for the job's store. torch's own would listen on every interface, even for a job on loopback."""
+def listen(job_address: str, port: int, on_both_families: bool = False) -> socket.socket:
+    """Open a socket on loopback if the job's address is there, and otherwise on every interface."""
     try:
-        address = ipaddress.ip_address("127.0.0.1" if placement.address == "localhost" else placement.address)
+        address = ipaddress.ip_address("127.0.0.1" if job_address == "localhost" else job_address)
         family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
         host = str(address) if address.is_loopback else ""
     except ValueError:
         family, host = socket.AF_INET, ""
+    is_dual = on_both_families and not host and socket.has_dualstack_ipv6()
     try:
-        return socket.create_server((host, placement.port), family=family, backlog=socket.SOMAXCONN)
+        family = socket.AF_INET6 if is_dual else family
+        return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=is_dual)
     except OSError as error:
         cause = "is in use, perhaps by another job" if error.errno == errno.EADDRINUSE else f"is refused ({error})"
-        raise ConfigurationError(f"Port {placement.port} {cause}. Set MASTER_PORT to a free port.") from None
+        raise ConfigurationError(f"Port {port} {cause}. Set MASTER_PORT to a free port.") from None
 
 
 def is_own_address(address: str) -> bool:

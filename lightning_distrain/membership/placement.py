@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from lightning_distrain.config import MAX_WORKERS
+from lightning_distrain.config.recovery import host_range
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.parsing import parse_count
 
 LOOPBACK = "127.0.0.1"
+_HOST, _SLOT = "DISTRAIN_JOINED_AS", "DISTRAIN_FURTHER_SLOT"
 
 # rank, world size, local rank, local size
 _MPI_VARIABLES = (
@@ -34,10 +36,36 @@ class Placement:
     """The port of the job's store, or 0 for any free port."""
     started_by: str | None = None
     """The variables with which a launcher started this worker, or None if this process starts its host's workers."""
+    fewest_hosts: int = 0
+    most_hosts: int = 0
+    """The range in ``NNODES=MIN:MAX``, or 0 if the job cannot grow. The other counts are then those of its founders."""
+    joined_as: int = 0
+    """A number that identifies a host that is no founder."""
+    further_slot: int = 0
+    """A number that identifies a worker that replaces no founder. It sets itself up as the founder of its ``rank``."""
+
+    @property
+    def host_id(self) -> int:
+        return self.joined_as or self.node_rank
+
+    @property
+    def slot(self) -> int:
+        return self.further_slot or self.rank
+
+    @property
+    def spans_hosts(self) -> bool:
+        """Whether the job has several hosts, or may get them."""
+        return self.num_hosts > 1 or self.most_hosts > 0
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether the job has one worker, and cannot get more."""
+        return self.world_size == 1 and not self.most_hosts
 
     def variables(self) -> dict[str, str]:
         """Return this placement as the environment variables that torchrun would set."""
-        return {
+        growing = {_HOST: str(self.joined_as), _SLOT: str(self.further_slot)} if self.most_hosts else {}
+        return growing | {
             "RANK": str(self.rank),
             "WORLD_SIZE": str(self.world_size),
             "LOCAL_RANK": str(self.local_rank),
@@ -48,6 +76,12 @@ class Placement:
             "MASTER_ADDR": self.address,
             "MASTER_PORT": str(self.port),
         }
+
+    def describe(self) -> str:
+        """Name the worker in a message of its own host, in words that stay true when ranks change."""
+        if self.joined_as or self.further_slot:
+            return f"This host's worker {self.local_rank}"
+        return f"The worker that was started as rank {self.rank}"
 
     def sibling(self, local_rank: int) -> "Placement":
         return replace(self, local_rank=local_rank, rank=self.rank - self.local_rank + local_rank)
@@ -71,6 +105,8 @@ class Request:
 def place(request: Request, environ: Mapping[str, str] = os.environ) -> Placement:
     """Return this process's placement. Raise if the launcher and the request contradict each other."""
     variables = _Variables(environ)
+    if (hosts := host_range(environ)) is not None:
+        return _in_open_job(variables, request, *hosts)
     if "RANK" in variables or "LOCAL_RANK" in variables:
         placement = _from_torch_variables(variables, request)
     elif mpi := next((names for names in _MPI_VARIABLES if all(name in variables for name in names)), None):
@@ -95,7 +131,9 @@ def is_first_process(environ: Mapping[str, str] = os.environ) -> bool:
     variables = _Variables(environ)
     ranks = ("RANK", *(names[0] for names in _MPI_VARIABLES), "SLURM_PROCID")
     if (rank := variables.text(*ranks)) is not None:
-        return rank == "0"
+        return rank == "0" and variables.text(_HOST) in (None, "0")
+    if host_range(environ) is not None:
+        return variables.text("NODE_RANK") == "0"
     return all(variables.text(name) in (None, "0") for name in ("NODE_RANK", "LOCAL_RANK"))
 
 
@@ -174,6 +212,28 @@ def _from_request(variables: _Variables, request: Request) -> Placement:
         num_hosts=hosts,
     )
     return _with_meeting_point(placement, variables)
+
+
+def _in_open_job(variables: _Variables, request: Request, fewest: int, most: int) -> Placement:
+    """Return a worker's placement, or a provisional one for the launcher, which learns the real one from the job."""
+    given = f"NNODES={fewest}:{most}"
+    if request.num_workers is not None or request.num_hosts is not None:
+        raise ConfigurationError(f"{given} lets the job grow, so leave num_workers and num_nodes out. Set devices.")
+    if _HOST in variables:
+        joined_as, slot = (variables.optional(name, maximum=1 << 31) or 0 for name in (_HOST, _SLOT))
+        placement = replace(_from_torch_variables(variables, request), joined_as=joined_as, further_slot=slot)
+        placement = replace(placement, started_by=variables.describe())
+    elif any(name in variables for name in ("RANK", "LOCAL_RANK", *(names[0] for names in _MPI_VARIABLES))):
+        raise ConfigurationError(f"{given} needs no launcher. Run the script with `python`, once on each host.")
+    else:
+        size, index = request.per_host or request.automatic_per_host, int(variables.optional("NODE_RANK") != 0)
+        hosts = max(fewest, index + 1)
+        placement = Placement(
+            rank=index * size, world_size=hosts * size, local_size=size, node_rank=index, num_hosts=hosts
+        )
+    if not variables.text("MASTER_ADDR") or not variables.optional("MASTER_PORT", maximum=65535):
+        raise ConfigurationError(f"{given} needs MASTER_ADDR and MASTER_PORT, at which a host of the job is reached.")
+    return _with_meeting_point(replace(placement, fewest_hosts=fewest, most_hosts=most), variables)
 
 
 def _from_torch_variables(variables: _Variables, request: Request) -> Placement:
@@ -255,6 +315,6 @@ def _with_meeting_point(placement: Placement, variables: _Variables) -> Placemen
         raise ConfigurationError(f"A job on {placement.num_hosts} hosts needs MASTER_ADDR, the first host's address.")
     if not port and placement.world_size > 1 and (placement.num_hosts > 1 or placement.started_by):
         raise ConfigurationError("MASTER_PORT must name a free port on the first host, the same for every worker.")
-    if placement.num_hosts == 1 and variables.text("TORCHELASTIC_USE_AGENT_STORE") != "True":
+    if not placement.spans_hosts and variables.text("TORCHELASTIC_USE_AGENT_STORE") != "True":
         address = LOOPBACK
-    return replace(placement, address=address or placement.address, port=port)
+    return replace(placement, address=(address or placement.address).strip("[]"), port=port)

@@ -14,7 +14,7 @@ from typing import NoReturn
 import torch
 
 SUPERVISED = "DISTRAIN_WORKER_ID"
-EVICTED_STATUS, JOB_GONE_STATUS = 75, 76
+EVICTED_STATUS, JOB_GONE_STATUS, OTHER_SLOT_STATUS = 75, 76, 77
 RESTARTS = "DISTRAIN_RESTART_COUNT"
 STOPPED_STATUS = 128 + signal.SIGTERM
 """The exit status of workers that stopped cleanly after a SIGTERM."""

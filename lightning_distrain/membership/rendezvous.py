@@ -5,24 +5,33 @@ import os
 import socket
 import time
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from typing import NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from lightning_distrain.errors import CommunicationError, ConfigurationError
-from lightning_distrain.membership import network
+from lightning_distrain.log import log
+from lightning_distrain.membership import network, private_network, routes
 from lightning_distrain.membership.placement import Placement
+from lightning_distrain.membership.status import Whereabouts, device_name
+from lightning_distrain.tunnel import tokens
+from lightning_distrain.tunnel.client import host_name
+from lightning_distrain.tunnel.frames import BANNER_START
 
 Result = TypeVar("Result")
-PROTOCOL = 2
+PROTOCOL = 3
 """The version of what workers send each other. Raise it with any change, and keep it first in the stored lists."""
 OTHER_RELEASE = "The hosts run releases of lightning_distrain that cannot work together. Install the same on all."
+_QUIET_SECONDS = 5.0
+_ONLY_FOUNDERS = ". A firewall may block the port, and a running job without a token answers only its founders"
 
 
 def hosts_store(placement: Placement) -> bool:
     """Return whether this worker serves the job's store. Worker 0 does, unless torchrun's agent has one."""
-    return placement.rank == 0 and placement.world_size > 1 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    return placement.rank == 0 and not placement.is_alone and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
 class Connection(NamedTuple):
@@ -39,9 +48,12 @@ class Rendezvous:
         self._placement, self._timeout = placement, timeout
         self._keys = [f"member/{rank}" for rank in range(placement.world_size)]
         self._signed_in_at: Connection | None = None
-        self._refusal = "it has gone away"
+        self._refusal, self._reported = "it has gone away", ""
+        self._quiet_until = time.monotonic() + _QUIET_SECONDS
 
-    def until(self, attempt: Callable[[], Result | None]) -> Result:
+    def until(
+        self, attempt: Callable[[], Result | None], missing: Callable[[], CommunicationError] | None = None
+    ) -> Result:
         """Repeat ``attempt`` until it has a result. Raise, naming who is missing, if the time-out comes first."""
         placement, deadline = self._placement, time.monotonic() + self._timeout
         while (result := attempt()) is None and time.monotonic() < deadline:
@@ -51,25 +63,38 @@ class Rendezvous:
         limit = f"within timeouts.startup={self._timeout:g} s"
         if self.first is None:
             raise CommunicationError(
-                f"Worker {placement.rank} did not reach worker 0 at MASTER_ADDR={placement.address}, "
+                f"Worker {placement.rank} on {host_name()} did not reach worker 0 at MASTER_ADDR={placement.address}, "
                 f"MASTER_PORT={placement.port} {limit}: {self._refusal}."
             )
+        if missing is not None:
+            raise missing()
         keys = self._keys if self.first.store.check(["shape"]) else self._keys[:1]  # All wait for worker 0's shape.
-        missing = [rank for rank, key in enumerate(keys) if not self.first.store.check([key])]
+        absent = [rank for rank, key in enumerate(keys) if not self.first.store.check([key])]
         hint = " Under SLURM, start the script with srun." if "SLURM" in (placement.started_by or "") else ""
         raise CommunicationError(
-            f"Worker(s) {missing} of {placement.world_size} did not arrive {limit}. "
+            f"Worker(s) {absent} of {placement.world_size} did not arrive {limit}. "
             f"A job starts with all of its workers.{hint}"
         )
 
     def reach(self, patience: float) -> Connection | None:
         """Return the connection to the first host's store, or None if nothing listens there yet."""
+        placement, is_plain = self._placement, not routes.current().is_encrypted
         try:
-            self.first = self.first or connect(self._placement.address, self._placement.port, patience)
+            if self.first is None and placement.spans_hosts and is_plain:
+                private_network.check(placement.address)
+            self.first = self.first or connect(placement.address, placement.port, patience)
         except OSError as error:
-            self._refusal = str(error)
+            self._refusal = str(error) + _ONLY_FOUNDERS * (is_plain and isinstance(error, TimeoutError))
+            if self._refusal != self._reported and time.monotonic() > self._quiet_until and not placement.local_rank:
+                log.warning(f"Waiting for {placement.address}, port {placement.port}: {self._refusal}.")
+                self._reported = self._refusal
             time.sleep(0.04)  # Each attempt looks the name up again.
         return self.first
+
+    def addresses(self) -> list[str]:
+        """Return all IP addresses of the founders, who must have signed in."""
+        assert self.first is not None
+        return sorted(set(self.first.store.get("addresses").decode().split()))
 
     def sign_in(self, entry: str, may_repeat: bool = False) -> list[bytes] | None:
         """Leave ``entry`` in the store, and return all workers' entries, or None while some are missing."""
@@ -79,6 +104,8 @@ class Rendezvous:
             self._signed_in_at = self.first
             if placement.node_rank:
                 store.set("first_address", self.first.address)
+            addresses = "".join(f"{each} " for each in private_network.own_addresses() if placement.spans_hosts)
+            store.append("addresses", addresses)  # type: ignore[attr-defined]
             problem = _objection(store, placement, may_repeat)
             store.set("objection" if problem else self._keys[placement.rank], problem or entry)
         if store.check(["objection"]):
@@ -94,28 +121,43 @@ class Rendezvous:
         return self.first.store.get("first_address").decode() if self.first.store.check(["first_address"]) else None
 
 
-def meet(placement: Placement, listener: socket.socket | None, timeout: float) -> tuple[dist.Store, str | None]:
-    """Wait until every worker has arrived. Return the store, and the interface on which the others reach this one."""
+def meet(
+    placement: Placement, device: torch.device, listener: socket.socket | None, timeout: float
+) -> tuple[dist.Store, str | None, list[Whereabouts]]:
+    """Wait until every worker has arrived. Return the store, the interface on which the others reach this worker,
+    and where all are."""
     if placement.world_size == 1:
-        return dist.HashStore(), network.LOOPBACK_INTERFACE
+        return dist.HashStore(), network.LOOPBACK_INTERFACE, []
     meeting = Rendezvous(placement, timeout)
-    if listener is not None:
-        address, _ = local_address(listener)
-        meeting.first = Connection(of_this_attempt(serve(listener, timeout)), address, address)
-    try:
-        store, address, _ = meeting.until(lambda: meeting.reach(timeout))
-        meeting.until(lambda: meeting.sign_in("here"))
-        address = address if placement.node_rank else meeting.first_address() or address
-    except dist.DistError as error:
-        raise CommunicationError(f"Worker 0 went away while the job was starting: {first_line(error)}") from None
-    return store, network.LOOPBACK_INTERFACE if placement.num_hosts == 1 else network.interface_of(address)
+    own = routes.current()
+    with nullcontext() if listener is None else listener.dup() as door:
+        if listener is not None:
+            address = own.own_address if own.is_encrypted else local_address(listener)[0]
+            meeting.first = Connection(of_this_attempt(serve(listener, timeout)), address, address)
+        try:
+            store, address, _ = meeting.until(lambda: meeting.reach(timeout))
+            entry = json.dumps(Whereabouts(placement.host_id, host_name(), address, device_name(device)))
+            workers = [Whereabouts(*json.loads(each)) for each in meeting.until(lambda: meeting.sign_in(entry))]
+            address = address if placement.node_rank else meeting.first_address() or address
+            if door is not None and placement.spans_hosts:
+                private_network.admit_only(door, meeting.addresses())
+        except dist.DistError as error:
+            raise CommunicationError(f"Worker 0 went away while the job was starting: {first_line(error)}") from None
+    return store, own.interface(address) if placement.spans_hosts else network.LOOPBACK_INTERFACE, workers
 
 
 def connect(address: str, port: int, patience: float) -> Connection:
     """Connect to a store, or raise ``OSError``. A plain socket tries first, as torch's client logs its failures."""
-    with socket.create_connection((address, port), timeout=min(patience / 2, 5)) as probe:
-        own, theirs = probe.getsockname()[0], probe.getpeername()[0]
-    store = dist.TCPStore(theirs, port, timeout=timedelta(seconds=patience), wait_for_workers=False)
+    probe, own, theirs, place = routes.current().find(address, port, min(patience / 2, 5))
+    with probe:
+        try:
+            store = dist.TCPStore(*place, timeout=timedelta(seconds=patience), wait_for_workers=False)
+        except RuntimeError:
+            with suppress(OSError):
+                if probe.recv(len(BANNER_START)) == BANNER_START:
+                    problem = f"The job at {address}, port {port}, has a token. Set {tokens.VARIABLE} to it here too."
+                    raise ConfigurationError(problem, on_all_workers=True) from None
+            raise
     return Connection(of_this_attempt(store), own, theirs)
 
 

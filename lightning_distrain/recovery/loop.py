@@ -235,7 +235,7 @@ class LoopRecovery:
         if self._job.ending is not None:
             raise self._recovery.failure(path, self.checkpoints.folder)
         if self._replica.comm.rank == 0:
-            log.warning(f"Stopped by a signal. The checkpoint is {path}")
+            log.warning(f"Stopped by {self._job.status.cause_of_stop}. The checkpoint is {path}")
         raise SystemExit(STOPPED_STATUS)
 
     def _begin(self) -> None:
@@ -247,6 +247,7 @@ class LoopRecovery:
         for number in STOP_SIGNALS:
             handle_unless_taken(number, partial(self._note_signal, number))
         if self.progress.state is not None:
+            self._job.status.stop = partial(self._recovery.note_signal, is_for_all=True)
             return
         if self._job.recovery.folder is not None:
             raise ConfigurationError(

@@ -54,6 +54,9 @@ class LoopState:
     def numbers(self) -> dict[str, int | float]:
         return {key: value for key, value in self._entries.items() if type(value) in (int, float)}
 
+    def scalars(self) -> dict[str, Any]:
+        return {key: value for key, value in self._entries.items() if isinstance(value, int | float | Tensor)}
+
     def schedulers(self) -> dict[str, LRScheduler]:
         found = {key: each for key, each in self._entries.items() if isinstance(each, LRScheduler)}
         return {key: each for key, each in found.items() if hasattr(each, "last_epoch")}

@@ -16,6 +16,7 @@ from lightning_distrain.checkpoint import files
 from lightning_distrain.checkpoint.registry import Scope, StateRegistry
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.signals import ADMIT, STOP
+from lightning_distrain.config.recovery import MAX_WORKERS_WITH_RECOVERY
 from lightning_distrain.data.catch_up import CatchUp
 from lightning_distrain.data.training_data import TrainingData
 from lightning_distrain.errors import CheckpointError, CommunicationError
@@ -135,6 +136,8 @@ class RecoveryManager:
         if not self._is_published:
             self.job.notes.keep(_IDENTITY, self.identity.text(self._settings, self._reports()))
             self._is_published = True
+        if self.replica.is_asynchronous:
+            self.job.most_workers = MAX_WORKERS_WITH_RECOVERY  # Its batches go to whoever asks.
         self.job.quorum.on_join_request = self._note_join_request
         self._request_stop_if_ending()
         self.job.progress = self.replica.job_step
@@ -229,6 +232,7 @@ class RecoveryManager:
         is_signalled = signalled[self._comm.rank]
         if job.ending is not None or any(for_all) or signalled.count(False) < job.min_workers:
             job.is_stopping = True
+            job.announce_end()
             return True
         self._signals.take(STOP)
         if is_signalled:

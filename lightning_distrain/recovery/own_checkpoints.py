@@ -75,7 +75,7 @@ class OwnCheckpoints:
         return folder.url_of(name)
 
     def _copy(self, folder: Folder, progress: object, own: dict[str, Any] | None) -> str | None:
-        prefix = f"host{self._job.founding.node_rank}-step="
+        prefix = f"host{self._job.founding.host_id}-step="
         if progress != self._copied and self.write(folder.url, prefix, own):
             self._copied = progress
         return f"{prefix}{int(self._job.progress)}.ckpt" if progress == self._copied else None

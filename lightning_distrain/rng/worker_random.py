@@ -36,7 +36,7 @@ def advance() -> None:
 
 def agree_on_seeds(comm: Communicator) -> None:
     """Seed the generators that the user has not seeded with one seed on all workers. Every worker must call it."""
-    if comm.job.founding.world_size == 1:
+    if comm.job.founding.is_alone:
         return
     own = {
         "torch": (seeds.is_torch_seeded(), seed_from_state()),
@@ -132,7 +132,8 @@ class WorkerRandom:
         self.forwards_that_drew = 0
         self.batch_share: int | None = None
         """The share that the current batch is from, if that is not this worker's own."""
-        self._comm, self._share = comm, comm.layout.place(comm.job.founding).data_rank
+        self._comm = comm
+        self._share = comm.job.founding.further_slot or comm.layout.place(comm.job.founding).data_rank
         self._generators = PrivateGenerators(comm.device)
         self._thread = threading.get_ident()
         self._is_inside = False
@@ -140,7 +141,8 @@ class WorkerRandom:
     @property
     def is_on(self) -> bool:
         """Whether workers get their own numbers. False in other threads, as all share the global generators."""
-        has_peers = self._comm.job.founding.world_size > self._comm.layout.batch_sharers
+        founding = self._comm.job.founding
+        has_peers = founding.world_size > self._comm.layout.batch_sharers or founding.most_hosts > 0
         return self.is_independent and has_peers and threading.get_ident() == self._thread
 
     def own_seed(self, seed: int, *parts: object) -> int:

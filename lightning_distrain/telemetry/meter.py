@@ -61,7 +61,7 @@ class Meter:
 
     @property
     def own_stats(self) -> WorkerStats:
-        node_rank, is_profiling = self._comm.job.placement.node_rank, self.on_round is not None
+        node_rank, is_profiling = self._comm.job.placement.host_id, self.on_round is not None
         return WorkerStats(self.token, node_rank, is_profiling, self._host, self._memory, self.totals)
 
     @property

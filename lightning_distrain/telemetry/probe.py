@@ -37,5 +37,5 @@ def measure_link(comm: Communicator, model_bytes: float) -> Cluster:
     sent = 2 * size * (workers - 1) / workers
     rate = sent / max(seconds - empty, seconds / 2)
     return Cluster(
-        workers, hosts if hosts > 1 else workers, rate, empty / 2, is_one_host=comm.job.placement.num_hosts == 1
+        workers, hosts if hosts > 1 else workers, rate, empty / 2, is_one_host=not comm.job.placement.spans_hosts
     )

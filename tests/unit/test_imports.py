@@ -9,7 +9,7 @@ from harness import ROOT
 PACKAGE = ROOT / "lightning_distrain"
 LAYERS = (
     "app frontends engine recovery replica model_parallel local_sgd gradients data checkpoint telemetry averaging "
-    "launch rng comm membership config compression"
+    "launch rng comm membership tunnel config compression"
 )
 """Each folder may import those after it. All may import the single files at the top."""
 ORDER = LAYERS.split()

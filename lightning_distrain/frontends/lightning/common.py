@@ -167,8 +167,8 @@ class StrategyCore(FrontEnd):
     @property
     def _forks(self) -> bool:
         placement = self._placement
-        workers = placement.local_size if self.config.min_workers is None else placement.world_size
-        return placement.started_by is None and workers > 1 and command.is_interactive()
+        has_others = placement.local_size > 1 if self.config.min_workers is None else not placement.is_alone
+        return placement.started_by is None and has_others and command.is_interactive()
 
     def _usable_comm(self) -> Communicator | None:
         return self._comm if self._comm is not None and self._comm.job.connected else None

@@ -102,7 +102,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         self._is_model_ready, self._resumed = False, _NO_CHECKPOINT
         if self._splits:
             adapt_to_split(trainer, comm, self._undo)
-        if comm.job.members is not None or comm.job.is_detached or self._placement.num_hosts > 1:
+        if comm.job.members is not None or comm.job.is_detached or self._placement.spans_hosts:
             names.wrap_saving(trainer, self._save)
         if trainer.state.fn == "fit":
             # With automatic optimization, Lightning counts the accumulation windows itself.

@@ -264,6 +264,8 @@ class WorkerLoader:
         self._number_seen, self._next_number = number, number + 1
         if self._engine.replica.is_asynchronous and self._loop is not None:
             self._reader.share_among_present()
+        elif self._engine.comm.job.founding.most_hosts and not is_training and not self._is_for_training:
+            self._reader.deal_for_evaluation()
         if is_training and self._shards is not None and self._engine.replica.is_asynchronous:
             queue, self._queue = self._queue, None
             epoch: Epoch = DynamicEpoch(
@@ -311,6 +313,10 @@ class WorkerLoader:
 
     def _is_about_to_train(self) -> bool:
         return torch.is_grad_enabled() and any(module.training for module in self._engine.replica.modules)
+
+    @property
+    def _is_for_training(self) -> bool:
+        return self._loop is not None and self.number in self._loop.progress.trained
 
     @property
     def _is_shared_out(self) -> bool:

@@ -2,42 +2,40 @@
 
 import json
 import os
-import socket
 import time
 import uuid
-from dataclasses import replace
 
 import torch.distributed as dist
 
 from lightning_distrain.errors import CommunicationError, ConfigurationError
-from lightning_distrain.membership import network, process, rendezvous
+from lightning_distrain.membership import private_network, process, rendezvous, routes
 from lightning_distrain.membership.elastic import rendezvous_server
 from lightning_distrain.membership.elastic.heartbeat import RECORD
 from lightning_distrain.membership.elastic.rendezvous_server import Note
 from lightning_distrain.membership.elastic.view import Member
-from lightning_distrain.membership.placement import LOOPBACK, Placement
+from lightning_distrain.membership.placement import Placement
+from lightning_distrain.tunnel.client import host_name
 
 _REACH_SECONDS = 10
+_ALL_PORTS = " Between hosts, every TCP port must be open. With a DISTRAIN_TOKEN, only MASTER_PORT is needed."
 
 
-def arrive(placement: Placement, timeout: float) -> tuple[Member, dist.Store, Note]:
+def arrive(placement: Placement, device: str, timeout: float) -> tuple[Member, dist.Store, Note]:
     """Return this worker, the store that it now serves, and the note of the view that it founds or has to join."""
-    listener, given = network.listen(replace(placement, port=0)), os.environ.pop(process.SUPERVISED, "")
+    listener, given = routes.current().listen(placement, is_rendezvous=False), os.environ.pop(process.SUPERVISED, "")
     address, port = listener.getsockname()[:2]
-    me = Member(
-        given or uuid.uuid4().hex,
-        placement.rank,
-        placement.node_rank,
-        address,
-        port,
-        rendezvous_server.command_of(placement),
-    )
+    command = rendezvous_server.command_of(placement)
+    name = given or uuid.uuid4().hex
+    me = Member(name, placement.slot, placement.host_id, address, port, command, host_name(), device)
     os.environ.pop(rendezvous_server.COMMAND, None)
-    store = rendezvous.serve(listener, timeout)
-    store.set(RECORD, json.dumps({"id": me.id}))
-    if placement.world_size == 1:
-        return me, store, Note.of_founders([me])
-    me, note = _find_job(placement, me, bool(given), timeout)
+    with listener.dup() as door:
+        store = rendezvous.serve(listener, timeout)
+        store.set(RECORD, json.dumps({"id": me.id}))
+        if placement.is_alone:
+            return me, store, Note.of_founders([me], [])
+        me, note = _find_job(placement, me, bool(given), timeout)
+        if placement.spans_hosts:
+            private_network.admit_only(door, note.addresses)
     return me, store, note
 
 
@@ -48,8 +46,8 @@ def _find_job(placement: Placement, me: Member, has_own_server: bool, timeout: f
     def attempt() -> tuple[Member, Note] | None:
         nonlocal own
         try:
-            if has_own_server and placement.node_rank:
-                own = own or rendezvous_server.connect(LOOPBACK, placement.port)
+            if has_own_server and placement.host_id:
+                own = own or rendezvous_server.connect(routes.current().own_address, placement.port)
             if own and (note := _checked_note(own.store, placement)) and me.id not in note.view.ids:
                 return me._replace(address=note.reached_at), note
             if first := meeting.reach(rendezvous_server.PATIENCE_SECONDS):
@@ -72,7 +70,7 @@ def _found_or_join(
     note = _checked_note(store, placement)
     founders = [Member(*each) for each in json.loads(store.get("founders"))] if store.check(["founders"]) else []
     if found := next((each for each in founders if each.id == me.id), None):
-        _check_reach(store, found, note := Note.of_founders(founders))
+        _check_reach(store, found, note := Note.of_founders(founders, meeting.addresses()))
         return found, note
     if note is None:
         return None
@@ -92,12 +90,12 @@ def _check_reach(store: dist.Store, me: Member, note: Note) -> None:
     """Raise unless all founders can reach each other. Otherwise each would take the others for dead."""
     for other in (each for each in note.view.members if each.host != me.host):
         try:
-            socket.create_connection((other.address, other.port), _REACH_SECONDS).close()
+            routes.current().line(other.address, other.port, _REACH_SECONDS).connection.close()
         except OSError as error:
             problem = (
-                f"Worker {me.slot} cannot reach worker {other.slot} at {other.address}, port {other.port}: {error}. "
-                "Between hosts, every TCP port must be open. In Docker, use --network=host."
-            )
+                f"Worker {me.slot} on {me.host_name} cannot reach worker {other.slot} on {other.host_name} at "
+                f"{routes.current().describe(other.address, other.port)}: {error}."
+            ) + _ALL_PORTS * (not routes.current().is_encrypted)
             store.compare_set("unreached", "", problem)
             break
     store.set(f"reached/{me.slot}", "")

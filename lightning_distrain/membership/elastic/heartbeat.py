@@ -8,6 +8,7 @@ import json
 import select
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,9 +17,12 @@ from typing import Any
 
 import torch.distributed as dist
 
+from lightning_distrain.membership import routes
 from lightning_distrain.membership.elastic.view import Loss, Member
+from lightning_distrain.membership.routes import Line
 
-RECORD = "record"
+RECORD, JOIN_REQUESTS = "record", "join requests"
+REQUEST_SECONDS = 0.25
 _FOR_EVER = timedelta(days=20)
 _RETRY_SECONDS = 0.05
 _LOOKUP_SECONDS = 30
@@ -26,7 +30,9 @@ _LOOKUP_SECONDS = 30
 
 
 def store_of(member: Member, timeout: timedelta = _FOR_EVER) -> dist.Store:
-    return dist.TCPStore(member.address, member.port, timeout=timeout, wait_for_workers=False)
+    return dist.TCPStore(
+        *routes.current().endpoint(member.address, member.port), timeout=timeout, wait_for_workers=False
+    )
 
 
 class HeartbeatMonitor:
@@ -38,8 +44,8 @@ class HeartbeatMonitor:
         self.silence = 0.0
         self.was_heard = True
         """Whether the member has answered since the quorum manager last cleared this."""
-        self.join_request: tuple[str, str] | None = None
-        """A key and a value to write to the member's store before every read."""
+        self.join_request: str | None = None
+        """A line to add to the member's ``JOIN_REQUESTS`` again and again."""
         self.outbox: deque[tuple[str, str]] = deque()
         """Keys and values to write to the member's store once."""
         self._timeout, self._pause, self._on_news = timeout, pause, on_news
@@ -47,7 +53,7 @@ class HeartbeatMonitor:
         self._wake, self._alarm = socket.socketpair()
         self._wake.setblocking(False)
         self._threads: list[threading.Thread] = []
-        self._line: socket.socket | None = None
+        self._line: Line | None = None
         self._watcher: threading.Thread | None = None
         self._call()
 
@@ -82,10 +88,7 @@ class HeartbeatMonitor:
 
     def _has_hung_up(self) -> bool:
         """Return whether the idle connection has closed. The watching thread may be stuck in the store's client."""
-        try:
-            return self._line is not None and not self._line.recv(1, socket.MSG_PEEK)
-        except OSError as error:
-            return isinstance(error, ConnectionResetError)
+        return self._line is not None and self._line.has_ended()
 
     def _call(self) -> None:
         self._watcher = threading.Thread(target=self._watch, name="distrain-heartbeat", daemon=True)
@@ -96,27 +99,28 @@ class HeartbeatMonitor:
         is_first_try = True
         while self._watcher is threading.current_thread() and not self.is_dead:
             try:
-                # An idle connection, whose closing shows a death at once and without the store client's logging.
-                with socket.create_connection((self.member.address, self.member.port), self._timeout / 4) as line:
-                    line.setblocking(False)
+                line = routes.current().line(self.member.address, self.member.port, self._timeout / 4)
+                with line.connection:
                     self._line, self._is_reachable = line, is_first_try
                     self._listen(line)
             except (ConnectionRefusedError, ConnectionResetError):
                 self.is_dead = True
                 self._on_news()
             except (OSError, RuntimeError):
+                self._is_reachable &= not routes.current().is_encrypted  # The link has broken, not the worker.
                 threading.Event().wait(_RETRY_SECONDS)
             is_first_try = False
 
-    def _listen(self, line: socket.socket) -> None:
+    def _listen(self, line: Line) -> None:
         store, poller = store_of(self.member, timedelta(seconds=self._timeout)), select.poll()
-        poller.register(line, select.POLLIN)
+        poller.register(line.connection, select.POLLIN)
         poller.register(self._wake, select.POLLIN)
         store.set_timeout(_FOR_EVER)
-        text = b""
+        text, requested_at = b"", 0.0
         while self._watcher is threading.current_thread():
-            if self.join_request is not None:
-                store.set(*self.join_request)
+            if self.join_request is not None and time.monotonic() - requested_at > REQUEST_SECONDS:
+                store.append(JOIN_REQUESTS, self.join_request)  # type: ignore[attr-defined]
+                requested_at = time.monotonic()
             for entry in (sent := list(self.outbox)):
                 store.set(*entry)
             earlier, text = text, store.get(RECORD)
@@ -131,8 +135,7 @@ class HeartbeatMonitor:
             self.silence, self.was_heard, self._has_called_again = 0.0, True, False
             if text != earlier:
                 self._on_news()
-            if line.fileno() in dict(poller.poll(1000 * self._pause())):
-                line.recv(1)
-                raise ConnectionResetError
+            if line.connection.fileno() in dict(poller.poll(1000 * self._pause())):
+                raise ConnectionResetError if line.has_ended() else ConnectionAbortedError
             with suppress(BlockingIOError):
                 self._wake.recv(4096)

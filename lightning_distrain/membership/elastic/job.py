@@ -1,10 +1,11 @@
 """A job that survives lost workers. Every collective is a transaction, which all survivors complete or all repeat."""
 
+import itertools
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -14,10 +15,18 @@ import torch
 import torch.distributed as dist
 
 from lightning_distrain.config import DistributedConfig, Timeouts
+from lightning_distrain.config.recovery import MAX_WORKERS_WITH_RECOVERY
 from lightning_distrain.errors import CommunicationError, ConfigurationError, Interrupted, Reconfigured
 from lightning_distrain.log import log
-from lightning_distrain.membership import network, process, rendezvous
-from lightning_distrain.membership.elastic import arrival, failures, process_groups, rendezvous_server, setup_answers
+from lightning_distrain.membership import process, rendezvous, routes
+from lightning_distrain.membership.elastic import (
+    admission,
+    arrival,
+    failures,
+    process_groups,
+    rendezvous_server,
+    setup_answers,
+)
 from lightning_distrain.membership.elastic.claims import Claims
 from lightning_distrain.membership.elastic.group_pool import ElasticGroupPool
 from lightning_distrain.membership.elastic.heartbeat import store_of
@@ -26,14 +35,20 @@ from lightning_distrain.membership.elastic.quorum import Generation, Quorum
 from lightning_distrain.membership.elastic.quorum_manager import QuorumManager
 from lightning_distrain.membership.elastic.shown_place import ShownPlace
 from lightning_distrain.membership.elastic.stored_notes import StoredNotes
-from lightning_distrain.membership.elastic.view import Member, View, describe_losses, why_ending
+from lightning_distrain.membership.elastic.view import Member, View, describe_change, describe_losses, why_ending
 from lightning_distrain.membership.job import Job
 from lightning_distrain.membership.job_store import ElasticStoreState, JobStore
 from lightning_distrain.membership.layout import layout_for
 from lightning_distrain.membership.placement import Placement
+from lightning_distrain.membership.status import Whereabouts, device_name
 
 Result = TypeVar("Result")
 _MOST_FRUITLESS_GENERATIONS = 4
+_STANDBY_SECONDS = 30
+_STANDBY = (
+    "This worker has not been admitted yet. If the job has all the hosts of NNODES, or its data cannot be dealt to "
+    "more workers, it waits to replace a lost one."
+)
 _STRAY = "its replica has lost a worker"
 
 
@@ -123,14 +138,18 @@ class ElasticJob(Job):
     @property
     def replacement_patience(self) -> float:
         """How long to wait for a lost worker's replacement, where nothing can be done without it."""
-        is_hopeless = self._is_supervised and self.founding.num_hosts == 1 and not self.recovery.restarts
+        is_hopeless = self._is_supervised and not self.founding.spans_hosts and not self.recovery.restarts
         return 0.0 if is_hopeless or not self._may_join else self.recovery.replacement_timeout
 
     def end_training(self, cause: str) -> None:
         """Record and publish why training cannot go on, so that no more workers are replaced."""
         self.ending = self.ending or cause
+        self.announce_end()
+
+    def announce_end(self) -> None:
+        """Tell the launchers that the workers are about to end, so that they are not replaced."""
         self._note = self._note._replace(is_ending=True)
-        if self.founding.world_size > 1:
+        if not self.founding.is_alone:
             self._publisher.announce(self._note)
 
     def claim(self, path: object) -> bool:
@@ -153,7 +172,7 @@ class ElasticJob(Job):
         return None if has_looked or not self._is_founder else self.recovery.folder
 
     def take_join_requests(self) -> list[Member]:
-        return [member for member in self.quorum.take_join_requests() if member.id not in self.view.lost]
+        return self.quorum.take_join_requests()
 
     def connect(self, backend: str, device: torch.device, timeouts: Timeouts) -> None:
         if self.connected:
@@ -165,18 +184,21 @@ class ElasticJob(Job):
         self.export(process_groups.tame_watchdog())
         if self.listener is not None:
             self._server = rendezvous_server.serve(self.listener, self.founding, timeouts.startup)
-        me, store, self._note = arrival.arrive(self.founding, timeouts.startup)
+        me, store, self._note = arrival.arrive(self.founding, device_name(device), timeouts.startup)
         if me.id not in self._note.view.ids and not self._may_join:
             raise ConfigurationError("A split replica cannot join a running job. Resume the job from a checkpoint.")
-        self._choose_interface(network.interface_of(me.address))
+        self._choose_interface(routes.current().interface(me.address))
         self.worker_id, self.setup_answers = me.id, setup_answers.SetupAnswers(store)
-        size = self.founding.world_size
+        size = None if self.founding.most_hosts else self.founding.world_size
         quorum = Quorum(me, self._note.view, size, may_divide=self._may_join)
         self.quorum = QuorumManager(quorum, store, size, self.recovery.heartbeat_timeout, self._quit)
         self.notes = StoredNotes(self.quorum, self._timeouts.collective)
+        self.quorum.choose = self._choose_joiners
         self.quorum.start()
         self._publisher = Publisher(me, self.founding.port, self._is_supervised, lambda: self.progress)
         self.connected = True
+        if not self.founding.is_alone:
+            self.status.serve(store)
         self._is_founder = me.id in self._note.view.ids
         if self._is_founder:
             self._reconfigure()
@@ -278,8 +300,13 @@ class ElasticJob(Job):
         """Ask to join the running job, and wait until it admits this worker."""
         self._shown.set(None)
         self.quorum.request_to_join()
-        while not self.quorum.wait_until(lambda: self.quorum.generation, 1):
-            continue
+        for seconds in itertools.count(1):
+            if self.quorum.wait_until(lambda: self.quorum.generation, 1):
+                break
+            if admission.should_start_again(self.quorum.me, self.quorum.view, self.founding):
+                process.exit_now(process.OTHER_SLOT_STATUS)
+            if seconds == _STANDBY_SECONDS and self.founding.further_slot:
+                log.warning(_STANDBY)
         with self._lock:
             self.is_detached = False
             self._reconfigure()
@@ -310,6 +337,7 @@ class ElasticJob(Job):
         failure = self._run_end_callbacks()
         if self.is_detached and not self.failed:
             self._quit(self.has_state, "its script ended before it took a step with the others")
+        self.status.close()
         self.leave()
         self._close_generation()
         process_groups.await_dropping(1)
@@ -362,23 +390,33 @@ class ElasticJob(Job):
         if view.members[0] == self.quorum.me and size >= self.min_workers:
             self.claims.claim_known(view)
         self._place()
-        cause = describe_losses(before.view, losses) if before is not None else ""
+        cause = describe_losses(before.view, losses, _place_of) if before is not None else ""
         self.ending = self.ending or why_ending(view, cause, self.min_workers)
         generation.on_alarm.append(self.groups.interrupter())
         store = dist.PrefixStore(view.name, self._make_group(partial(store_of, view.members[0])))
-        self.groups.make_default(store, self._backend, self._device, self._timeouts.collective, self.placement)
+        for_groups = routes.current().for_groups(store)
+        self.groups.make_default(for_groups, self._backend, self._device, self._timeouts.collective, self.placement)
         self.groups.begin_generation()
         slots = [member.slot for member in view.members]
         self.store = JobStore(store, self.placement, ElasticStoreState(self.alarm, self.guard, slots, self.store.memos))
         for rebuild in [*filter(None, (each() for each in self.first_rebuilders)), *self.rebuilders]:
             rebuild()
         process_groups.drop_unused()
-        self._note = self._note.following(view, is_ending=self.ending is not None)
-        if self.founding.world_size > 1:
+        self._note = self._note.following(view, is_ending=self.ending is not None or self._note.is_ending)
+        if not self.founding.is_alone:
             self._publisher.announce(self._note)
-        if before is not None and self.placement.rank == 0 and self.ending is None and view.ids != before.view.ids:
-            news = cause.capitalize() if cause else "A worker has joined"
-            log.warning(f"{news}. Going on with {size} of {self.founding.world_size} workers.")
+        if before is not None and self.ending is None and view.ids != before.view.ids:
+            self.status.note_event(news := describe_change(before.view, view, cause))
+            of_all = "" if self.founding.most_hosts else f" of {self.founding.world_size}"
+            if self.placement.rank == 0:
+                log.warning(f"{news}. Going on with {size}{of_all} worker{'s' * (size > 1 or bool(of_all))}.")
+
+    def _roster(self) -> list[Whereabouts]:
+        return [Whereabouts(each.host, each.host_name, each.address, each.device) for each in self.quorum.view.members]
+
+    def _choose_joiners(self, requests: Iterable[Member], view: View) -> list[Member]:
+        founding, most_workers = self.founding, min(self.most_workers, MAX_WORKERS_WITH_RECOVERY)
+        return admission.choose(requests, view, founding.world_size, most_workers, founding.most_hosts)
 
     def _close_generation(self) -> None:
         self.groups.interrupter()()
@@ -409,5 +447,9 @@ class ElasticJob(Job):
             listener()
 
     def _quit(self, was_member: bool, cause: str) -> NoReturn:
-        print(f"The worker that was started as rank {self.founding.rank} exits: {cause}.", file=sys.stderr)
+        print(f"{self.founding.describe()} exits: {cause}.", file=sys.stderr)
         process.exit_now(process.EVICTED_STATUS if was_member else process.JOB_GONE_STATUS)
+
+
+def _place_of(member: Member) -> str:
+    return f"no answer from {routes.current().describe(member.address, member.port)}"

@@ -4,9 +4,8 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-import torch.distributed as dist
-
 from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.membership import routes
 from lightning_distrain.membership.elastic import rendezvous_server
 from lightning_distrain.membership.elastic.rendezvous_server import Note
 from lightning_distrain.membership.elastic.view import Member
@@ -23,27 +22,34 @@ class Publisher:
         self._senders: dict[str, tuple[threading.Thread, threading.Event]] = {}
         self._winners: dict[str, Note] = {}
         """For each division, the half that was further on when the two met again."""
-        self._is_over = False
+        self._is_over, self._lock = False, threading.Lock()
 
     def announce(self, note: Note) -> None:
         self._note = note
-        for address in self._addresses(note):
-            if address not in self._senders:
-                due = threading.Event()
-                thread = threading.Thread(target=self._run, args=(address, due), name="distrain-publisher", daemon=True)
-                self._senders[address] = thread, due
-                thread.start()
-            self._senders[address][1].set()
+        for due in self._start_senders(note):
+            due.set()
 
     def stop(self) -> None:
         self._is_over = True
-        for thread, due in self._senders.values():
+        for thread, due in list(self._senders.values()):
             due.set()
             thread.join(_REPEAT_SECONDS)
+
+    def _start_senders(self, note: Note) -> list[threading.Event]:
+        with self._lock:
+            for address in (addresses := self._addresses(note)) - self._senders.keys():
+                due = threading.Event()
+                thread = threading.Thread(target=self._run, args=(address, due), name="distrain-publisher", daemon=True)
+                thread.start()
+                self._senders[address] = thread, due
+            return [self._senders[address][1] for address in addresses]
 
     def _addresses(self, note: Note) -> set[str]:
         present = {str(member.host) for member in note.view.members} - {"0"}
         others = {address for host, address in note.servers.items() if host not in present}
+        # A host that is started again has a new gateway, which the old ones find at the old address.
+        linked = {address for address, host in routes.current().hosts().items() if host["port"] and host["is_linked"]}
+        others |= linked - {member.address for member in note.view.members}
         publishes_to_others = note.view.members[0] == self._me and note.view.has_quorum
         return ({self._me.address} if self._has_own_server else set()) | (others if publishes_to_others else set())
 
@@ -54,9 +60,12 @@ class Publisher:
             due.clear()
             is_last, note = self._is_over, self._note
             assert note is not None
-            has_vacancy = len(note.view.members) < note.size and not is_last
+            is_absent = all(member.address != address for member in note.view.members)
+            has_vacancy = (len(note.view.members) < note.size or is_absent) and not is_last
+            if address == self._me.address and not is_last:
+                self._start_senders(note)
             if (note is not posted or has_vacancy) and address in self._addresses(note):
-                with suppress(dist.DistError, ConfigurationError):
+                with suppress(RuntimeError, ConfigurationError):
                     self._deliver(note._replace(progress=self._progress(), reached_at=address))
                 posted = note
             if is_last:

@@ -44,8 +44,11 @@ class Generation:
 class Quorum:
     """One worker's side of the agreement. Its owner alternately calls ``advance`` and publishes ``record``."""
 
-    def __init__(self, me: Member, view: View, size: int, may_divide: bool) -> None:
-        """Start from ``view``. If ``me`` is not in it, only watch until it is admitted."""
+    def __init__(self, me: Member, view: View, size: int | None, may_divide: bool) -> None:
+        """Start from ``view``. If ``me`` is not in it, only watch until it is admitted.
+
+        ``size`` is the number of workers of the whole job, or None if it can grow.
+        """
         self.me, self.view = me, view
         """The latest view that this worker knows of."""
         self.generation = Generation(view) if me.id in view.ids else None
@@ -147,7 +150,7 @@ class Quorum:
         results = {each: proposal["results"] for each, proposal in proposals.items()}
         founders = sum(member in kept for member in view.members[: view.founders])
         division = view.division_by(losses) if self._may_divide else None
-        divisions = () if len(members) == self._size else (*view.divisions, *filter(None, [division]))
+        divisions = () if len(members) == self._size else (*view.divisions, *filter(None, [division]))[-_MOST_LOST:]
         has_quorum = own["has_quorum"] or division is not None
         lost = [*view.lost, *sorted(losses)][-_MOST_LOST:]
         return View(view.generation + 1, members, founders, has_quorum, own["losses"], results, divisions, lost)

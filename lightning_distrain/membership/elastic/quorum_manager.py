@@ -8,22 +8,31 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from lightning_distrain.membership.elastic.heartbeat import RECORD, HeartbeatMonitor
+from lightning_distrain.membership.elastic.heartbeat import JOIN_REQUESTS, RECORD, HeartbeatMonitor
 from lightning_distrain.membership.elastic.quorum import Excluded, Generation, Observation, Quorum
-from lightning_distrain.membership.elastic.view import Loss, Member
+from lightning_distrain.membership.elastic.view import Loss, Member, View
 
 _LONGEST_TICK_SECONDS = 0.5
 _HASTY_SECONDS = 0.004
 _POSTING_SECONDS = 1.0
+_REQUEST_KEPT_SECONDS = 5.0
 
 
 class QuorumManager:
     def __init__(
-        self, quorum: Quorum, store: dist.Store, size: int, timeout: float, quit_job: Callable[[bool, str], NoReturn]
+        self,
+        quorum: Quorum,
+        store: dist.Store,
+        size: int | None,
+        timeout: float,
+        quit_job: Callable[[bool, str], NoReturn],
     ) -> None:
         """``quit_job(was_member, cause)`` ends this process."""
         self.me, self.store, self._quorum = quorum.me, store, quorum
         self.on_join_request: Callable[[], None] = lambda: None
+        self.choose: Callable[[Iterable[Member], View], list[Member]] = lambda *_: []
+        """Returns which of the workers that ask to join this view may do so."""
+        self._requests: dict[Member, float] = {}
         self._size, self._timeout, self._quit = size, timeout, quit_job
         self._monitors: dict[str, HeartbeatMonitor] = {}
         self._wants_to_join = self._has_left = False
@@ -40,6 +49,11 @@ class QuorumManager:
     def generation(self) -> Generation | None:
         """The latest generation, or None until this worker is admitted."""
         return self._quorum.generation
+
+    @property
+    def view(self) -> View:
+        """The latest view that this worker knows of."""
+        return self._quorum.view
 
     def start(self) -> None:
         self._watch(self._quorum.view.members)
@@ -92,26 +106,29 @@ class QuorumManager:
         self._news.set()
 
     def take_join_requests(self) -> list[Member]:
-        keys = self._join_requests()
-        members = [Member(*json.loads(self.store.get(key))) for key in keys]
-        for key in keys:
-            self.store.delete_key(key)
-        return members
+        chosen = self._admissible()
+        self._requests = {member: heard for member, heard in self._requests.items() if member not in chosen}
+        return chosen
 
     def first_monitor(self) -> HeartbeatMonitor | None:
         monitors = list(self._monitors.values())
         return next((monitor for monitor in monitors if monitor.record.get("view") and not monitor.is_doubtful()), None)
 
-    def _join_requests(self) -> list[str]:
-        assert self.generation is not None
-        vacant = set(range(self._size)) - {member.slot for member in self.generation.view.members}
-        return [key for slot in sorted(vacant) if self.store.check([key := f"join/{slot}"])]
+    def _admissible(self) -> list[Member]:
+        return self.choose(self._requests, self._quorum.view)
+
+    def _read_join_requests(self) -> None:
+        text, now = self.store.compare_set(JOIN_REQUESTS, "", "").decode(), time.monotonic()
+        if text:
+            self.store.compare_set(JOIN_REQUESTS, text, "")
+        recent = {member: heard for member, heard in self._requests.items() if now - heard < _REQUEST_KEPT_SECONDS}
+        self._requests = recent | {Member(*json.loads(line)): now for line in text.splitlines()}
 
     def _run(self) -> None:
         clock, work = time.monotonic(), time.process_time()
         while not self._has_left:
             is_full = self.generation is not None and len(self.generation.view.members) == self._size
-            self._news.wait(self._tick if is_full else self._tick / 5)
+            self._news.wait(self._tick if is_full or self._size is None else self._tick / 5)
             self._news.clear()
             gap, worked = time.monotonic() - clock, time.process_time() - work
             if gap > self._timeout / 2 and worked < gap / 10:
@@ -129,7 +146,9 @@ class QuorumManager:
                 self._changed.notify_all()
             while generation is not None and generation.alarm.is_set() and generation.on_alarm:
                 generation.on_alarm.pop()()
-            if self.generation is not None and self.generation.view.members[0] == self.me and self._join_requests():
+            if not is_full:
+                self._read_join_requests()
+            if self.generation is not None and self.generation.view.members[0] == self.me and self._admissible():
                 self.on_join_request()
         self._publish()
 
@@ -144,7 +163,7 @@ class QuorumManager:
             self._quit(self.generation is not None, str(cause))
         self._watch(self._quorum.view.members)
         is_waiting = self._wants_to_join and self.generation is None
-        request = (f"join/{self.me.slot}", json.dumps(self.me)) if is_waiting else None
+        request = json.dumps(self.me) + "\n" if is_waiting else None
         for monitor in (monitor for monitor in self._monitors.values() if monitor.join_request != request):
             monitor.join_request = request
             monitor.look_now()

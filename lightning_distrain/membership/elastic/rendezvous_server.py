@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from lightning_distrain.config import MAX_WORKERS
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.membership import rendezvous
+from lightning_distrain.membership import rendezvous, routes
 from lightning_distrain.membership.elastic.view import Member, View
 from lightning_distrain.membership.placement import Placement
 
@@ -32,18 +33,22 @@ class Note(NamedTuple):
     """Each host's address, by node rank."""
     commands: list[str]
     """The checksums of all hosts that have been in the job. A server with any other belongs to another job."""
+    addresses: list[str]
+    """The founders' IP addresses. Without a token, no other may connect."""
     progress: float = 0.0
     reached_at: str = ""
     """The address of the rendezvous server that holds this copy."""
 
     @classmethod
-    def of_founders(cls, founders: list[Member]) -> "Note":
+    def of_founders(cls, founders: list[Member], addresses: list[str]) -> "Note":
         servers = {str(member.host): member.address for member in founders}
         view = View(0, tuple(founders), len(founders))
-        return cls(view, False, len(founders), servers, []).following(view, is_ending=False)
+        return cls(view, False, len(founders), servers, [], addresses).following(view, is_ending=False)
 
     def following(self, view: View, is_ending: bool) -> "Note":
-        servers = self.servers | {str(member.host): member.address for member in view.members if member.host}
+        servers = self.servers | {
+            str(member.host): member.address for member in view.members if 0 < member.host < MAX_WORKERS
+        }
         commands = sorted({*self.commands, *(member.command for member in view.members)})
         return self._replace(view=view, is_ending=is_ending, servers=servers, commands=commands)
 
@@ -51,7 +56,8 @@ class Note(NamedTuple):
 def command_of(placement: Placement) -> str:
     """Return a checksum that is the same when a host is started again with the same command, or the same job id."""
     arguments = [os.path.basename(each) for each in sys.argv]
-    facts = os.environ.get(JOB_ID) or (placement.address, placement.node_rank, arguments)
+    place = () if routes.current().is_encrypted else (placement.address, placement.node_rank)
+    facts = os.environ.get(JOB_ID) or (*place, arguments)
     return os.environ.get(COMMAND) or f"{zlib.crc32(repr(facts).encode()):08x}"
 
 

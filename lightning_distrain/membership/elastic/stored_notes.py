@@ -1,13 +1,13 @@
 """Keeps notes in the store that each worker serves."""
 
 import json
-import socket
 import time
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
+from lightning_distrain.membership import routes
 from lightning_distrain.membership.elastic import process_groups
 from lightning_distrain.membership.elastic.heartbeat import store_of
 from lightning_distrain.membership.elastic.quorum_manager import QuorumManager
@@ -46,7 +46,7 @@ class StoredNotes(Notes):
             time.sleep(0.02)
 
     def _read(self, member: Member, key: str) -> str | None:
-        socket.create_connection((member.address, member.port), 1).close()  # The store's client would log a failure.
+        routes.current().line(member.address, member.port, 5).connection.close()  # torch would log a failure.
         store = store_of(member, timedelta(seconds=self._timeout))
         return store.get(key).decode() if store.check([key]) else None
 

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -12,13 +12,15 @@ class Member(NamedTuple):
     id: str
     """The id of this process. Its replacement has another."""
     slot: int
-    """The rank that it was started with."""
+    """The rank that it was started with, or a higher number if it has made the job grow."""
     host: int
     address: str
     port: int
     """The port of its own store."""
     command: str = ""
     """A checksum of the command that started its host."""
+    host_name: str = ""
+    device: str = ""
 
 
 class Division(NamedTuple):
@@ -112,7 +114,21 @@ def why_ending(view: View, losses: str, min_workers: int) -> str | None:
     return None
 
 
-def describe_losses(before: View, losses: Mapping[str, int]) -> str:
-    return ", ".join(
-        f"worker {rank} {_WORDS[Loss(losses[each])]}" for rank, each in enumerate(before.ids) if each in losses
-    )
+def describe_losses(before: View, losses: Mapping[str, int], place_of: Callable[[Member], str]) -> str:
+    """Name the lost workers. On several hosts, name their hosts too, and where one was last reached."""
+
+    def describe(rank: int, member: Member) -> str:
+        loss, where = Loss(losses[member.id]), f" on {member.host_name}" * has_hosts
+        return f"worker {rank}{where} {_WORDS[loss]}" + (f" ({place_of(member)})" if loss is Loss.CUT_OFF else "")
+
+    has_hosts = len({member.host_name for member in before.members}) > 1
+    return ", ".join(describe(rank, each) for rank, each in enumerate(before.members) if each.id in losses)
+
+
+def describe_change(before: View, view: View, losses: str) -> str:
+    if losses:
+        return losses[0].upper() + losses[1:]
+    joined = [member.host_name for member in view.members if member.id not in before.ids]
+    has_hosts = len({member.host_name for member in view.members}) > 1
+    who = "A worker has" if len(joined) == 1 else f"{len(joined)} workers have"
+    return f"{who} joined" + f" from {', '.join(dict.fromkeys(joined))}" * has_hosts

@@ -52,7 +52,7 @@ def test_hosts_whose_releases_cannot_work_together_are_told_so(settings):
 
 def wait_for_worker_0():
     placement = replace(current_job.locate(Request()), rank=0)
-    server = rendezvous.serve(network.listen(placement), 5)
+    server = rendezvous.serve(network.listen(placement.address, placement.port), 5)
     try:
         ParallelExecutor({"timeouts": {"startup": 0.5}})
     finally:

@@ -51,8 +51,11 @@ def note_left_on_a_desk(own_arguments):
         Member(str(host), host, host, "127.0.0.1", 0, rendezvous_server.command_of(placement)) for host in range(2)
     ]
     sys.argv = ["train.py", *own_arguments]
-    store = rendezvous_server.serve(network.listen(placement), placement, 5)
-    note, publisher = rendezvous_server.Note.of_founders(founders), Publisher(founders[0], placement.port, False, float)
+    store = rendezvous_server.serve(network.listen(placement.address, placement.port), placement, 5)
+    note, publisher = (
+        rendezvous_server.Note.of_founders(founders, []),
+        Publisher(founders[0], placement.port, False, float),
+    )
     publisher.announce(note.following(replace(note.view, members=(founders[0],)), is_ending=False))
     time.sleep(1)
     publisher.stop()

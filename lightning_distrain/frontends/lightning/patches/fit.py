@@ -43,6 +43,8 @@ class Fit:
             recovery.job.on_failure = self.state.rescue
             undo.callback(setattr, recovery.job, "on_failure", lambda: None)
         monitors.show_metrics(trainer, engine)
+        # The public property would compute the values, with collectives.
+        engine.observer.logged = lambda: trainer._logger_connector._callback_metrics
         if engine.replica.local is not None and engine.comm.mesh is None:
             engine.replica.local.weight_copies = self._weight_copies
         # The averaged weights must be in the model before the validation's first hook, and stay until after its last.

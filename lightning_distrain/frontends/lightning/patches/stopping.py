@@ -35,8 +35,10 @@ class Stopping:
         patch(undo, connector, "_slurm_sigusr_handler_fn", lambda *_: self._note_requeue())
 
     def handle_sigusr1(self) -> None:
-        """Stop on SIGUSR1. Call it after Lightning has installed its own handler, which it does only under SLURM."""
-        self._undo.callback(handle_unless_taken(signal.SIGUSR1, partial(self._note_signal, is_for_all=True)))
+        """Stop on SIGUSR1 or ``distrain stop``. Call it after Lightning has installed its handler under SLURM."""
+        self._undo.callback(handle_unless_taken(signal.SIGUSR1, stop := partial(self._note_signal, is_for_all=True)))
+        self._engine.comm.job.status.stop = stop
+        self._undo.callback(setattr, self._engine.comm.job.status, "stop", None)
 
     def agree_on_should_stop(self, point: str) -> None:
         """Keep ``should_stop`` if all workers set it. Otherwise clear it, and send it with the next exchange."""
@@ -67,7 +69,8 @@ class Stopping:
         if recovery is not None and recovery.job.ending is not None:
             raise recovery.failure(path, self._folder())
         if trainer.is_global_zero:
-            log.warning(f"Stopped by a signal after step {trainer.global_step}. To resume, use the checkpoint {path}")
+            cause = comm.job.status.cause_of_stop
+            log.warning(f"Stopped by {cause} after step {trainer.global_step}. To resume, use the checkpoint {path}")
         trainer._signal_connector.received_sigterm = True
         raise module_beside(trainer, "utilities.exceptions").SIGTERMException(STOPPED_STATUS)
 

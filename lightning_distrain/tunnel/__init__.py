@@ -1,0 +1,1 @@
+"""Carries all connections between hosts through one encrypted port. Nothing here imports torch."""
