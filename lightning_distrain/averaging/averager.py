@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_distrain.averaging.buckets import Bucket, Inputs, Offer
 from lightning_distrain.averaging.link import Link
 from lightning_distrain.averaging.plan import make_bucket, plan_buckets
+from lightning_distrain.averaging.recipe import Recipe
 from lightning_distrain.averaging.sparse import average_sparse
 from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.compression import CompressionSchedule, Compressor, ErrorFeedback
@@ -37,6 +38,9 @@ class Averager:
         """The last exchange's total weight. Like ``order``, it affects how sums round, so checkpoints store both."""
         self.repeated: set[str] = set()
         """Names that this worker has offered twice in one exchange. Their buckets wait until the end."""
+        self.recorded: set[str] = set()
+        """The names whose latest means are also kept as ``recipes``, for a joiner."""
+        self.recipes: dict[str, Recipe] = {}
         self._schedule = schedule or CompressionSchedule()
         self._stages = self._schedule.stages(compressor)
         self._in_force: Compressor | None = None
@@ -99,6 +103,18 @@ class Averager:
         if not names <= self._sparse:
             self._sparse |= names
             self._plans.clear()
+
+    def read(
+        self, bucket: Bucket, name: str, spare: Callable[[str], Tensor], weights: list[float], multiplier: float
+    ) -> Tensor:
+        """Return one of a bucket's means, and stage its residual."""
+        mean = bucket.read(name, spare, weights, multiplier)
+        if name in bucket.residuals:
+            self.feedback.stage(name, bucket.residuals.pop(name))
+        if name in self.recorded and (recipe := bucket.recipe(name, weights, multiplier)) is not None:
+            recipe.note_result(mean)
+            self.recipes[name] = recipe
+        return mean
 
     def bucket(self, templates: Mapping[str, Tensor]) -> Bucket:
         return make_bucket(templates, self.link, self.feedback, self._in_force)
@@ -255,11 +271,8 @@ class Exchange:
         means = dict(self._sparse_means)
         for bucket in self._started:
             for name in bucket.templates:
-                if name not in self._dense:
-                    continue
-                means[name] = bucket.read(name, spare, self._weights, self._multiplier)
-                if name in bucket.residuals:
-                    self._averager.feedback.stage(name, bucket.residuals.pop(name))
+                if name in self._dense:
+                    means[name] = self._averager.read(bucket, name, spare, self._weights, self._multiplier)
             bucket.release_residuals()
         return means
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_distrain.averaging.link import InFlight, Link
+from lightning_distrain.averaging.recipe import Recipe
 from lightning_distrain.compression import ErrorFeedback, working_dtype
 from lightning_distrain.compression.workspace import Recycler, scratch
 
@@ -53,6 +54,10 @@ class Bucket(ABC):
 
     def spread(self, weights: list[float]) -> None:  # noqa: B027
         """Run the transfers that need all workers' weights. Call it after ``wait``."""
+
+    def recipe(self, name: str, weights: list[float], multiplier: float) -> Recipe | None:
+        """Return how ``read`` decodes this mean, if another worker can repeat that from few bytes."""
+        return None
 
     def abandon(self) -> None:
         if self._transfer is not None:

@@ -117,11 +117,16 @@ def check_anchors(comm: Communicator, anchors: Mapping[str, Tensor], updates: in
     """Do as ``check_drift``, but send no tensor that differs only as unlike processors round an outer step."""
     if anchors:
         by_worker = torch.stack(comm.all_gather("the comparison of anchors", sketches(anchors.values(), comm.device)))
-        drifts = (by_worker - by_worker[0]).norm(dim=2).amax(0)
-        are_close = (drifts <= _HARMLESS_DRIFT * by_worker[0].norm(dim=1)).tolist()
+        are_close = is_harmless_drift(by_worker)
         check_drift(
             comm, {name: anchors[name] for name, close in zip(anchors, are_close, strict=True) if not close}, updates
         )
+
+
+def is_harmless_drift(sketches_by_worker: Tensor) -> list[bool]:
+    """Return for each tensor whether all workers' sketches of it are close to the first's."""
+    drifts = (sketches_by_worker - sketches_by_worker[0]).norm(dim=2).amax(0)
+    return (drifts <= _HARMLESS_DRIFT * sketches_by_worker[0].norm(dim=1)).tolist()
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_distrain.averaging.buckets import LABEL, Bucket, DenseBucket, Inputs, Offer
 from lightning_distrain.averaging.link import InFlight, Link
+from lightning_distrain.averaging.recipe import Recipe
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.handle import CallQueue
 from lightning_distrain.comm.stopwatch import Phase
@@ -109,7 +110,7 @@ class TieredBucket(DenseBucket):
 
     def spread(self, weights: list[float]) -> None:
         if self._tiers.leads:
-            by_host = [sum(weights[rank] for rank in ranks) for ranks in self._tiers.hosts]
+            by_host = self._by_host(weights)
             for name, slot in self._slots.items():
                 total = self._inner.read(name, self._slots.__getitem__, by_host, sum(weights) / self._unit)
                 if total is not slot:
@@ -118,12 +119,22 @@ class TieredBucket(DenseBucket):
         buffer = self._buffers.pop()
         self._transport.broadcast(buffer, 0, LABEL).wait()
 
+    def recipe(self, name: str, weights: list[float], multiplier: float) -> Recipe | None:
+        if not self._tiers.leads:
+            return None
+        if recipe := self._inner.recipe(name, self._by_host(weights), sum(weights) / self._unit):
+            recipe.scale = multiplier * self._unit / sum(weights)
+        return recipe
+
     def abandon(self) -> None:
         if self._transfer is not None:
             self._link.abandoned.append(self._tiers.later(self._inner.abandon))
 
     def release_residuals(self) -> None:
         self._inner.release_residuals()
+
+    def _by_host(self, weights: list[float]) -> list[float]:
+        return [sum(weights[rank] for rank in ranks) for ranks in self._tiers.hosts]
 
     def _sum(self, buffer: Tensor, inputs: Inputs) -> InFlight:
         self._buffers = [buffer]

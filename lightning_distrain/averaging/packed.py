@@ -2,7 +2,7 @@
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -11,12 +11,21 @@ from torch import Tensor
 from lightning_distrain.averaging.buckets import LABEL, CompressedBucket, Inputs
 from lightning_distrain.averaging.link import Link
 from lightning_distrain.averaging.pieces import Layout, Piece, deal
+from lightning_distrain.averaging.recipe import Recipe
 from lightning_distrain.comm.transport import Transfer
 from lightning_distrain.compression import ErrorFeedback
 from lightning_distrain.compression.built_in import Packed
 
 _PART_BYTES = 2 << 20
 _MOST_PARTS = 4
+
+
+class Term(NamedTuple):
+    sender: int | None
+    piece: Piece
+    payload: Tensor
+    alpha: float
+    add: bool
 
 
 class PackedBucket(CompressedBucket):
@@ -27,6 +36,16 @@ class PackedBucket(CompressedBucket):
         self._compressor = compressor
         self._codecs = {name: compressor.for_tensor(like) for name, like in templates.items()}
         self._is_allocated = False
+
+    def recipe(self, name: str, weights: list[float], multiplier: float) -> Recipe:
+        recipe = Recipe(self._codecs[name])
+        for _, *term in self._terms(name, weights, multiplier):
+            recipe.add(*term)  # type: ignore[arg-type]
+        return recipe
+
+    @abstractmethod
+    def _terms(self, name: str, weights: list[float], multiplier: float) -> Iterator[Term]:
+        """Yield the payloads whose sum is ``multiplier`` times the weighted mean."""
 
     def start(self, inputs: Inputs) -> None:
         # The transfer of a backward pass that raised still uses the old buffers.
@@ -89,11 +108,14 @@ class DirectBucket(PackedBucket):
         for name, residual in corrected.items():
             self._add_what_waited(residual, self._feedback.current(name))
 
-    def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
+    def _terms(self, name: str, weights: list[float], multiplier: float) -> Iterator[Term]:
         senders = [rank for rank, weight in enumerate(weights) if weight]
         for (piece, payloads), rank in itertools.product(self._received[name], senders):
-            arguments = payloads[rank], piece.of(total), multiplier * weights[rank] / sum(weights), rank != senders[0]
-            if rank == self._transport.rank and (residual := self.residuals[name]) is not None:
-                self._codecs[piece.name].unpack_own(*arguments, piece.of(residual))
+            yield Term(rank, piece, payloads[rank], multiplier * weights[rank] / sum(weights), rank != senders[0])
+
+    def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
+        for sender, piece, payload, alpha, add in self._terms(name, weights, multiplier):
+            if sender == self._transport.rank and (residual := self.residuals[name]) is not None:
+                self._codecs[name].unpack_own(payload, piece.of(total), alpha, add, piece.of(residual))
             else:
-                self._codecs[piece.name].unpack(*arguments)
+                self._codecs[name].unpack(payload, piece.of(total), alpha, add)

@@ -29,11 +29,8 @@ class Round:
         """Return the means and stage the residuals. The result is empty if all weights are zero."""
         means = {}
         for bucket in self._buckets:
-            if any(weights):
-                for name in bucket.templates:
-                    means[name] = bucket.read(name, self._new_like, weights, 1.0)
-                    if name in bucket.residuals:
-                        self._averager.feedback.stage(name, bucket.residuals.pop(name))
+            for name in bucket.templates if any(weights) else ():
+                means[name] = self._averager.read(bucket, name, self._new_like, weights, 1.0)
             bucket.release_residuals()
         return means
 

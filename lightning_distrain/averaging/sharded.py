@@ -1,5 +1,6 @@
 """A compressed reduce-scatter and all-gather, so that a worker's traffic does not grow with the number of workers."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_distrain.averaging.buckets import LABEL, Inputs
-from lightning_distrain.averaging.packed import PackedBucket
+from lightning_distrain.averaging.packed import PackedBucket, Term
 from lightning_distrain.averaging.pieces import Layout, Piece, deal
 from lightning_distrain.comm.transport import Transfer
 from lightning_distrain.compression.workspace import scratch
@@ -89,6 +90,10 @@ class ShardedBucket(PackedBucket):
             self._add_what_waited(corrected[name], residual)
         return second
 
-    def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
+    def _terms(self, name: str, weights: list[float], multiplier: float) -> Iterator[Term]:
         for piece, payload in self._results[name]:
-            self._codecs[piece.name].unpack(payload, piece.of(total), multiplier / len(weights), add=False)
+            yield Term(None, piece, payload, multiplier / len(weights), add=False)
+
+    def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
+        for _, piece, payload, alpha, add in self._terms(name, weights, multiplier):
+            self._codecs[name].unpack(payload, piece.of(total), alpha, add)

@@ -17,6 +17,7 @@ from lightning_distrain.comm.stopwatch import Stopwatch
 from lightning_distrain.comm.transport import REDUCTIONS, Transport
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CommunicationError, ConfigurationError
+from lightning_distrain.membership import routes
 from lightning_distrain.membership.group_pool import Subgroups
 from lightning_distrain.membership.job import Job, Result
 from lightning_distrain.membership.layout import MeshPlace, layout_for
@@ -43,6 +44,9 @@ class Communicator:
     def __init__(
         self, job: Job, backend: str, device: torch.device, config: DistributedConfig, subgroup_of: _Split | None = None
     ) -> None:
+        self._own_backend = backend
+        if routes.current().is_encrypted and not (subgroup_of is not None and subgroup_of.within_hosts):
+            backend = "gloo"  # Only its connections can be led through the gateways.
         job.connect(backend, device, config.timeouts)
         self.job = job
         self.device = device
@@ -89,7 +93,7 @@ class Communicator:
     def split(self, subgroups: Subgroups | Callable[[int], Subgroups], within_hosts: bool = False) -> "Communicator":
         """Return a communicator for this worker's subgroup. Every worker must call it at the same point."""
         split = _Split(subgroups, within_hosts, self.instruments)
-        return type(self)(self.job, self.backend, self.device, self._config, split)
+        return type(self)(self.job, self._own_backend, self.device, self._config, split)
 
     def hosts(self) -> Subgroups:
         """Return the ranks grouped by host. Every worker must call it."""
@@ -306,6 +310,7 @@ class Communicator:
             raise CommunicationError("The job has ended.")
         transport = Transport(self.job, group, self.ranks, self.timeout, self.instruments)
         transport.is_within_host = self._subgroup_of is not None and self._subgroup_of.within_hosts
+        transport.is_eager = not self._on_one_host and self.layout.kind == "data"
         return transport
 
 

@@ -100,7 +100,7 @@ class Mesh:
     def _make_shared(self) -> _Shared:
         comm, own = self._comm, DIMENSIONS[self.layout.kind]
         make = partial(comm.job.groups.persistent, timeout=comm.timeout)
-        group = comm.run_atomic(lambda: make(comm.backend, self.group.subgroups))
+        group = comm.run_atomic(lambda: make(self.group.backend, self.group.subgroups))
         alone = comm.run_atomic(lambda: make("gloo", tuple((rank,) for rank in comm.ranks)))
         names = tuple(DIMENSIONS.values())
         shape = [self.layout.group_size if name == own else 1 for name in names]

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from functools import partial
+from functools import partial, reduce
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_distrain.comm import eager
 from lightning_distrain.comm.handle import Result
 from lightning_distrain.comm.instruments import Instruments, StatsSlots
 from lightning_distrain.comm.shared_memory import SharedMemory
@@ -36,15 +37,15 @@ _SCATTER_SUMS = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single"
 class Transfer:
     """A collective that has been started and can be waited for."""
 
-    def __init__(self, finish: Callable[[], None] | None = None, work: dist.Work | None = None) -> None:
-        self._finish, self.work = finish, work
+    def __init__(self, finish: Callable[[], None] | None = None, has_arrived: Callable[[], bool] = bool) -> None:
+        self._finish, self._has_arrived = finish, has_arrived
 
     def is_done(self) -> bool:
         """Return whether ``wait`` is sure to return at once."""
-        return self._finish is None or (self.work is not None and self.work.is_completed())
+        return self._finish is None or self._has_arrived()
 
     def wait(self) -> None:
-        finish, self._finish, self.work = self._finish, None, None
+        finish, self._finish, self._has_arrived = self._finish, None, bool
         if finish is not None:
             finish()
 
@@ -69,6 +70,8 @@ class Transport:
         self.all_stats: StatsSlots | None = None
         """The worker stats that travel with control messages. Only the whole job's control transport has them."""
         self.is_within_host = False
+        self.is_eager = False
+        """Whether short CPU tensors go through an ``EagerChannel``, as they should between hosts."""
         self._job, self._timeout, self._instruments = job, timeout, instruments
         self._traffic, self._stopwatch = instruments.traffic, instruments.stopwatch
         self._is_gloo = group is not None and dist.get_backend(group) == "gloo"
@@ -90,6 +93,11 @@ class Transport:
         sent, (torch_op, combine) = 2 * tensor.nbytes * (self.size - 1) // self.size, REDUCTIONS[op]
         if memory := self._memory_for(tensor):
             return self._queue(label, sent, memory, partial(memory.all_reduce, tensor.view(-1), combine))
+        if self._goes_eagerly(tensor, tensor.nbytes) and (self.size == 2 or tensor.nbytes <= _SHORT_BYTES):
+            rows = tensor.new_empty((self.size, *tensor.shape))  # A ring would take two trips for each worker.
+            rows[self.rank].copy_(tensor)
+            total = lambda: tensor.copy_(reduce(combine, rows))  # noqa: E731
+            return self._swap_eagerly(list(rows), [rows[self.rank]] * self.size, label, total)
         return self._start(label, tensor, sent, "all_reduce", tensor, op=torch_op)
 
     def all_gather(self, rows: Tensor, tensor: Tensor, label: str) -> Transfer:
@@ -97,6 +105,9 @@ class Transport:
         sent = tensor.nbytes * (self.size - 1)
         if memory := self._memory_for(tensor):
             return self._queue(label, sent, memory, partial(memory.all_gather, rows, tensor))
+        if self._goes_eagerly(tensor, tensor.nbytes):
+            rows[self.rank].copy_(tensor)
+            return self._swap_eagerly(list(rows), [tensor] * self.size, label)
         if self.size > 1 and not (tensor.is_cpu and (self._is_gloo or tensor.nbytes <= _SHORT_BYTES)):
             return self._start(label, tensor, sent, "all_gather", list(rows), tensor)
         # gloo's all-gather goes round a ring, and through a temporary. Sending to each peer directly takes one hop.
@@ -167,6 +178,8 @@ class Transport:
                 for flat, lengths in ((into, received), (out, sent))
             )
             return self._queue(label, leaving, memory, partial(memory.all_to_all, incoming, outgoing, longest))
+        if self._goes_eagerly(out, longest):
+            return self._swap_eagerly(list(into.split(received)), list(out.split(sent)), label)
         if out.is_cpu and self._is_gloo and longest > _SHORT_BYTES:
             return self._swap(list(into.split(received)), list(out.split(sent)), label)
         return self._start(label, out, leaving, "all_to_all_single", into, out, received, sent)
@@ -236,7 +249,26 @@ class Transport:
             self.in_flight += 1
             self._finish(label, lambda _: [work.wait() for work in self._swaps.pop(fence) if work is not None])
 
-        return Transfer(finish, fence.work)
+        return Transfer(finish, fence.is_done)
+
+    def _goes_eagerly(self, tensor: Tensor, longest: int) -> bool:
+        return self.is_eager and self._is_gloo and tensor.is_cpu and 0 < longest <= eager.LONGEST_BYTES
+
+    def _swap_eagerly(
+        self, incoming: list[Tensor], outgoing: list[Tensor], label: str, then: Callable[[], object] = bool
+    ) -> Transfer:
+        assert self.group is not None
+        self.count(label, sum(self._but_own([each.nbytes for each in outgoing])))
+        channels = self._job.groups.channels
+        try:
+            if self.group not in channels:
+                channels[self.group] = eager.EagerChannel(self.group)
+            future = channels[self.group].swap(incoming, outgoing, then)
+        except RuntimeError as error:
+            raise self.lost(label, error) from error
+        self.in_flight += 1
+        self._stopwatch.note_flight(lambda: future.done() or self.is_given_up)
+        return Transfer(partial(self._finish, label, partial(wait_for_future, future)), future.done)
 
     def _memory_for(self, tensor: Tensor) -> SharedMemory | None:
         return self.memory if tensor.is_cpu and tensor.numel() else None
@@ -272,7 +304,7 @@ class Transport:
         wait = partial(wait_aside if paired else wait_in_slices, work)
         if not tensor.is_cpu and not self._is_gloo:
             wait = partial(wait_on_stream, work, args)
-        transfer = Transfer(partial(self._finish, label, wait), work)
+        transfer = Transfer(partial(self._finish, label, wait), work.is_completed)
         if self._is_nccl and tensor.is_cuda:
             self._stopwatch.note_stream_flight(work)
         else:

@@ -96,6 +96,7 @@ class Engine:
         update = self.replica.add_optimizer(optimizer, self._micro_batches, self._average)
         if self.recovery is not None and not self.replica.is_asynchronous:
             update.count_replicas = lambda: self.data.plan.workers  # The global batch stays when workers are lost.
+            update.on_update = self.recovery.feeds.note_update
         update.tuned = None if self.tuning is None else self.tuning.choice
         update.check_optimizer()
         options = summary.options_of_a_step(self.config)

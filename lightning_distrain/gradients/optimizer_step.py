@@ -64,6 +64,8 @@ class OptimizerStep:
         self._own_rates: list[tuple[dict[str, Any], Any]] = []
         self._reached, self._snapshot = False, snapshot
         self.local: LocalSteps | None = None
+        self.on_update: Callable[[GradientGroup], None] = lambda _: None
+        """Called after each update, while the optimizer still has its gradients and the applied rates."""
         self.count_replicas: Callable[[], int] = lambda: comm.place.data_size
         """Returns the number of workers that ``lr_scaling`` multiplies by."""
 
@@ -121,6 +123,7 @@ class OptimizerStep:
             with self.applied_rates():
                 result = original(*args, **kwargs)
                 self.applied_rate = self.group.rates()[0]
+                self.on_update(self.group)
         except _StepRefused:
             self._skip()
             return losses[0]

@@ -20,6 +20,7 @@ from lightning_distrain.membership.elastic.job import ElasticJob
 from lightning_distrain.membership.job import Job
 from lightning_distrain.membership.layout import layout_for
 from lightning_distrain.membership.placement import Placement, Request, check_request, place
+from lightning_distrain.tunnel import tokens
 
 _current: Job | None = None
 _hydra_job: object = None
@@ -55,6 +56,12 @@ def check_recovery(config: DistributedConfig, placement: Placement) -> None:
     """Raise if these workers are not protected, or if ``min_workers`` cannot take effect on them."""
     job = current_job()
     routes.check(placement)
+    if placement.spans_hosts and config.backend not in ("auto", "cpu") and tokens.from_environment() is not None:
+        raise ConfigurationError(
+            f"backend={config.backend} cannot take effect with {tokens.VARIABLE}, as only gloo's traffic between hosts "
+            "can be encrypted. Leave backend out.",
+            on_all_workers=True,
+        )
     if config.min_workers is None or isinstance(job, ElasticJob):
         return
     size, is_ours = placement.world_size, placement.started_by is None or process.is_supervised()

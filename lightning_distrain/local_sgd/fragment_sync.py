@@ -64,7 +64,8 @@ class FragmentSync:
                 transfer.wait(self._weights(headers()))
             return transfers, headers()
 
-        transfers, headers = self._averager.comm.wide.run_atomic(wait)
+        comm = self._averager.comm.wide
+        transfers, headers = comm.job.retry_on_reconfigure(lambda: comm.commit(wait, is_step=True))
         means, measured = (transfer.read(self._weights(headers)) for transfer in transfers)
         return headers, means, self._measures(headers, measured[_SKETCHES]) if measured else {}
 

@@ -1,7 +1,7 @@
 """Streaming DiLoCo (Douillard et al., arXiv 2501.18512), which averages weight changes one fragment at a time."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +17,7 @@ from lightning_distrain.errors import Interrupted
 from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.gradients.residuals import on_cpu
 from lightning_distrain.local_sgd.fragment_sync import FragmentSync
-from lightning_distrain.local_sgd.outer.base import Change
+from lightning_distrain.local_sgd.outer.base import Change, OuterOptimizer
 from lightning_distrain.local_sgd.policy import PolicyContext, SyncPolicy
 
 _FOR_THE_MEAN = QuantizeCompressor(bits=4)
@@ -52,6 +52,13 @@ class StreamingDiLoCo(SyncPolicy):
         self._wants_fresh_start = False
         self._pending: _PendingFragment | None = None
         self._transfer: FragmentSync | None = None
+        self.on_merge: Callable[[StreamingDiLoCo, dict[str, Tensor], dict[str, Any]], None] | None = None
+        """Called before each merge, with the mean changes and their further arguments for ``outer_step``."""
+
+    def outer_tensors(self, name: str) -> tuple[Tensor, Tensor | None] | None:
+        """Return a parameter's anchor and velocity, or None if it has no anchor, or a change that is not merged."""
+        is_settled = name in self.anchors and not (self._pending is not None and name in self._pending.sent)
+        return (self.anchors[name], self._velocities.get(name)) if is_settled else None
 
     @torch.no_grad()
     def after_step(self, applied: bool) -> None:
@@ -200,17 +207,36 @@ class StreamingDiLoCo(SyncPolicy):
             self.anchors.drop(parameters)
             self.averager.feedback.load({}, {})
             self._velocities, self._wants_fresh_start, self._weights = {}, False, [0.0] * len(self._weights)
-        for name in pending.means.keys() & parameters.keys() if not pending.starts_afresh else ():
-            anchor, (agreement, keeps_zeros) = self.anchors[name], pending.measures.get(name, (1.0, False))
-            change = Change(pending.means[name], anchor.norm(), name in embeddings, agreement)
-            step, velocity = self.rule.outer.step(change, self._velocities.pop(name, None))
-            if keeps_zeros:  # Compression has rounded them in the mean.
-                step.masked_fill_(anchor == 0, 0)
+        means = (
+            {} if pending.starts_afresh else {name: each for name, each in pending.means.items() if name in parameters}
+        )
+        facts = {name: (name in embeddings, *pending.measures.get(name, (1.0, False))) for name in means}
+        if self.on_merge is not None:
+            self.on_merge(self, means, facts)
+        for name, mean in means.items():
+            earlier = self._velocities.pop(name, None)
+            step, velocity = outer_step(self.rule.outer, self.anchors[name], earlier, mean, *facts[name])
             if velocity is not None:
                 self._velocities[name] = velocity
             self.anchors.move(name, parameters[name], step, pending.sent[name] if self._overlap else None)
         if pending.ends_period:
             self.average_buffers()
+
+
+def outer_step(
+    outer: OuterOptimizer,
+    anchor: Tensor,
+    velocity: Tensor | None,
+    mean: Tensor,
+    is_embedding: bool,
+    agreement: float,
+    keeps_zeros: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Return the anchor's step for this mean change, and the next velocity."""
+    step, velocity = outer.step(Change(mean, anchor.norm(), is_embedding, agreement), velocity)
+    if keeps_zeros:  # Compression has rounded them in the mean.
+        step.masked_fill_(anchor == 0, 0)
+    return step, velocity
 
 
 def _cut(parameters: Mapping[str, Tensor], count: int) -> list[list[str]]:

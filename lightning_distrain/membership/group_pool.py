@@ -35,6 +35,8 @@ class GroupPool:
         """Like ``shared_memories``, for the groups inside a replica, which outlast a reconfiguration."""
         self.persistent_alarm = threading.Event()
         """The alarm of the groups inside a replica. It is never set."""
+        self.channels: dict[dist.ProcessGroup, Any] = {}
+        """The ``EagerChannel`` of each group that has one."""
         self.meshes: dict[object, Any] = {}
         self._owns_default = False
         self._shared_groups: dict[tuple[str, str, float, Subgroups], dist.ProcessGroup | None] = {}
@@ -90,6 +92,8 @@ class GroupPool:
     def forget(self) -> None:
         """Drop the groups that have been destroyed or given up, and close their shared memory."""
         _close(self.shared_memories)
+        _close(self.channels)
+        self.channels = {}
         self.open, self.shared_memories, self._owns_default = [], {}, False
         self._shared_groups.clear()
         self._free_groups.clear()

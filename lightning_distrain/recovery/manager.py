@@ -21,10 +21,12 @@ from lightning_distrain.data.catch_up import CatchUp
 from lightning_distrain.data.training_data import TrainingData
 from lightning_distrain.errors import CheckpointError, CommunicationError
 from lightning_distrain.gradients.group import GradientGroup
+from lightning_distrain.log import log
 from lightning_distrain.membership.elastic.job import ElasticJob
 from lightning_distrain.membership.process import STOPPED_STATUS
-from lightning_distrain.recovery import heal
+from lightning_distrain.recovery import heal, parcel
 from lightning_distrain.recovery.deferral import Deferral
+from lightning_distrain.recovery.feed import Feeds, Place
 from lightning_distrain.recovery.identity import (
     Identity,
     facts_of_command,
@@ -33,8 +35,11 @@ from lightning_distrain.recovery.identity import (
     facts_of_model,
 )
 from lightning_distrain.recovery.own_checkpoints import OwnCheckpoints
+from lightning_distrain.recovery.prefetch import Prefetch, keys_for
 from lightning_distrain.replica.replica import Replica
+from lightning_distrain.tunnel.client import host_name
 
+Holdings = tuple[list[str], dict[Place, torch.Tensor]]
 _IDENTITY = "identity"
 _POLL_SECONDS = 0.05
 _HANDOVER = "the handover to a worker that joins"
@@ -52,6 +57,7 @@ class RecoveryManager:
         self._is_signalled = self._must_all_stop = self._is_published = False
         self.identity = Identity(self._comm)
         self.deferral, self.checkpoints = Deferral(replica), OwnCheckpoints(replica, job, saved_state)
+        self.feeds = Feeds(job, replica)
         replica.reducer.on_shared, data.on_draw = self._note_shared, self.deferral.note_draw
         job.rebuilders.append(self.reconfigure)
         saved_state.register("plan", lambda _: data.plan.state())
@@ -59,6 +65,7 @@ class RecoveryManager:
 
     def close(self) -> None:
         self.job.rebuilders.remove(self.reconfigure)
+        self.feeds.close()
         self.deferral.bookkeeping.undo_held_step()
 
     # After a loss
@@ -79,6 +86,7 @@ class RecoveryManager:
     def after_step(self, group: GradientGroup) -> None:
         self.job.progress = self.replica.job_step
         self.deferral.after_step(group)
+        self.feeds.after_step()
 
     def find_readers(self, catch_up: CatchUp) -> bool:
         """Wait for a replacement while no worker can read a lost share. Return False if the job must stop.
@@ -88,6 +96,7 @@ class RecoveryManager:
         job, started = self.job, time.monotonic()
         patience = 0.0 if self.saved_state.front_end is None else job.replacement_patience
         while shares := catch_up.unreadable():
+            self.feeds.decline()
             has_join_request, is_over = ADMIT in self._signals.pending, time.monotonic() - started >= patience
             reports = self._comm.all_gather_object(
                 "the wait for a replacement", (has_join_request, is_over, self._is_signalled)
@@ -149,11 +158,12 @@ class RecoveryManager:
         self._comm.instruments.stopwatch.pause()
         for policy in self.replica.local.policies.values() if self.replica.local else ():
             policy.finish_collectives()
-        join_requests = self.job.take_join_requests() if self._comm.rank == 0 else []
+        join_requests = self.job.quorum.joiners() if self._comm.rank == 0 else []
         self._signals.take(ADMIT)
         if self._comm.all_gather_object("the admission of workers", bool(join_requests))[0] and self.job.ending is None:
             self.job.admit(join_requests)
-            self.job.retry_on_reconfigure(lambda: self._hand_over(has_state=True))
+            self.feeds.close(self.job.view.ids)
+            self.job.retry_on_reconfigure(lambda: self._hand_over(None))
 
     def enter(self) -> dict[str, Any]:
         """Join the running job and return a member's state. This worker stays detached until its first step."""
@@ -161,8 +171,11 @@ class RecoveryManager:
         theirs = self.job.notes.fetch(_IDENTITY)
         if difference := self.identity.difference(self._settings, dict(self.data.readers), theirs):
             self.job.turn_away(f"This worker cannot join: {difference}.")
-        self.job.enter()
-        data = self.job.retry_on_reconfigure(lambda: self._hand_over(has_state=False))
+        prefetch = Prefetch(self.job, self.replica)
+        self.job.enter(prefetch.advance)
+        prefetch.finish(self._comm.timeout / 2)
+        tensors, anchors = prefetch.holdings()
+        data = self.job.retry_on_reconfigure(lambda: self._hand_over((list(tensors), anchors)))
         self.job.set_detached(True)
         try:
             state = files.load(io.BytesIO(data or b""))
@@ -174,16 +187,23 @@ class RecoveryManager:
             ) from None
         if "failure" in state:
             raise CheckpointError(f"This worker cannot join: the training state cannot be saved: {state['failure']}")
-        return state
+        if self.job.founding.spans_hosts:
+            hosts = len({member.host for member in self.job.view.members})
+            log.info(f"{host_name()} has joined the job, which has {self._comm.world_size} workers on {hosts} host(s).")
+        return dict(parcel.with_known(state, tensors))
 
     def heal(self, saved: dict[str, Any]) -> None:
         """Take over the other worker's counters, once the front end has loaded the rest of what ``enter`` returned."""
         heal.restore(self.replica, self.data, self.deferral.bookkeeping, saved)
 
-    def _hand_over(self, has_state: bool) -> bytes | None:
-        """Send each joiner the state, from its own host if possible: that is nearest and shares its local weights."""
+    def _hand_over(self, holdings: Holdings | None) -> bytes | None:
+        """Send each joiner the state, from its own host if possible: that is nearest and shares its local weights.
+
+        A joiner passes what it has already, and a member None.
+        """
         job, comm = self.job, self._comm
-        holders = [rank for rank, has in enumerate(comm.all_gather_object(_HANDOVER, has_state)) if has]
+        by_rank = comm.all_gather_object(_HANDOVER, holdings)
+        holders = [rank for rank, each in enumerate(by_rank) if each is None]
         if not holders:
             raise CommunicationError("All workers that had the training state are lost.", on_all_workers=True)
         hosts = [member.host for member in job.view.members]
@@ -192,18 +212,17 @@ class RecoveryManager:
             for rank, host in enumerate(hosts)
             if rank not in holders
         }
-        data = self._encode() if comm.rank in sources.values() else b""
-        return comm.send_recv(_HANDOVER, data, sources)
+        served = [by_rank[rank] for rank, source in sources.items() if source == comm.rank]
+        return comm.send_recv(_HANDOVER, self._encode(served) if served else b"", sources)
 
-    def _encode(self) -> bytes:
-        """Serialise this worker's state for a joiner. An error is sent in its place, so that only the joiner fails."""
+    def _encode(self, joiners: list[Holdings]) -> bytes:
+        """Serialise what these joiners lack. An error is sent in its place, so that only the joiner fails."""
         try:
             with self.job.alone():
                 state = self.saved_state.state_dict(Scope.JOINER)
-                torch.save(
-                    state | {"replica": heal.capture(self.replica, self.data, self.deferral.bookkeeping)},
-                    buffer := io.BytesIO(),
-                )
+                state["replica"] = heal.capture(self.replica, self.data, self.deferral.bookkeeping)
+                keys = set.intersection(*(set(keys_for(self.replica, *each).items()) for each in joiners))
+                torch.save(parcel.without_known(state, dict(keys)), buffer := io.BytesIO())
         except Exception as error:
             torch.save({"failure": f"{type(error).__name__}: {error}"}, buffer := io.BytesIO())
         return buffer.getvalue()

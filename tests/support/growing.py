@@ -41,7 +41,7 @@ class Waiting(mortal.Fate):
             time.sleep(0.1)
 
     def _is_joining(self, job):
-        return job.quorum._admissible() or job.placement.world_size >= self._size or (self._folder / "standby").exists()
+        return job.quorum.joiners() or job.placement.world_size >= self._size or (self._folder / "standby").exists()
 
 
 def wait_until_asked(folder, founders):

@@ -60,7 +60,8 @@ class DistrainEnvironment(ClusterEnvironment):
     def _current(self) -> Placement:
         running = current_job.current_job()
         placement = self._placement or self._resolve(Request())
-        return running.placement if running and running.founding.world_size == placement.world_size else placement
+        is_same = running is not None and (placement.most_hosts or running.founding.world_size == placement.world_size)
+        return running.placement if running and is_same else placement
 
     @property
     def _shown(self) -> tuple[int, int]:

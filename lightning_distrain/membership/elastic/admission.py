@@ -5,11 +5,21 @@ that finds no vacancy gets a random slot above those, and has no share until the
 """
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from lightning_distrain.config import MAX_WORKERS
 from lightning_distrain.membership.elastic.view import Member, View
 from lightning_distrain.membership.placement import Placement
+
+
+class Wish(NamedTuple):
+    """A joiner's request to be sent the large tensors before it is admitted."""
+
+    attempt: int
+    feeders: Sequence[str]
+    """The ids of the members that should each send a part."""
+    is_ready: bool
 
 
 def new_number() -> int:

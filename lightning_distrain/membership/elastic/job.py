@@ -1,6 +1,6 @@
 """A job that survives lost workers. Every collective is a transaction, which all survivors complete or all repeat."""
 
-import itertools
+import math
 import os
 import sys
 import threading
@@ -27,6 +27,7 @@ from lightning_distrain.membership.elastic import (
     rendezvous_server,
     setup_answers,
 )
+from lightning_distrain.membership.elastic.admission import Wish
 from lightning_distrain.membership.elastic.claims import Claims
 from lightning_distrain.membership.elastic.group_pool import ElasticGroupPool
 from lightning_distrain.membership.elastic.heartbeat import store_of
@@ -171,8 +172,8 @@ class ElasticJob(Job):
         has_looked, self._has_looked = self._has_looked, True
         return None if has_looked or not self._is_founder else self.recovery.folder
 
-    def take_join_requests(self) -> list[Member]:
-        return self.quorum.take_join_requests()
+    def would_admit(self, joiner: Member) -> bool:
+        return bool(self._choose_joiners([joiner], self.quorum.view))
 
     def connect(self, backend: str, device: torch.device, timeouts: Timeouts) -> None:
         if self.connected:
@@ -296,16 +297,16 @@ class ElasticJob(Job):
             self.quorum.raise_alarm(self.generation, joining=joining)
             self._reconfigure()
 
-    def enter(self) -> None:
-        """Ask to join the running job, and wait until it admits this worker."""
+    def enter(self, prepare: Callable[[], Wish | None]) -> None:
+        """Ask to join the running job until it admits this worker. ``prepare`` is called again and again meanwhile."""
         self._shown.set(None)
-        self.quorum.request_to_join()
-        for seconds in itertools.count(1):
-            if self.quorum.wait_until(lambda: self.quorum.generation, 1):
-                break
+        quiet_until = time.monotonic() + _STANDBY_SECONDS
+        while self.quorum.generation is None:
+            self.quorum.request_to_join(wish := prepare())
             if admission.should_start_again(self.quorum.me, self.quorum.view, self.founding):
                 process.exit_now(process.OTHER_SLOT_STATUS)
-            if seconds == _STANDBY_SECONDS and self.founding.further_slot:
+            if time.monotonic() > quiet_until and self.founding.further_slot and not (wish and wish.feeders):
+                quiet_until = math.inf
                 log.warning(_STANDBY)
         with self._lock:
             self.is_detached = False

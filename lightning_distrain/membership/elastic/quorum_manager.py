@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from lightning_distrain.membership.elastic.admission import Wish
 from lightning_distrain.membership.elastic.heartbeat import JOIN_REQUESTS, RECORD, HeartbeatMonitor
 from lightning_distrain.membership.elastic.quorum import Excluded, Generation, Observation, Quorum
 from lightning_distrain.membership.elastic.view import Loss, Member, View
@@ -15,7 +16,7 @@ from lightning_distrain.membership.elastic.view import Loss, Member, View
 _LONGEST_TICK_SECONDS = 0.5
 _HASTY_SECONDS = 0.004
 _POSTING_SECONDS = 1.0
-_REQUEST_KEPT_SECONDS = 5.0
+_REQUEST_KEPT_SECONDS = 10.0
 
 
 class QuorumManager:
@@ -32,7 +33,8 @@ class QuorumManager:
         self.on_join_request: Callable[[], None] = lambda: None
         self.choose: Callable[[Iterable[Member], View], list[Member]] = lambda *_: []
         """Returns which of the workers that ask to join this view may do so."""
-        self._requests: dict[Member, float] = {}
+        self._requests: dict[Member, tuple[Wish | None, float]] = {}
+        self._wish: Wish | None = None
         self._size, self._timeout, self._quit = size, timeout, quit_job
         self._monitors: dict[str, HeartbeatMonitor] = {}
         self._wants_to_join = self._has_left = False
@@ -101,28 +103,32 @@ class QuorumManager:
         """Return whether this process has been running, and has heard from all others since any pause."""
         return time.monotonic() - self._informed_at < self._timeout / 2
 
-    def request_to_join(self) -> None:
-        self._wants_to_join = True
-        self._news.set()
+    @property
+    def wishes(self) -> dict[Member, Wish]:
+        return {member: wish for member, (wish, _) in self._requests.items() if wish is not None}
 
-    def take_join_requests(self) -> list[Member]:
-        chosen = self._admissible()
-        self._requests = {member: heard for member, heard in self._requests.items() if member not in chosen}
-        return chosen
+    def request_to_join(self, wish: Wish | None) -> None:
+        if not self._wants_to_join or wish != self._wish:
+            self._wants_to_join, self._wish = True, wish
+            self._news.set()
+
+    def joiners(self) -> list[Member]:
+        """Return the workers that are ready to join, and may."""
+        ready = [member for member, (wish, _) in self._requests.items() if wish is None or wish.is_ready]
+        return self.choose(ready, self._quorum.view)
 
     def first_monitor(self) -> HeartbeatMonitor | None:
         monitors = list(self._monitors.values())
         return next((monitor for monitor in monitors if monitor.record.get("view") and not monitor.is_doubtful()), None)
 
-    def _admissible(self) -> list[Member]:
-        return self.choose(self._requests, self._quorum.view)
-
     def _read_join_requests(self) -> None:
         text, now = self.store.compare_set(JOIN_REQUESTS, "", "").decode(), time.monotonic()
         if text:
             self.store.compare_set(JOIN_REQUESTS, text, "")
-        recent = {member: heard for member, heard in self._requests.items() if now - heard < _REQUEST_KEPT_SECONDS}
-        self._requests = recent | {Member(*json.loads(line)): now for line in text.splitlines()}
+        requests = {member: each for member, each in self._requests.items() if now - each[1] < _REQUEST_KEPT_SECONDS}
+        for member, wish in map(json.loads, text.splitlines()):
+            requests[Member(*member)] = wish and Wish(*wish), now
+        self._requests = requests
 
     def _run(self) -> None:
         clock, work = time.monotonic(), time.process_time()
@@ -146,9 +152,9 @@ class QuorumManager:
                 self._changed.notify_all()
             while generation is not None and generation.alarm.is_set() and generation.on_alarm:
                 generation.on_alarm.pop()()
-            if not is_full:
+            if not is_full or self._requests:
                 self._read_join_requests()
-            if self.generation is not None and self.generation.view.members[0] == self.me and self._admissible():
+            if self.generation is not None and self.generation.view.members[0] == self.me and self.joiners():
                 self.on_join_request()
         self._publish()
 
@@ -163,7 +169,7 @@ class QuorumManager:
             self._quit(self.generation is not None, str(cause))
         self._watch(self._quorum.view.members)
         is_waiting = self._wants_to_join and self.generation is None
-        request = json.dumps(self.me) + "\n" if is_waiting else None
+        request = json.dumps([self.me, self._wish]) + "\n" if is_waiting else None
         for monitor in (monitor for monitor in self._monitors.values() if monitor.join_request != request):
             monitor.join_request = request
             monitor.look_now()
@@ -189,7 +195,7 @@ class QuorumManager:
     def _pause(self) -> float:
         generation = self.generation
         is_hasty = (
-            self._wants_to_join
+            self._wants_to_join and (self._wish is None or self._wish.is_ready)
             if generation is None
             else generation.alarm.is_set() or generation is self._expects_news_in
         )
