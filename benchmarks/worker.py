@@ -13,7 +13,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks import finetune_parts, micro, parallel_parts, race_parts, scaling_parts, telemetry_parts, uneven
+from benchmarks import (
+    finetune_parts,
+    micro,
+    network_parts,
+    parallel_parts,
+    race_parts,
+    scaling_parts,
+    telemetry_parts,
+    uneven,
+)
 from benchmarks.catalogue import SETTINGS
 from benchmarks.methods import UNTIMED_STEPS, Job, Loop, TrainerRun
 from lightning_distrain import ParallelExecutor
@@ -71,6 +80,7 @@ _PARTS: dict[str, Callable[..., object]] = {
     "codecs": micro.measure_codecs,
     "transport": micro.measure_transport,
     "size": micro.measure_size,
+    "fits": network_parts.measure_fits,
     "sweep": scaling_parts.sweep,
     "finetune": finetune_parts.measure_fits,
     "pause": finetune_parts.measure_pause,
@@ -84,7 +94,7 @@ def main(task: dict[str, Any]) -> None:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
-    executor = ParallelExecutor({"backend": "cpu"})
+    executor = ParallelExecutor({"backend": "cpu"} | task["settings"])
     arguments = task["arguments"]
     if "job" in arguments:
         arguments["job"] = Job.named(*arguments["job"])
