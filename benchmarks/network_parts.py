@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
@@ -13,7 +14,7 @@ from benchmarks.catalogue import SETTINGS
 from benchmarks.methods import Job, stock_options
 from lightning_distrain import DistrainStrategy
 
-_STEPS = {"auto_tune": (20, 200), "ddp": (3, 8), "powersgd": (4, 12)}
+_STEPS = {"no_communication": (10, 80), "auto_tune": (20, 200), "ddp": (3, 8), "powersgd": (4, 12)}
 """The steps before the clock starts, and those that are timed."""
 _USUAL_STEPS = 6, 40
 
@@ -52,7 +53,10 @@ def _fit(method: str, job: Job) -> tuple[float, str]:
     trainer = pl.Trainer(max_steps=untimed + timed, callbacks=[clock := _Clock(untimed)], **options, **quiet)
     dist.barrier()
     trainer.fit(job.model(), job.data.train_dataloader())
-    return clock.seconds, clock.setting
+    dist.all_reduce(
+        seconds := torch.tensor(clock.seconds), dist.ReduceOp.MAX
+    )  # A job is as fast as its slowest worker.
+    return float(seconds), clock.setting
 
 
 def measure_fits(job: Job, methods: list[str], rounds: int) -> dict[str, list[tuple[float, str]]]:

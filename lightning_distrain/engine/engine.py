@@ -59,7 +59,13 @@ class Engine:
         self.settings = settings.shared_settings(config)
         """The settings that must be the same on all workers, joiners included."""
         settings.check_same_settings(comm, self.settings)
-        keys = StoreKeys(comm.all_gather_object(START, uuid.uuid4().hex)[0])
+        place = comm.job.placement
+        own = uuid.uuid4().hex, place.host_id, comm.job.store.round_trip() if place.spans_hosts else 0.0
+        (name, first_host, _), *others = comm.all_gather_object(START, own)
+        keys, comm.job.status.round_trips = (
+            StoreKeys(name),
+            {host: trip for _, host, trip in others if host != first_host},
+        )
         self.signals = Signals(comm.job, keys.prefix)
         self._hooks = BackwardHooks(self._begin_from_hook, self._take_gradient)
         self.replica = replica = self._replica_class(config, comm, self.signals, self._hooks)

@@ -156,6 +156,7 @@ class Observer:
             loader_workers=self._data.loader_workers,
             spare_cores=max(0, cores // replica.comm.job.placement.local_size - busy),
             loader_cpu_share=replica.comm.instruments.stopwatch.loader_cpu_share,
+            round_trip=max(replica.comm.job.status.round_trips.values(), default=0.0),
             may_compress=is_ordinary,
             may_step_alone=is_ordinary
             and len(owned) == 1

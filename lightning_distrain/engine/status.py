@@ -31,6 +31,7 @@ def _setting(replica: Replica) -> str:
     parts = [
         "uncompressed" if compressor is None else repr(compressor),
         "every step" if period == 1 else f"every {period} steps",
+        f"merged {config.local_steps.overlap} later" * (config.local_steps.overlap > 0),
         config.sync_strategy * (config.sync_strategy != "all_reduce"),
         "chosen by auto_tune" * replica.config.auto_tune,
     ]

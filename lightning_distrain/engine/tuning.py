@@ -34,6 +34,7 @@ class Tuning:
         self._was_unsure = False
         self._at_start: Cluster | None = None
         """The measurement of the link from before training, kept until the first choice is made."""
+        self._seconds_at_start = 0.0
 
     def start(self) -> None:
         """Measure the link, and start with compression if it is slow, so that the first timed steps are not slow."""
@@ -42,7 +43,9 @@ class Tuning:
         if has_begun or comm.job.is_detached or self.choice is not None or not leaves_compression(replica.config):
             return
         with self._observer.outside_steps():
+            started = time.monotonic()
             self._at_start = comm.run_atomic(lambda: measure_link(comm, self._model_bytes()))
+            self._seconds_at_start = time.monotonic() - started
             self._members = comm.job.members
             is_slow = tuner.should_start_compressed(self._model_bytes(), self._at_start)
             if is_slow and self._observer.situation().may_compress:
@@ -135,7 +138,9 @@ class Tuning:
             if comm.rank == 0:
                 log.info(decision["why"])
         self._was_unsure, self._members = decision["is_unsure"], comm.job.members
-        pause = tuner.pause_after(seconds, is_first, self._was_unsure, decision["is_gentlest"])
+        pause = tuner.pause_after(
+            seconds + self._seconds_at_start * is_first, is_first, self._was_unsure, decision["is_gentlest"]
+        )
         self._watch.note_measurement(pause, decision["transfer"], has_changed)
 
     def _typical_step(self) -> list[float]:

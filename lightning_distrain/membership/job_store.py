@@ -2,6 +2,7 @@
 
 import threading
 import time
+import timeit
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -64,6 +65,14 @@ class JobStore:
             except RuntimeError as error:
                 raise Interrupted(first_line(error)) from None
         share(None)
+
+    def round_trip(self) -> float:
+        """Return the seconds that the store takes to answer, or 0 if it does not."""
+
+        def measure(store: dist.Store) -> str:
+            return str(min(timeit.repeat(lambda: store.check(["failure"]), number=1, repeat=3)))
+
+        return float(self._ask(measure, _VERDICT_SECONDS / 20) or 0)
 
     def post_waiting(self, label: str) -> None:
         """Record which collective this worker is waiting in. An empty label clears the record."""

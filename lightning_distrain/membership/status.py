@@ -41,6 +41,8 @@ class Status:
         """Returns the figures of the model that is training."""
         self.stop: Callable[[], None] | None = None
         """Has the job stop with a checkpoint. None while it cannot."""
+        self.round_trips: dict[int, float] = {}
+        """The seconds from each host to worker 0's and back, as measured at the start."""
         self.was_asked_to_stop = False
         self._roster = roster
         self._events: deque[dict[str, Any]] = deque(maxlen=_EVENTS_KEPT)
@@ -88,12 +90,13 @@ class Status:
         with suppress(RuntimeError):  # The training thread has changed a dictionary meanwhile, so try again later.
             status = {"state": "starting", "step": 0, "step_seconds": None, "losses": {}, "setting": None}
             status |= self.training() | {"time": time.time(), "checkpoint": self._checkpoint}
-            status |= {"hosts": _hosts(self._roster(), status.pop("figures", {})), "events": list(self._events)}
+            status |= {"hosts": _hosts(self._roster(), status.pop("figures", {}), self.round_trips)}
+            status["events"] = list(self._events)
             store.set(ANSWER, json.dumps([asked, status | ({"state": state} if state else {})]))
             self._answered = asked
 
 
-def _hosts(workers: list[Whereabouts], figures: Any) -> list[dict[str, Any]]:
+def _hosts(workers: list[Whereabouts], figures: Any, round_trips: dict[int, float]) -> list[dict[str, Any]]:
     """Return a row for each host. ``figures`` has those of training, by host."""
     linked, is_encrypted, rows = routes.current().hosts(), routes.current().is_encrypted, []
     for host, worker in {each.host: each for each in workers}.items():
@@ -101,5 +104,6 @@ def _hosts(workers: list[Whereabouts], figures: Any) -> list[dict[str, Any]]:
         row = {"name": worker.host_name, "address": link.get("address") if is_encrypted else worker.address}
         row["devices"] = dict(Counter(each.device for each in workers if each.host == host))
         row |= {"samples_per_second": None, "sent_bytes_per_second": None} | figures.get(host, {})
-        rows.append(row | {"round_trip_seconds": link.get("round_trip"), "relay": link.get("relay")})
+        round_trip = link.get("round_trip") if is_encrypted else round_trips.get(host) or None
+        rows.append(row | {"round_trip_seconds": round_trip, "relay": link.get("relay")})
     return rows

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ LADDER: list[dict[str, Any]] = [{"name": "bf16"}, *({"name": "quantize", "bits":
 _LARGEST_SAMPLE = {"cpu": 1 << 20}
 _LARGEST_ACCELERATOR_SAMPLE = 1 << 24
 _TRIALS = 2
+_FLATTENED_ROWS = 1024
 # Timed alone, a tensor is in the cache. In a step it is not.
 _COLD_CACHE = {"cpu": 1.5}
 
@@ -43,6 +44,18 @@ class Codecs:
     @property
     def candidates(self) -> list[Codec]:
         return [self.dense, *map(self.built_in, LADDER)]
+
+    @cached_property
+    def outer_seconds(self) -> float:
+        """The time to flatten the spectra, which is that of about three products of each matrix with a square one."""
+
+        def calls(_: Tensor, sample: Tensor) -> list[Callable[[], object]]:
+            rows = sample.flatten(1)
+            rows = rows if len(rows) <= rows.shape[1] else rows.T
+            return [lambda: [torch.mm(block, block.T) for block in rows.split(_FLATTENED_ROWS)]]
+
+        matrices = Counter({kind: count for kind, count in self.shapes.items() if len(kind[0]) > 1})
+        return 3 * sum(self._time(matrices, calls))
 
     def built_in(self, choice: Any) -> Codec:
         compressor = build_compressor(choice)

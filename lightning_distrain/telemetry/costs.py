@@ -7,6 +7,8 @@ from lightning_distrain.telemetry.quality import steps_needed
 
 HIDDEN_SHARE = 0.08
 """Communication counts as hidden if it adds no more than this to the time of a step without it."""
+LOCAL_SHARE = 0.02
+"""The same under local steps. It is lower, as a somewhat longer period costs little more in quality."""
 LEAST_GAIN = 0.15
 """The share of a step's time that must be saved before the exact result is given up."""
 _NEGLIGIBLE_SECONDS = 1e-3
@@ -24,7 +26,7 @@ class Cluster:
     bytes_per_second: float
     """The rate at which one host can send."""
     latency: float = 0.0
-    """The seconds that a collective without data takes."""
+    """The seconds that a message without data takes, which is half of a round trip."""
     is_one_host: bool = False
 
 
@@ -55,6 +57,8 @@ class Workload:
     """The share of the gradients that is ready too late for its transfer to overlap with backward."""
     copy_seconds: float
     """The time for one pass over all parameters."""
+    outer_seconds: float = 0.0
+    """The time for the outer optimizer's matrix products."""
 
 
 @dataclass(frozen=True)
@@ -93,17 +97,25 @@ class Setting:
         decodes = {"ring": 1, "shards": 3, "gather": senders + 1}[self.codec.pattern]
         seconds = self.codec.encode_seconds + decodes * self.codec.decode_seconds
         if self.period > 1:
-            seconds = (seconds + _PASSES_OF_A_MERGE * workload.copy_seconds) / self.period
+            seconds = (seconds + _PASSES_OF_A_MERGE * workload.copy_seconds + workload.outer_seconds) / self.period
         return seconds + 4 * workload.copy_seconds * (senders < cluster.workers)
 
     def exposed_seconds(self, workload: Workload, cluster: Cluster) -> float:
         """Return the transfer time per step that does not overlap with other work."""
         transfer = self.link_bytes(cluster.workers, cluster.hosts) / cluster.bytes_per_second
+        delay = self.delay_seconds(cluster)
         if self.period > 1:
-            behind_steps = self.fragments * (self.overlap * workload.seconds - cluster.latency)
-            return max(0.0, transfer - behind_steps) / self.period
+            # An overlap should also hide the round trip in which a lost packet is sent again.
+            delay += 2 * cluster.latency * bool(self.overlap)
+            return max(0.0, transfer - self.fragments * (self.overlap * workload.seconds - delay)) / self.period
         behind_backward = _OVERLAPPING_SHARE_OF_BACKWARD * workload.backward_seconds
-        return max(transfer * workload.tail_share, transfer - behind_backward) + cluster.latency
+        return max(transfer * workload.tail_share, transfer - behind_backward) + delay
+
+    def delay_seconds(self, cluster: Cluster) -> float:
+        """Return the time that an exchange would take on a link of unlimited rate."""
+        senders = cluster.hosts if self.is_hierarchical else cluster.workers
+        trips = {"ring": 4 * (senders - 1), "shards": 2 if senders > 2 else 1, "gather": 1}[self.codec.pattern]
+        return trips * cluster.latency
 
     def added_seconds(self, workload: Workload, cluster: Cluster) -> float:
         return self.encoding_seconds(workload, cluster) + self.exposed_seconds(workload, cluster)
@@ -118,8 +130,9 @@ class Setting:
         return step * self.steps_needed(cluster) - workload.seconds
 
 
-def allowance(workload: Workload) -> float:
-    return max(HIDDEN_SHARE * workload.seconds, _NEGLIGIBLE_SECONDS)
+def allowance(setting: Setting, workload: Workload) -> float:
+    is_local = setting.period > 1 and not setting.is_period_pinned
+    return max((LOCAL_SHARE if is_local else HIDDEN_SHARE) * workload.seconds, _NEGLIGIBLE_SECONDS)
 
 
 def ladder(base: Setting, codecs: list[Codec], for_local_steps: Codec | None) -> list[Setting]:
@@ -147,5 +160,6 @@ def gentlest(settings: list[Setting], workload: Workload, cluster: Cluster) -> S
     if not is_worth_leaving(settings, workload, cluster):
         return settings[0]
     costs = [(setting.cost_seconds(workload, cluster), setting) for setting in settings]
-    limit, least = allowance(workload), min(seconds for seconds, _ in costs)
-    return next(setting for seconds, setting in costs if seconds <= (limit if least <= limit else least + limit))
+    is_any_hidden = any(seconds <= allowance(setting, workload) for seconds, setting in costs)
+    least = 0.0 if is_any_hidden else min(seconds for seconds, _ in costs)
+    return next(setting for seconds, setting in costs if seconds <= least + allowance(setting, workload))

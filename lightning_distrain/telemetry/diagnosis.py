@@ -1,6 +1,7 @@
 """Turns a profile into a report: where a step's time goes, and what costs the most."""
 
 import math
+from dataclasses import replace
 from statistics import fmean, median
 
 from lightning_distrain.telemetry.advice import recommend
@@ -16,6 +17,7 @@ from lightning_distrain.telemetry.worker_stats import Totals, WorkerStats
 _LISTED_SHARE = 0.05
 _CAUSE_SHARE = 0.2
 _SLOWER = 1.15
+_NEARBY_SECONDS = 0.005
 _MOST_UNEXPLAINED = 0.1
 
 
@@ -85,7 +87,10 @@ def _forecast(
     hosts = hosts if hosts > 1 else workers
     setting, workload = situation.setting(step, workers, hosts), situation.workload(step)
     sent = setting.link_bytes(workers, hosts) / setting.period * overall.totals.steps
-    cluster = Cluster(workers, hosts, sent / overall.travel if sent and overall.travel else math.inf)
+    cluster = Cluster(workers, hosts, math.inf, situation.round_trip / 2)
+    delay = setting.delay_seconds(cluster) / setting.period * overall.totals.steps
+    if sent and overall.travel:
+        cluster = replace(cluster, bytes_per_second=sent / max(overall.travel - delay, overall.travel / 4))
     lag = min(times.waiting, max(each.work for each in steps.values()) - fmean(each.work for each in steps.values()))
     beyond = times.encoding + times.transfer - setting.added_seconds(workload, cluster)
     return Forecast(
@@ -117,11 +122,14 @@ def _bottlenecks(
     link = (
         f"{1000 * times.transfer:,.1f} ms of transfer that nothing hides, {1000 * times.encoding:,.1f} ms of encoding"
     )
+    delay, round_trip = forecast.setting.delay_seconds(forecast.cluster), 2 * forecast.cluster.latency
+    is_delay = round_trip > _NEARBY_SECONDS and 2 * delay / forecast.setting.period > times.transfer + waiting
+    cause = f"; the cause is delay, as a round trip between the hosts takes {1000 * round_trip:,.0f} ms" * is_delay
     parts: list[tuple[Kind, float, str, int | None]] = [
         (
             "communication",
             times.transfer + times.encoding + waiting,
-            f"{link}, {1000 * waiting:,.1f} ms of waiting",
+            f"{link}, {1000 * waiting:,.1f} ms of waiting{cause}",
             None,
         ),
         ("compute", compute - median(each.stalled for each in typical), "forward, backward and the optimizer", None),

@@ -10,6 +10,7 @@ from lightning_distrain.telemetry.codecs import seconds_of
 from lightning_distrain.telemetry.costs import Cluster
 
 _LABEL = "auto_tune's measurement of the link"
+_BARRIERS = 4
 _FIRST_BYTES = 1 << 16
 _FEWEST_BYTES = 1 << 20
 _MOST_BYTES = 1 << 26
@@ -23,19 +24,20 @@ def measure_link(comm: Communicator, model_bytes: float) -> Cluster:
         return Cluster(1, 1, math.inf)
     hosts = len(comm.hosts())
 
-    def fastest(size: int, trials: int) -> float:
+    def fastest(size: int) -> float:
         tensor = torch.zeros(size // 4, dtype=torch.float32, device=comm.device)
         call = partial(comm.all_reduce, _LABEL, tensor, "sum")
         # Take the shortest time: the worker that came last did not wait for any other.
-        return float(min(comm.all_gather_object(_LABEL, min(seconds_of(call, comm.device) for _ in range(trials)))))
+        return float(min(comm.all_gather_object(_LABEL, min(seconds_of(call, comm.device) for _ in range(2)))))
 
-    # Each call is two collectives, one for its label and one for its data, so the latency is half of `empty`.
-    empty, size = fastest(1 << 10, trials=5), _FIRST_BYTES
-    largest = int(min(max(model_bytes, _FEWEST_BYTES), _MOST_BYTES))
-    while (seconds := fastest(size, trials=2)) < empty + _LONG_ENOUGH_SECONDS and size < largest:
+    # Workers that are in step may take turns at waiting, so only several messages in a row show the latency.
+    own = sum(seconds_of(partial(comm.barrier, _LABEL), comm.device) for _ in range(_BARRIERS))
+    latency = min(comm.all_gather_object(_LABEL, own)) / _BARRIERS
+    size, largest = _FIRST_BYTES, int(min(max(model_bytes, _FEWEST_BYTES), _MOST_BYTES))
+    while (seconds := fastest(size)) < (empty := 2 * latency) + _LONG_ENOUGH_SECONDS and size < largest:
         size = min(4 * size, largest)
     sent = 2 * size * (workers - 1) / workers
     rate = sent / max(seconds - empty, seconds / 2)
     return Cluster(
-        workers, hosts if hosts > 1 else workers, rate, empty / 2, is_one_host=not comm.job.placement.spans_hosts
+        workers, hosts if hosts > 1 else workers, rate, latency, is_one_host=not comm.job.placement.spans_hosts
     )

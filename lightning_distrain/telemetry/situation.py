@@ -30,11 +30,15 @@ class Situation:
     """The share of the wait for a batch in which this process itself was computing."""
     may_compress: bool
     may_step_alone: bool
+    round_trip: float
+    """The seconds from worker 0's host to the farthest other and back, as measured at the start."""
 
     def workload(self, step: Totals) -> Workload:
         is_overlapped = self.in_force.sync_strategy != "asynchronous"
         backward = step.backward / self.micro_batches * is_overlapped
-        return Workload(step.work, backward, self.tail_share, self.codecs.dense.encode_seconds)
+        return Workload(
+            step.work, backward, self.tail_share, self.codecs.dense.encode_seconds, self.codecs.outer_seconds
+        )
 
     def setting(self, step: Totals, workers: int, hosts: int) -> Setting:
         """Return the setting in use, with its cost. ``step`` is one step of the mean worker."""

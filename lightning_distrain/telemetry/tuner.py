@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from lightning_distrain.telemetry.costs import (
+    HIDDEN_SHARE,
     LEAST_GAIN,
     Cluster,
     Setting,
@@ -19,7 +20,7 @@ CONFIRM_SECONDS = 10.0
 """The time after which a second measurement must confirm a change before the setting is replaced."""
 RECHECK_SECONDS = 60.0
 """The least time between routine measurements. Compressed traffic does not show that the link has become faster."""
-_MOST_SHARE_FOR_MEASURING = 0.005
+_MOST_SHARE_FOR_MEASURING, _MOST_SHARE_FOR_CONFIRMING = 0.005, 0.02
 _SLOWDOWN_SHARE = 0.15
 # Between these multiples of the allowance, a setting stays.
 _RELAX_BELOW, _TIGHTEN_ABOVE = 0.7, 1.5
@@ -36,7 +37,7 @@ def should_start_compressed(model_bytes: float, cluster: Cluster) -> bool:
 
 def reconsider(present: Setting, choices: list[Setting], workload: Workload, cluster: Cluster) -> Setting:
     """Return another setting if the present one is clearly too slow or needlessly harsh, or else the present one."""
-    cost, limit = present.cost_seconds(workload, cluster), allowance(workload)
+    cost, limit = present.cost_seconds(workload, cluster), allowance(present, workload)
     # The margin keeps a link near the threshold from switching back and forth.
     if not is_worth_leaving(choices, workload, cluster, LEAST_GAIN / 2):
         return choices[0]
@@ -46,7 +47,7 @@ def reconsider(present: Setting, choices: list[Setting], workload: Workload, clu
     for choice in choices:
         if str(choice) == str(present):
             break
-        if choice.cost_seconds(workload, cluster) <= _RELAX_BELOW * limit:
+        if choice.cost_seconds(workload, cluster) <= _RELAX_BELOW * allowance(choice, workload):
             return choice
     return present
 
@@ -55,8 +56,10 @@ def pause_after(measuring_seconds: float, is_first: bool, is_unsure: bool, is_ge
     """Return the seconds until the next measurement, which comes sooner if transfers slow down."""
     if is_gentlest and not is_unsure:
         return math.inf  # A faster link would change nothing.
-    if is_first or is_unsure:
+    if is_unsure:
         return CONFIRM_SECONDS
+    if is_first:
+        return max(CONFIRM_SECONDS, measuring_seconds / _MOST_SHARE_FOR_CONFIRMING)
     return max(RECHECK_SECONDS, measuring_seconds / _MOST_SHARE_FOR_MEASURING)
 
 
@@ -68,15 +71,18 @@ def explain(chosen: Setting, choices: list[Setting], workload: Workload, cluster
         return f"auto_tune chose: {chosen}.\n  One worker has nothing to send."
     text = f"auto_tune chose: {chosen}.\n  The link carries {8e-6 * cluster.bytes_per_second:,.0f} Mbit/s between "
     text += f"{cluster.workers} workers, and a step works for {1000 * workload.seconds:,.1f} ms. "
+    if (delay := min(each.delay_seconds(cluster) for each in choices or [chosen])) > HIDDEN_SHARE * workload.seconds:
+        text += f"A round trip takes {2000 * cluster.latency:,.0f} ms, and that delay alone would add "
+        text += f"{delay / workload.seconds:.0%} to an exchange in every step. "
     added = chosen.added_seconds(workload, cluster)
     text += f"Communication should add {1000 * added:,.1f} ms ({added / workload.seconds:.0%})"
     if (further := chosen.steps_needed(cluster) - 1) >= 0.005:
         text += f", and the same loss should take {further:.0%} more steps"
     if cluster.is_one_host:
         return text + ". On one host, it never changes the result."
-    if choices[:1] == [chosen] and added > allowance(workload):
+    if choices[:1] == [chosen] and added > allowance(chosen, workload):
         return text + f". No other setting would save {LEAST_GAIN:.0%} of a step."
-    text += ". No setting costs much less" * (chosen.cost_seconds(workload, cluster) > allowance(workload))
+    text += ". No setting costs much less" * (chosen.cost_seconds(workload, cluster) > allowance(chosen, workload))
     gentler = choices[: choices.index(chosen)] if chosen in choices else []
     if not gentler:
         return text + "."
