@@ -49,10 +49,10 @@ def load(file: str) -> dict[str, Any] | None:
         return None
 
 
-def keep_latest_saves(checkpoint: Path, count: int) -> None:
-    """Delete the files of all but the ``count`` latest saves to this path."""
+def keep_latest_save(checkpoint: Path) -> None:
+    """Delete the files of all but the latest save to this path."""
     for folder in _numbered(_folder_of(checkpoint)):
-        for save in _numbered(folder)[:-count]:
+        for save in _numbered(folder)[:-1]:
             shutil.rmtree(save, ignore_errors=True)
 
 

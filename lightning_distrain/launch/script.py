@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from lightning_distrain.config import DistributedConfig
-from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.errors import ConfigurationError, DistrainError
 from lightning_distrain.launch import command
 from lightning_distrain.launch.processes import Process, Script
 from lightning_distrain.launch.supervisor import Supervisor
@@ -30,7 +30,12 @@ def supervise(placement: Placement, config: DistributedConfig) -> NoReturn:
             "after its first job. Run each job with a command of its own."
         )
     workers = _Workers()
-    supervisor = Supervisor(placement, config, workers.start, workers.prepare)
+    try:
+        supervisor = Supervisor(placement, config, workers.start, workers.prepare)
+    except DistrainError as error:
+        sys.exit(f"{type(error).__name__}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     if threading.current_thread() is threading.main_thread():
         for number in process.STOP_SIGNALS:
             signal.signal(number, supervisor.stop)

@@ -20,7 +20,7 @@ from lightning_distrain.launch import open_job
 from lightning_distrain.launch.launcher import POLL_SECONDS, Launcher, Worker
 from lightning_distrain.launch.processes import Process, Start, describe_exit
 from lightning_distrain.membership import network, private_network, routes
-from lightning_distrain.membership.elastic import failures, rendezvous_server
+from lightning_distrain.membership.elastic import failures, process_groups, rendezvous_server
 from lightning_distrain.membership.elastic.rendezvous_server import Note, note_at, read_note
 from lightning_distrain.membership.placement import Placement
 from lightning_distrain.membership.process import (
@@ -54,6 +54,7 @@ class Supervisor(Launcher):
         self._door: socket.socket | None = None
         """The server's socket, until it has been closed to all but the founders."""
         own = routes.current()
+        process_groups.quieten()
         # Without gateways, hosts that share a machine share the first one's rendezvous server.
         if placement.node_rank == 0 or own.is_encrypted or not network.is_own_address(placement.address):
             with suppress(*[ConfigurationError] if placement.node_rank else []):

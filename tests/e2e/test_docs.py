@@ -51,6 +51,7 @@ def test_every_block_is_run():
     assert {start for start in starts if "MASTER_ADDR" not in start} == {
         *("./run distrain-train", "./run pytest", "./run python", "python examples/finetune.py"),
         *("torchrun --nproc-per-node", "torchrun --nnodes", "srun --nodes"),
+        *("distrain token", "distrain status", "distrain stop"),  # test_real_networks runs the last two.
     }
 
 
@@ -208,11 +209,13 @@ def with_variables(line):
     return [sys.executable if words[0] == "python" else words[0], *words[1:]], variables
 
 
-@pytest.mark.parametrize(("launcher", "workers"), [("NODE_RANK", 2), ("--node-rank", 3)])
+@pytest.mark.parametrize(("launcher", "workers"), [("NODE_RANK=1", 2), ("--node-rank", 3), ("NNODES=2:8", 2)])
 def test_two_hosts(launcher, workers, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     block = the(SHELL, launcher).replace("first", "127.0.0.1").replace("29500", str(free_port()))
     (first, ours), (second, theirs) = map(with_variables, block.splitlines())
+    if ":" in launcher:
+        ours["DISTRAIN_TOKEN"] = theirs["DISTRAIN_TOKEN"] = run_program("distrain", "token", cwd=tmp_path, warm=0)
     with Program(*second, cwd=tmp_path, variables=theirs, warm=2) as other:
         run_program(*first, cwd=tmp_path, variables=ours, warm=2)
         assert other.finish() == 0, other.output

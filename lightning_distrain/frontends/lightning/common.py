@@ -231,7 +231,7 @@ class StrategyCore(FrontEnd):
         )
         is_written = write(checkpoint, path, storage_options, self.checkpoint_io, self.global_rank, comm)
         if is_written and (local := self._on_this_host(path)) is not None:
-            worker_files.keep_latest_saves(local, 1)
+            worker_files.keep_latest_save(local)
         return is_written
 
     def _run_forked(self, work: Callable[[], Any]) -> list[Any]:

@@ -195,7 +195,7 @@ class DistributedDataParallel(ReplicatedModule, FrontEnd):
 
         def collect() -> dict[str, Any]:
             if file is not None:
-                worker_files.keep_latest_saves(file, 1)  # That one stays, as this save may never be written.
+                worker_files.keep_latest_save(file)  # That one stays, as this save may never be written.
             saved = engine.saved_state.own_entry()
             saved["optimizers"] = [
                 engine.states.with_ours(each, each.state_dict(), file) for each in engine.replica.optimizer_steps
