@@ -16,7 +16,7 @@ from benchmarks.launch import run_part
 from benchmarks.report import table
 from lightning_distrain.tunnel import frames, tokens
 
-PARTS = ["delay", "token", "join", "many"]
+PARTS = ["delay", "token", "join", "growth", "many"]
 _OURS = ["no_communication", "distrain_compressed", "auto_tune"]
 _JOINS = {
     "distilgpt2": ("100mbit", {"gradient_compression": True}),
@@ -55,7 +55,9 @@ def measure(part: str, arguments: argparse.Namespace) -> Any:
         turns = arguments.tokens * arguments.rounds
         return [["1gbit", token, _fits("1gbit", token, methods, 2, arguments.workers)] for token in turns]
     if part == "join":
-        return {name: _join(name) for name in arguments.jobs}
+        return {name: _join(name, *_JOINS[name]) for name in arguments.jobs}
+    if part == "growth":
+        return _join("text", "1gbit", {"gradient_compression": True}, founders=1)
     return {hosts: _many(hosts) for hosts in arguments.hosts}
 
 
@@ -64,21 +66,21 @@ def _start(rig: fault_rig.Rig, run: fault_rig.Run, hosts: range, task: dict[str,
         rig.start_host(run, host, task | {"module": "benchmarks.join_job"}, forked=False)
 
 
-def _join(name: str) -> dict[str, float]:
-    """Let a third host join two, and time the first worker's steps before, meanwhile and after."""
-    (link, settings), around = _JOINS[name], _STEPS_AROUND[name]
-    with tempfile.TemporaryDirectory() as source, fault_rig.rig(3, link) as rig, rig.run({}, hosts=0) as run:
+def _join(name: str, link: str, settings: dict[str, Any], founders: int = 2) -> dict[str, float]:
+    """Let one more host join, and time the first worker's steps before, meanwhile and after."""
+    around, grown = _STEPS_AROUND[name], founders + 1
+    with tempfile.TemporaryDirectory() as source, fault_rig.rig(grown, link) as rig, rig.run({}, hosts=0) as run:
         if name != "text":
             save_model("distilbert/distilgpt2", source)
         task = {"job": name, "source": source, "settings": settings}
-        run.variables |= {"NNODES": "2:3", tokens.VARIABLE: tokens.new()}
-        _start(rig, run, range(2), task)
+        run.variables |= {"NNODES": f"{founders}:{grown}", tokens.VARIABLE: tokens.new()}
+        _start(rig, run, range(founders), task)
         run.wait_for(lambda: max(map(len, run.steps().values()), default=0) > around + 2, 600)
         first, before = min(run.steps()), len(run.steps()[min(run.steps())])
-        _start(rig, run, range(2, 3), task)
-        run.wait_for(lambda: sum(step["workers"] == 3 for step in run.steps()[first]) > around, 900)
+        _start(rig, run, range(founders, grown), task)
+        run.wait_for(lambda: sum(step["workers"] == grown for step in run.steps()[first]) > around, 900)
         steps, ready = run.steps()[first], max(notes[0]["ready"] for notes in run.notes().values())
-    joined = next(index for index, step in enumerate(steps) if step["workers"] == 3)
+    joined = next(index for index, step in enumerate(steps) if step["workers"] == grown)
     asked = min(joined - 1, next(index for index, step in enumerate(steps) if step["time"] > ready))
 
     def seconds(start: int, end: int) -> float:
@@ -146,6 +148,10 @@ def join_table(by_job: dict[str, dict[str, float]]) -> str:
     return table([*heads, "Loss before and after", "Evicted"], rows)
 
 
+def growth_table(own: dict[str, float]) -> str:
+    return table(["Hosts", "Step"], [["1", f"{1000 * own['step']:.0f} ms"], ["2", f"{1000 * own['after']:.0f} ms"]])
+
+
 def many_table(by_hosts: dict[int, dict[str, float]]) -> str:
     rows = []
     for hosts, own in by_hosts.items():
@@ -162,7 +168,7 @@ def many_table(by_hosts: dict[int, dict[str, float]]) -> str:
 
 def main() -> None:
     tables = {"delay": fits_table, "token": fits_table, "join": join_table, "many": many_table}
-    report_parts(parse_arguments(), measure, tables)
+    report_parts(parse_arguments(), measure, tables | {"growth": growth_table})
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def main() -> None:
     if arguments.command == "token":
         return print(tokens.new())
     try:
-        with closing(JobClient(*arguments.place)) as job, suppress(KeyboardInterrupt):
+        with suppress(KeyboardInterrupt), closing(JobClient(*arguments.place)) as job:
             if arguments.command == "stop":
                 _stop(job)
             else:
@@ -71,7 +71,7 @@ def _stop(job: JobClient) -> None:
             "The job cannot write a checkpoint now, so it goes on. It has not begun to train, or it is a hand-written "
             "loop without min_workers and restore(state)."
         )
-    print("The job stops after its current step.", flush=True)
+    print("The job stops after its current step, or under local steps after its period.", flush=True)
     if (last := job.wait_for_end()) is None or last["checkpoint"] is None:
         sys.exit("The job has ended without reporting a checkpoint. Its hosts' output says why.")
     place = "{path} on {host}".format(**last["checkpoint"])

@@ -4,16 +4,18 @@ import json
 import socket
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from lightning_distrain.errors import CommunicationError
+from lightning_distrain.errors import CommunicationError, ConfigurationError
 from lightning_distrain.membership import private_network, rendezvous, routes, status
 from lightning_distrain.membership.elastic import process_groups, rendezvous_server
 from lightning_distrain.membership.elastic.heartbeat import store_of
+from lightning_distrain.membership.rendezvous import Result
 from lightning_distrain.tunnel import client, tokens
 from lightning_distrain.tunnel.frames import BANNER_START
 
@@ -32,6 +34,8 @@ class JobClient:
         process_groups.quieten()
         if not self._has_gateway():
             private_network.check(address)
+        elif tokens.from_environment() is None:
+            raise ConfigurationError(f"The job at {self._place}, has a token. Set {tokens.VARIABLE} to it here too.")
         else:
             gateway = client.GatewayClient.start(client.socket_path(uuid.uuid4().hex[:16]), None)
             routes.use(routes.TunnelledRoutes(gateway))
@@ -44,11 +48,10 @@ class JobClient:
         deadline, problem = time.monotonic() + _PATIENCE_SECONDS, ""
         while time.monotonic() < deadline:
             try:
-                # In a thread, as a store's client ignores its time-out if the other host has vanished.
-                return process_groups.abandonable(lambda: self._ask(asks_to_stop), _PATIENCE_SECONDS / 2, lambda: False)
+                return _patiently(lambda: self._ask(asks_to_stop))
             except RuntimeError as error:
                 cause = error.args[0] if error.args else error
-                if isinstance(cause, ValueError):
+                if isinstance(cause, ConfigurationError):
                     raise cause from None
                 self._store, problem = None, str(cause) if isinstance(cause, OSError) else "it does not answer"
                 time.sleep(_POLL_SECONDS)
@@ -59,11 +62,12 @@ class JobClient:
 
     def wait_for_end(self) -> dict[str, Any] | None:
         """Return the last status of a job that is stopping, or None if it ends without one."""
-        assert self._store is not None
+        store = self._store
+        assert store is not None
         with suppress(RuntimeError):
-            while (last := json.loads(self._store.get(status.ANSWER))[1])["state"] != "ended":
+            while (last := json.loads(_patiently(lambda: store.get(status.ANSWER)))[1])["state"] != "ended":
                 time.sleep(_POLL_SECONDS)
-            self._store.set(status.SEEN, "")
+            store.set(status.SEEN, "")
             return dict(last)
         return None
 
@@ -74,7 +78,7 @@ class JobClient:
             raise CommunicationError(f"No job was reached at {self._place}: {error.strerror or error}.") from None
         with probe, suppress(OSError):
             probe.settimeout(_BANNER_SECONDS)
-            return tokens.from_environment() is not None and probe.recv(len(BANNER_START)) == BANNER_START
+            return probe.recv(len(BANNER_START)) == BANNER_START
         return False
 
     def _ask(self, asks_to_stop: bool) -> dict[str, Any]:
@@ -87,7 +91,7 @@ class JobClient:
                 self._store = store
                 return dict(answer[1])
             time.sleep(_POLL_SECONDS)
-        raise OSError("the job is still waiting for its workers")
+        raise OSError("its first worker does not answer")
 
     def _first_workers_store(self) -> dist.Store:
         addresses = [self._address, *self._others]
@@ -100,8 +104,15 @@ class JobClient:
                 if address == addresses[:2][-1]:
                     raise
         if (note := rendezvous_server.read_note(server)) is None:
+            if server.check([rendezvous_server.OWNER]):
+                raise ConfigurationError(f"The job at {self._place}, has not started yet. It is waiting for its hosts.")
             return server
         self._others = list(dict.fromkeys(member.address for member in reversed(note.view.members)))
         first = note.view.members[0]
         routes.current().line(first.address, first.port, _CONNECT_SECONDS).connection.close()
         return store_of(first, timedelta(seconds=_CONNECT_SECONDS))
+
+
+def _patiently(ask: Callable[[], Result]) -> Result:
+    """Ask in a thread, as a store's client ignores its time-out if the other host has vanished."""
+    return process_groups.abandonable(ask, _PATIENCE_SECONDS / 2, lambda: False)

@@ -141,8 +141,9 @@ class CatchUp:
         return self._readers[0].shares.owners(self._comm)
 
     def _parts_of(self, share: int) -> int:
-        sizes = self._readers[0].sizes if len(self._readers) == 1 else None
-        return 1 if sizes is None else -(-sizes[share] // min(sizes))
+        reader = self._readers[0]
+        sizes = reader.sizes if len(self._readers) == 1 else None
+        return 1 if sizes is None else -(-sizes[share] // min(reader.founders_sizes or sizes))
 
     def _fits(self, share: int) -> bool:
         """Return whether the share's batches fit this worker. Those of several loaders cannot be cut into parts."""

@@ -196,8 +196,9 @@ class Epoch:
         """In a job that can grow, follow a change of the workers as soon as no batch of the old shares is needed."""
         reader, job = self._readers[0], self._comm.job
         sizes = reader.founders_sizes if len(self._readers) == 1 and not self.reads_ahead else None
-        job.most_workers = 0 if sizes is None else growth.most_workers(sizes)
-        if sizes is not None and not job.is_detached and catch_up.ledger.is_empty and reader.deal_for_training():
+        is_only = sum(each is not None for each in self._data.epochs.values()) == 1
+        job.most_workers = 0 if sizes is None or not is_only else growth.most_workers(sizes)
+        if sizes is not None and not job.is_detached and catch_up.ledger.is_empty and reader.deal_among_present():
             self.cursor.change_share(self.position)
             catch_up.forget_shares()
 

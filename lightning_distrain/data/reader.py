@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch.utils.data import DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler
 
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.data import growth, starts
@@ -82,8 +82,9 @@ class Reader:
         self._shares, self._users_shares, self._random = shares, users_shares or shares, random
         self._indexed: IndexedSource | None = None
         self._is_twin = False
-        self._founders: tuple[Shares, tuple[int, ...]] | None = None
-        """The shares and their sizes from before the data was first dealt anew."""
+        self._founders_shares = shares
+        self._founders_sizes: tuple[int, ...] | None = None
+        """The sizes from before the data was first dealt anew."""
         if self.is_split_by_user:
             starts.post_outline(self)
         if self.stream is not None:
@@ -129,6 +130,8 @@ class Reader:
         return job.showing(share * sharers + job.founding.rank % sharers, shares.count * sharers)
 
     def open(self, current: Pass) -> Iterator[Batch]:
+        if self.shares.own is None and self.stream is not None:
+            self.stream.compare(current)  # It needs every worker.
         if self.shares.own is None and not (current.is_training and self.sizes):
             return iter(())
         if self.comm.job.members is None or self.shards is not None:
@@ -166,33 +169,26 @@ class Reader:
 
     @property
     def founders_sizes(self) -> tuple[int, ...] | None:
-        return self.sizes if self._founders is None else self._founders[1]
+        return self._founders_sizes or self.sizes
 
-    def deal_for_training(self) -> bool:
+    def deal_among_present(self) -> bool:
         """Divide each step's samples among the present workers of a job that can grow. Return whether that is new."""
         job, sizes = self.comm.job, self.founders_sizes
         return sizes is not None and self._deal(growth.deal(sizes, tuple(job.members or ()), tuple(job.slots or ())))
 
-    def deal_for_evaluation(self) -> None:
-        """Give each present worker of a job that can grow a share of the next pass."""
-        if (sizes := self.founders_sizes) is None:
-            self.share_among_present()
-        elif (present := Shares.of_present(self.comm)).made_by is None:
-            self._deal(Dealing(sizes, None))
-        else:
-            self._deal(Dealing((min(sizes),) * present.count, present.made_by))
-
     def _deal(self, dealing: Dealing) -> bool:
         if dealing == (self.sizes, self._shares.made_by):
             return False
-        self._founders = self._founders or (self._shares, self.sizes or ())
+        self._founders_sizes = self.founders_sizes
         owners, me = dealing.owners, self.comm.job.worker_id
         own = owners.index(me) if owners is not None and me in owners else None
-        self._shares = shares = self._founders[0] if owners is None else Shares(len(owners), own, owners)
+        self._shares = shares = self._founders_shares if owners is None else Shares(len(owners), own, owners)
         if self.stream is not None:
             self.stream.shares, self.stream.sizes = shares, dealing.sizes
         elif self.shards is not None:
             self.shards.rank, self.shards.sizes = shares.own or 0, dealing.sizes
+            if type(batches := self.loader.batch_sampler) is BatchSampler:  # It makes an evaluation's batches.
+                batches.batch_size = self.shards.items_per_batch = dealing.sizes[self.shards.rank]
         return True
 
     def first_batch(self) -> Batch | None:
@@ -223,7 +219,7 @@ class Reader:
             "stream": None if self.stream is None else self.stream.decision(),
             "made_by": self._users_shares.made_by,
             "notes": starts.known_notes(self),
-        } | ({} if self._founders is None else {"dealt": (self._founders[1], self._shares.made_by)})
+        } | ({} if self._founders_sizes is None else {"dealt": (self._founders_sizes, self._shares.made_by)})
 
     def adopt(self, report: dict[str, Any]) -> None:
         """Take the batch sizes, seed, split and notes from another worker's ``report``."""
@@ -234,7 +230,7 @@ class Reader:
         if self.stream is not None and report["stream"] and report["stream"]["split"]:
             self.stream.adopt(report["stream"])
         if (dealt := report.get("dealt")) is not None:
-            self._founders = (self._shares if self._founders is None else self._founders[0]), tuple(dealt[0])
+            self._founders_sizes = tuple(dealt[0])
             self._deal(Dealing(tuple(report["sizes"]), dealt[1] and tuple(dealt[1])))
         if report["made_by"] is not None:
             self._users_shares = Shares(len(report["made_by"]), None, tuple(report["made_by"]))

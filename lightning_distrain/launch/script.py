@@ -49,6 +49,8 @@ def supervise(placement: Placement, config: DistributedConfig) -> NoReturn:
     if failure and not was_stopped:
         print(failure, file=sys.stderr)
         sys.exit(1)
+    if failure and placement.host_id:
+        print("This host's workers have stopped, as they were asked to.", file=sys.stderr)
     sys.exit(process.STOPPED_STATUS if failure else 0)
 
 

@@ -104,7 +104,7 @@ class Supervisor(Launcher):
 
     def _start(self, placement: Placement, restarts: int = 0) -> Worker:
         name = uuid.uuid4().hex
-        if placement.most_hosts and (restarts or self._placement.joined_as) and (note := self._note()):
+        if placement.most_hosts and (note := self._note()):
             placement = open_job.with_free_slot(placement, note, {each.placement.slot for each in self._running()})
         own = {SUPERVISED: name, RESTARTS: str(restarts), failures.VARIABLE: str(self._failures)}
         process = self._start_process(
@@ -137,7 +137,8 @@ class Supervisor(Launcher):
         rendezvous_server.write_note(self._server, winner)
         self._server.delete_key(rendezvous_server.VERDICT)
         self._last_note = winner
-        self._workers = [self._start(worker.placement, worker.restarts) for worker in self._workers]
+        for index, worker in enumerate(self._workers):
+            self._workers[index] = self._start(worker.placement, worker.restarts)
 
     def _look(self) -> None:
         self._follow_verdict()

@@ -7,11 +7,13 @@ import struct
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
 
 import psutil
 
 from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.log import log
 from lightning_distrain.tunnel import tokens
 
 VARIABLE = "DISTRAIN_TRUSTED_NETWORKS"
@@ -20,8 +22,6 @@ _PRIVATE = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "1
 # Classic BPF, from linux/filter.h.
 _SO_ATTACH_FILTER, _IP_HEADER, _LOAD, _AND, _IF_EQUAL, _RETURN, _ALL = 26, 0xFFF00000, 0x20, 0x54, 0x15, 6, 0xFFFFFFFF
 _SOURCE_OFFSET = {4: 12, 6: 8}
-_MOST_ADDRESSES = 128
-"""A socket's filter may be too small for more."""
 
 Network = IPv4Network | IPv6Network
 
@@ -58,11 +58,18 @@ def admit_only(listener: socket.socket, addresses: Iterable[str] | None) -> None
     if sys.platform != "linux":
         return
     networks = trusted_networks() if addresses is None else [ip_network(each) for each in {*_LOOPBACK, *addresses}]
-    if len(networks) > _MOST_ADDRESSES:
-        networks = trusted_networks()
     program = [*(step for network in networks for step in _accepting(network)), (_RETURN, 0, 0, 0)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
-    listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(program), ctypes.addressof(code)))
+    try:
+        place = struct.pack("HP", min(len(program), 0xFFFF), ctypes.addressof(code))
+        listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, place)
+    except OSError as error:  # Some sandboxes have no filters, and the kernel limits their size.
+        _warn_once(f"Other private addresses than the founders' can reach this job ({error}). {tokens.HOW_TO_MAKE}")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def _accepting(network: Network) -> list[tuple[int, int, int, int]]:

@@ -26,6 +26,7 @@ PROTOCOL = 3
 """The version of what workers send each other. Raise it with any change, and keep it first in the stored lists."""
 OTHER_RELEASE = "The hosts run releases of lightning_distrain that cannot work together. Install the same on all."
 _QUIET_SECONDS = 5.0
+_NO_FIRST = ". To start a job, the host at that address needs NODE_RANK=0"
 _ONLY_FOUNDERS = ". A firewall may block the port, and a running job without a token answers only its founders"
 
 
@@ -85,6 +86,7 @@ class Rendezvous:
             self.first = self.first or connect(placement.address, placement.port, patience)
         except OSError as error:
             self._refusal = str(error) + _ONLY_FOUNDERS * (is_plain and isinstance(error, TimeoutError))
+            self._refusal += _NO_FIRST * (placement.most_hosts > 0 and "nothing listens" in self._refusal)
             if self._refusal != self._reported and time.monotonic() > self._quiet_until and not placement.local_rank:
                 log.warning(f"Waiting for {placement.address}, port {placement.port}: {self._refusal}.")
                 self._reported = self._refusal

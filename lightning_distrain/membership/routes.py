@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.log import log
 from lightning_distrain.membership import network, private_network, process
 from lightning_distrain.membership.gloo_addresses import TunnelledStore
 from lightning_distrain.membership.placement import LOOPBACK, Placement
@@ -21,6 +22,7 @@ _GATEWAY = "DISTRAIN_GATEWAY"
 _RENDEZVOUS = 0
 """The number under which a gateway exposes its host's rendezvous store."""
 _PREFIX = "gateway "
+_GROUP_EXISTS = f"{tokens.VARIABLE} cannot protect a process group that exists already. Leave init_process_group out."
 
 
 class Line:
@@ -193,6 +195,8 @@ def check(placement: Placement) -> None:
     has_token = tokens.from_environment() is not None
     if placement.most_hosts and not has_token:
         problem = f"With NNODES=MIN:MAX any host may join, so the job needs a token. {tokens.HOW_TO_MAKE}"
+    elif has_token and placement.started_by == "init_process_group" and placement.world_size > 1:
+        problem = _GROUP_EXISTS  # Its hosts are not known.
     elif not placement.spans_hosts:
         return
     elif not has_token:
@@ -203,7 +207,7 @@ def check(placement: Placement) -> None:
             "host with `python` instead, and set MASTER_ADDR, MASTER_PORT, NNODES and NODE_RANK."
         )
     elif dist.is_initialized() and not current().is_encrypted:
-        problem = f"{tokens.VARIABLE} cannot protect a process group that exists already. Leave init_process_group out."
+        problem = _GROUP_EXISTS
     else:
         return
     raise ConfigurationError(problem, on_all_workers=True)
@@ -231,9 +235,11 @@ def _door(placement: Placement) -> socket.socket:
     """Open the host's one public port. Hosts that share a machine with another take any free port instead."""
     if placement.host_id == 0:
         return network.listen(placement.address, placement.port, on_both_families=True)
-    with suppress(ConfigurationError):
+    try:
         if not network.is_own_address(placement.address):
             return network.listen(placement.address, placement.port, on_both_families=True)
+    except ConfigurationError:
+        log.warning(f"Port {placement.port} is taken on this host, so a firewall may let it only dial out.")
     return network.listen(placement.address, 0, on_both_families=True)
 
 

@@ -98,6 +98,7 @@ class Feeds:
         """End the feeds to these workers, or all."""
         for (joiner, _), feed in self._feeds.items():
             if feed.is_open and (ids is None or joiner.id in ids):
+                feed.send("complete", feed.setting == self._setting())
                 feed.close()
         self._record_for_feeds()
 

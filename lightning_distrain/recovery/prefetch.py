@@ -2,6 +2,7 @@
 
 import inspect
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,6 +37,9 @@ class Prefetch:
         self._received: dict[str, int] = {}
         self._outer: dict[Place, tuple[Tensor, Tensor | None]] = {}
         """Under local steps, each parameter's anchor and outer velocity."""
+        self._places: dict[str, set[Place]] = defaultdict(set)
+        self._up_to_date: set[Place] = set()
+        """The parameters of those feeders that have sent every update until the admission."""
         self._reported_at = time.monotonic()
         trained = (each for group in replica.groups for each in group.parameters.values() if each.requires_grad)
         if sum(each.nbytes for each in trained) >= WORTHWHILE_BYTES:
@@ -69,6 +73,7 @@ class Prefetch:
     def holdings(self) -> tuple[dict[str, Tensor], dict[Place, Tensor]]:
         """Return this worker's large tensors by their keys, and a sketch of each anchor."""
         replica, tensors = self._replica, dict[str, Tensor]()
+        self._outer = {place: each for place, each in self._outer.items() if place in self._up_to_date}
         for place, (anchor, velocity) in self._outer.items():
             tensors |= dict(_local_tensors(replica, place, anchor, velocity))
         local = set(map(id, tensors.values()))
@@ -88,6 +93,7 @@ class Prefetch:
         feeders, store = list(first_of_host.values()) if is_useful else [], self._job.quorum.store
         self._inboxes = {each: Inbox(store, stream_name(each, self._attempt)) for each in feeders}
         self._planned, self._received, self._outer = {}, dict.fromkeys(feeders, 0), {}
+        self._places.clear()
 
     @torch.no_grad()
     def _read(self) -> bool:
@@ -100,7 +106,10 @@ class Prefetch:
                     break
                 if kind == "plan":
                     self._planned[feeder] = content[0]
+                elif kind == "complete":
+                    self._up_to_date |= self._places[feeder] if content[0] else set()
                 elif kind == "tensors":
+                    self._places[feeder].add(content[0])
                     self._received[feeder] += self._take_tensors(*content)
                 else:
                     (self._step if kind == "step" else self._merge)(*content)

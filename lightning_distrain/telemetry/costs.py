@@ -114,7 +114,7 @@ class Setting:
     def delay_seconds(self, cluster: Cluster) -> float:
         """Return the time that an exchange would take on a link of unlimited rate."""
         senders = cluster.hosts if self.is_hierarchical else cluster.workers
-        trips = {"ring": 4 * (senders - 1), "shards": 2 if senders > 2 else 1, "gather": 1}[self.codec.pattern]
+        trips = {"ring": 2 * (cluster.hosts - 1), "shards": 2 if senders > 2 else 1, "gather": 1}[self.codec.pattern]
         return trips * cluster.latency
 
     def added_seconds(self, workload: Workload, cluster: Cluster) -> float:

@@ -84,9 +84,10 @@ class Forecast:
         rate = measured.bytes_per_second
         if gigabits is not None:
             rate = parse_positive("gigabits", gigabits, MAX_GIGABITS) * _BYTES_PER_GIGABIT
-        # A ring has 2 (n - 1) hops. Those that the profile has seen are in its figures already.
-        delay = 2 * max(0.0, (hosts - 1) * latency - (measured.hosts - 1) * USUAL_LATENCY_MS) / 1000
-        cluster = Cluster(workers, hosts if hosts > 1 else workers, rate, delay)
+        # The usual latency of the hops that the profile has seen is in its figures already.
+        delay = max(0.0, latency - USUAL_LATENCY_MS * (measured.hosts - 1) / max(1, hosts - 1)) / 1000
+        delay = max(delay, measured.latency) if latency == USUAL_LATENCY_MS else delay
+        cluster = Cluster(workers, hosts if hosts > 1 else workers, rate, delay * (hosts > 1))
         tuned = self.setting if workers == 1 else gentlest(self.choices, self.workload, cluster)
         seconds = self.step_seconds(self.setting, cluster)
         is_same = str(tuned) == str(self.setting)

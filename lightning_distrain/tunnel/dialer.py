@@ -31,18 +31,20 @@ class Dialer:
         self.problem: str | None = None
         """Why the latest attempt has failed."""
         self.is_hopeless = self.is_itself = False
-        self.ended: set[int] = set()
-        """The hosts that once answered here, and whose gateways no longer listen."""
         self.wanted_at = time.monotonic()
         self.wake = asyncio.Event()
         self._context, self._own, self._new_link = context, own, new_link
+
+    def renew(self) -> None:
+        self.wanted_at = max(self.wanted_at, time.monotonic())
 
     async def run(self) -> None:
         """Keep a link, until nobody has answered at this address or named it for an hour."""
         pause = _FIRST_PAUSE_SECONDS
         while not self.is_itself and time.monotonic() - self.wanted_at < _REMEMBERED_SECONDS:
             if self.link is not None and self.link.is_fresh:
-                self.wanted_at, pause = time.monotonic(), _FIRST_PAUSE_SECONDS
+                self.renew()
+                pause = _FIRST_PAUSE_SECONDS
                 self.wake.clear()
                 await asyncio.wait([waiter := asyncio.ensure_future(self.wake.wait())], timeout=1)
                 waiter.cancel()
@@ -51,15 +53,10 @@ class Dialer:
                 await asyncio.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE_SECONDS))
 
     async def _try(self) -> None:
-        earlier = set() if self.link is None else {self.link.peer.host}
         try:
-            link = await self._connect()
+            self.link, self.problem, self.is_hopeless = await self._connect(), None, False
         except OSError as error:
             self.problem, self.is_hopeless = _describe(error), isinstance(error, _Mismatch)
-            self.ended |= earlier if isinstance(error, ConnectionRefusedError) else set()
-        else:
-            self.link, self.problem, self.is_hopeless = link, None, False
-            self.ended = (self.ended | earlier) - {link.peer.host}
 
     async def _connect(self) -> Link:
         own = self._own._replace(link=secrets.randbits(63))
@@ -82,7 +79,8 @@ class Dialer:
 
     async def _open(self, address: str, own: Hello, undo: ExitStack) -> tuple[Lane, Hello]:
         async with asyncio.timeout(_CONNECT_SECONDS):
-            lane = Lane(*await asyncio.open_connection(address, self.port, limit=2 * frames.MOST_BYTES))
+            limit = 2 * frames.MOST_BYTES
+            lane = Lane(*await asyncio.open_connection(address, self.port, limit=limit, happy_eyeballs_delay=0.25))
         undo.callback(lane.close)
         try:
             banner = await asyncio.wait_for(lane.reader.readexactly(len(frames.BANNER)), _CONNECT_SECONDS)

@@ -5,6 +5,7 @@ It is a process of its own, so it answers whatever the workers are computing, an
 
 import asyncio
 import json
+import math
 import secrets
 import socket
 import time
@@ -21,7 +22,7 @@ from lightning_distrain.tunnel.tasks import Tasks
 
 LOOPBACK = "127.0.0.1"
 OPENED, ENDED = b"+", b"-"
-"""What a watching connection reads when the other side has accepted, and when it is known to be gone."""
+"""What a watching connection reads when the other gateway has accepted it, and when that says the worker is gone."""
 LINGER_SECONDS = 20.0
 _ROUTE_SECONDS = _FORWARD_SECONDS = 60.0
 _POLL_SECONDS = 0.02
@@ -41,6 +42,7 @@ class Gateway:
         self._forwards: dict[tuple[int, int, bool], _Forward] = {}
         self._exposed: dict[object, dict[int, int]] = {}
         """For each client, the loopback ports that other hosts may reach, by the number that they ask for."""
+        self._connections: set[socket.socket] = set()
         self._is_unused = asyncio.Event()
         self._tasks = Tasks()
 
@@ -50,6 +52,8 @@ class Gateway:
         server = await asyncio.start_unix_server(self._serve, sock=clients)
         await self._is_unused.wait()
         server.close()
+        for connection in self._connections:
+            _hang_up(connection, socket.SHUT_RD)  # What has been written to it is still read.
         deadline = time.monotonic() + LINGER_SECONDS
         while (self._streams or time.monotonic() - self._peers.relayed_at < 1) and time.monotonic() < deadline:
             if self._streams and not any(stream.link.is_fresh for stream, _ in self._streams.values()):
@@ -76,6 +80,7 @@ class Gateway:
                 return self._forward(host, port, is_watching)
             case ["find", address, port]:
                 dialer = self._peers.dial(address, port)
+                dialer.wanted_at = math.inf
                 link = dialer.link if dialer.link is not None and dialer.link.is_fresh else None
                 host = self._peers.own.host if dialer.is_itself else link and link.peer.host
                 return host, dialer.problem, dialer.is_hopeless
@@ -117,10 +122,8 @@ class Gateway:
         with connection:
             deadline = time.monotonic() + _ROUTE_SECONDS
             while (link := self._peers.route(host)) is None:
-                if self._peers.has_ended(host):
-                    return tell(ENDED)
                 if time.monotonic() > deadline or _has_hung_up(connection):
-                    return None
+                    return
                 await asyncio.sleep(_POLL_SECONDS)
             stream = self._register(Stream(link, self._peers.own.host, host, secrets.randbits(64)))
             stream.send(Kind.OPEN, port)
@@ -146,13 +149,14 @@ class Gateway:
     async def _carry(self, stream: Stream, connection: socket.socket, on_end: Callable[[], None]) -> None:
         """Pass data both ways, until each side has seen the other's end."""
         upload = self._tasks.start(stream.upload(connection))
+        self._connections.add(connection)
         try:
             await stream.download(connection)
             on_end()
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_WR)
+            _hang_up(connection, socket.SHUT_RDWR)
             await asyncio.wait([upload], timeout=_ROUTE_SECONDS)
         finally:
+            self._connections.remove(connection)
             upload.cancel()
             await asyncio.wait([upload])  # It must let go of the connection before that is closed.
 
@@ -183,6 +187,11 @@ def _prepared(connection: socket.socket) -> socket.socket:
     connection.setblocking(False)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return connection
+
+
+def _hang_up(connection: socket.socket, how: int) -> None:
+    with suppress(OSError):
+        connection.shutdown(how)
 
 
 def _has_hung_up(connection: socket.socket) -> bool:

@@ -53,7 +53,7 @@ class Peers:
             self._tasks.start(dialer.run()).add_done_callback(
                 lambda _: dialer.is_itself or self._dialers.pop((address, port))
             )
-        dialer.wanted_at = time.monotonic()
+        dialer.renew()
         return dialer
 
     def route(self, host: int) -> Link | None:
@@ -63,10 +63,6 @@ class Peers:
         if host not in self._known or (self.own.port and time.monotonic() - self._known[host][1] < _DIRECT_SECONDS):
             return None
         return next((link for link in self._links if link.is_fresh and host in link.hosts_beyond), None)
-
-    def has_ended(self, host: int) -> bool:
-        """Return whether the host's gateway is known to be gone, and not merely out of reach."""
-        return self._direct(host) is None and any(host in dialer.ended for dialer in self._dialers.values())
 
     def describe(self) -> dict[int, dict[str, Any]]:
         """Return what is known of each host."""

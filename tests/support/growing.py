@@ -23,7 +23,7 @@ class Waiting(mortal.Fate):
 
     def __init__(self, folder, step, size, deaths=None):
         super().__init__()
-        self._folder, self._step, self._size, self._own_deaths, self._passes = folder, step, size, deaths or {}, 0
+        self._folder, self._step, self._size, self.deaths_by_host, self._passes = folder, step, size, deaths or {}, 0
 
     def reach(self, place, is_collective=False):
         job = current_job.current_job()
@@ -31,7 +31,7 @@ class Waiting(mortal.Fate):
             return
         self._passes += 1
         (self._folder / f"had{job.placement.world_size}").touch()
-        if self._own_deaths.get(int(os.environ["TEST_HOST"])) == self._passes and mortal.is_original():
+        if self.deaths_by_host.get(int(os.environ["TEST_HOST"])) == self._passes and mortal.is_original():
             mortal.die()
         if job.placement.rank == 0 and self._passes >= self._step and not (self._folder / f"had{self._size}").exists():
             (self._folder / "come").touch()
@@ -41,7 +41,22 @@ class Waiting(mortal.Fate):
             time.sleep(0.1)
 
     def _is_joining(self, job):
-        return job.quorum.joiners() or job.placement.world_size >= self._size or (self._folder / "standby").exists()
+        return job.quorum.joiners() or job.placement.world_size >= self._size
+
+
+class WaitingAfterALoss(Waiting):
+    """A worker that is left alone waits for another."""
+
+    def __init__(self, folder, deaths):
+        super().__init__(folder, 10**9, 2, deaths)
+
+    def reach(self, place, is_collective=False):
+        super().reach(place)
+        job, deadline = current_job.current_job(), time.monotonic() + 30
+        while place == "forward" and job.placement.world_size == 1 and time.monotonic() < deadline:
+            if job.quorum.joiners():
+                return time.sleep(0.1)
+            time.sleep(0.02)
 
 
 def wait_until_asked(folder, founders):

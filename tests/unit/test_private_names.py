@@ -41,7 +41,17 @@ ELSEWHERE = {
     "torchmetrics:Metric": "_sync_dist",
 }
 # Documented, in spite of the underscore; or tested by what they do, below.
-NOT_LISTED = {"_exit", "_fields", "_getframe", "_replace", "_target_", "_metadata", "_opt_called", "_input_metadata"}
+NOT_LISTED = {
+    "_asdict",
+    "_exit",
+    "_fields",
+    "_getframe",
+    "_replace",
+    "_target_",
+    "_metadata",
+    "_opt_called",
+    "_input_metadata",
+}
 NOT_LISTED |= {"_saved_self", "_saved_other"}
 
 
@@ -71,7 +81,12 @@ def test_all_that_the_source_uses_are_listed():
     for path in (ROOT / "lightning_distrain").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             match node:
-                case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Name(name, ast.Store()):
+                case (
+                    ast.FunctionDef(name)
+                    | ast.AsyncFunctionDef(name)
+                    | ast.ClassDef(name)
+                    | ast.Name(name, ast.Store())
+                ):
                     ours.add(name)
                 case ast.Attribute(ast.Name("self"), name, ast.Store()):
                     ours.add(name)

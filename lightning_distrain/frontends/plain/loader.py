@@ -265,7 +265,9 @@ class WorkerLoader:
         if self._engine.replica.is_asynchronous and self._loop is not None:
             self._reader.share_among_present()
         elif self._engine.comm.job.founding.most_hosts and not is_training and not self._is_for_training:
-            self._reader.deal_for_evaluation()
+            if self._reader.sizes is None:
+                self._reader.share_among_present()
+            self._reader.deal_among_present()
         if is_training and self._shards is not None and self._engine.replica.is_asynchronous:
             queue, self._queue = self._queue, None
             epoch: Epoch = DynamicEpoch(
@@ -309,7 +311,8 @@ class WorkerLoader:
         # A worker that starts with no batch has no backward pass to show it that the loop trains.
         if stream is not None and stream.split == BY_SHARDS:
             return epoch.has_more()  # A filter may have emptied its shards.
-        return has_batch or epoch.owes_first_step or (stream is not None and stream.owes_first_step)
+        has_no_share = self._reader.shares.own is None and not self._engine.replica.is_asynchronous
+        return has_batch or has_no_share or epoch.owes_first_step or (stream is not None and stream.owes_first_step)
 
     def _is_about_to_train(self) -> bool:
         return torch.is_grad_enabled() and any(module.training for module in self._engine.replica.modules)

@@ -60,11 +60,15 @@ class Publisher:
             due.clear()
             is_last, note = self._is_over, self._note
             assert note is not None
+            with self._lock:
+                if address not in self._addresses(note):
+                    del self._senders[address]
+                    return
             is_absent = all(member.address != address for member in note.view.members)
             has_vacancy = (len(note.view.members) < note.size or is_absent) and not is_last
             if address == self._me.address and not is_last:
                 self._start_senders(note)
-            if (note is not posted or has_vacancy) and address in self._addresses(note):
+            if note is not posted or has_vacancy:
                 with suppress(RuntimeError, ConfigurationError):
                     self._deliver(note._replace(progress=self._progress(), reached_at=address))
                 posted = note

@@ -130,7 +130,7 @@ def test_it_changes_only_for_a_link_that_stays_changed():
 
 @pytest.mark.parametrize(
     ("is_first", "is_unsure", "is_gentlest", "pause"),
-    [(True, False, True, float("inf")), (False, True, True, 10), (True, False, False, 10), (False, False, False, 200)],
+    [(True, False, True, float("inf")), (False, True, True, 10), (True, False, False, 50), (False, False, False, 200)],
 )
 def test_when_it_measures_again(is_first, is_unsure, is_gentlest, pause):
     assert tuner.pause_after(1.0, is_first, is_unsure, is_gentlest) == pause
@@ -400,4 +400,4 @@ def test_many_workers_wait_for_the_link_where_few_take_longer_periods():
         cluster = Cluster(workers, workers, Setting(codec).link_bytes(workers, workers) / 12)
         periods.append(costs.gentlest(ladder, workload, cluster).period)
         assert min(ladder, key=lambda each: each.added_seconds(workload, cluster)).period == 128
-    assert periods == [64, 16]
+    assert periods == [128, 32]

@@ -40,7 +40,7 @@ def with_only_the_master_port_open():
 
 def test_founders_that_cannot_reach_each_other_do_not_start():
     for message in messages(2, with_only_the_master_port_open, variables=on_hosts(1, 1)):
-        assert "Worker 1 cannot reach worker 0" in message
+        assert f"Worker 1 on {socket.gethostname()} cannot reach worker 0" in message
 
 
 def note_left_on_a_desk(own_arguments):

@@ -1,16 +1,20 @@
 """Jobs with a token, on hosts that are processes on loopback."""
 
+import os
+
 import planned
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
 from growing import TOKEN
-from harness import on_hosts, outcomes, run_workers
+from harness import messages, on_hosts, outcomes, run_workers
 from mortal import Fate
 from toy import assert_match
 
 from lightning_distrain import ParallelExecutor
+from lightning_distrain.launch import current_job
+from lightning_distrain.tunnel import client as tunnel_client
 
 
 def with_token(*sizes):
@@ -48,3 +52,26 @@ def test_a_job_with_a_token_outlives_a_host(tmp_path, front_end):
     ends = planned.ends(tmp_path)
     assert len(ends) == 2
     assert_match([weights for weights, _ in ends], planned.one_process()[0])
+
+
+def end_and_ask_the_gateway():
+    ParallelExecutor().barrier()
+    [gateway] = psutil.Process().children()
+    tunnel_client.LINGER_SECONDS = 5  # Shorter than the gateway's own limit, after which it would end anyway.
+    current_job.end_job()
+    return gateway.is_running()
+
+
+def test_a_gateway_ends_with_its_job():
+    assert run_workers(2, end_and_ask_the_gateway, variables=with_token(1, 1)) == [False, False]
+
+
+def with_a_group_of_its_own(file):
+    dist.init_process_group("gloo", f"file://{file}", rank=int(os.environ["TEST_RANK"]), world_size=2)
+    ParallelExecutor()
+
+
+def test_a_token_is_refused_where_the_script_has_connected_without_it(tmp_path):
+    variables = [{"TEST_RANK": rank, "DISTRAIN_TOKEN": TOKEN, "GLOO_SOCKET_IFNAME": "lo"} for rank in range(2)]
+    for message in messages(2, with_a_group_of_its_own, tmp_path / "store", variables=variables):
+        assert "cannot protect a process group that exists already" in message

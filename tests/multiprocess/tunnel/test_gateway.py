@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 import uuid
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 
@@ -104,6 +104,16 @@ def test_a_worker_that_ends_is_told_from_a_relay_that_does(host):
     assert (cut.connection.recv(1), cut.has_ended()) == (b"", False)
     with pytest.raises(TimeoutError):
         first.line_to(second, server, seconds=0.5)
+
+
+def test_a_port_that_refuses_is_no_proof_that_the_workers_behind_it_have_ended(host):
+    first, second = host(), host()
+    first.meet(second)
+    line = first.line_to(second, server := second.serve())
+    second.process.kill()
+    second.process.wait()
+    with closing(line.connection), pytest.raises(TimeoutError):
+        first.line_to(second, server, seconds=1)
 
 
 def test_a_host_with_another_token_is_told_so_and_learns_nothing(host, monkeypatch):
