@@ -4,6 +4,7 @@ import asyncio
 import socket
 import ssl
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -39,8 +40,28 @@ class Lane(NamedTuple):
         self.writer.transport.abort()
 
 
+class _Queue:
+    """Gives each frame to the first lane that is free. Lanes that took turns would each learn only part of the rate."""
+
+    def __init__(self) -> None:
+        self._frames: deque[tuple[Frame, asyncio.Event | None]] = deque()
+        self._free: dict[int, asyncio.Future[tuple[Frame, asyncio.Event | None]]] = {}
+
+    def put(self, frame: Frame, taken: asyncio.Event | None) -> None:
+        if not self._free:
+            self._frames.append((frame, taken))
+        elif not (waiting := self._free.pop(min(self._free))).cancelled():
+            waiting.set_result((frame, taken))
+
+    async def get(self, lane: int) -> tuple[Frame, asyncio.Event | None]:
+        if self._frames:
+            return self._frames.popleft()
+        self._free[lane] = asyncio.get_running_loop().create_future()
+        return await self._free[lane]
+
+
 class Link:
-    """Long frames take whichever lane is free, as one TCP connection seldom fills a link with delay and loss.
+    """Long frames spill over to further lanes, as one TCP connection often cannot fill a link with delay and loss.
 
     Short frames have a lane of their own, so heartbeats never wait behind tensors.
     """
@@ -56,8 +77,7 @@ class Link:
         self.is_closed = False
         self._on_frame, self._on_close = on_frame, on_close
         self._lanes: dict[int, Lane] = {}
-        self._short: asyncio.Queue[tuple[Frame, asyncio.Event | None]] = asyncio.Queue()
-        self._long: asyncio.Queue[tuple[Frame, asyncio.Event | None]] = asyncio.Queue()
+        self._short, self._long = _Queue(), _Queue()
         self._tasks = Tasks()
 
     @property
@@ -73,11 +93,11 @@ class Link:
             raise frames.ProtocolError("a lane was opened twice")
         self._lanes[index] = lane
         self._tasks.start(self._read(lane))
-        self._tasks.start(self._write(lane, self._long if index else self._short))
+        self._tasks.start(self._write(index, lane))
 
     def send(self, frame: Frame, taken: asyncio.Event | None = None) -> None:
         """Queue a frame, and set ``taken`` once a lane has it. Frames may overtake each other."""
-        (self._long if len(frame.payload) > _SHORT_BYTES else self._short).put_nowait((frame, taken))
+        (self._long if len(frame.payload) > _SHORT_BYTES else self._short).put(frame, taken)
 
     def ping(self) -> None:
         self.send(Frame(Kind.PING, number=time.monotonic_ns()))
@@ -103,10 +123,11 @@ class Link:
                     self._on_frame(self, frame)
         self.close()
 
-    async def _write(self, lane: Lane, queue: asyncio.Queue[tuple[Frame, asyncio.Event | None]]) -> None:
+    async def _write(self, index: int, lane: Lane) -> None:
+        queue = self._long if index else self._short
         with suppress(OSError):
             while True:
-                frame, taken = await queue.get()
+                frame, taken = await queue.get(index)
                 lane.writer.write(frame.encode())
                 if taken is not None:
                     taken.set()
