@@ -1,8 +1,10 @@
 """Measures jobs on real networks: with delay and loss, with a token, while a host joins, and on many hosts."""
 
 import argparse
+import os
 import tempfile
 from itertools import pairwise
+from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
@@ -23,6 +25,7 @@ _JOINS = {
     "lora": ("100mbit", {"gradient_compression": True}),
     "text": ("10mbit,50ms", {"gradient_compression": True, "sync_frequency": 10, "local_steps": {"overlap": 4}}),
 }
+_LOOPBACK, _ESTABLISHED = "0100007F", "01"
 _STEPS_AROUND = {"distilgpt2": 5, "lora": 8, "text": 60}
 
 
@@ -35,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--workers", type=positive, default=2, help="for delay and token")
     parser.add_argument("--jobs", nargs="+", choices=_JOINS, default=list(_JOINS), help="for join")
-    parser.add_argument("--hosts", nargs="+", type=positive, default=[2, 4, 8], help="for many, with 4 workers each")
+    parser.add_argument("--hosts", nargs="+", type=positive, default=[2, 8], help="for many, with 4 workers each")
     return parse_with_shared_options(parser, lambda _: False)
 
 
@@ -99,21 +102,28 @@ def _join(name: str, link: str, settings: dict[str, Any], founders: int = 2) -> 
     }
 
 
+def _peers_of(pid: int) -> list[str]:
+    """Return the addresses that a process is connected to, as the kernel writes them. psutil sees only our namespace."""
+    folder = Path(f"/proc/{pid}")
+    own = {os.path.realpath(each).rpartition("socket:")[2].strip("[]") for each in (folder / "fd").iterdir()}
+    rows = (line.split() for name in ("tcp", "tcp6") for line in (folder / "net" / name).read_text().splitlines())
+    return [row[2].partition(":")[0] for row in rows if row[3] == _ESTABLISHED and row[9] in own]
+
+
 def _many(hosts: int) -> dict[str, float]:
     """Run a tiny model on four workers for each host, and count the sockets of the first host."""
     with fault_rig.rig(hosts) as rig, rig.run({}, hosts=0) as run:
         settings = {"num_workers": 4 * hosts, "min_workers": 1, "timeouts": {"startup": 900}}
         run.variables |= {"NNODES": str(hosts), tokens.VARIABLE: tokens.new()}
         _start(rig, run, range(hosts), {"job": "small", "source": "", "settings": settings})
-        run.wait_for(lambda: len(run.steps()) == 4 * hosts and min(map(len, run.steps().values())) > 60, 900)
+        run.wait_for(lambda: max(map(len, run.steps().values()), default=0) > 20, 900)
         steps, processes = run.steps(), psutil.Process(run.launchers[0]).children()
         gateway = next(each for each in processes if each.pid not in steps)
-        peers = [each.raddr.ip for each in gateway.net_connections("tcp") if each.raddr]
         worker = next(each for each in processes if each.pid in steps)
         return {
             "step": median(later["time"] - earlier["time"] for earlier, later in pairwise(steps[worker.pid][10:])),
-            "between_hosts": sum(not each.endswith("127.0.0.1") for each in peers),
-            "of_a_worker": sum(bool(each.raddr) for each in worker.net_connections("tcp")),
+            "between_hosts": sum(not each.endswith(_LOOPBACK) for each in _peers_of(gateway.pid)),
+            "of_a_worker": len(_peers_of(worker.pid)),
             "failures": steps[worker.pid][-1]["failures"],
         }
 

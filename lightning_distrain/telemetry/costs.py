@@ -7,8 +7,10 @@ from lightning_distrain.telemetry.quality import steps_needed
 
 HIDDEN_SHARE = 0.08
 """Communication counts as hidden if it adds no more than this to the time of a step without it."""
-LOCAL_SHARE = 0.02
-"""The same under local steps. It is lower, as a somewhat longer period costs little more in quality."""
+LOCAL_SHARE = 0.15
+"""The same under local steps. It is higher, as short periods need fewer steps than ``steps_needed`` says."""
+DELAYED_LOCAL_SHARE = 0.02
+"""The same on a link with delay, where short periods lose more to waiting and to lost packets than the model knows."""
 LEAST_GAIN = 0.15
 """The share of a step's time that must be saved before the exact result is given up."""
 _NEGLIGIBLE_SECONDS = 1e-3
@@ -130,9 +132,12 @@ class Setting:
         return step * self.steps_needed(cluster) - workload.seconds
 
 
-def allowance(setting: Setting, workload: Workload) -> float:
-    is_local = setting.period > 1 and not setting.is_period_pinned
-    return max((LOCAL_SHARE if is_local else HIDDEN_SHARE) * workload.seconds, _NEGLIGIBLE_SECONDS)
+def allowance(setting: Setting, workload: Workload, cluster: Cluster) -> float:
+    """Return the seconds that the setting may add to a step."""
+    share = HIDDEN_SHARE
+    if setting.period > 1 and not setting.is_period_pinned:
+        share = DELAYED_LOCAL_SHARE if cluster.latency > HIDDEN_SHARE * workload.seconds else LOCAL_SHARE
+    return max(share * workload.seconds, _NEGLIGIBLE_SECONDS)
 
 
 def ladder(base: Setting, codecs: list[Codec], for_local_steps: Codec | None) -> list[Setting]:
@@ -160,6 +165,6 @@ def gentlest(settings: list[Setting], workload: Workload, cluster: Cluster) -> S
     if not is_worth_leaving(settings, workload, cluster):
         return settings[0]
     costs = [(setting.cost_seconds(workload, cluster), setting) for setting in settings]
-    is_any_hidden = any(seconds <= allowance(setting, workload) for seconds, setting in costs)
+    is_any_hidden = any(seconds <= allowance(setting, workload, cluster) for seconds, setting in costs)
     least = 0.0 if is_any_hidden else min(seconds for seconds, _ in costs)
-    return next(setting for seconds, setting in costs if seconds <= least + allowance(setting, workload))
+    return next(setting for seconds, setting in costs if seconds <= least + allowance(setting, workload, cluster))

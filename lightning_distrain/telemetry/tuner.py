@@ -37,7 +37,7 @@ def should_start_compressed(model_bytes: float, cluster: Cluster) -> bool:
 
 def reconsider(present: Setting, choices: list[Setting], workload: Workload, cluster: Cluster) -> Setting:
     """Return another setting if the present one is clearly too slow or needlessly harsh, or else the present one."""
-    cost, limit = present.cost_seconds(workload, cluster), allowance(present, workload)
+    cost, limit = present.cost_seconds(workload, cluster), allowance(present, workload, cluster)
     # The margin keeps a link near the threshold from switching back and forth.
     if not is_worth_leaving(choices, workload, cluster, LEAST_GAIN / 2):
         return choices[0]
@@ -47,7 +47,7 @@ def reconsider(present: Setting, choices: list[Setting], workload: Workload, clu
     for choice in choices:
         if str(choice) == str(present):
             break
-        if choice.cost_seconds(workload, cluster) <= _RELAX_BELOW * allowance(choice, workload):
+        if choice.cost_seconds(workload, cluster) <= _RELAX_BELOW * allowance(choice, workload, cluster):
             return choice
     return present
 
@@ -80,9 +80,11 @@ def explain(chosen: Setting, choices: list[Setting], workload: Workload, cluster
         text += f", and the same loss should take {further:.0%} more steps"
     if cluster.is_one_host:
         return text + ". On one host, it never changes the result."
-    if choices[:1] == [chosen] and added > allowance(chosen, workload):
+    if choices[:1] == [chosen] and added > allowance(chosen, workload, cluster):
         return text + f". No other setting would save {LEAST_GAIN:.0%} of a step."
-    text += ". No setting costs much less" * (chosen.cost_seconds(workload, cluster) > allowance(chosen, workload))
+    text += ". No setting costs much less" * (
+        chosen.cost_seconds(workload, cluster) > allowance(chosen, workload, cluster)
+    )
     gentler = choices[: choices.index(chosen)] if chosen in choices else []
     if not gentler:
         return text + "."

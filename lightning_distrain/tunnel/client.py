@@ -47,7 +47,10 @@ class GatewayClient:
         with socket.create_server(path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN) as clients:
             sockets = [each.fileno() for each in (clients, listener) if each is not None]
             command = [sys.executable, "-P", str(Path(__file__).with_name("__main__.py")), host_name()]
-            process = subprocess.Popen([*command, *map(str, sockets)], pass_fds=sockets, stdin=subprocess.DEVNULL)
+            # In a session of its own, it has its own share of busy cores, and it can still report the workers' end.
+            process = subprocess.Popen(
+                [*command, *map(str, sockets)], pass_fds=sockets, stdin=subprocess.DEVNULL, start_new_session=True
+            )
         if listener is not None:
             listener.close()
         return cls(path, 0, process)

@@ -26,7 +26,7 @@ REQUEST_SECONDS = 0.25
 _FOR_EVER = timedelta(days=20)
 _RETRY_SECONDS = 0.05
 _LOOKUP_SECONDS = 30
-"""Extra time for a first connection: torch's client looks each address up in DNS, and a lost query takes seconds."""
+"""Extra time for a first connection. torch looks each address up in DNS, and gateways open many streams at once."""
 
 
 def store_of(member: Member, timeout: timedelta = _FOR_EVER) -> dist.Store:
@@ -66,7 +66,7 @@ class HeartbeatMonitor:
         if self.silence > self._timeout / 2 and not self._has_called_again:
             self._has_called_again, self._is_reachable = True, False
             self._call()
-        is_being_met = self._is_reachable and not self.record
+        is_being_met = (self._is_reachable or routes.current().is_encrypted) and not self.record
         if self.silence <= self._timeout + _LOOKUP_SECONDS * is_being_met:
             return None
         return Loss.FROZEN if self._is_reachable else Loss.CUT_OFF

@@ -1,6 +1,5 @@
 """A job that survives lost workers. Every collective is a transaction, which all survivors complete or all repeat."""
 
-import math
 import os
 import sys
 import threading
@@ -31,12 +30,14 @@ from lightning_distrain.membership.elastic.admission import Wish
 from lightning_distrain.membership.elastic.claims import Claims
 from lightning_distrain.membership.elastic.group_pool import ElasticGroupPool
 from lightning_distrain.membership.elastic.heartbeat import store_of
+from lightning_distrain.membership.elastic.joining import wait_for_admission
+from lightning_distrain.membership.elastic.news import describe_change, describe_losses
 from lightning_distrain.membership.elastic.publisher import Publisher
 from lightning_distrain.membership.elastic.quorum import Generation, Quorum
 from lightning_distrain.membership.elastic.quorum_manager import QuorumManager
 from lightning_distrain.membership.elastic.shown_place import ShownPlace
 from lightning_distrain.membership.elastic.stored_notes import StoredNotes
-from lightning_distrain.membership.elastic.view import Member, View, describe_change, describe_losses, why_ending
+from lightning_distrain.membership.elastic.view import Member, View, why_ending
 from lightning_distrain.membership.job import Job
 from lightning_distrain.membership.job_store import ElasticStoreState, JobStore
 from lightning_distrain.membership.layout import layout_for
@@ -45,11 +46,6 @@ from lightning_distrain.membership.status import Whereabouts, device_name
 
 Result = TypeVar("Result")
 _MOST_FRUITLESS_GENERATIONS = 4
-_STANDBY_SECONDS = 30
-_STANDBY = (
-    "This worker has not been admitted yet. If the job has all the hosts of NNODES, or its data cannot be dealt to "
-    "more workers, it waits to replace a lost one."
-)
 _STRAY = "its replica has lost a worker"
 
 
@@ -300,14 +296,7 @@ class ElasticJob(Job):
     def enter(self, prepare: Callable[[], Wish | None]) -> None:
         """Ask to join the running job until it admits this worker. ``prepare`` is called again and again meanwhile."""
         self._shown.set(None)
-        quiet_until = time.monotonic() + _STANDBY_SECONDS
-        while self.quorum.generation is None:
-            self.quorum.request_to_join(wish := prepare())
-            if admission.should_start_again(self.quorum.me, self.quorum.view, self.founding):
-                process.exit_now(process.OTHER_SLOT_STATUS)
-            if time.monotonic() > quiet_until and self.founding.further_slot and not (wish and wish.feeders):
-                quiet_until = math.inf
-                log.warning(_STANDBY)
+        wait_for_admission(self.quorum, self.founding, prepare)
         with self._lock:
             self.is_detached = False
             self._reconfigure()
@@ -391,7 +380,7 @@ class ElasticJob(Job):
         if view.members[0] == self.quorum.me and size >= self.min_workers:
             self.claims.claim_known(view)
         self._place()
-        cause = describe_losses(before.view, losses, _place_of) if before is not None else ""
+        cause = describe_losses(before.view, losses) if before is not None else ""
         self.ending = self.ending or why_ending(view, cause, self.min_workers)
         generation.on_alarm.append(self.groups.interrupter())
         store = dist.PrefixStore(view.name, self._make_group(partial(store_of, view.members[0])))
@@ -450,7 +439,3 @@ class ElasticJob(Job):
     def _quit(self, was_member: bool, cause: str) -> NoReturn:
         print(f"{self.founding.describe()} exits: {cause}.", file=sys.stderr)
         process.exit_now(process.EVICTED_STATUS if was_member else process.JOB_GONE_STATUS)
-
-
-def _place_of(member: Member) -> str:
-    return f"no answer from {routes.current().describe(member.address, member.port)}"

@@ -58,9 +58,9 @@ class Publisher:
         while True:
             due.wait(_REPEAT_SECONDS)
             due.clear()
-            is_last, note = self._is_over, self._note
-            assert note is not None
             with self._lock:
+                is_last, note = self._is_over, self._note
+                assert note is not None
                 if address not in self._addresses(note):
                     del self._senders[address]
                     return

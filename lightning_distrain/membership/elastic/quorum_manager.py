@@ -15,6 +15,7 @@ from lightning_distrain.membership.elastic.view import Loss, Member, View
 
 _LONGEST_TICK_SECONDS = 0.5
 _HASTY_SECONDS = 0.004
+_FEW_WORKERS = 8
 _POSTING_SECONDS = 1.0
 _REQUEST_KEPT_SECONDS = 10.0
 
@@ -199,4 +200,7 @@ class QuorumManager:
             if generation is None
             else generation.alarm.is_set() or generation is self._expects_news_in
         )
-        return _HASTY_SECONDS * len(self._monitors) if is_hasty else self._tick
+        # Every worker watches every other, so many workers must ask less often.
+        crowding = max(1.0, len(self._monitors) / _FEW_WORKERS)
+        usual = min(self._tick * crowding, self._timeout / 5)
+        return min(usual, _HASTY_SECONDS * len(self._monitors) * crowding) if is_hasty else usual

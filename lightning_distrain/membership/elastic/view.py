@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -40,9 +40,6 @@ class Loss(IntEnum):
     FROZEN = 2
     DEAD = 3
     EVICTED = 4
-
-
-_WORDS = {Loss.CUT_OFF: "is cut off", Loss.FROZEN: "is frozen", Loss.DEAD: "has ended", Loss.EVICTED: "was evicted"}
 
 
 @dataclass(frozen=True)
@@ -112,23 +109,3 @@ def why_ending(view: View, losses: str, min_workers: int) -> str | None:
         losses = losses or "workers were lost"
         return f"Training cannot go on: {losses}, which leaves {size} of the min_workers={min_workers}."
     return None
-
-
-def describe_losses(before: View, losses: Mapping[str, int], place_of: Callable[[Member], str]) -> str:
-    """Name the lost workers. On several hosts, name their hosts too, and where one was last reached."""
-
-    def describe(rank: int, member: Member) -> str:
-        loss, where = Loss(losses[member.id]), f" on {member.host_name}" * has_hosts
-        return f"worker {rank}{where} {_WORDS[loss]}" + (f" ({place_of(member)})" if loss is Loss.CUT_OFF else "")
-
-    has_hosts = len({member.host_name for member in before.members}) > 1
-    return ", ".join(describe(rank, each) for rank, each in enumerate(before.members) if each.id in losses)
-
-
-def describe_change(before: View, view: View, losses: str) -> str:
-    if losses:
-        return losses[0].upper() + losses[1:]
-    joined = [member.host_name for member in view.members if member.id not in before.ids]
-    has_hosts = len({member.host_name for member in view.members}) > 1
-    who = "A worker has" if len(joined) == 1 else f"{len(joined)} workers have"
-    return f"{who} joined" + f" from {', '.join(dict.fromkeys(joined))}" * has_hosts

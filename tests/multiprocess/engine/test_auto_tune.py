@@ -382,7 +382,7 @@ def test_a_faster_link_never_gets_a_harsher_setting_and_a_choice_is_stable(rate,
     ladder, workload = costs.ladder(Setting(codecs[0]), codecs, codecs[4]), Workload(seconds, seconds / 2, 0.25, 0.001)
     slow, fast = (Cluster(workers, workers, each) for each in (rate, rate * factor))
     on_slow, on_fast = (costs.gentlest(ladder, workload, cluster) for cluster in (slow, fast))
-    if on_slow.cost_seconds(workload, slow) <= costs.allowance(on_slow, workload):
+    if on_slow.cost_seconds(workload, slow) <= costs.allowance(on_slow, workload, slow):
         assert ladder.index(on_fast) <= ladder.index(on_slow)
     assert tuner.reconsider(on_slow, ladder, workload, slow) == on_slow
 
