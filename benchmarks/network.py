@@ -103,7 +103,7 @@ def _join(name: str, link: str, settings: dict[str, Any], founders: int = 2) -> 
 
 
 def _peers_of(pid: int) -> list[str]:
-    """Return the addresses that a process is connected to, as the kernel writes them. psutil sees only our namespace."""
+    """Return the addresses that a process is connected to, in hexadecimal. psutil sees only our namespace."""
     folder = Path(f"/proc/{pid}")
     own = {os.path.realpath(each).rpartition("socket:")[2].strip("[]") for each in (folder / "fd").iterdir()}
     rows = (line.split() for name in ("tcp", "tcp6") for line in (folder / "net" / name).read_text().splitlines())

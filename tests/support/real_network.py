@@ -61,6 +61,6 @@ class Site:
 
 
 @contextmanager
-def site(folder, *names):
-    with Hosts(len(names)) as hosts, ExitStack() as cleanup:
+def site(folder, *names, link=None):
+    with Hosts(len(names), link) as hosts, ExitStack() as cleanup:
         yield Site(hosts, names, folder, cleanup)

@@ -82,9 +82,9 @@ class HeartbeatMonitor:
         self._watcher = None
         self._alarm.close()
 
-    def join(self, seconds: float) -> None:
+    def join(self, deadline: float) -> None:
         for thread in self._threads:
-            thread.join(seconds)
+            thread.join(max(0.0, deadline - time.monotonic()))
 
     def _has_hung_up(self) -> bool:
         """Return whether the idle connection has closed. The watching thread may be stuck in the store's client."""

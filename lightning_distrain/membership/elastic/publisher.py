@@ -1,6 +1,7 @@
 """Publishes the job's state to the hosts' rendezvous servers, and reunites the halves of a divided job."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -11,6 +12,8 @@ from lightning_distrain.membership.elastic.rendezvous_server import Note
 from lightning_distrain.membership.elastic.view import Member
 
 _REPEAT_SECONDS = 0.5
+_LAST_DELIVERY_SECONDS = 4.0
+"""A delivery takes about ten round trips. One that ends while Python exits would abort the process."""
 
 
 class Publisher:
@@ -31,9 +34,11 @@ class Publisher:
 
     def stop(self) -> None:
         self._is_over = True
-        for thread, due in list(self._senders.values()):
+        senders, deadline = list(self._senders.values()), time.monotonic() + _LAST_DELIVERY_SECONDS
+        for _, due in senders:
             due.set()
-            thread.join(_REPEAT_SECONDS)
+        for thread, _ in senders:
+            thread.join(max(0.0, deadline - time.monotonic()))
 
     def _start_senders(self, note: Note) -> list[threading.Event]:
         with self._lock:

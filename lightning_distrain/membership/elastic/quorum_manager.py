@@ -17,6 +17,7 @@ _LONGEST_TICK_SECONDS = 0.5
 _HASTY_SECONDS = 0.004
 _FEW_WORKERS = 8
 _POSTING_SECONDS = 1.0
+_LEAVING_SECONDS = 2.0
 _REQUEST_KEPT_SECONDS = 10.0
 
 
@@ -70,8 +71,10 @@ class QuorumManager:
             self._thread.join(2)
             monitors = list(self._monitors.values())
             self._watch([])
+            # A thread that returns from a store's client while Python exits aborts the process.
+            deadline = time.monotonic() + _LEAVING_SECONDS
             for monitor in monitors:
-                monitor.join(0.1)
+                monitor.join(deadline)
 
     def note_result(self, generation: Generation, subgroup: str) -> int | None:
         with self._changed:

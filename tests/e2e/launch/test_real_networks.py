@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -113,3 +114,14 @@ def test_without_a_token_a_job_answers_only_its_founders(tmp_path):
         assert "It has stopped at step" in output_of(net.run("b", "distrain", "stop", f"{net.address('a')}:{PORT}"))
         assert [each.finish() for each in (a, b)] == [143, 143]
         assert not net.steps("stranger")
+
+
+@pytest.mark.parametrize("token", [{}, {"DISTRAIN_TOKEN": TOKEN}], ids=["plain", "token"])
+def test_a_job_across_a_long_delay_ends_cleanly(tmp_path, token):
+    with site(tmp_path, "a", "b", link="100mbit,300ms") as net:
+        net.boot()
+        job = {"NNODES": 2, "MASTER_ADDR": net.address("a"), "MASTER_PORT": PORT} | token
+        script = "import lightning_distrain as ld; print(ld.ParallelExecutor({'min_workers': 1}).rank)"
+        command, job["WORLD_SIZE"] = [sys.executable, "-c", script], 2
+        hosts = [net.run(name, *command, RANK=rank, **job) for rank, name in enumerate("ab")]
+        assert [output_of(each) for each in hosts] == ["0\n", "1\n"]
