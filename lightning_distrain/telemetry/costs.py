@@ -7,10 +7,10 @@ from lightning_distrain.telemetry.quality import steps_needed
 
 HIDDEN_SHARE = 0.08
 """Communication counts as hidden if it adds no more than this to the time of a step without it."""
-LOCAL_SHARE = 0.15
-"""The same under local steps. It is higher, as short periods need fewer steps than ``steps_needed`` says."""
+MERGING_SHARE = 0.07
+"""What encoding and merging may add besides. Short periods need fewer steps than ``steps_needed`` says."""
 DELAYED_LOCAL_SHARE = 0.02
-"""The same on a link with delay, where short periods lose more to waiting and to lost packets than the model knows."""
+"""What local steps may add on a link with delay, where short periods lose more to waiting than the model knows."""
 LEAST_GAIN = 0.15
 """The share of a step's time that must be saved before the exact result is given up."""
 _NEGLIGIBLE_SECONDS = 1e-3
@@ -134,10 +134,11 @@ class Setting:
 
 def allowance(setting: Setting, workload: Workload, cluster: Cluster) -> float:
     """Return the seconds that the setting may add to a step."""
-    share = HIDDEN_SHARE
+    seconds = HIDDEN_SHARE * workload.seconds
     if setting.period > 1 and not setting.is_period_pinned:
-        share = DELAYED_LOCAL_SHARE if cluster.latency > HIDDEN_SHARE * workload.seconds else LOCAL_SHARE
-    return max(share * workload.seconds, _NEGLIGIBLE_SECONDS)
+        merging = min(setting.encoding_seconds(workload, cluster), MERGING_SHARE * workload.seconds)
+        seconds = DELAYED_LOCAL_SHARE * workload.seconds if cluster.latency > seconds else seconds + merging
+    return max(seconds, _NEGLIGIBLE_SECONDS)
 
 
 def ladder(base: Setting, codecs: list[Codec], for_local_steps: Codec | None) -> list[Setting]:

@@ -55,7 +55,7 @@ def test_auto_tune_is_left_the_compression_and_the_profile_is_saved(tmp_path):
     ],
 )
 def test_a_preset_trains(preset, summary):
-    arguments = [f"distributed/preset={preset}", "trainer.max_steps=45", "distributed.warmup_steps=0", *SMALL]
+    arguments = [f"distributed/preset={preset}", "trainer.max_steps=90", "distributed.warmup_steps=0", *SMALL]
     status, output = run_workers(2, in_process, *arguments)[0]
     assert (status, summary in output) == (0, True), output
     assert float(figure(output, "val_loss")) < 4

@@ -400,4 +400,13 @@ def test_many_workers_wait_for_the_link_where_few_take_longer_periods():
         cluster = Cluster(workers, workers, Setting(codec).link_bytes(workers, workers) / 12)
         periods.append(costs.gentlest(ladder, workload, cluster).period)
         assert min(ladder, key=lambda each: each.added_seconds(workload, cluster)).period == 128
-    assert periods == [128, 32]
+    assert periods == [64, 16]
+
+
+def test_delay_is_named_and_makes_the_period_longer():
+    codec, workload = Codec("2 bits", DEFAULT, "shards", 4e5, 0.04, 0, bits=2), Workload(0.1, 0.05, 0.3, 0.0)
+    ladder, near, far = costs.ladder(Setting(codec), [codec], codec), Cluster(2, 2, 1e7), Cluster(2, 2, 1e7, 0.025)
+    chosen = [costs.gentlest(ladder, workload, cluster) for cluster in (near, far)]
+    assert [(each.period, each.overlap) for each in chosen] == [(4, 1), (32, 1)]
+    assert "round trip" not in tuner.explain(chosen[0], ladder, workload, near)
+    assert "A round trip takes 50 ms" in tuner.explain(chosen[1], ladder, workload, far)
