@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from lightning_distrain.app import status_text
 from lightning_distrain.app.job_client import JobClient
 from lightning_distrain.errors import CommunicationError, DistrainError
-from lightning_distrain.tunnel import tokens
+from lightning_distrain.tunnel import frames, tokens
 
 _WATCH_SECONDS = 2.0
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
@@ -75,4 +75,4 @@ def _stop(job: JobClient) -> None:
     if (last := job.wait_for_end()) is None or last["checkpoint"] is None:
         sys.exit("The job has ended without reporting a checkpoint. Its hosts' output says why.")
     place = "{path} on {host}".format(**last["checkpoint"])
-    print(status_text.plain(f"It has stopped at step {last['step']}. The checkpoint is {place}."))
+    print(frames.plain(f"It has stopped at step {last['step']}. The checkpoint is {place}."))

@@ -35,7 +35,7 @@ class JobClient:
         if not self._has_gateway():
             private_network.check(address)
         elif tokens.from_environment() is None:
-            raise ConfigurationError(f"The job at {self._place}, has a token. Set {tokens.VARIABLE} to it here too.")
+            raise ConfigurationError(tokens.missing_for(address, port))
         else:
             gateway = client.GatewayClient.start(client.socket_path(uuid.uuid4().hex[:16]), None)
             routes.use(routes.TunnelledRoutes(gateway))

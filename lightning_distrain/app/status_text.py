@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from lightning_distrain.tunnel.frames import plain
+
 
 def of(status: dict[str, Any]) -> str:
     step = f"step {status['step']:,}" + (f", {status['step_seconds']:.3g} s each" if status["step_seconds"] else "")
@@ -18,11 +20,6 @@ def of(status: dict[str, Any]) -> str:
     lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
     events = [f"{_ago(event, status)}: {event['text']}" for event in status["events"]]
     return "\n".join(map(plain, lines + [""] * bool(events) + events))
-
-
-def plain(text: str) -> str:
-    """Replace the characters that a terminal would act on."""
-    return "".join(each if each.isprintable() else "?" for each in text)
 
 
 def _row(host: dict[str, Any]) -> list[str]:

@@ -60,6 +60,13 @@ class PackedBucket(CompressedBucket):
     @abstractmethod
     def _send(self, inputs: Inputs) -> None: ...
 
+    def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
+        for sender, piece, payload, alpha, add in self._terms(name, weights, multiplier):
+            if sender == self._transport.rank and (residual := self.residuals[name]) is not None:
+                self._codecs[name].unpack_own(payload, piece.of(total), alpha, add, piece.of(residual))
+            else:
+                self._codecs[name].unpack(payload, piece.of(total), alpha, add)
+
     def _add_what_waited(self, residual: Tensor, earlier: Tensor | None) -> None:
         if earlier is not None and self._compressor.feedback_share != 1:
             residual.add_(earlier, alpha=1 - self._compressor.feedback_share)
@@ -112,10 +119,3 @@ class DirectBucket(PackedBucket):
         senders = [rank for rank, weight in enumerate(weights) if weight]
         for (piece, payloads), rank in itertools.product(self._received[name], senders):
             yield Term(rank, piece, payloads[rank], multiplier * weights[rank] / sum(weights), rank != senders[0])
-
-    def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
-        for sender, piece, payload, alpha, add in self._terms(name, weights, multiplier):
-            if sender == self._transport.rank and (residual := self.residuals[name]) is not None:
-                self._codecs[name].unpack_own(payload, piece.of(total), alpha, add, piece.of(residual))
-            else:
-                self._codecs[name].unpack(payload, piece.of(total), alpha, add)

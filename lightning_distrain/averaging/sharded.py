@@ -93,7 +93,3 @@ class ShardedBucket(PackedBucket):
     def _terms(self, name: str, weights: list[float], multiplier: float) -> Iterator[Term]:
         for piece, payload in self._results[name]:
             yield Term(None, piece, payload, multiplier / len(weights), add=False)
-
-    def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
-        for _, piece, payload, alpha, add in self._terms(name, weights, multiplier):
-            self._codecs[name].unpack(payload, piece.of(total), alpha, add)

@@ -157,8 +157,7 @@ def connect(address: str, port: int, patience: float) -> Connection:
         except RuntimeError:
             with suppress(OSError):
                 if probe.recv(len(BANNER_START)) == BANNER_START:
-                    problem = f"The job at {address}, port {port}, has a token. Set {tokens.VARIABLE} to it here too."
-                    raise ConfigurationError(problem, on_all_workers=True) from None
+                    raise ConfigurationError(tokens.missing_for(address, port), on_all_workers=True) from None
             raise
     return Connection(of_this_attempt(store), own, theirs)
 

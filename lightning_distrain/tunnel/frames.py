@@ -99,7 +99,12 @@ def parse_directory(payload: bytes) -> list[Entry]:
 
 def printable(name: str) -> str:
     """Return a name that is short, and safe to show in a terminal."""
-    return "".join(each if each.isprintable() else "?" for each in name[:64])
+    return plain(name[:64])
+
+
+def plain(text: str) -> str:
+    """Replace the characters that a terminal would act on."""
+    return "".join(each if each.isprintable() else "?" for each in text)
 
 
 def _entry(row: object) -> Entry:

@@ -22,6 +22,11 @@ def new() -> str:
     return secrets.token_hex(24)
 
 
+def missing_for(address: str, port: int) -> str:
+    """Return what to tell a user who has reached a job with a token, and has set none."""
+    return f"The job at {address}, port {port}, has a token. Set {VARIABLE} to it here too."
+
+
 def from_environment() -> str | None:
     """Return the token, or None if its variable is not set. Raise if it is empty or easy to guess."""
     if VARIABLE not in os.environ:
