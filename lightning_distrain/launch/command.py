@@ -16,10 +16,15 @@ _HYDRA_FLAGS_WITH_VALUE = ("--config-path", "-cp", "--config-name", "-cn", "--co
 _HYDRA_SWEEP_KEYS = ("hydra.mode", "hydra.run.dir", "hydra.output_subdir", "hydra.sweep", "hydra.launcher")
 
 
+def has_prompt() -> bool:
+    """Return whether this is a notebook or a prompt, where Lightning's ``devices="auto"`` means one GPU."""
+    return hasattr(sys, "ps1") or bool(sys.flags.interactive)
+
+
 def is_interactive() -> bool:
     """Return whether there is no script to run again, as in a notebook, a prompt, ``python -c`` or standard input."""
     script = getattr(sys.modules["__main__"], "__file__", None)
-    return hasattr(sys, "ps1") or bool(sys.flags.interactive) or script is None or script.startswith("<")
+    return has_prompt() or script is None or script.startswith("<")
 
 
 def hydra_job() -> tuple[str, object] | None:

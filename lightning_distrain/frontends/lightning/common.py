@@ -184,7 +184,7 @@ class StrategyCore(FrontEnd):
         device_type = assigned[0].type
         indices = [device.index or 0 for device in assigned]
         visible = self.accelerator.auto_device_count()
-        automatic = 1 if command.is_interactive() else visible
+        automatic = 1 if command.has_prompt() else visible
         chosen = len(assigned) != automatic or (device_type != "cpu" and indices != list(range(automatic)))
         self._backend = devices.torch_backend(self.config, device_type)
         request = devices.shape_request(
