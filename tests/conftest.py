@@ -7,6 +7,7 @@ from pathlib import Path
 
 import harness
 import pytest
+import simulated_gpu
 import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 
@@ -49,6 +50,7 @@ def pytest_addoption(parser):
         "quick: the unit tests and one case of each multiprocess test, if not slow. It is the default otherwise. "
         "rest: what pairs adds to quick. all: every case of every grid.",
     )
+    parser.addoption("--require-gpu", action="store_true", help="fail if a GPU is neither there nor can be simulated")
     for name in harness.exchange:
         choices = sorted({each[name] for each in harness.EXCHANGES})
         parser.addoption(f"--{name}", choices=choices, help="for all workers, in place of taking turns")
@@ -88,9 +90,21 @@ def _exchange(request):
     request.node.add_report_section("setup", "exchange", str(harness.exchange))
 
 
+def _gpus_for(item):
+    if not item.get_closest_marker("simulated_gpu"):
+        if not item.get_closest_marker("cuda"):
+            return None
+        if torch.cuda.is_available():
+            return "real"
+    if reason := simulated_gpu.why_unavailable():
+        is_required = item.config.option.require_gpu and not torch.cuda.is_available()
+        (pytest.fail if is_required else pytest.skip)(reason)
+    simulated_gpu.build()  # Here, it does not count against the workers' deadline.
+    return "simulated"
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+    harness.gpus = _gpus_for(item)
 
 
 @pytest.fixture(autouse=True)

@@ -22,6 +22,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import simulated_gpu
 import torch
 
 from lightning_distrain.comm import segment
@@ -41,6 +42,8 @@ EXCHANGES = [
 EXCHANGES.pop(4)  # An odd number, so that no value of a grid's axis always gets the same one.
 exchange = dict(EXCHANGES[0])
 """How the workers of the current test exchange, unless it says so itself. ``conftest.py`` sets it."""
+gpus = None
+"""Which GPUs the workers of the current test see: "real", "simulated" or None. ``conftest.py`` sets it."""
 
 # Importing Lightning takes seconds, so workers are forked from a server that has done it once.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -81,7 +84,7 @@ def on_hosts(*sizes):
 
 def _visible_gpus():
     """A plain loop would take one."""
-    return {} if "test_cuda.py" in os.environ.get("PYTEST_CURRENT_TEST", "") else {"CUDA_VISIBLE_DEVICES": ""}
+    return {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def _exchange_by(strategy):
@@ -99,7 +102,9 @@ def _exchange_by(strategy):
     replica.connect = connect_otherwise
 
 
-def _work(function, args, kwargs, variables, transport, strategy, folder, index):
+def _work(function, args, kwargs, variables, transport, strategy, gpus, folder, index):
+    if gpus == "simulated":
+        simulated_gpu.install()
     if transport == "gloo":
         segment.MAX_WORKERS = 0
     _exchange_by(strategy)
@@ -129,7 +134,8 @@ def outcomes(size, function, *args, variables=None, transport=None, strategy=Non
     with tempfile.TemporaryDirectory() as folder:
         workers = [
             _CONTEXT.Process(
-                target=_work, args=(function, args, kwargs, _visible_gpus() | own, transport, strategy, folder, index)
+                target=_work,
+                args=(function, args, kwargs, _visible_gpus() | own, transport, strategy, gpus, folder, index),
             )
             for index, own in enumerate(variables or torchrun_variables(size))
         ]
@@ -145,7 +151,7 @@ def outcomes(size, function, *args, variables=None, transport=None, strategy=Non
                 worker.kill()
                 worker.join()
         files = [Path(folder) / f"result{index}" for index in range(len(workers))]
-        results = [torch.load(file, weights_only=False) if file.exists() else None for file in files]
+        results = [torch.load(file, "cpu", weights_only=False) if file.exists() else None for file in files]
     skip_if_torch_is_too_old(" ".join(result.message for result in results if isinstance(result, Raised)))
     assert not hanging, f"workers {hanging} hang; the others gave {results}"
     return results

@@ -33,8 +33,8 @@ def data(size=24, dtype=torch.float64):
 
 
 def network(dtype=torch.float64, dropout=0.0):
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
         return nn.Sequential(nn.Linear(32, 48), nn.Tanh(), nn.Dropout(dropout), nn.Linear(48, 2)).to(dtype)
 
 

@@ -10,7 +10,8 @@ import torch
 import toy
 from compressor_cases import each_compressor, round_trip
 from feedback_rule import each_encodes, power_iteration, simulate
-from harness import on_hosts, run_alone, run_workers, torchrun_variables
+from gpu_jobs import LOOPBACK, each_backend, gpu_count, on_gpus
+from harness import on_hosts, run_alone, run_workers
 from lightning.pytorch.plugins import MixedPrecision
 from local_jobs import each_rule
 from scripted_link import FAST, SLOWER, Heard, script_link
@@ -22,34 +23,17 @@ from lightning_distrain.compression.quantize import QuantizeCompressor
 from lightning_distrain.compression.threshold import ThresholdCompressor
 
 pytestmark = pytest.mark.cuda
-LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
 
 
-def on_gpus(function, backend, *args, workers=2):
-    if torch.cuda.device_count() >= workers:
-        return run_workers(workers, function, backend, *args)
-    # NCCL refuses two workers on one GPU, unless it takes them for two hosts. Then it uses sockets.
-    as_hosts = [
-        variables
-        | {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "GROUP_RANK": rank, "NCCL_HOSTID": f"host{rank}"}
-        | LOOPBACK
-        for rank, variables in enumerate(torchrun_variables(workers))
-    ]
-    return run_workers(workers, function, backend, *args, variables=as_hosts)
-
-
-def fit(backend, settings, precision=None):
+def fit(backend, settings, precision=None, optimizer=toy.sgd):
     dtype = torch.float32 if precision else torch.float64
-    module = toy.Module(toy.network(dtype))
+    module = toy.Module(toy.network(dtype), optimizer)
     # A scale at which no step overflows.
     plugins = precision and MixedPrecision(precision, "cuda", torch.amp.GradScaler(init_scale=1024))
     trainer = toy.trainer(settings | {"backend": backend}, accelerator="cuda", max_epochs=2, plugins=plugins)
     trainer.fit(module, DataLoader(toy.data(21, dtype), 2))
     trainer.save_checkpoint("gpu.ckpt")
     return toy.weights(module)
-
-
-each_backend = pytest.mark.parametrize("backend", ["gloo", "nccl", "mixed"])
 
 
 @each_backend
@@ -70,7 +54,7 @@ def test_the_other_strategies_equal_one_process(backend, strategy):
 
 @each_backend
 def test_hierarchical_on_two_hosts_of_two_equals_one_process(backend):
-    if torch.cuda.device_count() < 4:
+    if gpu_count() < 4:
         pytest.skip("needs four GPUs")
     hosts = [each | {"CUDA_VISIBLE_DEVICES": ["0,1", "2,3"][each["GROUP_RANK"]]} | LOOPBACK for each in on_hosts(2, 2)]
     results = run_workers(4, fit, backend, {"sync_strategy": "hierarchical"}, variables=hosts)
@@ -113,14 +97,20 @@ def test_local_steps_equal_their_simulation(backend, settings):
     toy.assert_match(on_gpus(fit, backend, settings), local_rule.simulate(local_rule.shares(21, 2), settings), 1e-9)
 
 
+def loss_at(weights):
+    net = toy.network()
+    net.load_state_dict(weights)
+    return toy.loss_of(net, toy.data(21).tensors).item()
+
+
 @each_backend
 def test_asynchronous_workers_learn_and_end_alike(backend):
-    results = on_gpus(fit, backend, {"sync_strategy": "asynchronous", "gradient_compression": True})
+    """With ``toy.sgd`` even one process diverges, which does for comparing weights but not for comparing losses."""
+    settings = {"sync_strategy": "asynchronous", "gradient_compression": True}
+    results = on_gpus(fit, backend, settings, optimizer=mortal.sgd)
     toy.assert_identical(results)
-    net, batch = toy.network(), toy.data(21).tensors
-    before = toy.loss_of(net, batch)
-    net.load_state_dict(results[0])
-    assert toy.loss_of(net, batch) < before
+    synchronous = loss_at(toy.one_process(toy.combined(toy.data(21), 4), optimizer=mortal.sgd))
+    assert loss_at(results[0]) < 1.15 * synchronous < 0.7 * loss_at(toy.weights(toy.network()))
 
 
 @each_backend
@@ -174,8 +164,7 @@ def fit_with_a_death(backend):
 
 @each_backend
 def test_the_survivor_equals_one_process(backend):
-    batches = [[0, 1, 2, 3], [4, 5, 6, 7], [9, 11], [8, 10], [12, 13], [14, 15]]
-    expected = toy.one_process([toy.data(16)[batch] for batch in batches])
+    expected = toy.one_process(toy.combined(toy.data(16), 4, epochs=1))
     toy.assert_match(on_gpus(fit_with_a_death, backend)[1:], expected, 1e-9)
 
 
