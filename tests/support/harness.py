@@ -83,8 +83,8 @@ def on_hosts(*sizes):
 
 
 def _visible_gpus():
-    """A plain loop would take one."""
-    return {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
+    """The variables that make the shared jobs run on GPUs, or hide these, as a plain loop would take one."""
+    return {"TEST_ACCELERATOR": "cuda"} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def _exchange_by(strategy):

@@ -153,7 +153,7 @@ class Module(toy.Module):
 
     def validation_step(self, batch):
         self.fate.reach("validation")
-        self.mean.update(torch.full((len(batch[0]),), 7.0))
+        self.mean.update(torch.full((len(batch[0]),), 7.0, device=batch[0].device))
         self.log("seven", self.mean)
         self.log("val_loss", toy.loss_of(self.net, batch), sync_dist=True)
 
@@ -174,7 +174,7 @@ def report(diary, net, rank, seven):
 
 
 def reports(folder):
-    return sorted((torch.load(path) for path in Path(folder).glob("*.report")), key=lambda each: each["rank"])
+    return sorted((torch.load(path, "cpu") for path in Path(folder).glob("*.report")), key=lambda each: each["rank"])
 
 
 def loaders():
@@ -190,7 +190,7 @@ def fit(settings, folder, fate, epochs=EPOCHS, **options):
 
 def hand_written(fabric, folder, fate, epochs):
     fate.arm()
-    diary, net, mean = Diary(folder), toy.network(), MeanMetric()
+    diary, net, mean = Diary(folder), toy.network(), MeanMetric().to(fabric.device)
     model, optimizer = fabric.setup(net, plain := sgd(net.parameters()))
     training, validation = fabric.setup_dataloaders(*loaders())
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
@@ -216,7 +216,7 @@ def hand_written(fabric, folder, fate, epochs):
         with torch.no_grad():
             for batch in validation:
                 fate.reach("validation")
-                mean.update(torch.full((len(batch[0]),), 7.0))
+                mean.update(torch.full((len(batch[0]),), 7.0, device=batch[0].device))
                 loss = toy.loss_of(model, batch)
         seven = float(mean.compute())
         if (loss := float(fabric.all_reduce(loss))) < state["best"]:
@@ -230,7 +230,7 @@ def hand_written(fabric, folder, fate, epochs):
 
 def loop(settings, folder, fate, epochs=EPOCHS):
     L.seed_everything(0, verbose=False)
-    fabric = L.Fabric(accelerator="cpu", strategy=toy.DistrainFabricStrategy(settings))
+    fabric = L.Fabric(accelerator=toy.accelerator(), strategy=toy.DistrainFabricStrategy(settings))
     fabric.launch(hand_written, folder, fate, epochs)
 
 

@@ -114,7 +114,7 @@ def finish(folder, net, average):
 
 
 def ends(folder):
-    return [torch.load(path) for path in Path(folder).glob("*.end")]
+    return [torch.load(path, "cpu") for path in Path(folder).glob("*.end")]
 
 
 def note_size(folder, batch):
@@ -181,7 +181,7 @@ def hand_written(fabric, kind, folder, fate, window, style, max_steps):
     fate.arm()
     net = toy.network()
     optimizer, scheduler = optimizer_and_schedule(net.parameters(), steps_of(window))
-    average, (model, optimizer) = average_of(net), fabric.setup(net, optimizer)
+    average, (model, optimizer) = average_of(net).to(fabric.device), fabric.setup(net, optimizer)
     loader = LOADERS[kind](fabric.global_rank, fabric.world_size)
     loader = fabric.setup_dataloaders(loader, use_distributed_sampler="split" not in kind)
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "average": average}
@@ -209,7 +209,7 @@ def hand_written(fabric, kind, folder, fate, window, style, max_steps):
 
 
 def loop(settings, kind, folder, fate, window=1, style=None, max_steps=None):
-    fabric = L.Fabric(accelerator="cpu", strategy=toy.DistrainFabricStrategy(settings))
+    fabric = L.Fabric(accelerator=toy.accelerator(), strategy=toy.DistrainFabricStrategy(settings))
     fabric.launch(partial(hand_written, window=window, style=style, max_steps=max_steps), kind, folder, fate)
 
 

@@ -141,13 +141,13 @@ def hand_loop(front_end, loader, stop=None, resume=False, load_first=False, more
         model = DistributedDataParallel(net, settings)
         optimizer, batches = model.setup_optimizer(optimizer), model.setup_dataloader(LOADERS[loader]())
         if resume:
-            saved = torch.load("stop.ckpt", weights_only=True)
+            saved = torch.load("stop.ckpt", "cpu", weights_only=True)
             net.load_state_dict(saved["weights"])
             model.load_training_state(saved["training"])
             step = saved["step"]
     while step < 20:
         for batch in batches:
-            toy.loss_of(model, batch).backward()
+            toy.loss_of(model, toy.on_device(batch) if front_end == "plain" else batch).backward()
             optimizer.step()
             optimizer.zero_grad()
             step += 1

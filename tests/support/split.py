@@ -101,7 +101,7 @@ def set_up(front_end, config, model, loader):
 
         return (
             trainer.model.setup_dataloader(loader),
-            lambda batch: trainer.training_step(loss_of(model, batch, trainer)),
+            lambda batch: trainer.training_step(loss_of(model, toy.on_device(batch), trainer)),
             save,
             trainer,
         )
@@ -138,7 +138,8 @@ def train(front_end, config, samples=21, batch=2, epochs=2, model=Model, sampler
 
 
 def saved_weights(path):
-    return {name.removeprefix("net."): each for name, each in torch.load(path, weights_only=True)["state_dict"].items()}
+    saved = torch.load(path, "cpu", weights_only=True)["state_dict"]
+    return {name.removeprefix("net."): each for name, each in saved.items()}
 
 
 def one_process(batches, model=Model, **options):

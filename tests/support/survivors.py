@@ -19,7 +19,7 @@ def survive(front_end, settings, folder, fate, hosts=(3,), survivors=None, **opt
     found = reports(folder)
     assert [report["rank"] for report in found] == list(range(survivors or len(found)))
     assert {report["seven"] for report in found} == {7}
-    assert "distrain" in torch.load(folder / "checkpoints" / "last.ckpt", weights_only=True)
+    assert "distrain" in torch.load(folder / "checkpoints" / "last.ckpt", "cpu", weights_only=True)
     assert not list(folder.rglob("*.part"))
     assert_identical(weights := [report["weights"] for report in found])
     return weights

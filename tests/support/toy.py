@@ -6,6 +6,7 @@ import os
 
 import lightning as L
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -25,6 +26,16 @@ STRATEGY_FRONT_ENDS = FRONT_ENDS[:2]
 
 def rank():
     return int(os.environ.get("RANK", 0))
+
+
+def accelerator():
+    """The workers of a test that is marked for GPUs use them."""
+    return os.environ.get("TEST_ACCELERATOR", "cpu")
+
+
+def on_device(batch):
+    """A plain loop has to move its own batches."""
+    return batch if accelerator() == "cpu" else move_data_to_device(batch, torch.device(accelerator()))
 
 
 def data(size=24, dtype=torch.float64):
@@ -92,11 +103,11 @@ class Module(L.LightningModule):
 
 
 def trainer(settings=None, **options):
-    return L.Trainer(strategy=DistrainStrategy(settings), **(QUIET | options))
+    return L.Trainer(strategy=DistrainStrategy(settings), **(QUIET | {"accelerator": accelerator()} | options))
 
 
 def fabric(settings=None, **options):
-    launched = L.Fabric(strategy=DistrainFabricStrategy(settings), **({"accelerator": "cpu"} | options))
+    launched = L.Fabric(strategy=DistrainFabricStrategy(settings), **({"accelerator": accelerator()} | options))
     launched.launch()
     return launched
 
@@ -123,7 +134,7 @@ def train(front_end, settings=None, loader=None, net=network, optimizer=sgd, los
     model, stepper, loader, backward, _ = parts
     for batch in itertools.chain.from_iterable([loader] * epochs):
         stepper.zero_grad()
-        if (value := loss(model, batch)) is not None:
+        if (value := loss(model, on_device(batch) if front_end == "plain" else batch)) is not None:
             backward(value)
         stepper.step()
     return weights(net)

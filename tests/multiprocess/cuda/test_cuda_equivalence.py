@@ -1,0 +1,116 @@
+"""Workers on GPUs give the weights of one process on the CPU."""
+
+import os
+from functools import partial
+
+import mortal
+import pytest
+import split
+import torch
+import toy
+from front_ends import each_front_end, loader
+from gpu_jobs import LOOPBACK, each_backend, fit, on_gpus, skip_without_gpus
+from harness import on_hosts, run_workers
+from torch import nn
+
+from lightning_distrain import DistributedTrainer, ParallelExecutor
+
+pytestmark = pytest.mark.cuda
+
+
+def train_and_tell_where(front_end, settings):
+    # Without device_ids, gloo would put a plain loop on the CPU.
+    settings, devices = settings | {"device_ids": list(range(int(os.environ["LOCAL_WORLD_SIZE"])))}, set()
+
+    def loss(model, batch):
+        devices.add((value := toy.loss_of(model, batch)).device)
+        return value
+
+    weights = toy.train(front_end, settings, partial(loader, 21, pin_memory=True), loss=loss)
+    return weights, devices == {torch.device("cuda", torch.cuda.current_device())}
+
+
+@each_front_end
+@each_backend
+@pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.slow_grid(2)
+def test_each_front_end_equals_one_process(front_end, backend, workers):
+    """Of two workers, one has no sample in the last batch."""
+    settings = {"backend": backend, "max_grad_norm": 0.3, "gradient_accumulation_steps": 2}
+    weights, were_on_gpus = zip(*on_gpus(train_and_tell_where, front_end, settings, workers=workers), strict=True)
+    toy.assert_match(weights, toy.one_process(toy.combined(toy.data(21), 4 * workers), clip=0.3), 1e-9)
+    assert all(were_on_gpus)
+
+
+@each_backend
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-9), ("16-mixed", 0.02)])
+def test_equals_one_process(backend, precision, tolerance):
+    results = on_gpus(fit, backend, {"max_grad_norm": 0.3, "gradient_accumulation_steps": 2}, precision)
+    dtype = results[0]["0.bias"].dtype
+    expected = toy.one_process(toy.combined(toy.data(21, dtype), 8), toy.network(dtype), clip=0.3)
+    toy.assert_match(results, expected, tolerance)
+
+
+@each_backend
+@pytest.mark.parametrize("strategy", ["hierarchical", "parameter_server"])
+def test_the_other_strategies_equal_one_process(backend, strategy):
+    results = on_gpus(fit, backend, {"sync_strategy": strategy})
+    toy.assert_match(results, toy.one_process(toy.combined(toy.data(21), 4)), 1e-9)
+
+
+@each_backend
+def test_hierarchical_on_two_hosts_of_two_equals_one_process(backend):
+    skip_without_gpus(4)
+    hosts = [each | {"CUDA_VISIBLE_DEVICES": ["0,1", "2,3"][each["GROUP_RANK"]]} | LOOPBACK for each in on_hosts(2, 2)]
+    results = run_workers(4, fit, backend, {"sync_strategy": "hierarchical"}, variables=hosts)
+    toy.assert_match(results, toy.one_process(toy.combined(toy.data(21), 8)), 1e-9)
+
+
+def normalised(layer):
+    net = toy.network()
+    return nn.Sequential(net[0], layer(48).double(), *net[1:])
+
+
+@each_front_end
+def test_sync_batch_norm_equals_batch_norm_in_one_process(front_end):
+    results = on_gpus(toy.train, front_end, net=partial(normalised, nn.SyncBatchNorm), optimizer=mortal.sgd)
+    expected = toy.one_process(toy.combined(toy.data(), 4), normalised(nn.BatchNorm1d), mortal.sgd)
+    toy.assert_match(results, expected, 1e-9)
+
+
+def with_state_from_the_cpu(backend):
+    net = toy.network()
+    trainer = DistributedTrainer(net, torch.optim.Adagrad(net.parameters()), {"backend": backend})
+    trainer.training_step(toy.loss_of(net, [part.to(trainer.executor.device) for part in toy.data()[:]]))
+    return toy.weights(net.cpu())
+
+
+def test_an_optimizers_state_follows_its_module_to_the_gpu():
+    expected = toy.one_process([toy.data()[:]], optimizer=torch.optim.Adagrad)
+    toy.assert_match(on_gpus(with_state_from_the_cpu, "nccl"), expected, 1e-9)
+
+
+def collectives(backend):
+    executor = ParallelExecutor({"backend": backend, "device_ids": [0, 1][: torch.cuda.device_count()]})
+    full = partial(torch.full, fill_value=executor.rank + 1.0, device=executor.device)
+    handles = [executor.all_reduce(full((size,)), async_op=True) for size in (1, 9000)]
+    gathered = executor.all_gather(full((9000 * (executor.rank + 1),)))
+    return [float(handle.wait().mean()) for handle in handles] + [float(part.sum()) for part in gathered]
+
+
+@each_backend
+def test_the_executor(backend):
+    assert on_gpus(collectives, backend) == [[3, 3, 9000, 36000]] * 2
+
+
+def fit_split(backend, config):
+    return split.train("trainer", config | {"backend": backend, "max_grad_norm": 0.5})
+
+
+@pytest.mark.parametrize("kind", split.KINDS)
+@pytest.mark.parametrize("workers", [2, 4])
+@pytest.mark.slow_grid
+def test_a_split_model_equals_one_process(kind, workers):
+    results = on_gpus(fit_split, "nccl", split.settings(kind, hybrid=workers == 4), workers=workers)
+    expected = split.one_process(toy.combined(toy.data(21), 2 * split.data_size(kind, workers)), clip=0.5)
+    toy.assert_match(results, expected, 1e-9)
