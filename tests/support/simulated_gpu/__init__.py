@@ -23,6 +23,7 @@ from simulated_gpu.counts import Call, Counts, counting
 from simulated_gpu.races import Violation
 from simulated_gpu.shim import DEVICES, is_installed, on_host
 from simulated_gpu.streams import launch
+from simulated_gpu.work import stall_collectives
 
 __all__ = [
     "DEVICES",
@@ -35,6 +36,7 @@ __all__ = [
     "is_installed",
     "launch",
     "on_host",
+    "stall_collectives",
     "why_unavailable",
 ]
 

@@ -23,7 +23,7 @@ _BLOCKS_THE_HOST = {
     "_linalg_eigh",
     "_linalg_svd",
 }
-_BLOCKS_THE_HOST |= {"_unique2", "unique_dim", "unique_consecutive"}
+_BLOCKS_THE_HOST |= {"_unique2", "unique_dim", "unique_consecutive", "cholesky_inverse"}
 _CPU = torch._C.DispatchKey.CPU
 _libraries = []
 
@@ -53,6 +53,8 @@ class Kernel:
             streams.access(self._name, on_gpu, written)
         elif not on_gpu or any(each.numel() for each in on_gpu):
             streams.launch(self._name, on_gpu, written)
+        if self._name.startswith("_foreach_"):  # These kernels count their writes themselves.
+            torch.autograd.graph.increment_version(written)
         return self._run(args, kwargs, tensors, written, on_gpu[0].device if on_gpu else kwargs["device"])
 
     def _with_numbers_as_tensors(self, args):

@@ -1,6 +1,7 @@
 """An ``nccl`` backend for ``torch.distributed`` that takes only what NCCL takes."""
 
 import ctypes
+import os
 import threading
 from contextlib import suppress
 from datetime import timedelta
@@ -10,7 +11,7 @@ import torch.distributed as dist
 
 from simulated_gpu import races, shim, streams
 from simulated_gpu.races import Violation
-from simulated_gpu.work import Work
+from simulated_gpu.work import Work, any_abort
 
 _DTYPES = {torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64}
 _DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -39,6 +40,9 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         super().__init__(rank, size)
         self.gloo = dist.ProcessGroupGloo(store, rank, size, options._timeout)
         self.timeout_seconds, self.aborted = options._timeout.total_seconds(), threading.Event()
+        # torch reads these when it makes a group.
+        self.has_watchdog = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0"
+        self.waits_block = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") == "1"
         self._name = options.group_name
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # gloo's destructor would wait for lost peers.
 
@@ -59,6 +63,7 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         for peer in set(range(self.size())) - {self.rank()}:
             with suppress(RuntimeError):  # gloo closes its connections when a receive times out.
                 self.gloo.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        any_abort.set()
 
     def allreduce(self, tensors, opts=None):
         options = dist.AllreduceOptions()

@@ -22,6 +22,7 @@ from simulated_gpu.shim import on_host
 
 _GARBAGE = 0x7B
 _SIGABRT_STATUS = 134
+any_abort = threading.Event()
 
 
 @cache
@@ -38,6 +39,11 @@ def _device_queue():
 
     threading.Thread(target=serve, name="nccl", daemon=True).start()
     return calls
+
+
+def stall_collectives():
+    """Have this worker's GPU start no further collective until a communicator is aborted. Its host goes on."""
+    _device_queue().put(any_abort.wait)
 
 
 class Work(dist.Work):
@@ -81,7 +87,10 @@ class Work(dist.Work):
         return self._completion.answer(self.has_ended.is_set())
 
     def wait(self, timeout=None):
-        """Make the current stream wait, and not the host."""
+        """Make the current stream wait, and the host too if the group has blocking waits."""
+        if self.group.waits_block:
+            counts.note("host_waits", "Work.wait")
+            self.has_ended.wait()
         stream = streams.current_stream()
         if stream is streams.DEFAULT and not self.is_delivered and any(each.expired() for each in self._input_storages):
             raise Violation(f"an input of {self.signature} was freed before the stream waited")
@@ -132,8 +141,7 @@ class Work(dist.Work):
 
     def _hang_until_aborted(self):
         """NCCL does not notice a lost peer. Its kernel spins until an abort, or until the watchdog ends the process."""
-        has_watchdog = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0"
-        if not self.group.aborted.wait(self.group.timeout_seconds if has_watchdog else None):
+        if not self.group.aborted.wait(self.group.timeout_seconds if self.group.has_watchdog else None):
             print(f"Watchdog caught collective operation timeout: {self.signature}", file=sys.stderr, flush=True)
             os._exit(_SIGABRT_STATUS)
         self.is_aborted = True
