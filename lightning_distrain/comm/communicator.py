@@ -15,6 +15,7 @@ from lightning_distrain.comm.shared_memory import SharedMemory
 from lightning_distrain.comm.step_watcher import StepWatcher
 from lightning_distrain.comm.stopwatch import Stopwatch
 from lightning_distrain.comm.transport import REDUCTIONS, Transport
+from lightning_distrain.comm.watchdog import Watchdog
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CommunicationError, ConfigurationError
 from lightning_distrain.membership import routes
@@ -51,7 +52,9 @@ class Communicator:
         self.job = job
         self.device = device
         self.backend = backend
-        self.instruments: Instruments = subgroup_of.instruments if subgroup_of else Instruments(Stopwatch(device))
+        self.instruments: Instruments = (
+            subgroup_of.instruments if subgroup_of else Instruments(Stopwatch(device), Watchdog(job, device))
+        )
         self.queue = CallQueue()
         self.transport_name = backend
         """The name of the transport in use, as the summary shows it."""
@@ -85,6 +88,14 @@ class Communicator:
     def run_atomic(self, run: Callable[[], Result]) -> Result:
         """Call ``run`` through ``commit``, and retry after each reconfiguration until it succeeds."""
         return self.job.retry_on_reconfigure(lambda: self.commit(run))
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        """Return the tensor on the CPU. Raise if a collective that it may depend on has missed its deadline."""
+        return self.instruments.watchdog.read(tensor)
+
+    def confirm(self) -> None:
+        """Wait until NCCL's results have arrived, and raise if they are garbage. Call it before they replace state."""
+        self.instruments.watchdog.confirm()
 
     def follow(self, rank: int) -> Callable[[], int]:
         """Return a function that gives the current rank of the worker that now has ``rank``, or 0 once it is lost."""
@@ -210,10 +221,13 @@ class Communicator:
             parts = [wire.from_bytes(row[:n], *layout) for row, n, layout in zip(rows, lengths, layouts, strict=True)]
         return [part.to(tensor.device) for part in parts]
 
-    def broadcast(self, label: str, tensor: Tensor, source: int) -> Tensor:
-        """Overwrite ``tensor`` in place with that of worker ``source``."""
+    def broadcast(self, label: str, tensor: Tensor, source: int, through_host: bool = True) -> Tensor:
+        """Overwrite ``tensor`` in place with that of worker ``source``.
+
+        With ``through_host``, a small tensor travels with the label, for which the host waits for its GPU.
+        """
         label = f"{label} [{_describe(tensor)} from worker {source}]"
-        if tensor.nbytes <= _SMALL_BYTES:
+        if through_host and tensor.nbytes <= _SMALL_BYTES:
             body = wire.as_bytes(tensor).cpu().numpy().tobytes() if self.rank == source else b""
             received = self.post(label, body)[source] or b""
             staged = wire.from_bytes(wire.byte_tensor(received), tensor.dtype, tensor.shape)

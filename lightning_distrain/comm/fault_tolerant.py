@@ -52,9 +52,10 @@ class FaultTolerantCommunicator(Communicator):
             if self._alarm is not job.alarm and not job.is_detached:
                 self._alarm = job.alarm
                 Communicator._connect(self)
+            awaited = self.instruments.watchdog.awaited
             result = run()
-            if self.backend != "gloo" and self.device.type != "cpu" and not job.is_detached:
-                self._control.wait_for_device(self.device, "a collective on the GPU")
+            if self.instruments.watchdog.awaited != awaited:
+                self._control.wait_for_device("a collective on the GPU")
             return result
 
         if job.is_detached and self._depth:
@@ -78,9 +79,9 @@ class FaultTolerantCommunicator(Communicator):
             partial(super().all_gather, label, tensor, abstain), lambda: [tensor.clone()] * self.world_size
         )
 
-    def broadcast(self, label: str, tensor: Tensor, source: int) -> Tensor:
+    def broadcast(self, label: str, tensor: Tensor, source: int, through_host: bool = True) -> Tensor:
         find = self.follow(source)
-        return self._call(lambda: Communicator.broadcast(self, label, tensor, find()), lambda: tensor)
+        return self._call(lambda: Communicator.broadcast(self, label, tensor, find(), through_host), lambda: tensor)
 
     def broadcast_bytes(self, label: str, data: bytes, source: int) -> bytes:
         return self._call(partial(super().broadcast_bytes, label, data, source), lambda: data)

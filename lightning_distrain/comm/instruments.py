@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from lightning_distrain.comm.stopwatch import Stopwatch
+from lightning_distrain.comm.watchdog import Watchdog
 
 SAMPLING_STEPS = 25
 """The number of steps between readings of memory use and gradient norms."""
@@ -32,6 +33,7 @@ class StatsSlots:
 @dataclass
 class Instruments:
     stopwatch: Stopwatch
+    watchdog: Watchdog
     traffic: Traffic = field(default_factory=Traffic)
     all_stats: StatsSlots = field(default_factory=StatsSlots)
     bytes_within_hosts: int = 0

@@ -9,7 +9,6 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 _MOST_UNREAD = 512
 _KEPT_SPANS = 20_000
@@ -59,7 +58,6 @@ class Stopwatch:
         self._polled_at = self._hidden_seconds = self._stream_seconds = 0.0
         self._own_stream: torch.Stream | None = None
         """The stream on which the last step ended. Events on a prefetcher's stream could make time run backwards."""
-        self._flight_stream: torch.cuda.Stream | None = None
         self._stream_flights: deque[tuple[Any, Any]] = deque(maxlen=_MOST_UNREAD)
         self._landed: Any = None
         self._cpu_at_turn: float | None = None
@@ -85,7 +83,7 @@ class Stopwatch:
 
     def timing(self, phase: Phase) -> AbstractContextManager[None]:
         """Return a context that counts its time as ``phase`` and labels it in ``torch.profiler``."""
-        # Our background threads do not hold up the step. A GPU's backward thread does, so it is timed.
+        # Our background threads do not hold up the step. Any other thread may, so it is timed.
         is_behind = threading.get_ident() != _MAIN_THREAD and threading.current_thread().name.startswith("distrain")
         return _UNTIMED if is_behind else self._timings[phase]
 
@@ -137,14 +135,10 @@ class Stopwatch:
                 self._polled_at = time.perf_counter()
             self._flights.append(is_over)
 
-    def note_stream_flight(self, work: dist.Work) -> None:
-        """Track an NCCL transfer with GPU events. The caller must keep the tensors alive until it has waited."""
+    def note_stream_flight(self, end: torch.Event) -> None:
+        """Track an NCCL transfer that has just been started, until the GPU reaches ``end``."""
         if self._phase and self._device is not None:
-            self._flight_stream = self._flight_stream or torch.cuda.Stream(self._device)
-            start = self._event()
-            with torch.cuda.stream(self._flight_stream):
-                work.wait()
-                self._stream_flights.append((start, self._event(self._flight_stream)))
+            self._stream_flights.append((self._event(), end))
 
     def poll(self) -> None:
         if not self._flights:
@@ -175,10 +169,10 @@ class Stopwatch:
             self._loader_cpu_seconds += time.process_time() - self._cpu_at_turn
         self._cpu_at_turn = None if is_over else time.process_time()
 
-    def _event(self, stream: torch.Stream | None = None) -> Any:
+    def _event(self) -> Any:
         self._own_stream = self._own_stream or torch.accelerator.current_stream(self._device)
         event = torch.Event(self._device, enable_timing=True)
-        event.record(stream or self._own_stream)
+        event.record(self._own_stream)
         return event
 
     def _read_stream_flights(self) -> None:

@@ -1,6 +1,5 @@
 """Collectives on one process group, each with a timeout and a count of its traffic."""
 
-import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from functools import partial, reduce
@@ -10,14 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_distrain.comm import eager
+from lightning_distrain.comm.deadline import Deadline
 from lightning_distrain.comm.handle import Result
 from lightning_distrain.comm.instruments import Instruments, StatsSlots
 from lightning_distrain.comm.shared_memory import SharedMemory
 from lightning_distrain.comm.stopwatch import Phase
-from lightning_distrain.comm.waiting import wait_aside, wait_for_event, wait_for_future, wait_in_slices, wait_on_stream
+from lightning_distrain.comm.waiting import wait_aside, wait_for_future, wait_in_slices, wait_on_stream
 from lightning_distrain.comm.wire import byte_tensor
 from lightning_distrain.errors import CommunicationError, Interrupted
-from lightning_distrain.membership.elastic.process_groups import cut_off, has_lost_a_connection
 from lightning_distrain.membership.job import Job
 from lightning_distrain.membership.rendezvous import first_line
 
@@ -28,7 +27,6 @@ REDUCTIONS: dict[str, tuple[dist.ReduceOp.RedOpType, Callable[..., Tensor]]] = {
     "max": (dist.ReduceOp.MAX, torch.maximum),
     "product": (dist.ReduceOp.PRODUCT, torch.mul),
 }
-_POST_AFTER_SECONDS = _PROBE_SECONDS = 5.0
 _SHORT_BYTES = 1 << 16
 _GATHER_INTO = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 _SCATTER_SUMS = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
@@ -74,6 +72,7 @@ class Transport:
         """Whether short CPU tensors go through an ``EagerChannel``, as they should between hosts."""
         self._job, self._timeout, self._instruments = job, timeout, instruments
         self._traffic, self._stopwatch = instruments.traffic, instruments.stopwatch
+        self._watchdog = instruments.watchdog
         self._is_gloo = group is not None and dist.get_backend(group) == "gloo"
         self._is_nccl = group is not None and "nccl" in dist.get_backend(group)
         self._swaps: dict[Transfer, list[dist.Work | None]] = {}
@@ -204,22 +203,25 @@ class Transport:
         self._finish(label, partial(wait_for_future, future))
         return future.result()
 
-    def wait_for_device(self, device: torch.device, label: str) -> None:
+    def wait_for_device(self, label: str) -> None:
         """Wait until NCCL's results have arrived. Raise if a collective was aborted, as its output is then garbage."""
-        self.in_flight += 1
-        self._finish(label, partial(wait_for_event, torch.accelerator.current_stream(device).record_event()))
+        with self._stopwatch.timing(Phase.BLOCKED):
+            self._watchdog.confirm(partial(self._refuse_after_failure, label))
         self._refuse_after_failure(label)
 
     def on_host(self, received: Tensor, label: str) -> Tensor:
-        """Return a received tensor on the CPU, waiting for NCCL with the timeout if need be."""
-        if not received.is_cpu and self._is_nccl:
-            self.wait_for_device(received.device, label)
-        return received.cpu()
+        """Return a received tensor on the CPU. Raise if its collective was aborted."""
+        if received.is_cpu or not self._is_nccl:
+            return received.cpu()
+        with self._stopwatch.timing(Phase.BLOCKED):
+            copy = self._watchdog.read(received, partial(self._refuse_after_failure, label))
+        self._refuse_after_failure(label)
+        return copy
 
     def abort_if_stranded(self) -> None:
         """Abort unfinished NCCL collectives after a failure, as one that no peer joins would block the GPU."""
-        if self._job.failed and self._is_nccl and self.in_flight and self.group is not None:
-            cut_off([self.group], {})
+        if self._job.failed and not self._watchdog.is_idle:
+            self._job.groups.abort_on_gpus()
 
     def fail(self, message: str, on_all_workers: bool = False) -> CommunicationError:
         self._failure = message
@@ -274,6 +276,7 @@ class Transport:
         return self.memory if tensor.is_cpu and tensor.numel() else None
 
     def _refuse_after_failure(self, label: str) -> None:
+        self._job.raise_if_aborted()
         if self.is_given_up:
             raise Interrupted("")
         if self._failure is not None:
@@ -298,6 +301,8 @@ class Transport:
         paired = function in ("isend", "irecv")
         try:
             work = getattr(dist, function)(*args, group=self.group, **kwargs, **({} if paired else {"async_op": True}))
+            if self._is_nccl and tensor.is_cuda:
+                return self._watched(label, work, args)
         except RuntimeError as error:
             raise self.lost(label, error) from error
         self.in_flight += 1
@@ -305,39 +310,48 @@ class Transport:
         if not tensor.is_cpu and not self._is_gloo:
             wait = partial(wait_on_stream, work, args)
         transfer = Transfer(partial(self._finish, label, wait), work.is_completed)
-        if self._is_nccl and tensor.is_cuda:
-            self._stopwatch.note_stream_flight(work)
-        else:
-            self._stopwatch.note_flight(lambda: transfer.is_done() or self.is_given_up)
+        self._stopwatch.note_flight(lambda: transfer.is_done() or self.is_given_up)
         return transfer
 
+    def _watched(self, label: str, work: dist.Work, tensors: object) -> Transfer:
+        """Return the transfer of an NCCL collective, whose deadline runs from now."""
+        assert self.group is not None
+        # NCCL may not notice a dead peer. In an elastic job the heartbeats do.
+        probed = None if self._job.is_elastic else self._job.groups.any_on_gloo()
+        deadline = Deadline(self._job, label, self._timeout, probed)
+
+        def check() -> None:
+            try:
+                if not self.is_given_up:
+                    deadline.check()
+            except CommunicationError:
+                raise
+            except RuntimeError as error:
+                raise CommunicationError(self._describe_loss(label, error)) from error
+
+        def finish() -> None:
+            self._watchdog.awaited += 1
+            self._finish(label, partial(wait_on_stream, work, tensors))
+
+        self._stopwatch.note_stream_flight(self._watchdog.watch(self.group, work, check, deadline.end))
+        self.in_flight += 1
+        return Transfer(finish, work.is_completed)
+
     def _finish(self, label: str, wait: Callable[[Callable[[], None]], object]) -> None:
-        start, store, posted = time.monotonic(), self._job.store, False
-        next_probe, was_broken = _PROBE_SECONDS, False
+        deadline = Deadline(self._job, label, self._timeout, self.group if self._is_gloo else None)
         told: list[Callable[[bool], None]] = []
 
         def on_slice() -> None:
-            nonlocal posted, next_probe, was_broken
+            self._job.raise_if_aborted()
             if self.is_given_up:
                 raise Interrupted("")
             for listener in self.long_wait_listeners[len(told) :]:
                 listener(True)
                 told.append(listener)
-            waited = time.monotonic() - start
-            if not posted and waited > min(_POST_AFTER_SECONDS, self._timeout / 4):
-                store.post_waiting(label)
-                posted = True
-            if waited > next_probe and self._is_gloo and self.group is not None:
-                # gloo misses a break in mid-transfer. Raise one probe later, as the peer may merely have finished.
-                if was_broken:
-                    raise RuntimeError("a connection has closed")
-                next_probe, was_broken = waited + _PROBE_SECONDS, has_lost_a_connection(self.group)
-            if waited > self._timeout:
-                places = store.whereabouts() or "the first host does not answer"
-                raise self.fail(
-                    f"Worker {self._job.placement.rank} waited in {label} for more than "
-                    f"timeouts.collective={self._timeout:g} s: {places}."
-                )
+            try:
+                deadline.check()
+            except CommunicationError as error:
+                raise self.fail(str(error)) from None
 
         try:
             if self.is_given_up:
@@ -352,14 +366,17 @@ class Transport:
             self.fail(f"{label} was interrupted.")
             raise
         finally:
-            self._traffic.seconds_waited += time.monotonic() - start
+            self._traffic.seconds_waited += deadline.waited
         self.in_flight -= 1
         for listener in told:
             listener(False)
-        if posted:
-            store.post_waiting("")
+        deadline.end()
 
     def lost(self, label: str, error: Exception) -> CommunicationError:
-        cause = self._job.store.first_failure() or f"Another worker has ended or is cut off ({first_line(error)})"
-        self._failure = f"Worker {self._job.placement.rank} could not finish {label}. {cause}"
+        self._job.raise_if_aborted()  # Then the error is only its consequence.
+        self._failure = self._describe_loss(label, error)
         return self._job.lost(self._failure, self.alarm)
+
+    def _describe_loss(self, label: str, error: Exception) -> str:
+        cause = self._job.store.first_failure() or f"Another worker has ended or is cut off ({first_line(error)})"
+        return f"Worker {self._job.placement.rank} could not finish {label}. {cause}"

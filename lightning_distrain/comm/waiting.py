@@ -36,9 +36,9 @@ def wait_aside(work: dist.Work, on_slice: Callable[[], None]) -> None:
 
 
 def wait_on_stream(work: dist.Work, tensors: object, on_slice: Callable[[], None]) -> None:
-    """Make the GPU's stream wait for ``work`` without blocking the host. NCCL's watchdog enforces the timeout.
+    """Make the GPU's stream wait for ``work`` without blocking the host. The ``Watchdog`` enforces the timeout.
 
-    ``tensors`` is passed to keep them alive: torch releases them at the first wait, which the stopwatch has made.
+    ``tensors`` is passed to keep them alive: torch releases them at the first wait, which the watchdog has made.
     """
     work.wait()
 

@@ -33,6 +33,12 @@ def prepare(comm: Communicator, config: DistributedConfig) -> None:
     patches.add(ProcessGroup, "allgather", partial(in_step.watch_all_gather, comm))
     # Random generators cannot be switched inside a compiled graph.
     patches.add(OptimizedModule, "__call__", _call_compiled)
+    if comm.device.type != "cpu":
+        # Run backward in the calling thread, as on a CPU. In autograd's own, an exchange would wait while the main
+        # thread is inside C++ and can run no signal handler.
+        was_enabled = torch.autograd.is_multithreading_enabled()
+        torch.autograd.set_multithreading_enabled(False)
+        comm.job.end_callbacks.append(partial(torch.autograd.set_multithreading_enabled, was_enabled))
     if config.sync_strategy == "asynchronous":
         # A worker serves the others until they end, unless it has failed. An exit handler cannot see the status.
         patches.add(sys, "exit", partial(_exit, comm.job))

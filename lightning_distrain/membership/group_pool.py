@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_distrain.membership import network
+from lightning_distrain.membership import nccl, network
 from lightning_distrain.membership.placement import Placement
 
 # Our own time-out can say who was waiting, so it must expire before the backend's.
@@ -78,16 +78,25 @@ class GroupPool:
             return None
         if free := self._free_groups[backend, timeout, subgroups]:
             return free.pop()
-        return self._own_of_new_groups(backend, timeout, tuple(subgroup for subgroup in subgroups if len(subgroup) > 1))
+        several = tuple(subgroup for subgroup in subgroups if len(subgroup) > 1)
+        return self._own_of_new_groups(backend, timeout, several, is_only_ours=True)
 
     def persistent(self, backend: str, subgroups: Subgroups, timeout: float) -> dist.ProcessGroup:
         """Make a group for torch's use inside a replica, even of one worker. Every worker must call it together."""
-        group = self._own_of_new_groups(backend, timeout, subgroups)
+        group = self._own_of_new_groups(backend, timeout, subgroups, is_only_ours=False)
         assert group is not None
         return group
 
     def release(self, group: dist.ProcessGroup | None, backend: str, timeout: float, subgroups: Subgroups) -> None:
         self._free_groups[backend, timeout, subgroups].append(group)
+
+    def any_on_gloo(self) -> dist.ProcessGroup | None:
+        return next((group for group in self.open if dist.get_backend(group) == "gloo"), None)
+
+    def abort_on_gpus(self, *others: dist.ProcessGroup) -> None:
+        """Abort the NCCL collectives of all groups that were made here, and of ``others``. Any thread may call it."""
+        default = dist.group.WORLD if self._owns_default else None
+        nccl.abort([*self.open, *others, *([] if default is None else [default])])
 
     def forget(self) -> None:
         """Drop the groups that have been destroyed or given up, and close their shared memory."""
@@ -104,6 +113,7 @@ class GroupPool:
             # Destroying a group waits for its unfinished collectives, which now never finish.
             for group in [*self.open, dist.group.WORLD]:
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+            self.abort_on_gpus()  # It waits for an abort in another thread, which torch's own must not overlap.
         if dist.is_initialized():
             for owned in [None] if self._owns_default else self.open:
                 if has_failed and dist.get_backend(owned) != "gloo":
@@ -114,10 +124,12 @@ class GroupPool:
         _close(self.persistent_memories)
         self.meshes.clear()
 
-    def _own_of_new_groups(self, backend: str, timeout: float, subgroups: Subgroups) -> dist.ProcessGroup | None:
-        own, limit = None, timedelta(seconds=timeout + (_BACKEND_SLACK_SECONDS if backend == "gloo" else 0))
+    def _own_of_new_groups(
+        self, backend: str, timeout: float, subgroups: Subgroups, is_only_ours: bool
+    ) -> dist.ProcessGroup | None:
+        own, limit = None, timedelta(seconds=timeout + _BACKEND_SLACK_SECONDS)
         for ranks in subgroups:
-            group = self._make(partial(_new_group, list(ranks), limit, backend))
+            group = self._make(partial(_new_group, list(ranks), limit, backend, is_only_ours))
             if self._rank() in ranks:
                 own = group
                 self.open.append(group)
@@ -130,7 +142,9 @@ def _close(memories: dict[dist.ProcessGroup, Any]) -> None:
             memory.close()
 
 
-def _new_group(ranks: list[int], limit: timedelta, backend: str) -> Any:
+def _new_group(ranks: list[int], limit: timedelta, backend: str, is_only_ours: bool) -> Any:
+    if "nccl" in backend:
+        return nccl.new_group(ranks, limit, backend, has_our_watchdog=is_only_ours)
     if backend != "gloo":
         return dist.new_group(ranks, limit, backend)
     # If the default group has a device, torch makes non-members split its NCCL communicator, and they hang.

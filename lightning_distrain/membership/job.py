@@ -72,7 +72,7 @@ class Job:
         self.first_rebuilders: list[weakref.WeakMethod[Callable[[], None]]] = []
         """Callbacks that all workers run together after a reconfiguration, before any others."""
         self.patches = Patches()
-        self.end_callbacks: list[Callable[[], None]] = []
+        self.end_callbacks: list[Callable[[], object]] = []
         """Callbacks that run at the job's end, while its groups still exist."""
         self.long_wait_listeners: list[Callable[[bool], None]] = []
         """Callbacks that get True when a control message has waited long for the others, and False afterwards."""
@@ -80,6 +80,8 @@ class Job:
         self.launcher: _Launcher | None = None
         """The launcher of this host's other workers, if this process has started them."""
         self._replaced_variables: dict[str, str | None] = {}
+        self._cause_of_abort: str | None = None
+        self._has_raised_abort = False
 
     @property
     def shown(self) -> tuple[int, int]:
@@ -149,6 +151,16 @@ class Job:
         self.failed = True
         return CommunicationError(message)
 
+    def abort_on_gpus(self, cause: str, *others: dist.ProcessGroup) -> None:
+        """Fail the job from any thread, and abort its NCCL collectives so that they no longer block the GPU."""
+        self.failed, self._cause_of_abort = True, self._cause_of_abort or cause
+        self.groups.abort_on_gpus(*others)
+
+    def raise_if_aborted(self) -> None:
+        if self._cause_of_abort is not None:
+            self._has_raised_abort = True
+            raise CommunicationError(self._cause_of_abort)
+
     def disagree(self, ranks: Sequence[int], message: str) -> None:
         """Handle workers that are in another collective than worker 0. If this returns, the caller ends the job."""
 
@@ -191,7 +203,7 @@ class Job:
             os.environ.update({} if value is None else {name: value})
         lost = self.launcher.wait() if self.launcher and not self.failed else None
         routes.close()
-        return failure or lost
+        return failure or lost or (None if self._has_raised_abort else self._cause_of_abort)
 
     def _roster(self) -> list[Whereabouts]:
         return self._founders

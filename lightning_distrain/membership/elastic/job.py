@@ -17,7 +17,7 @@ from lightning_distrain.config import DistributedConfig, Timeouts
 from lightning_distrain.config.recovery import MAX_WORKERS_WITH_RECOVERY
 from lightning_distrain.errors import CommunicationError, ConfigurationError, Interrupted, Reconfigured
 from lightning_distrain.log import log
-from lightning_distrain.membership import process, rendezvous, routes
+from lightning_distrain.membership import nccl, process, rendezvous, routes
 from lightning_distrain.membership.elastic import (
     admission,
     arrival,
@@ -178,7 +178,7 @@ class ElasticJob(Job):
         process.share_cores(self.founding.local_size)
         process.end_forks_with_this_process()
         process_groups.quieten()
-        self.export(process_groups.tame_watchdog())
+        self.export(nccl.tame_watchdog())
         if self.listener is not None:
             self._server = rendezvous_server.serve(self.listener, self.founding, timeouts.startup)
         me, store, self._note = arrival.arrive(self.founding, device_name(device), timeouts.startup)

@@ -15,11 +15,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from lightning_distrain.membership import nccl
+
 Result = TypeVar("Result")
 _NEVER_SENT = 1 << 20
 _ERROR_LEVEL = 2
 _MOST_RETIRED = 48
-_ABORT_SECONDS = 10
 _retired: list[dist.ProcessGroup] = []
 _reapers: list[threading.Thread] = []
 
@@ -56,41 +57,18 @@ def cut_off(groups: Sequence[dist.ProcessGroup], memories: Mapping[Any, Any]) ->
     for memory in list(memories.values()):
         if not isinstance(memory, str):
             memory.hang_up()
-    # One abort may wait for a kernel that only another one ends, so they run side by side.
-    on_gpus = [group for group in list(groups) if _uses_gpus(group)]
-    aborts = [threading.Thread(target=close_connections, args=(group,), daemon=True) for group in on_gpus]
-    for abort in aborts:
-        abort.start()
     for group in list(groups):
-        if group not in on_gpus:
-            close_connections(group)
-    deadline = time.monotonic() + _ABORT_SECONDS
-    for abort in aborts:
-        abort.join(max(0, deadline - time.monotonic()))
-
-
-def _uses_gpus(group: dist.ProcessGroup) -> bool:
-    return not all(isinstance(group._get_backend(device), dist.ProcessGroupGloo) for device in group._device_types)
+        close_connections(group)
+    nccl.abort(list(groups))
 
 
 def close_connections(group: dist.ProcessGroup) -> None:
-    """Abort the group. gloo has no abort, but it closes a group's connections when a receive times out."""
+    """Close the group's gloo connections. gloo has no abort, but it closes them when a receive times out."""
     for device in group._device_types:
-        backend = group._get_backend(device)
-        if not isinstance(backend, dist.ProcessGroupGloo):
-            backend.abort()
-        elif device.type == "cpu":
+        if device.type == "cpu" and isinstance(group._get_backend(device), dist.ProcessGroupGloo):
             for peer in set(range(group.size())) - {group.rank()}:
                 with suppress(RuntimeError):
                     group.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
-
-
-def tame_watchdog() -> dict[str, str]:
-    """Return the variables that keep NCCL's watchdog from ending the survivors or blocking them for a minute."""
-    handling = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-    users = os.environ.keys() - ({handling} if dist.is_torchelastic_launched() else set())  # torchrun sets it itself.
-    names = (handling, "TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC")
-    return {name: "0" for name in names if name not in users}
 
 
 def quieten() -> None:
