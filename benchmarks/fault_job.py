@@ -27,7 +27,7 @@ from lightning_distrain import DistrainFabricStrategy, DistrainStrategy
 from lightning_distrain.app.reference import ReferenceModule
 from lightning_distrain.app.text import ByteTransformer, TextData
 from lightning_distrain.app.vision import ConvNet, FashionMNISTData
-from lightning_distrain.averaging.consistency import checksums
+from lightning_distrain.averaging.checksums import checksums
 from lightning_distrain.launch import command
 from lightning_distrain.model_parallel.shard_spec import local_of
 

@@ -3,14 +3,15 @@
 import itertools
 import zlib
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_distrain.averaging.norms import sketches, stacked
+from lightning_distrain import foreach
+from lightning_distrain.averaging.checksums import checksums
+from lightning_distrain.averaging.norms import sketches
 from lightning_distrain.comm import wire
 from lightning_distrain.comm.agreement import first_difference
 from lightning_distrain.comm.communicator import Communicator
@@ -25,7 +26,6 @@ MAX_COMPRESSED_ENTRIES = 2**31 - 1
 _CHUNK_BYTES = 64 << 20
 _ROUNDING_DRIFT = 1e-3
 _HARMLESS_DRIFT = 1e-4
-_ODD = 0x2545F4914F6CDD1D
 
 
 def check_sizes(config: DistributedConfig, module: nn.Module) -> None:
@@ -77,13 +77,15 @@ def make_equal(comm: Communicator, tensors: Sequence[Tensor], label: str = "the 
 def broadcast_tensors(comm: Communicator, label: str, tensors: Sequence[Tensor], source: int) -> None:
     if comm.world_size == 1 or comm.job.is_detached:
         return
-    for chunk in _chunks(tensors):
+    # With the widest first, each part of the message is aligned for its dtype.
+    for chunk in _chunks(sorted(tensors, key=lambda tensor: -tensor.itemsize)):
         flat = torch.cat([wire.as_bytes(tensor).to(comm.device) for tensor in chunk])
-        comm.broadcast(label, flat, source)
+        comm.broadcast(label, flat, source, through_host=comm.backend == "gloo")
         if comm.rank != source:
-            for tensor, part in zip(chunk, flat.split([tensor.nbytes for tensor in chunk]), strict=True):
-                # Use .data, as a graph that is kept for a second backward pass may have saved this tensor.
-                tensor.data.copy_(wire.from_bytes(part, tensor.dtype, tensor.shape))
+            parts = zip(chunk, flat.split([tensor.nbytes for tensor in chunk]), strict=True)
+            values = [wire.from_bytes(part, tensor.dtype, tensor.shape) for tensor, part in parts]
+            # Use .data, as a graph that is kept for a second backward pass may have saved these tensors.
+            foreach.copy_([tensor.data for tensor in chunk], values)
 
 
 @torch.no_grad()
@@ -143,13 +145,9 @@ def average_differing(comm: Communicator, label: str, tensors: Mapping[str, Tens
         for chunk in _chunks(alike):
             flat = torch.cat([tensor.reshape(-1).to(comm.device, working_dtype(dtype)) for tensor in chunk])
             parts = comm.all_reduce(label, flat, "mean").split([tensor.numel() for tensor in chunk])
-            for tensor, part in zip(chunk, parts, strict=True):
-                tensor.copy_(part.view(tensor.shape))
+            comm.confirm()
+            foreach.copy_(chunk, [part.view(tensor.shape) for tensor, part in zip(chunk, parts, strict=True)])
     return before
-
-
-def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    return dict(zip(tensors, stacked(list(map(_checksum, tensors.values()))).tolist(), strict=True))
 
 
 def raise_different_names(comm: Communicator, trained: set[str]) -> NoReturn:
@@ -183,23 +181,3 @@ def _chunks(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
         chunks[-1].append(tensor)
         size += tensor.nbytes
     return chunks
-
-
-def _checksum(tensor: Tensor) -> Tensor:
-    """Return a checksum with a multiplier for each word, as in a plain sum opposite rounding differences cancel.
-
-    Checkpoints store the result, so changing the formula needs a new format version.
-    """
-    data = wire.as_bytes(tensor)
-    total, multipliers = data.new_zeros((), dtype=torch.int64), _multipliers(data.device)
-    words = data.view({1: torch.int8, 2: torch.int16}.get(tensor.itemsize, torch.int32)) if len(data) else data
-    for block in words.split(len(multipliers)):
-        total = total * _ODD + block.long().mul_(multipliers[: len(block)]).sum()
-    return total
-
-
-@cache
-def _multipliers(device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        numbers = torch.arange(1, 1 << 17, device=device) * _ODD
-        return (numbers ^ numbers >> 31) * _ODD | 1

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor
 
-from lightning_distrain.averaging.consistency import average_differing, checksums
+from lightning_distrain.averaging.checksums import checksums
+from lightning_distrain.averaging.consistency import average_differing
 from lightning_distrain.comm.communicator import Communicator
 
 _LABEL = "the averaging of the workers' weights"

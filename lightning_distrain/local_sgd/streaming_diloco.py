@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_distrain.averaging import consistency
 from lightning_distrain.averaging.averager import Averager
+from lightning_distrain.averaging.checksums import checksums
 from lightning_distrain.averaging.round import Round, inputs_of
 from lightning_distrain.compression.quantize import QuantizeCompressor
 from lightning_distrain.errors import Interrupted
@@ -103,6 +104,7 @@ class StreamingDiLoCo(SyncPolicy):
             return transfer
 
         means = comm.run_atomic(average).read(weights)
+        comm.confirm()
         return {
             name: means[name].add_(self.anchors[name]) if name in means else parameters[name] for name in parameters
         }
@@ -168,7 +170,7 @@ class StreamingDiLoCo(SyncPolicy):
         header = {
             "weight": weight,
             "replica": self.group.averager.comm.ranks[0],
-            "anchors": zlib.crc32(repr(consistency.checksums(templates)).encode()) if checks_drift else 0,
+            "anchors": zlib.crc32(repr(checksums(templates)).encode()) if checks_drift else 0,
             "rates": self.group.rates_checksum(),
             # Momentum and residuals would go on moving a parameter that has been frozen.
             "afresh": self._wants_fresh_start or not all(each.requires_grad for each in all_parameters.values()),

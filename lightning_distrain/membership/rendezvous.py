@@ -22,7 +22,7 @@ from lightning_distrain.tunnel.client import host_name
 from lightning_distrain.tunnel.frames import BANNER_START
 
 Result = TypeVar("Result")
-PROTOCOL = 3
+PROTOCOL = 4
 """The version of what workers send each other. Raise it with any change, and keep it first in the stored lists."""
 OTHER_RELEASE = "The hosts run releases of lightning_distrain that cannot work together. Install the same on all."
 _QUIET_SECONDS = 5.0

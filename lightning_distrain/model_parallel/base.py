@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_distrain.averaging import consistency
+from lightning_distrain.averaging.checksums import checksums
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.mesh import DIMENSIONS, Mesh, mesh_of
 from lightning_distrain.config.model_parallel import ModelParallel
@@ -151,7 +152,7 @@ class Parts(ABC):
         tensors = [each for each in tree_leaves(inputs) if type(each) is Tensor and not each.is_sparse]
         self._passes += 1
         is_checked = self._passes <= _FIRST_CHECKS or self._passes % consistency.DRIFT_CHECK_INTERVAL == 0
-        sums = consistency.checksums({str(index): each for index, each in enumerate(tensors)}) if is_checked else None
+        sums = checksums({str(index): each for index, each in enumerate(tensors)}) if is_checked else None
         batch = zlib.crc32(repr(([each.shape for each in tensors], sums)).encode())
         generators = [torch.get_rng_state()]
         generators += [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_distrain.averaging.consistency import checksums
+from lightning_distrain.averaging.checksums import checksums
 
 LARGE_BYTES = 1 << 16
 _REFERENCE = "a tensor that the joiner has"

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from toy import FRONT_ENDS, assert_identical, assert_match, combined, data, one_process, rank, train
 
 from lightning_distrain import DistributedDataParallel
-from lightning_distrain.averaging import consistency
+from lightning_distrain.averaging.checksums import checksums
 
 COMPRESSION = [{}, {"compression_threshold": 1e-300}]  # The second takes the encoded path and loses nothing.
 both_paths = pytest.mark.parametrize("settings", COMPRESSION, ids=["dense", "encoded"])
@@ -327,6 +327,6 @@ def test_checksums_see_changes_that_cancel_in_a_sum(dtype):
     nudged[[200_000, 200_009]] = torch.nextafter(tensor[[200_000, 200_009]], torch.tensor([0, 9], dtype=dtype))
     swapped[[5, 2**17 + 4]] = tensor[[2**17 + 4, 5]]
     negated[:2] *= -1
-    sums = consistency.checksums(dict(enumerate([tensor, nudged, swapped, negated, tensor.clone()])))
+    sums = checksums(dict(enumerate([tensor, nudged, swapped, negated, tensor.clone()])))
     assert len(set(sums.values())) == 4
     assert sums[0] == sums[4]
