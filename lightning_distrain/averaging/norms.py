@@ -1,11 +1,12 @@
 """Reduce tensors to a few numbers, which stay on the device until they are read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
 
+from lightning_distrain import foreach
 from lightning_distrain.compression import working_dtype
 
 _SKETCH_LENGTH = 64
@@ -23,6 +24,17 @@ def total_norm(terms: Iterable[tuple[Tensor, float]]) -> Tensor:
         for (factor, dtype, _), tensors in groups.items()
     ]
     return stacked(norms).norm()
+
+
+@torch.no_grad()
+def each_norm(tensors: Sequence[Tensor]) -> Tensor:
+    """Return the tensors' L2 norms in at least float32, without converting the tensors first."""
+    values = {index: each.coalesce().values() if each.is_sparse else each for index, each in enumerate(tensors)}
+    norms: dict[int, Tensor] = {}
+    for batch in foreach.batches(values):
+        dtype = working_dtype(values[batch[0]].dtype)
+        norms.update(zip(batch, torch._foreach_norm([values[index] for index in batch], 2, dtype=dtype), strict=True))
+    return stacked([norms[index] for index in values])
 
 
 def stacked(scalars: list[Tensor]) -> Tensor:

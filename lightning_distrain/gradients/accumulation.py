@@ -9,13 +9,19 @@ During a backward pass ``.grad`` holds that pass alone. Between passes, a gradie
 Pending and held gradients are multiplied by their weights and free of the loss scale.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from statistics import fmean
 
+import torch
 from torch import Tensor
 
+from lightning_distrain import foreach
 from lightning_distrain.averaging.buckets import Offer
+from lightning_distrain.averaging.norms import each_norm
 from lightning_distrain.compression import ErrorFeedback, working_dtype
+from lightning_distrain.gradients import writes
+
+_BATCH_BYTES = 128 << 20
 
 
 def add(total: Tensor | None, term: Tensor) -> Tensor:
@@ -31,10 +37,22 @@ class _Shown:
     def __init__(self, parameter: Tensor, grad: Tensor, may_be_zero: bool) -> None:
         self.parameter, self._grad, self._version = parameter, grad, grad._version
         self._sum = grad.sum() if may_be_zero and not grad.is_sparse else None
+        self._was_sealed = False
 
     @property
     def is_changed(self) -> bool:
         return self.parameter.grad is not self._grad or self._grad._version != self._version
+
+    @property
+    def is_sealed(self) -> bool:
+        """Whether the gradient is known to be as we left it, even if the user has had its ``.data``."""
+        return self._was_sealed and not self.is_changed and writes.is_sealed(self._grad)
+
+    def seal(self) -> None:
+        """On a GPU, prepare ``is_sealed``, as looking at the values would make the host wait."""
+        if not self._grad.is_cpu and not self._grad.is_sparse:
+            self._was_sealed = True
+            writes.seal(self._grad)
 
     @property
     def is_zero(self) -> bool:
@@ -63,8 +81,11 @@ class LocalGradients:
         self._factor_per_weight = 1.0
         self._feedback = feedback
 
-    def forget_cleared(self) -> bool:
-        """Drop the gradients that the user has cleared, and return whether that was all of them."""
+    def forget_cleared(self, has_values: Callable[[list[Tensor]], bool] | None = None) -> bool:
+        """Drop the gradients that the user has cleared, and return whether that was all of them.
+
+        ``has_values(gradients)`` may know that they are not all zero, which saves looking at them.
+        """
         cleared = [name for name, shown in self._shown.items() if shown.parameter.grad is None]
         # Writes through `.data` do not change the version, so pending gradients are always checked.
         touched = [
@@ -72,8 +93,7 @@ class LocalGradients:
             for name, shown in self._shown.items()
             if shown.parameter.grad is not None and (shown.is_changed or name in self.pending)
         ]
-        # A compressor may send nothing, so a gradient that was zero already is no sign of zero_grad.
-        if all(self._shown[name].is_zero for name in touched) and any(self._shown[name].had_values for name in touched):
+        if touched and _are_zeroed([self._shown[name] for name in touched], has_values):
             cleared += touched
         for name in cleared:
             del self._shown[name]
@@ -86,11 +106,35 @@ class LocalGradients:
 
     def adopt_edits(self) -> None:
         """Copy the user's edits of an unsynchronised ``.grad``, such as a mask, into the pending sum."""
+        edited = {
+            name: grad - self._settled[name] if name in self._settled else grad
+            for name in self.pending
+            if self._shown[name].is_changed and (grad := self._shown[name].parameter.grad) is not None
+        }
+        if edited:
+            for batch in _weighted_batches(edited, fmean(self._pending_weights) * self._factor_per_weight):
+                self.pending.update(batch)
+
+    @torch.no_grad()
+    def follow_edits_on_gpu(self, adopts: bool) -> None:
+        """Before ``hold``, let the GPU itself discard an edited pass if it was zeroed, so that the host need not look.
+
+        With ``adopts``, other edits are kept. It leaves all but the usual case, of one pass, to ``forget_cleared``.
+        """
+        grads = [grad for shown in self._shown.values() if (grad := shown.parameter.grad) is not None]
+        earlier = list(self._settled.values())
+        is_one_pass = len(self._pending_weights) == 1 and len(self._shown) == len(grads) == len(self.pending)
+        was_exchanged = self._held_is_settled or any(map(self._feedback.is_staged, self._settled))
+        is_unedited = any(shown.is_sealed for shown in self._shown.values())
+        if is_unedited or was_exchanged or not is_one_pass or not _can_batch(*grads, *earlier):
+            return
+        if adopts:
+            self.adopt_edits()
+        foreach.zero_unless_([*self.pending.values(), *earlier], each_norm(grads).ne(0).any())
         for name in self.pending:
-            shown = self._shown[name]
-            if shown.is_changed and (grad := shown.parameter.grad) is not None:
-                local = grad - self._settled[name] if name in self._settled else grad
-                self.pending[name] = _weighted(local, fmean(self._pending_weights) * self._factor_per_weight)
+            parameter = self._shown[name].parameter
+            self._show(name, parameter, parameter.grad)
+            self._shown[name].seal()
 
     def is_changed(self) -> bool:
         return any(shown.is_changed for shown in self._shown.values())
@@ -109,18 +153,26 @@ class LocalGradients:
         weights = list(filter(None, weights)) if self._skips_stand_ins else weights
         return self.held_weight + (fmean(weights) if weights else 0.0)
 
-    def offer(self, name: str, fresh: Tensor | None, factor: float, total_weight: float) -> Offer | None:
-        """Return this worker's weighted mean gradient for ``name``, including ``fresh * factor``, or None."""
-        held = None if name in self._held_is_settled else self.held.get(name)
-        earlier = [term for term in (held, self.pending.get(name)) if term is not None]
-        if not total_weight or (fresh is None and not earlier):
-            return None
-        if fresh is not None and not earlier:
-            return Offer(fresh, factor / total_weight)
-        total = earlier.pop().clone() if fresh is None else _weighted(fresh, factor)
-        for term in earlier:
-            total = add(total, term)
-        return Offer(total, 1 / total_weight)
+    def offers(self, fresh: Mapping[str, Tensor | None], factor: float, total_weight: float) -> dict[str, Offer]:
+        """Return this worker's weighted mean gradients for these names, including ``fresh * factor``, if it has any."""
+        if not total_weight:
+            return {}
+        held = {name: self.held[name] for name in fresh if name in self.held and name not in self._held_is_settled}
+        pending = {name: self.pending[name] for name in fresh if name in self.pending}
+        grads = {name: grad for name, grad in fresh.items() if grad is not None}
+        totals: dict[str, Tensor] = {}
+        continued = {name: grad for name, grad in grads.items() if name in held or name in pending}
+        for batch in _weighted_batches(continued, factor):
+            for earlier in (held, pending):
+                _add_all(batch, {name: earlier[name] for name in batch if name in earlier})
+            totals |= batch
+        for name in (held | pending).keys() - grads.keys():
+            totals[name] = (pending[name] if name in pending else held[name]).clone()
+            if name in pending and name in held:
+                totals[name] = add(totals[name], held[name])
+        offers = {name: Offer(grad, factor / total_weight) for name, grad in grads.items()}
+        offers |= {name: Offer(total, 1 / total_weight) for name, total in totals.items()}
+        return {name: offers[name] for name in fresh if name in offers}
 
     def end_exchanged_pass(self, parameters: Mapping[str, Tensor], means: Mapping[str, Tensor]) -> None:
         for name, parameter in parameters.items():
@@ -135,17 +187,19 @@ class LocalGradients:
 
     def end_local_pass(self, parameters: Mapping[str, Tensor], weight: float | None, factor: float) -> None:
         """Add a pass that was not exchanged to the pending gradients, or discard it if ``weight`` is None."""
-        touched = False
+        grads = {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
+        touched, grads = bool(grads), grads if weight else {}
+        for batch in _weighted_batches(grads, factor):
+            _add_all(self.pending, batch)
+        sums = {name: grad.detach() for name, grad in grads.items() if name in self._earlier}
+        _add_all(sums, {name: self._earlier[name] for name in sums})
+        shown = self._earlier | grads | sums
         for name, parameter in parameters.items():
-            fresh, earlier = parameter.grad, self._earlier.get(name)
-            touched |= fresh is not None
-            if fresh is None or not weight:
-                self._show(name, parameter, earlier)
-                if name not in self.pending:
-                    self._settled.pop(name, None)
-                continue
-            self.pending[name] = add(self.pending.get(name), _weighted(fresh, factor))
-            self._show(name, parameter, fresh if earlier is None else add(fresh.detach(), earlier))
+            self._show(name, parameter, shown.get(name))
+            if name not in self.pending:
+                self._settled.pop(name, None)
+        for name in self.pending:
+            self._shown[name].seal()
         self._earlier.clear()
         if weight is not None:
             self._last_weight = weight
@@ -156,8 +210,8 @@ class LocalGradients:
     def hold(self, is_deferred: bool = False) -> None:
         """End a micro-batch that is not the last of its window, or one whose step waits for further batches."""
         self.held_weight = self.total_weight(None if self._pending_weights else self._last_weight)
-        for name, term in self.pending.items():
-            self.held[name] = add(self.held.get(name), term)
+        _add_all(self.held, self.pending)
+        for name in self.pending:
             self._shown[name].parameter.grad = self._settled.get(name)
         if is_deferred:
             self._skips_stand_ins = True  # Stand-in batches only pad the extra batches to the window's length.
@@ -189,6 +243,43 @@ class LocalGradients:
             self._shown[name] = _Shown(
                 parameter, grad, self._feedback.may_send_nothing and self._feedback.is_staged(name)
             )
+
+
+def _are_zeroed(touched: list[_Shown], has_values: Callable[[list[Tensor]], bool] | None) -> bool:
+    if any(shown.is_sealed for shown in touched):
+        return False
+    grads = [shown.parameter.grad for shown in touched if shown.parameter.grad is not None]
+    if has_values is not None and has_values(grads):
+        return False
+    # A compressor may send nothing, so a gradient that was zero already is no sign of zero_grad.
+    return all(shown.is_zero for shown in touched) and any(shown.had_values for shown in touched)
+
+
+def _add_all(totals: dict[str, Tensor], terms: Mapping[str, Tensor]) -> None:
+    """Add each term to the total of its name, as ``add`` does."""
+    batched = {name: term for name, term in terms.items() if name in totals and _can_batch(term, totals[name])}
+    for names in foreach.batches(batched):
+        torch._foreach_add_([totals[name] for name in names], [terms[name] for name in names])
+    totals.update({name: add(totals.get(name), term) for name, term in terms.items() if name not in batched})
+
+
+def _weighted_batches(grads: Mapping[str, Tensor], factor: float) -> Iterator[dict[str, Tensor]]:
+    """Yield ``_weighted`` of the gradients, a few at a time to bound the memory. On a CPU one stays in the cache."""
+    batched = {name: grad.detach() for name, grad in grads.items() if _can_batch(grad)}
+    yield from ({name: _weighted(grad, factor)} for name, grad in grads.items() if name not in batched)
+    for names in foreach.batches(batched, _BATCH_BYTES):
+        tensors = [batched[name] for name in names]
+        if (dtype := working_dtype(tensors[0].dtype)) == tensors[0].dtype:
+            terms = list(torch._foreach_mul(tensors, factor))
+        else:
+            terms = [torch.empty_like(each, dtype=dtype) for each in tensors]
+            torch._foreach_copy_(terms, tensors)
+            torch._foreach_mul_(terms, factor)
+        yield dict(zip(names, terms, strict=True))
+
+
+def _can_batch(*tensors: Tensor) -> bool:
+    return not any(each.is_cpu or each.is_sparse for each in tensors)
 
 
 def _weighted(grad: Tensor, factor: float) -> Tensor:

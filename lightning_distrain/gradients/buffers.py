@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from lightning_distrain.averaging.consistency import broadcast_tensors
 from lightning_distrain.comm import wire
 from lightning_distrain.comm.communicator import Communicator
+from lightning_distrain.gradients.writes import ChangeDetector
 
 
 class Buffers:
@@ -22,10 +23,11 @@ class Buffers:
         self._copy: Tensor | None = None
         self._lengths: list[int] = []
         self._to_report: list[int] = []
+        self._detector = ChangeDetector()
 
     def reconnect(self, comm: Communicator) -> None:
         """Switch to ``comm``, and report the changing buffers again, as the workers may disagree on them."""
-        self._to_report = sorted({*self._changing, *self.newly_changed()})
+        self._to_report = sorted({*self._changing, *self._to_report, *self._differing()})
         self._comm, self._changing, self._constant = comm, [], list(range(len(self._places)))
         self.take_copy()
 
@@ -40,6 +42,7 @@ class Buffers:
         return list(map(self._buffer, range(len(self._places))))
 
     def take_copy(self) -> None:
+        self._detector = ChangeDetector()
         if self._constant and self._comm.world_size > 1:
             parts = self._constant_bytes()
             self._copy, self._lengths = torch.cat(parts), [len(part) for part in parts]
@@ -47,13 +50,15 @@ class Buffers:
             self._copy = None
 
     def newly_changed(self) -> list[int]:
-        if self._copy is None:
-            return self._to_report
-        parts = self._constant_bytes()
-        if torch.equal(torch.cat(parts), self._copy):
-            return self._to_report
-        pairs = zip(self._constant, parts, self._copy.split(self._lengths), strict=True)
-        return self._to_report + [index for index, *pair in pairs if not torch.equal(*pair)]
+        """Return the buffers that are no longer constant. A GPU is waited for only if there is a sign of that."""
+        if (copy := self._copy) is not None and copy.is_cuda:
+            buffers = list(map(self._buffer, self._constant))
+            fits = [each.nbytes for each in buffers] == self._lengths
+            if fits and not self._detector.suspects(buffers, lambda: (torch.cat(self._constant_bytes()) != copy).any()):
+                return self._to_report
+        if differing := self._differing():
+            self._detector = ChangeDetector()  # The exchange may be repeated, and must find them again.
+        return self._to_report + differing
 
     def synchronise(self, newly_changed: list[list[int]], source: int) -> None:
         """Broadcast the changing buffers from worker ``source``. ``newly_changed`` has each worker's new ones."""
@@ -64,6 +69,12 @@ class Buffers:
             self.take_copy()
         if self._changing:
             broadcast_tensors(self._comm, "the broadcast of buffers", list(map(self._buffer, self._changing)), source)
+
+    def _differing(self) -> list[int]:
+        if self._copy is None or torch.equal(torch.cat(parts := self._constant_bytes()), self._copy):
+            return []
+        pairs = zip(self._constant, parts, self._copy.split(self._lengths), strict=True)
+        return [index for index, *pair in pairs if not torch.equal(*pair)]
 
     def _buffer(self, index: int) -> Tensor:
         buffer = getattr(*self._places[index], None)

@@ -1,7 +1,7 @@
 """``GradientGroup``: one optimizer's parameters, and the state of their gradients in a backward pass."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -70,12 +70,16 @@ class GradientGroup:
         """The ``GradScaler``'s scale in the last backward pass."""
         return self._pass.loss_scale
 
-    def note_user_edits(self) -> None:
-        """Account for the gradients that the user has cleared or edited since the last pass."""
-        if self.local.forget_cleared():
-            self.is_averaged = False
+    @property
+    def _adopts_edits(self) -> bool:
         # Edits inside a window that we count are ignored, as the loop also clips each micro-batch there.
-        if self.micro_batches == 1 and not self.is_deferred:
+        return self.micro_batches == 1 and not self.is_deferred
+
+    def note_user_edits(self, has_values: Callable[[list[Tensor]], bool] | None = None) -> None:
+        """Account for the gradients that the user has cleared or edited since the last pass."""
+        if self.local.forget_cleared(has_values):
+            self.is_averaged = False
+        if self._adopts_edits:
             self.local.adopt_edits()
 
     def begin(self, backward: Pass, exchanged: bool) -> None:
@@ -90,15 +94,16 @@ class GradientGroup:
         """Start a new exchange with the pass's gradients, which are still in ``.grad``."""
         assert self.exchange is not None
         arrivals, self.exchange = self.exchange.arrivals, Exchange(self.averager, self.active, self.weight)
-        for name in dict.fromkeys([*arrivals, *self.active]):
-            self.offer(name, self.active[name].grad)
+        self.offer({name: self.active[name].grad for name in [*arrivals, *self.active]})
 
-    def offer(self, name: str, fresh: Tensor | None) -> None:
+    def offer(self, grads: Mapping[str, Tensor | None]) -> None:
         assert self.exchange is not None
-        if fresh is not None:
-            self.exchange.note_arrival(name)
-        fresh = fresh.detach() if fresh is not None and self._pass.weight else None
-        if (offer := self.local.offer(name, fresh, self._pass.factor, self.weight)) is not None:
+        fresh: dict[str, Tensor | None] = dict.fromkeys(grads)
+        for name, grad in grads.items():
+            if grad is not None:
+                self.exchange.note_arrival(name)
+                fresh[name] = grad.detach() if self._pass.weight else None
+        for name, offer in self.local.offers(fresh, self._pass.factor, self.weight).items():
             self.exchange.offer(name, offer)
 
     def report(self, demanded: bool, on_device: bool) -> Report:
@@ -106,7 +111,7 @@ class GradientGroup:
         touched = demanded or self.local.pending or any(entry.grad is not None for entry in self.active.values())
         for name in self.local.pending.keys() | self.local.held.keys():
             if name in self.active and not self.exchange.has_offer(name):
-                self.offer(name, None)
+                self.offer({name: None})
         if on_device:
             self.exchange.start_all()
         report = self.exchange.report() | {"steps": self.steps}
@@ -178,6 +183,7 @@ class GradientGroup:
         self.local.forget(names)
 
     def hold(self) -> None:
+        self.local.follow_edits_on_gpu(self._adopts_edits)
         self.note_user_edits()
         self.local.hold(self.is_deferred)
         self.is_averaged = False

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from lightning_distrain import foreach
 from lightning_distrain.averaging.consistency import DRIFT_CHECK_INTERVAL, broadcast_tensors, check_drift
-from lightning_distrain.averaging.norms import sums_are_finite
+from lightning_distrain.averaging.norms import each_norm, sums_are_finite
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.config import DistributedConfig, rate_multiplier
-from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.errors import CommunicationError, ConfigurationError
 from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.gradients.registry import inner_optimizers, parameters_of
 from lightning_distrain.gradients.skipping import BufferSnapshot, SkipCounter
@@ -63,6 +64,8 @@ class OptimizerStep:
         self._config, self._comm, self._average = config, comm, average
         self._own_rates: list[tuple[dict[str, Any], Any]] = []
         self._reached, self._snapshot = False, snapshot
+        self._norms: list[float] | None = None
+        """The gradients' norms, if ``ensure_averaged`` has read them from the GPU."""
         self.local: LocalSteps | None = None
         self.on_update: Callable[[GradientGroup], None] = lambda _: None
         """Called after each update, while the optimizer still has its gradients and the applied rates."""
@@ -134,11 +137,11 @@ class OptimizerStep:
         """Run the step of a precision plugin or a ``GradScaler``, which on overflow never calls the optimizer's."""
         if not self.group.is_due:
             return self.hold(closure)
-        if closure is None:
+        if closure is None and has_scaler:
             self.ensure_averaged()
             if not self.group.is_due:
                 return self.hold()
-            if has_scaler and not self.gradients():
+            if not self.gradients():
                 return self._skip()  # The scaler would raise.
         self._reached = False
         result = step()
@@ -157,8 +160,10 @@ class OptimizerStep:
 
     def ensure_averaged(self) -> None:
         """Average the gradients now if this worker skipped backward, or ran it only under ``no_sync``."""
-        self.group.note_user_edits()
+        self._norms = None
+        self.group.note_user_edits(self._has_values)
         if not self.group.is_averaged:
+            self._norms = None
             self._average(self.group)
 
     def gradients(self) -> list[Tensor]:
@@ -178,27 +183,46 @@ class OptimizerStep:
             )
         gradients = self.gradients()
         if (had_pass := self.group.had_pass) is not None:
-            self.group.had_pass = None
+            self.group.had_pass = self._norms = None
             self._comm.job.retry_on_reconfigure(lambda: self._follow_edits(had_pass, gradients))
         return self._clip(gradients)
 
     def _clip(self, gradients: list[Tensor]) -> bool:
         if not gradients:
             return False
-        if self._config.max_grad_norm is None and all(grad.is_cpu and not grad.is_sparse for grad in gradients):
+        if not all(grad.is_cpu for grad in gradients):
+            norm = math.hypot(*self._read_norms(gradients))
+        elif self._config.max_grad_norm is None and not any(grad.is_sparse for grad in gradients):
             # On the CPU a sum takes half the time of a norm. Uncompressed gradients are views of a few buckets.
             wholes = {id(whole := grad if grad._base is None else grad._base): whole for grad in gradients}
             return sums_are_finite(wholes.values()) or sums_are_finite(gradients)
-        norm = float(torch.nn.utils.get_total_norm(list(map(values_for_norm, gradients))))
+        else:
+            norm = float(torch.nn.utils.get_total_norm(list(map(values_for_norm, gradients))))
         if not math.isfinite(norm):
             return False
         if (limit := self._config.max_grad_norm) is not None:
             # A fused optimizer removes the loss scale itself, inside its step.
             scale = getattr(self.optimizer, "grad_scale", None)
             coefficient = limit / (norm / (1.0 if scale is None else float(scale)) + 1e-6)
-            if coefficient < 1:
-                torch._foreach_mul_(gradients, coefficient)
+            for batch in foreach.batches(dict(enumerate(gradients))) if coefficient < 1 else ():
+                torch._foreach_mul_([gradients[index] for index in batch], coefficient)
         return True
+
+    def _has_values(self, edited: list[Tensor]) -> bool:
+        """Return whether the norms show that some of these gradients are not zero. That takes no wait of its own."""
+        gradients, wanted = self.gradients(), {id(grad) for grad in edited if not grad.is_cpu}
+        positions = [index for index, grad in enumerate(gradients) if id(grad) in wanted]
+        return any(self._read_norms(gradients)[index] for index in positions)
+
+    def _read_norms(self, gradients: list[Tensor]) -> list[float]:
+        """Return the gradients' norms. This is the step's one wait for the GPU."""
+        if self._norms is None:
+            try:
+                self._norms = self._comm.to_host(each_norm(gradients)).tolist()
+            except CommunicationError:
+                self._snapshot.restore(only_if_spoilt=False)  # An aborted broadcast leaves garbage in the buffers.
+                raise
+        return self._norms
 
     def _follow_edits(self, had_pass: bool, gradients: list[Tensor]) -> None:
         """Broadcast gradients that the loop has edited, as by clipping, to the workers that skipped backward."""

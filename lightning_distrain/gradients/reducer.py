@@ -116,11 +116,16 @@ class Reducer:
 
     def _offer_arrived(self) -> None:
         arrived, self._arrived = self._arrived, []
+        by_group: dict[GradientGroup, dict[str, Tensor | None]] = {}
         for parameter in arrived:
             if (place := self._registry.place_of(parameter)) is not None:
                 group, name = place
                 if group.exchange is not None and name in group.active:
-                    group.offer(name, group.active[name].grad)
+                    if name in by_group.setdefault(group, {}):  # The exchange must learn that it came twice.
+                        group.exchange.note_arrival(name)
+                    by_group[group][name] = group.active[name].grad
+        for group, grads in by_group.items():
+            group.offer(grads)
 
     def _start_ready(self) -> None:
         # To keep one order on all workers, a group's buckets start only after those of all earlier groups.

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lightning_distrain import foreach
 from lightning_distrain.errors import ReplicaError
 
 MOST_IN_A_ROW = 50
@@ -35,7 +36,7 @@ class BufferSnapshot:
                 self._copies = [torch.empty_like(each) for each in buffers]
         if buffers:
             with torch.no_grad():
-                torch._foreach_copy_(self._copies, buffers)
+                foreach.copy_(self._copies, buffers)
 
     def note_backward(self) -> None:
         self._has_gradient = True

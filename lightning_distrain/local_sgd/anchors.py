@@ -46,11 +46,16 @@ class Anchors(dict[str, Tensor]):
             parameter.data.copy_(since.add_(anchor.add_(step)))
 
 
-def keep_zeros(anchors: list[Tensor], changes: list[Tensor]) -> list[bool]:
+def keep_zeros(anchors: list[Tensor], changes: list[Tensor]) -> Tensor:
     """Return for each anchor whether it has zeros, all of which its change leaves alone, as under a mask."""
-    counts = stacked([each.count_nonzero() for each in anchors]).tolist()
-    triples = zip(anchors, changes, counts, strict=True)
-    return [count < anchor.numel() and not change[anchor == 0].any() for anchor, change, count in triples]
+    return stacked([_keeps_zeros(anchor, change) for anchor, change in zip(anchors, changes, strict=True)])
+
+
+def _keeps_zeros(anchor: Tensor, change: Tensor) -> Tensor:
+    has_zeros = anchor.count_nonzero() < anchor.numel()
+    if anchor.is_cpu and not has_zeros:  # On a GPU, this shortcut would make the host wait.
+        return has_zeros
+    return has_zeros & ~torch.logical_and(anchor == 0, change).any()
 
 
 # Kept outside the hook, because hooks are copied and pickled with the module.

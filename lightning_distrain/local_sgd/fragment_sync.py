@@ -41,7 +41,7 @@ class FragmentSync:
         if measures_agreement and templates:
             changes = [offer.tensor for offer in inputs.offers.values()] or list(templates.values())
             own = sketches(changes, averager.comm.device)
-            moves_zeros = 1 - own.new_tensor(keep_zeros(list(templates.values()), changes))
+            moves_zeros = 1 - keep_zeros(list(templates.values()), changes).to(own)
             self._sketches[_SKETCHES] = torch.column_stack([own, own.square().sum(1), moves_zeros])
         self._header = header | {"names": zlib.crc32("\0".join(names).encode())}
         self._underway: tuple[object, list[Round], Callable[[], Headers]] | None = None
@@ -67,7 +67,9 @@ class FragmentSync:
         comm = self._averager.comm.wide
         transfers, headers = comm.job.retry_on_reconfigure(lambda: comm.commit(wait, is_step=True))
         means, measured = (transfer.read(self._weights(headers)) for transfer in transfers)
-        return headers, means, self._measures(headers, measured[_SKETCHES]) if measured else {}
+        measures = self._measures(headers, measured[_SKETCHES]) if measured else {}
+        comm.confirm()
+        return headers, means, measures
 
     def _measures(self, headers: Headers, measured: Tensor) -> dict[str, tuple[float, bool]]:
         """Return each tensor's agreement, from how much shorter the mean sketch is, and whether it keeps its zeros."""
@@ -75,7 +77,8 @@ class FragmentSync:
         for header in self._averager.comm.own_of(headers):
             weights[header["replica"]] += header["weight"]
         by_chance = sum((weight / weights.total()) ** 2 for weight in weights.values())
-        rows = torch.column_stack([measured[:, :-2].square().sum(1), measured[:, -2:]]).tolist()
+        table = torch.column_stack([measured[:, :-2].square().sum(1), measured[:, -2:]])
+        rows = self._averager.comm.to_host(table).tolist()
         return {
             name: ((of_mean / own - by_chance) / (1 - by_chance) if own and by_chance < 1 else 1.0, not moves_zeros)
             for name, (of_mean, own, moves_zeros) in zip(self._templates, rows, strict=True)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_distrain.averaging.averager import Averager
 from lightning_distrain.averaging.consistency import average_differing
-from lightning_distrain.averaging.norms import sums_are_finite
+from lightning_distrain.averaging.norms import each_norm, sums_are_finite
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.gradients.reducer import Reducer
@@ -126,7 +126,7 @@ class SyncPolicy:
     def changes(self, parameters: dict[str, Tensor]) -> tuple[dict[str, Tensor], bool]:
         """Return the weight changes and whether they are finite. If not, reset the weights, to protect the others."""
         changes = {name: self.anchors.change(name, parameter) for name, parameter in parameters.items()}
-        if sums_are_finite(changes.values()):
+        if self._are_finite(list(changes.values())):
             return changes, True
         log.warning(
             f"The weights of worker {self.averager.comm.rank} are not finite after {self.steps} local step(s). "
@@ -136,6 +136,11 @@ class SyncPolicy:
             parameter.data.copy_(self.anchors[name])
             changes[name].zero_()
         return changes, False
+
+    def _are_finite(self, tensors: list[Tensor]) -> bool:
+        if all(each.is_cpu for each in tensors):
+            return sums_are_finite(tensors)
+        return bool(self.averager.comm.to_host(each_norm(tensors)).isfinite().all())
 
     def _rule_from(self, saved: dict[str, Any] | None) -> Rule:
         assert self.group.optimizer is not None

@@ -15,10 +15,12 @@ from lightning_distrain.frontends.lightning.patches.required import IN_FABRIC, I
 ELSEWHERE = {
     "datasets:IterableDataset": "_distributed _ex_iterable",
     "subprocess": "_args_from_interpreter_flags",
-    "torch": "_C _foreach_copy_ _foreach_mul_ _foreach_norm _utils",
+    "torch": "_C _foreach_add_ _foreach_copy_ _foreach_mul _foreach_mul_ _foreach_norm _lazy_clone _utils",
     "torch:Tensor": "_base _post_accumulate_grad_hooks _values _version",
     "torch:UntypedStorage": "_cdata",
-    "torch._C": "_current_graph_task_id _disabled_torch_function_impl _distributed_c10d _storage_Use_Count",
+    "torch._C": (
+        "_current_graph_task_id _disabled_torch_function_impl _distributed_c10d _is_cow_tensor _storage_Use_Count"
+    ),
     "torch._C._distributed_c10d": "_register_process_group _unregister_all_process_groups",
     "torch._utils": "_unflatten_dense_tensors",
     "torch.autograd": "_profiler_enabled",

@@ -149,7 +149,7 @@ class AsyncLocalSGD(SyncPolicy):
         if self.rule.outer.needs_agreement and (flattened := list(names - self._embeddings())):
             # The servers do not know a mask, so only exact zeros in the changes keep them from moving those weights.
             is_masked = keep_zeros([self.anchors[name] for name in flattened], [changes[name] for name in flattened])
-            names -= set(itertools.compress(flattened, is_masked))
+            names -= set(itertools.compress(flattened, is_masked.tolist()))
         return dict.fromkeys(changes) | dict.fromkeys(names, compressor and at_update(compressor, self._pushes))
 
     def _merge(self, keep: bool = True) -> None:

@@ -41,10 +41,10 @@ class Isotropic(Nesterov):
 
     def step(self, change: Change, velocity: Tensor | None) -> tuple[Tensor, Tensor | None]:
         mean, plain_share = change.mean, _plain_share(change)
-        if plain_share >= 1 or not mean.numel():
+        if not mean.numel() or (not isinstance(plain_share, Tensor) and plain_share >= 1):
             return mean, None
         step, velocity = super().step(change._replace(mean=self._direction(change)), velocity)
-        if plain_share:
+        if isinstance(plain_share, Tensor) or plain_share:
             step.lerp_(mean, plain_share)
             velocity = None if velocity is None else velocity.mul_(1 - plain_share)
         return step.mul_(mean.sgn().abs()), velocity
@@ -58,9 +58,12 @@ class Isotropic(Nesterov):
         return flatten_spectrum(mean, raw_share.clamp_min_(self.least_raw_share))
 
 
-def _plain_share(change: Change) -> float:
+def _plain_share(change: Change) -> Tensor | float:
+    """Return the share of the plain average in the step. It is a tensor where reading it would wait for a GPU."""
     mean, share = change.mean, max(0.0, (change.agreement - _NOISY) / (_UNANIMOUS - _NOISY))
-    if mean.dim() != 2 or change.is_embedding or max(mean.shape) < _THIN * min(mean.shape):
+    if share >= 1 or mean.dim() != 2 or change.is_embedding or max(mean.shape) < _THIN * min(mean.shape):
         return share
-    size = float((mean.norm() / change.anchor_norm).nan_to_num_(0))
-    return max(share, (size - _FAST) / (_TOO_FAST - _FAST))
+    size = (mean.norm() / change.anchor_norm).nan_to_num_(0)
+    if mean.is_cpu or mean.is_complex():
+        return max(share, (float(size) - _FAST) / (_TOO_FAST - _FAST))
+    return ((size - _FAST) / (_TOO_FAST - _FAST)).clamp_(share, 1)

@@ -35,13 +35,21 @@ def _flatten_rows(rows: Tensor, raw_share: Tensor | float, out: Tensor) -> None:
     gram = rows @ rows.T
     gram /= gram.trace().clamp_min_(tiny)
     gram.div_(gram.norm().clamp_min_(tiny)).mul_(_C)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky_ex(gram + identity).L)
+    inverse = _inverse_from(torch.linalg.cholesky_ex(gram + identity).L, identity)
     mixer = torch.add(identity * (_B / _C), inverse, alpha=_A - _B / _C)
     # This is `mixer @ gram`, because `inverse @ gram` is `identity - inverse`.
     mixed_gram = gram.mul_(_B / _C).add_(identity - inverse, alpha=_A - _B / _C)
     # Scale the result to the projection of `rows` on it. For an exact polar factor, that is the mean singular value.
     scale = mixed_gram.trace() / (mixed_gram * mixer).sum().clamp_min_(tiny)
     torch.mm(mixer.mul_(scale).lerp_(identity, raw_share), rows, out=out)
+
+
+def _inverse_from(factor: Tensor, identity: Tensor) -> Tensor:
+    """Return the inverse of the matrix that has this Cholesky factor."""
+    if factor.is_cpu:
+        return torch.cholesky_inverse(factor)  # It checks for errors, which would make the host wait for a GPU.
+    root: Tensor = torch.linalg.solve_triangular(factor, identity, upper=False)
+    return root.T @ root
 
 
 def has_reduced_precision(tensor: Tensor) -> bool:
