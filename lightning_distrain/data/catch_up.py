@@ -122,6 +122,14 @@ class CatchUp:
     def state(self) -> dict[str, Any]:
         return self.ledger.state() | {"is_running": self.is_running, "padding": self.padding, "draws": self.draws}
 
+    def state_of_all(self) -> dict[str, Any]:
+        """Return the ``state`` for a checkpoint that has the present workers' gradients, but not those of lost ones."""
+        ledger = Ledger(self._parts_of)  # A copy, as one worker may ask alone.
+        ledger.load(self.ledger.state())
+        ledger.keep_only(readers := reader_ids(self._comm))
+        state = self.state() | ledger.state()
+        return state | {"unshared": {}, "held": [state["unshared"].get(each, []) for each in readers]}
+
     def load(self, state: dict[str, Any], has_same_workers: bool) -> None:
         """Load a ``state``. If the workers have changed, unapplied batches become owed, and their step is redone."""
         self.ledger.load(state)
@@ -130,6 +138,12 @@ class CatchUp:
             self.ledger.owe_all()
         if not has_same_workers and state["unshared"]:
             self.is_running, self.padding, self.draws = True, self.draws, 0
+
+    def note_held(self, held: list[list[list[int]]]) -> None:
+        """Record each saved worker's batches whose gradients were loaded. Worker 0 has all if the number differs."""
+        readers = reader_ids(self._comm)
+        for rank, items in enumerate(held):
+            self.ledger.note_held(readers[rank if len(held) == len(readers) else 0], items)
 
     def close(self) -> None:
         self.is_closed = True

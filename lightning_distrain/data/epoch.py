@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from lightning_distrain.data import growth
+from lightning_distrain.data import growth, owed
 from lightning_distrain.data import place as places
 from lightning_distrain.data.batch import Batch, Pass, copy_containers
 from lightning_distrain.data.catch_up import CatchUp
@@ -20,6 +20,7 @@ from lightning_distrain.data.ledger import Item
 from lightning_distrain.data.loader import batch_size_of_loader, has_exact_length, length_of
 from lightning_distrain.data.other_shares import OtherShares
 from lightning_distrain.data.reader import Reader
+from lightning_distrain.data.stream import StreamSource
 from lightning_distrain.data.stream_comparison import IN_TURN
 from lightning_distrain.data.tail import choose_tail
 from lightning_distrain.data.training_data import TrainingData
@@ -43,6 +44,8 @@ class Epoch:
         self.position = 0
         self.reads_ahead = False
         """Whether the loop draws a batch before it has trained on the last, so that it cannot be given a stand-in."""
+        self.has_gone_back = False
+        """Whether a resume has put samples that were owed before the rest, so that the epoch is not over."""
         self._data, self._comm = data, data.comm
         self._readers, self._number, self._combine, self._is_training = readers, number, combine, is_training
         self._loader, self._votes = readers[0].loader, Votes(data)
@@ -151,17 +154,24 @@ class Epoch:
         state = own or first
         places.restore(self._readers, state, first, is_same_pass=True)
         goes_on_owing = self._resume_owing(first, is_joining, is_alike=own is not None)
+        self.has_gone_back = bool(owed.items_of(first)) and not goes_on_owing
         if self._shards is not None and state["items"] is not None:
-            offset, owed = min(each["items"] for each in states), list(state["owed"])
-            if first.get("catch_up") and not goes_on_owing:
-                offset, owed = places.owed_samples(first, length_of(self._shards.source) or 2**62)
+            offset, earlier = min(each["items"] for each in states), list(state["owed"])
+            if self.has_gone_back:
+                offset, earlier = owed.in_order(first, length_of(self._shards.source) or 2**62)
             self.position = state["position"]
             if self._counted and not is_joining and not self.is_catching_up:
                 self.position = max(0, self._shards.steps() - self._shards.steps(offset))
             if own is None:
                 state = state | {"exhausted": False, "random_at_next": None, "shares": self._readers[0].shares.count}
-            self.cursor.resume_by_index(state | {"position": self.position, "items": offset, "owed": owed})
-        elif own is not None or places.is_shared_stream(state):
+            self.cursor.resume_by_index(state | {"position": self.position, "items": offset, "owed": earlier})
+        elif self._stream is not None and places.is_shared_stream(state):
+            state = owed.in_stream(first) if self.has_gone_back else state
+            self.position = state["position"]
+            self.cursor.resume_by_reading(state)
+            if not is_joining and not self.is_catching_up:
+                self._leave_steps_for_rest(self._stream, state["streams"][0]["count"])
+        elif own is not None:
             self.position = state["position"]
             self.cursor.resume_by_reading(state)
         elif self._comm.rank == 0:
@@ -190,7 +200,15 @@ class Epoch:
         """Set the step number of the resumed place, without changing which data comes next."""
         if self._steps is not None and self._counted:
             self._steps += position - self.position
+        if self._stream is not None and self._stream.split == IN_TURN:
+            self._stream.renumber(position - self.position)
         self.position = self.cursor.first_position = position
+
+    def _leave_steps_for_rest(self, stream: StreamSource, used: int) -> None:
+        """Lower the step's number if the rest of the stream would not fit into the steps that its length gives."""
+        steps, left = stream.length(), stream.length(used)
+        if steps is not None and left is not None and self.position + left > steps:
+            self.move_to(steps - left)
 
     def _deal_among_present(self, catch_up: CatchUp) -> None:
         """In a job that can grow, follow a change of the workers as soon as no batch of the old shares is needed."""
@@ -213,11 +231,11 @@ class Epoch:
         return batch.data
 
     def _owing(self) -> dict[str, Any]:
-        """Return the catch-up state. Unexchanged batches are not owed, as the checkpoint has their gradients."""
+        """Return what a resume needs in order to train on the batches that are owed."""
         if self.catch_up is None:
             return {"catch_up": None, "reports": [each.report() for each in self._readers if self._comm.job.is_elastic]}
         return {
-            "catch_up": self.catch_up.state() | {"unshared": {}},
+            "catch_up": self.catch_up.state_of_all(),
             "reports": [each.report() for each in self._readers],
             "streams_at": places.streams_at(self._readers, self.position),
             "votes": self._votes.state(),
@@ -233,6 +251,8 @@ class Epoch:
         if [each["sizes"] for each in first["reports"]] != [each.report()["sizes"] for each in self._readers]:
             return False
         self.catch_up.load(first["catch_up"], has_same_workers=is_joining)
+        if not self._data.model.steps_alone:  # Or they are in the weights, which a resume may have averaged.
+            self.catch_up.note_held(first["catch_up"].get("held", []))
         return True
 
     def _vote_on_next_step(self) -> bool:

@@ -4,7 +4,7 @@ Every worker keeps its own copy. They stay equal because all workers make the sa
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 
@@ -45,6 +45,11 @@ class Ledger:
                 self._owe(Item(share, position))
             else:
                 self._unshared.setdefault(owner, []).append(Item(share, position))
+
+    def note_held(self, worker: str, items: Iterable[Sequence[int]]) -> None:
+        """Record that the worker has these batches' gradients from a checkpoint."""
+        for item in items:
+            self._unshared.setdefault(worker, []).append(Item(*item))
 
     def note_shared(self) -> None:
         self._unapplied += [item for items in self._unshared.values() for item in items]

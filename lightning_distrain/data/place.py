@@ -3,8 +3,6 @@
 from typing import Any
 
 from lightning_distrain.data import starts
-from lightning_distrain.data.dealing import Tail, places
-from lightning_distrain.data.ledger import Item
 from lightning_distrain.data.reader import Reader
 from lightning_distrain.data.stream_comparison import IN_TURN
 
@@ -36,20 +34,6 @@ def own_of(states: list[dict[str, Any]], readers: list[Reader]) -> dict[str, Any
 def for_any_share(place: dict[str, Any]) -> dict[str, Any]:
     own = {"share": None, "taken": place["position"], "exhausted": False, "loader": None, "random_at_next": None}
     return place | own | {"streams": place.get("streams_at", place.get("streams", []))}
-
-
-def owed_samples(place: dict[str, Any], length: int) -> tuple[int, list[int]]:
-    """Convert a place's owed batches into a sampler's ``offset`` and ``owed``, to resume with other shares."""
-    ledger, sizes = place["catch_up"], tuple(place["reports"][0]["sizes"])
-    items = [
-        Item(*each) for items in (ledger["owed"], ledger["unapplied"], *ledger["unshared"].values()) for each in items
-    ]
-    end, owed = place["items"] + len(place["owed"]), set(place["owed"])
-    for item in items:
-        start = end - (place["position"] - item.position) * sum(sizes)
-        own = places(max(0, min(sum(sizes), length - start)), sizes, item.share, Tail[place["tail"] or "EVEN"])
-        owed.update(start + each for each in own[item.part :: item.parts])
-    return (min(end, length) - len(owed), sorted(owed)) if items else (place["items"], place["owed"])
 
 
 def orders_of(readers: list[Reader]) -> list[dict[str, Any] | None]:

@@ -19,6 +19,7 @@ from lightning_distrain.data.dealing import Tail, places
 from lightning_distrain.data.loader import altered, batch_size_of_loader, is_stateful, length_of, sizes_by_share
 from lightning_distrain.data.shares import Shares
 from lightning_distrain.data.stream_comparison import BY_SHARDS, IN_TURN, OWN
+from lightning_distrain.data.stream_origin import Origin
 from lightning_distrain.data.stream_units import Reading, Unit, Units, copy_of, probe, yields_what_it_collates
 from lightning_distrain.log import log
 from lightning_distrain.rng.worker_random import WorkerRandom, derive, seed_from_state
@@ -46,8 +47,10 @@ class StreamSource:
         self._by_sample = False
         self._name = ""
         self._seed: int | None = None
-        self._origin = 0, 0
-        """A step and the number of units before it. Both are 0 except after a resume on another number of workers."""
+        self._origin = Origin()
+        self._length: int | None = None
+        """The number of units in this pass, once a split in turns has reached its end."""
+        self._is_alone = may_split and not has_peers
         self._has_own_seed: bool | None = None
         self._begin_reading(loader, random)
 
@@ -60,7 +63,7 @@ class StreamSource:
         """Unless None, a split in turns stores here, for each step, a function that makes any share's batch."""
         self._units: Units | None = None
         self._ahead: deque[Unit] = deque()
-        """Units that were read for a comparison and are still to be used."""
+        """Units that were read for a comparison, or were owed at a resume, and are still to be used."""
         self._first_checksums: list[list[int]] | None = None
         """The first unit's checksums, kept to tell whether a reopened stream has restarted or continues."""
         self._borrowed: list[Unit] = []
@@ -96,12 +99,12 @@ class StreamSource:
         twin.shares, twin._is_twin, twin._part = Shares(self.shares.count, share), True, part
         return twin
 
-    def length(self) -> int | None:
-        """Return the number of this worker's steps in a pass, or None if the loader has no length."""
+    def length(self, used: int = 0) -> int | None:
+        """Return this worker's steps in a pass, or None without a length. A split in turns skips ``used`` units."""
         if (length := length_of(self._loader)) is None or self.split != IN_TURN:
             return length
         units = (length_of(self._loader.dataset) or 0) if self._by_sample else length
-        return (math.floor if self._drops_last else math.ceil)(units / sum(self._shares()[1]))
+        return (math.floor if self._drops_last else math.ceil)(max(0, units - used) / sum(self._shares()[1]))
 
     def set_up(self) -> None:
         """Decide the split now if the stream has a length, on which schedules depend. Every worker must call it."""
@@ -183,7 +186,8 @@ class StreamSource:
     def adopt(self, decision: dict[str, Any]) -> None:
         """Use the ``decision`` of another worker or of a checkpoint."""
         self._seed, self._has_own_seed = decision["seed"], decision["has_own_seed"]
-        if self.split != OWN and decision["split"] is not None:
+        # A worker that resumes alone has to count the stream in the units of those that shared it.
+        if decision["split"] is not None and (self.split != OWN or (self._is_alone and decision["split"] == IN_TURN)):
             self.split, self._by_sample, self._name = decision["split"], decision["by_sample"], decision["name"]
 
     def load(self, state: dict[str, Any] | None) -> None:
@@ -195,14 +199,19 @@ class StreamSource:
 
     def state_at(self, position: int) -> dict[str, Any]:
         """Return a ``state`` from which any share goes on at this step, by reading up to it."""
-        count = self._origin[1] + (position - self._origin[0]) * self._units_per_step
-        return self.decision() | {"count": count, "random": None, "origin": [*self._origin, self._units_per_step]}
+        count = self._origin.used_at(position, self._units_per_step)
+        place = {"count": count, "random": None, "length": self._length}
+        return self.decision() | place | self._origin.state(self._units_per_step)
 
     def count_from(self, state: dict[str, Any] | None, position: int) -> None:
         """Record that ``state`` belongs to step ``position``. None means that the pass starts from the beginning."""
-        step, count, units = (state or {}).get("origin", (0, 0, None))
-        is_same = state is None or units == self._units_per_step
-        self._origin = (step, count) if is_same or state is None else (position, state["count"])
+        self._origin, self._length = Origin.of(state or {}), (state or {}).get("length")
+        if state is not None and state.get("origin", [None])[-1] != self._units_per_step:
+            self._origin = self._origin.moved(position, state["count"])
+
+    def renumber(self, steps: int) -> None:
+        """Add ``steps`` to the numbers of this pass's steps, without changing which units come next."""
+        self._origin = self._origin._replace(step=self._origin.step + steps)
 
     @property
     def _units_per_step(self) -> int:
@@ -285,7 +294,9 @@ class StreamSource:
         if loaded["random"] is not None:
             units.load_random_state(loaded["random"])
         else:
-            deque(itertools.islice(units, self._count), maxlen=0)
+            owed = set(Origin.of(loaded).owed_at(self._count))
+            earlier = enumerate(itertools.islice(units, self._count + len(owed)))
+            self._ahead.extend(unit for place, unit in earlier if place in owed)
 
     def _choose_seed(self, current: Pass, split: str) -> None:
         """Give the stream a seed per worker, unless its random numbers may choose samples and so shard it."""
@@ -326,7 +337,7 @@ class StreamSource:
     def _in_turn(self, units: Units, current: Pass) -> Iterator[Batch]:
         checked, digest, (_, sizes) = self._count, 0, self._shares()
         for step in itertools.count(1):
-            position = self._origin[0] + (self._count - self._origin[1]) // sum(sizes)
+            position = self._origin.step_at(self._count, sum(sizes))
             taken = self._take(units, sum(sizes))
             self._count += len(taken)
             digest, is_full = (
@@ -337,6 +348,8 @@ class StreamSource:
                 place = f"{self._name}/{current.number}/{self._passes[current.number]}/{checked}/{step}/{sum(sizes)}"
                 comparison.check_still_same(self._comm, place, digest)
                 checked, digest = self._count, 0
+            if not is_full and self._length is None:
+                self._length = self._count
             tail = Tail.EVEN if is_full else current.tail()
             turn = partial(self._turn, taken if is_full or not self._drops_last else [], units, self._count, tail)
             if self.recent is not None:

@@ -181,6 +181,7 @@ class TrainingFeed:
         epoch.resume(places)
         loop = self._trainer.fit_loop
         progress = loop.epoch_loop.batch_progress
+        progress.is_last_batch &= not epoch.has_gone_back
         if "lengths" in states[0]:
             loop.max_batches, self._trainer.val_check_batch = states[0]["lengths"]
             if not epoch.is_catching_up:

@@ -1,0 +1,142 @@
+"""A job on a shared stream, whose weights record how often each sample was trained on, and in which step."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import growing
+import lightning as L
+import mortal
+import torch
+import toy
+from torch.utils.data import DataLoader, IterableDataset
+
+SAMPLES = 93
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(range(SAMPLES))
+
+
+class SizedStream(Stream):
+    def __len__(self):
+        return SAMPLES
+
+
+LOADERS = {
+    "stream": lambda size: DataLoader(Stream(), size),
+    "sized stream": lambda size: DataLoader(SizedStream(), size),
+    "stream of batches": lambda size: DataLoader(Stream(), size, num_workers=1),
+    "indexed": lambda size: DataLoader(torch.arange(SAMPLES), size),
+}
+
+
+class Tally(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.times = torch.nn.Parameter(torch.zeros(SAMPLES, dtype=torch.float64))
+
+    def forward(self, samples):
+        return self.times[samples].mean()
+
+
+class Counter(torch.optim.Optimizer):
+    """Adds to each sample's weight how often it is in the gradient, and lists the samples of each step."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 1.0, "steps": []})
+
+    def step(self, closure=None):
+        if closure is not None:
+            closure()
+        [group] = self.param_groups
+        [times] = group["params"]
+        times.data += (times.grad / times.grad[times.grad > 0].min()).round()
+        group["steps"] = [*group["steps"], times.grad.nonzero().flatten().tolist()]
+
+
+@dataclass
+class Job:
+    """It raises in batch ``fails_in``. After batch ``loses_after``, its last worker dies and the others save."""
+
+    folder: Path
+    front_end: str
+    kind: str = "stream"
+    batch: int = 3
+    window: int = 2
+    fails_in: int | None = None
+    loses_after: int | None = None
+    fate: mortal.Fate | None = None
+    recovers: bool = True
+    path: Path | None = None
+
+    @property
+    def settings(self):
+        recovery = {"resume_folder": self.folder / "resume", "max_restarts": 0}
+        return {"min_workers": 1, "recovery": recovery} if self.recovers else {}
+
+    def before_forward(self, index):
+        if self.fate is not None:
+            self.fate.reach("forward")
+        if index == self.fails_in:
+            raise ZeroDivisionError
+
+    def finish(self, tally, optimizer):
+        torch.save((tally.times.tolist(), optimizer.param_groups[0]["steps"]), self.folder / f"{os.getpid()}.end")
+
+    def run(self):
+        {"trainer": self._fit, "fabric": self._loop}[self.front_end]()
+
+    def run_on_a_host(self, founders):
+        mortal.as_in_a_notebook()
+        growing.wait_until_asked(self.folder, founders)
+        self.run()
+
+    def _fit(self):
+        options = {"max_epochs": 1, "accumulate_grad_batches": self.window, "default_root_dir": self.folder}
+        toy.trainer(self.settings, **options).fit(Module(self), LOADERS[self.kind](self.batch), ckpt_path=self.path)
+
+    def _loop(self):
+        L.Fabric(accelerator="cpu", strategy=toy.DistrainFabricStrategy(self.settings)).launch(self._hand_written)
+
+    def _hand_written(self, fabric):
+        model, optimizer = fabric.setup(tally := Tally(), Counter(tally.parameters()))
+        loader = fabric.setup_dataloaders(LOADERS[self.kind](self.batch))
+        fabric.strategy.restore(state := {"model": model, "optimizer": optimizer, "batches": 0})
+        for batch in loader:
+            state["batches"] += 1
+            self.before_forward(state["batches"] - 1)
+            with fabric.no_backward_sync(model, enabled=state["batches"] % self.window > 0):
+                fabric.backward(model(batch))
+            if state["batches"] % self.window == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+        if state["batches"] % self.window:
+            optimizer.step()
+        self.finish(tally, optimizer)
+
+
+class Module(L.LightningModule):
+    def __init__(self, job):
+        super().__init__()
+        self.job, self.tally = job, Tally()
+
+    def training_step(self, batch, batch_idx):
+        self.job.before_forward(batch_idx)
+        return self.tally(batch)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx == self.job.loses_after:
+            self.trainer.strategy.barrier()
+            if self.global_rank == self.trainer.world_size - 1:
+                mortal.die()
+            self.trainer.save_checkpoint(self.job.folder / "resume" / "after-a-loss.ckpt")
+            self.trainer.strategy.barrier()
+            mortal.die()
+
+    def configure_optimizers(self):
+        return Counter(self.parameters())
+
+    def on_fit_end(self):
+        self.job.finish(self.tally, self.trainer.optimizers[0])
