@@ -6,8 +6,7 @@ end sends whatever the joiner's copy lacks.
 """
 
 from collections import deque
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +40,15 @@ def policy_of(replica: Replica, group: GradientGroup) -> StreamingDiLoCo | None:
     return policy if isinstance(policy, StreamingDiLoCo) else None
 
 
+class _Listed(NamedTuple):
+    """The names of a group's parameters whose updates can be repeated, and what they were chosen from."""
+
+    names: list[str]
+    parameters: dict[str, Tensor]
+    codec: Packed
+    active: list[str]
+
+
 class _Feed:
     """What is sent to one joiner."""
 
@@ -65,6 +73,7 @@ class Feeds:
     def __init__(self, job: ElasticJob, replica: Replica) -> None:
         self._job, self._replica = job, replica
         self._feeds: dict[tuple[Member, int], _Feed] = {}
+        self._listed: dict[GradientGroup, _Listed] = {}
 
     def note_update(self, group: GradientGroup) -> None:
         """Pass on the gradient that the optimizer has just applied, and the settings that it had."""
@@ -100,6 +109,7 @@ class Feeds:
             if feed.is_open and (ids is None or joiner.id in ids):
                 feed.send("complete", feed.setting == self._setting())
                 feed.close()
+        self._listed.clear()
         self._record_for_feeds()
 
     def _follow_wishes(self, may_feed: bool) -> None:
@@ -119,17 +129,23 @@ class Feeds:
     def _own_part(self, index: int, count: int) -> list[Place]:
         """Return this feeder's part of the parameters whose updates can be repeated."""
         sizes, own = [0] * count, []
-        for place in sorted(self._repeatable(), key=lambda place: (-self._parameter(place).numel(), place)):
+        groups = enumerate(self._replica.groups)
+        places = [(number, name) for number, group in groups for name in self._repeatable(group)]
+        for place in sorted(places, key=lambda place: (-self._parameter(place).numel(), place)):
             sizes[smallest := sizes.index(min(sizes))] += self._parameter(place).numel()
             own += [place] * (smallest == index)
         return own[::-1]
 
-    def _repeatable(self) -> Iterator[Place]:
-        for number, group in enumerate(self._replica.groups):
-            if (averager := self._averager(group)) is not None and isinstance(codec := averager.compressor, Packed):
-                for name, each in group.parameters.items():
-                    if each.requires_grad and parcel.is_large(each) and is_compressed(each, codec):
-                        yield number, name
+    def _repeatable(self, group: GradientGroup) -> list[str]:
+        """Return the names of the group's parameters whose updates can be repeated. It is asked after each step."""
+        if (averager := self._averager(group)) is None or not isinstance(codec := averager.compressor, Packed):
+            return []
+        known, parameters, active = self._listed.get(group), group.parameters, list(group.active)
+        if known is None or known.parameters is not parameters or known.codec is not codec or known.active != active:
+            large = ((name, each) for name, each in parameters.items() if each.requires_grad and parcel.is_large(each))
+            names = [name for name, each in large if is_compressed(each, codec)]
+            known = self._listed[group] = _Listed(names, parameters, codec, active)
+        return known.names
 
     def _averager(self, group: GradientGroup) -> Averager | None:
         if not self._replica.steps_alone:
@@ -137,8 +153,7 @@ class Feeds:
         return None if (policy := policy_of(self._replica, group)) is None else policy.averager
 
     def _setting(self) -> object:
-        policies = [policy_of(self._replica, group) for group in self._replica.groups]
-        return policies, list(self._repeatable())
+        return [(policy_of(self._replica, group), self._repeatable(group)) for group in self._replica.groups]
 
     def _parameter(self, place: Place) -> Tensor:
         return self._replica.groups[place[0]].parameters[place[1]]
