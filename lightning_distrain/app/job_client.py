@@ -31,6 +31,8 @@ class JobClient:
         self._store: dist.Store | None = None
         self._others: list[str] = []
         """The job's hosts, which are asked if the first is lost."""
+        self._first_address: str | None = address
+        """Where the first host is reached. Behind a gateway, it does not know that itself."""
         process_groups.quieten()
         if not self._has_gateway():
             private_network.check(address)
@@ -89,6 +91,8 @@ class JobClient:
         while time.monotonic() < deadline:
             if store.check([status.ANSWER]) and (answer := json.loads(store.get(status.ANSWER)))[0] >= number:
                 self._store = store
+                for first in answer[1]["hosts"][:1]:
+                    first["address"] = first["address"] or self._first_address
                 return dict(answer[1])
             time.sleep(_POLL_SECONDS)
         raise OSError("its first worker does not answer")
@@ -110,6 +114,7 @@ class JobClient:
         self._others = list(dict.fromkeys(member.address for member in reversed(note.view.members)))
         first = note.view.members[0]
         routes.current().line(first.address, first.port, _CONNECT_SECONDS).connection.close()
+        self._first_address = routes.current().hosts().get(first.address, {}).get("address")
         return store_of(first, timedelta(seconds=_CONNECT_SECONDS))
 
 
