@@ -139,6 +139,13 @@ class Cursor:
         if self._stateful is not None and state["loader"] is not None:
             self._stateful.load_state_dict(state["loader"])
 
+    def renumber(self, position: int, new: int) -> None:
+        """Call the resumed place, which is at step ``position``, step ``new``."""
+        self.first_position = new
+        if self.stream is not None and self.resumed is not None and places.is_shared_stream(self.resumed):
+            streams = [self.resumed["streams"][0] | self.stream.renumber(new - position)]
+            self.resumed = self.resumed | {"position": new, "streams": streams}
+
     def join(self, is_open: bool) -> None:
         """Finish a joiner's resume. If the others have not opened their loaders yet, it starts afresh as they will."""
         if self.resumed is not None:

@@ -154,8 +154,14 @@ class Epoch:
         state = own or first
         places.restore(self._readers, state, first, is_same_pass=True)
         goes_on_owing = self._resume_owing(first, is_joining, is_alike=own is not None)
-        self.has_gone_back = bool(owed.items_of(first)) and not goes_on_owing
-        if self._shards is not None and state["items"] is not None:
+        is_indexed = self._shards is not None and state["items"] is not None
+        is_in_turn = self._stream is not None and places.is_shared_stream(state)
+        if not goes_on_owing and (is_indexed or is_in_turn):
+            if self.catch_up is not None and not self._data.model.steps_alone:
+                # The ledger could not name the saved gradients' batches, so they would be lost with their worker.
+                first = owed.with_window(first, self._data.drop_window)
+            self.has_gone_back = bool(owed.items_of(first))
+        if self._shards is not None and is_indexed:
             offset, earlier = min(each["items"] for each in states), list(state["owed"])
             if self.has_gone_back:
                 offset, earlier = owed.in_order(first, length_of(self._shards.source) or 2**62)
@@ -165,7 +171,7 @@ class Epoch:
             if own is None:
                 state = state | {"exhausted": False, "random_at_next": None, "shares": self._readers[0].shares.count}
             self.cursor.resume_by_index(state | {"position": self.position, "items": offset, "owed": earlier})
-        elif self._stream is not None and places.is_shared_stream(state):
+        elif self._stream is not None and is_in_turn:
             state = owed.in_stream(first) if self.has_gone_back else state
             self.position = state["position"]
             self.cursor.resume_by_reading(state)
@@ -200,9 +206,8 @@ class Epoch:
         """Set the step number of the resumed place, without changing which data comes next."""
         if self._steps is not None and self._counted:
             self._steps += position - self.position
-        if self._stream is not None and self._stream.split == IN_TURN:
-            self._stream.renumber(position - self.position)
-        self.position = self.cursor.first_position = position
+        self.cursor.renumber(self.position, position)
+        self.position = position
 
     def _leave_steps_for_rest(self, stream: StreamSource, used: int) -> None:
         """Lower the step's number if the rest of the stream would not fit into the steps that its length gives."""

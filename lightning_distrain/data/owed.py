@@ -1,6 +1,7 @@
 """Converts the batches that a saved place owes into samples, for a resume that divides the data in another way."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from lightning_distrain.data.dealing import Tail, places
@@ -15,6 +16,14 @@ def items_of(place: dict[str, Any]) -> list[Item]:
         return []
     lists = ledger["owed"], ledger["unapplied"], *ledger["unshared"].values()
     return [Item(*each) for items in lists for each in items]
+
+
+def with_window(place: dict[str, Any], drop_window: Callable[[int], bool]) -> dict[str, Any]:
+    """Return a place that also owes the batches whose gradients were saved, if ``drop_window`` drops those."""
+    held = [Item(*each) for items in (place.get("catch_up") or {}).get("held", ()) for each in items]
+    if not held or not drop_window(min(item.position for item in held + items_of(place))):
+        return place
+    return place | {"catch_up": place["catch_up"] | {"owed": place["catch_up"]["owed"] + held, "held": []}}
 
 
 def in_order(place: dict[str, Any], length: int) -> tuple[int, list[int]]:
@@ -43,7 +52,8 @@ def in_stream(place: dict[str, Any]) -> dict[str, Any]:
 
 def _by_step(place: dict[str, Any], sizes: tuple[int, ...], end: int, length: int) -> dict[int, set[int]]:
     """Return the numbers of each step's owed samples. ``end`` is the number that full steps would have reached."""
-    owed, tail = defaultdict(set), Tail[place["tail"] or "EVEN"]
+    owed: dict[int, set[int]] = defaultdict(set)
+    tail = Tail[place["tail"] or "EVEN"]
     for item in items_of(place):
         start = end - (place["position"] - item.position) * sum(sizes)
         own = places(max(0, min(sum(sizes), length - start)), sizes, item.share, tail)

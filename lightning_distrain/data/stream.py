@@ -209,9 +209,10 @@ class StreamSource:
         if state is not None and state.get("origin", [None])[-1] != self._units_per_step:
             self._origin = self._origin.moved(position, state["count"])
 
-    def renumber(self, steps: int) -> None:
-        """Add ``steps`` to the numbers of this pass's steps, without changing which units come next."""
+    def renumber(self, steps: int) -> dict[str, Any]:
+        """Add ``steps`` to the numbers of this pass's steps, and return the entries of ``state`` that this changes."""
         self._origin = self._origin._replace(step=self._origin.step + steps)
+        return self._origin.state(self._units_per_step)
 
     @property
     def _units_per_step(self) -> int:

@@ -48,6 +48,8 @@ class TrainingData:
         """The epochs that are under way, each with the batches that it takes over from lost workers."""
         self.on_draw: Callable[[CatchUp], None] = lambda _: None
         """A callback for each batch that is drawn in an epoch that can take over lost workers' batches."""
+        self.drop_window: Callable[[int], bool] = lambda _: False
+        """Drops the accumulated gradients if the loop can go back to that step for them, and returns whether it did."""
         self.loader_batch_sizes: list[int | None] = []
         self.loader_workers = 0
         self.accumulation = config.gradient_accumulation_steps or 1

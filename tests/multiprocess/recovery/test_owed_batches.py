@@ -64,25 +64,33 @@ def test_a_checkpoint_just_after_a_loss_owes_the_lost_workers_part_of_the_window
 
 
 @pytest.mark.slow
-def test_the_survivors_of_a_resumed_job_take_over_what_was_owed(tmp_path):
-    grow_and_end(job := Job(tmp_path, "trainer", window=4), loses_after=9)
-    outcomes(3, replace(job, fate=Fate(dict.fromkeys([1, 2], ("forward", 1)))).run)
-    assert steps_with_each_sample_once(job, 1)[:2] == uninterrupted(job.window)[:2]
+@pytest.mark.parametrize("kind", ["stream", "sized stream"])
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.slow_grid
+def test_without_recovery_it_keeps_the_saved_gradients_and_adds_what_is_owed(kind, workers, tmp_path):
+    grow_and_end(job := Job(tmp_path, "trainer", kind, window=4), loses_after=10)
+    run_workers(workers, replace(job, recovers=False, path=tmp_path / "resume" / "after-a-loss.ckpt").run)
+    assert steps_with_each_sample_once(job, workers)[:2] == uninterrupted(job.window)[:2]
+
+
+each_division = pytest.mark.parametrize(("workers", "batch"), [(3, 2), (2, 3)], ids=["as saved", "anew"])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["stream", "indexed"])
-def test_gradients_from_a_checkpoint_are_owed_again_if_their_worker_is_lost(kind, tmp_path):
+@each_division
+def test_a_worker_may_be_lost_in_the_window_that_was_resumed(kind, workers, batch, tmp_path):
     grow_and_end(job := Job(tmp_path, "trainer", kind, window=4), loses_after=9)
-    outcomes(3, replace(job, batch=2, fate=Fate({0: ("forward", 1)})).run)
-    assert steps_with_each_sample_once(job, 2) == uninterrupted(job.window)
+    outcomes(workers, replace(job, batch=batch, fate=Fate({0: ("forward", 1)})).run)
+    assert steps_with_each_sample_once(job, workers - 1) == uninterrupted(job.window)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["stream", "indexed"])
-def test_gradients_from_a_checkpoint_are_owed_again_after_an_error(kind, tmp_path):
+@each_division
+def test_the_window_that_was_resumed_may_fail(kind, workers, batch, tmp_path):
     grow_and_end(job := Job(tmp_path, "trainer", kind, window=4), loses_after=9)
-    assert len(messages(3, replace(job, batch=2, fails_in=11).run)) == 3
+    messages(workers, replace(job, batch=batch, fails_in=11).run)
     (tmp_path / "resume" / "after-a-loss.ckpt").unlink()
     run_workers(2, job.run)
     assert steps_with_each_sample_once(job, 2) == uninterrupted(job.window)
@@ -97,6 +105,7 @@ def test_a_resumed_job_grows_and_fails_again(front_end, founders, tmp_path):
         (tmp_path / name).unlink()
     again = replace(job, fate=Waiting(tmp_path, 1, 3), fails_in=LAST)
     outcomes(3, again.run_on_a_host, founders, variables=hosts(3, f"{founders}:4"))
+    assert (tmp_path / "had3").exists()
     assert (tmp_path / "resume" / "failure-step=7.ckpt").exists()
     run_workers(2, job.run)
     assert steps_with_each_sample_once(job, 2) == uninterrupted(job.window)

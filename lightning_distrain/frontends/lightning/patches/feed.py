@@ -35,6 +35,7 @@ class TrainingFeed:
             trainer, trainer.fit_loop, engine.comm, engine.data.random, self._prepare, undo, resize, engine.data.plan
         )
         self._readers = self._setup.readers
+        engine.data.drop_window = self._drop_window
 
     def set_up(self, setup_data: Callable[[], None]) -> None:
         self._setup.run(setup_data)
@@ -115,6 +116,14 @@ class TrainingFeed:
             self._until_epoch_ends.callback(setattr, trainer, "val_check_batch", trainer.val_check_batch)
             trainer.val_check_batch = steps
 
+    def _drop_window(self, first_step: int) -> bool:
+        trainer = self._trainer
+        if not trainer.lightning_module.automatic_optimization or first_step % trainer.accumulate_grad_batches:
+            return False
+        for group in self._engine.replica.groups:
+            group.close_window(applied=False)
+        return True
+
     def _prepare(self, loader: Any, shares: Shares) -> Any:
         self._engine.data.loader_batch_sizes.append(batch_size_of_loader(loader))
         engine = self._engine
@@ -153,7 +162,7 @@ class TrainingFeed:
         queue = new_batch_queue(engine.data, "tickets", self._trainer.accumulate_grad_batches)
         return DynamicEpoch(engine.data, self._readers[0], number, queue, loop.max_batches)
 
-    def start_epoch(self, fetcher: Any) -> None:
+    def start_epoch(self, fetcher: Any) -> Epoch:
         loop = self._trainer.fit_loop
         loaders, progress = loop._combined_loader.flattened, loop.epoch_loop.batch_progress
         self._epoch = self._new_epoch(loop)
@@ -166,6 +175,7 @@ class TrainingFeed:
         fetcher.prefetch_batches = 0
         fetcher.setup(self)
         iter(fetcher)
+        return self._epoch
 
     def _resume(self, epoch: Epoch, states: list[dict[str, Any]], loaders: list[Any]) -> None:
         for loader, seed in zip(loaders, states[0]["seeds"], strict=False):
@@ -191,7 +201,8 @@ class TrainingFeed:
             epoch.move_to(min(epoch.position, loop.max_batches - (not progress.is_last_batch)))
         # A step that still has lost workers' batches to run is entered again.
         is_begun = epoch.is_catching_up and progress.current.ready == epoch.position
+        repeated = progress.current.ready - epoch.position if epoch.has_gone_back else is_begun
         for counter in ("ready", "started", "processed", "completed"):
-            setattr(progress.total, counter, getattr(progress.total, counter) - is_begun)
+            setattr(progress.total, counter, getattr(progress.total, counter) - repeated)
             setattr(progress.current, counter, epoch.position - epoch.is_catching_up)
         progress.is_last_batch &= not epoch.is_catching_up

@@ -91,9 +91,9 @@ class EpochLoop(_Loop):
 
     def on_run_start(self, data_fetcher: Any) -> None:
         """Feed the loop from an ``Epoch``. On a resume, first run what followed the point of the checkpoint."""
-        self._fit.feed.start_epoch(data_fetcher)
+        epoch = self._fit.feed.start_epoch(data_fetcher)
         super().on_run_start(data_fetcher)
-        self._fit.point.finish_loaded_batch(data_fetcher)
+        self._fit.point.finish_loaded_batch(data_fetcher, epoch.has_gone_back)
 
     def _broadcast_sigterm_tensor(self) -> None:
         """Do nothing. A request to stop travels with the gradients, which saves a collective in each step."""

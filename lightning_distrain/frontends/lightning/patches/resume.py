@@ -104,10 +104,10 @@ class LoopPoint:
             loop.epoch_progress.current.completed += 1
         self._loaded, self._phase = None, _BETWEEN_EPOCHS
 
-    def finish_loaded_batch(self, fetcher: Any) -> None:
-        """Run the validation and the schedulers that were still to follow the batch of the loaded checkpoint."""
+    def finish_loaded_batch(self, fetcher: Any, is_repeated: bool) -> None:
+        """Run the validation and the schedulers that were to follow the checkpoint's batch, unless it is repeated."""
         loaded, self._loaded = self._loaded, None
-        if loaded is not None and self._phase != _BETWEEN_BATCHES:
+        if loaded is not None and self._phase != _BETWEEN_BATCHES and not is_repeated:
             loop = self._trainer.fit_loop.epoch_loop
             loop._skip_next_val = self._phase == _VALIDATED
             loop.on_advance_end(fetcher)
