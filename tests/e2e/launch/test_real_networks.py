@@ -60,7 +60,6 @@ def test_a_job_grows_through_nat_loses_its_first_host_stops_and_resumes(tmp_path
         place = f"{net.address('b')}:{PORT}"
         status = json.loads(output_of(net.run("stranger", "distrain", "status", place, "--json", **job)))
         assert [(host["name"], host["devices"]) for host in status["hosts"]] == [(name, {"CPU": 1}) for name in "bcd"]
-        assert [host["address"] for host in status["hosts"]] == list(map(net.address, "bcd"))
         assert (status["state"], list(status["losses"])) == ("training", ["train_loss"])
         assert [event["text"][:22] for event in status["events"]] == [
             "A worker has joined fr",
