@@ -1,6 +1,7 @@
 """Workers on GPUs give the weights of one process on the CPU."""
 
 import os
+import sys
 from functools import partial
 
 import mortal
@@ -64,6 +65,16 @@ def test_hierarchical_on_two_hosts_of_two_equals_one_process(backend):
     hosts = [each | {"CUDA_VISIBLE_DEVICES": ["0,1", "2,3"][each["GROUP_RANK"]]} | LOOPBACK for each in on_hosts(2, 2)]
     results = run_workers(4, fit, backend, {"sync_strategy": "hierarchical"}, variables=hosts)
     toy.assert_match(results, toy.one_process(toy.combined(toy.data(21), 8)), 1e-9)
+
+
+def device_without_a_script():
+    sys.modules["__main__"].__file__ = "<stdin>"
+    return str(toy.trainer().strategy.root_device)
+
+
+def test_without_a_script_the_launcher_may_still_use_fewer_gpus_than_there_are():
+    skip_without_gpus(3)
+    assert run_workers(2, device_without_a_script) == ["cuda:0", "cuda:1"]
 
 
 def normalised(layer):

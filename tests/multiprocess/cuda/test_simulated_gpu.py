@@ -176,6 +176,23 @@ def test_kernels_and_non_blocking_copies_count_as_launches_and_views_do_not():
     assert counts.host_waits == []
 
 
+def download():
+    tensor = ones()
+    early = tensor.to("cpu", non_blocking=True)
+    between = torch.cuda.current_stream().record_event()
+    late = tensor.add_(1).to("cpu", non_blocking=True)
+    arrived = []
+    for wait in (bool, between.synchronize, torch.cuda.synchronize):
+        wait()
+        arrived.append((early.tolist() == [1] * 4, late.tolist() == [2] * 4))
+    there_and_back = tensor.add_(1).to("cpu", non_blocking=True).to("cuda", non_blocking=True)
+    return arrived, there_and_back.tolist()
+
+
+def test_a_non_blocking_copy_to_the_host_arrives_only_after_a_wait():
+    assert run_alone(download) == ([(False, False), (True, False), (True, True)], [3] * 4)
+
+
 def count_waits():
     tensor, record = ones(), torch.cuda.current_stream().record_event
     with simulated_gpu.counting() as counts:
@@ -212,6 +229,39 @@ def test_collectives_are_counted_and_so_are_the_default_streams_waits_for_them()
     for counts in run_workers(2, count_collectives):
         assert [(each.name, each.bytes) for each in counts.collectives] == [("all_reduce", 16), ("broadcast", 32)]
         assert (counts.bytes, [each.name for each in counts.awaited], counts.host_waits) == (48, ["all_reduce"], [])
+
+
+def poll_a_collective():
+    connect()
+    with simulated_gpu.counting() as counts:
+        work = dist.all_reduce(ones(), async_op=True)
+        while not work.is_completed():
+            time.sleep(0.001)
+    return [each.name for each in counts.host_waits]
+
+
+def test_polling_a_collective_is_one_host_wait():
+    assert run_workers(2, poll_a_collective) == [["Work.is_completed"]] * 2
+
+
+def over_gloo():
+    torch.cuda.set_device(toy.rank())
+    dist.init_process_group("gloo")
+    dist.all_reduce(tensor := ones())
+    with pytest.raises(simulated_gpu.Violation, match="does not take GPU tensors"):
+        dist.send(tensor, 1 - toy.rank())
+    return tensor.tolist()
+
+
+def test_gloo_takes_gpu_tensors_only_in_collectives():
+    assert run_workers(2, over_gloo) == [[2] * 4] * 2
+
+
+def test_without_a_compiler_or_on_another_torch_it_says_why(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert simulated_gpu.why_unavailable() == "the simulated GPU needs g++"
+    monkeypatch.setattr(torch, "__version__", "2.14.0+cpu")
+    assert "and this is 2.14.0+cpu" in simulated_gpu.why_unavailable()
 
 
 def normalise(layer, rows, device="cpu"):

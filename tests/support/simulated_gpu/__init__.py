@@ -6,6 +6,7 @@ The values are real, as the CPU's kernels compute them. These rules of CUDA and 
 - NCCL takes only contiguous GPU tensors of its own dtypes, and a worker allocates on one GPU only.
 - All ranks are in the same collective, and a GPU runs one collective at a time.
 - A collective's memory is neither used nor freed before the stream has waited for it.
+- A non-blocking copy to pinned memory arrives only when the host has waited for it.
 - A collective with a lost peer hangs until it is aborted, and then leaves garbage.
 
 It shows nothing about speed, memory use, a GPU's rounding, or races between kernels on different streams.
@@ -15,6 +16,8 @@ The harness calls ``install`` in the workers of tests marked ``cuda`` or ``simul
     with simulated_gpu.counting() as counts:
         step()
     assert len(counts.launches) < 100 and counts.host_waits == []
+
+A kernel that torch does not dispatch, such as Triton's, calls ``launch`` and then works on ``on_host(tensor)``.
 """
 
 from simulated_gpu import cuda_api, generators, gloo, kernels, nccl, shim, streams

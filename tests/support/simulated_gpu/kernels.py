@@ -6,7 +6,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from simulated_gpu import batch_norm, counts, generators, streams
+from simulated_gpu import batch_norm, counts, downloads, generators, streams
 from simulated_gpu.nested import map_nested, tensors_in
 from simulated_gpu.shim import on_host
 
@@ -51,11 +51,18 @@ class Kernel:
         if wait := self._host_wait(named):
             counts.note_blocking_call(wait)
             streams.access(self._name, on_gpu, written)
+            downloads.deliver()
         elif not on_gpu or any(each.numel() for each in on_gpu):
             streams.launch(self._name, on_gpu, written)
         if self._name.startswith("_foreach_"):  # These kernels count their writes themselves.
             torch.autograd.graph.increment_version(written)
-        return self._run(args, kwargs, tensors, written, on_gpu[0].device if on_gpu else kwargs["device"])
+        is_background_copy = self._name == "copy_" and not wait and len(on_gpu) == 1
+        if is_background_copy:
+            downloads.deliver_into(named["src"] if written else named["self"])
+        result = self._run(args, kwargs, tensors, written, on_gpu[0].device if on_gpu else kwargs["device"])
+        if is_background_copy and result.is_pinned():
+            downloads.hold_back(result)
+        return result
 
     def _with_numbers_as_tensors(self, args):
         """Undo the dispatcher's turning of wrapped scalars into Python numbers."""

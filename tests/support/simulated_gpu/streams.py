@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import torch
 
-from simulated_gpu import counts, races
+from simulated_gpu import counts, downloads, races
 
 _thread = threading.local()
 _launches = 0
@@ -40,11 +40,14 @@ class Stream:
         return event
 
     def query(self):
-        return all(work.has_ended.is_set() for work in self.pending())
+        if is_idle := all(work.has_ended.is_set() for work in self.pending()):
+            downloads.deliver()
+        return is_idle
 
     def synchronize(self):
         counts.note_blocking_call("Stream.synchronize")
         self.catch_up()
+        downloads.deliver()
 
     def is_capturing(self):
         return False
@@ -135,7 +138,9 @@ class Event:
         (stream or current_stream()).wait_event(self)
 
     def query(self):
-        return self._completion.answer(self._is_complete())
+        if is_complete := self._completion.answer(self._is_complete()):
+            downloads.deliver(self._recorded_at)
+        return is_complete
 
     def synchronize(self):
         if not self._completion.was_seen:
@@ -143,6 +148,7 @@ class Event:
         for work in self.awaited:
             work.has_ended.wait()
         self._completion.was_seen = True
+        downloads.deliver(self._recorded_at)
 
     def elapsed_time(self, end):
         if not (self._is_complete() and end._is_complete()):
