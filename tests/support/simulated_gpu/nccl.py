@@ -5,6 +5,7 @@ import os
 import threading
 from contextlib import suppress
 from datetime import timedelta
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -43,12 +44,18 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         # torch reads these when it makes a group.
         self.has_watchdog = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0"
         self.waits_block = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") == "1"
-        self._name = options.group_name
+        self._name, self._store = options.group_name, store
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # gloo's destructor would wait for lost peers.
 
     @property
     def group_name(self):
         return self._name
+
+    @cached_property
+    def _cpu_backend(self):
+        """The other half of a ``cpu:gloo,cuda:nccl`` group, which torch drops for a backend written in Python."""
+        timeout = timedelta(seconds=self.timeout_seconds)
+        return dist.ProcessGroupGloo(dist.PrefixStore("cpu", self._store), self.rank(), self.size(), timeout)
 
     def getBackendName(self):
         return "nccl"
@@ -69,8 +76,8 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         options = dist.AllreduceOptions()
         options.reduceOp = (opts or options).reduceOp
 
-        def post(_, outputs):
-            return self.gloo.allreduce(outputs, options)
+        def post(gloo, _, outputs):
+            return gloo.allreduce(outputs, options)
 
         signature = _signature(f"all_reduce {options.reduceOp.op.name}", tensors)
         return self._collective("all_reduce", signature, tensors, tensors, post, opts)
@@ -79,21 +86,21 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         options = dist.BroadcastOptions()
         options.rootRank = opts.rootRank
 
-        def post(_, outputs):
-            return self.gloo.broadcast(outputs, options)
+        def post(gloo, _, outputs):
+            return gloo.broadcast(outputs, options)
 
         signature = _signature(f"broadcast from {opts.rootRank}", tensors)
         return self._collective("broadcast", signature, tensors, tensors, post, opts)
 
     def allgather(self, output_lists, tensors, opts=None):
-        def post(inputs, outputs):
-            return self.gloo.allgather([outputs], inputs)
+        def post(gloo, inputs, outputs):
+            return gloo.allgather([outputs], inputs)
 
         return self._collective("all_gather", _signature("all_gather", tensors), tensors, output_lists[0], post, opts)
 
     def all_gather_single(self, output, tensor, opts=None):
-        def post(inputs, outputs):
-            return self.gloo.allgather([list(outputs[0].view(self.size(), -1))], [inputs[0].view(-1)])
+        def post(gloo, inputs, outputs):
+            return gloo.allgather([list(outputs[0].view(self.size(), -1))], [inputs[0].view(-1)])
 
         return self._collective("all_gather", _signature("all_gather", [tensor]), [tensor], [output], post, opts)
 
@@ -101,22 +108,22 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         options = dist.AllreduceOptions()
         options.reduceOp = (opts or options).reduceOp
 
-        def post(inputs, outputs):
-            (summing := self.gloo.allreduce(inputs, options)).wait()
-            outputs[0].view(-1).copy_(inputs[0].view(self.size(), -1)[self.rank()])
+        def post(gloo, inputs, outputs):
+            (summing := gloo.allreduce([total := inputs[0].clone()], options)).wait()
+            outputs[0].view(-1).copy_(total.view(self.size(), -1)[self.rank()])
             return summing
 
         signature = _signature(f"reduce_scatter {options.reduceOp.op.name}", [tensor])
         return self._collective("reduce_scatter", signature, [tensor], [output], post, opts)
 
     def all_to_all_single(self, output, tensor, output_sizes, input_sizes, opts=None):
-        def post(inputs, outputs):
-            return self.gloo.alltoall_base(outputs[0], inputs[0], output_sizes, input_sizes, dist.AllToAllOptions())
+        def post(gloo, inputs, outputs):
+            return gloo.alltoall_base(outputs[0], inputs[0], output_sizes, input_sizes, dist.AllToAllOptions())
 
         return self._collective("all_to_all", f"all_to_all of {tensor.dtype}", [tensor], [output], post, opts)
 
     def barrier(self, opts=None):
-        work = self._collective("barrier", "barrier", [], [], lambda *_: self.gloo.barrier())
+        work = self._collective("barrier", "barrier", [], [], lambda gloo, *_: gloo.barrier())
         work.wait()
         streams.current_stream().synchronize()
         return work
@@ -124,17 +131,20 @@ class ProcessGroupNCCL(dist.ProcessGroup):
     def send(self, tensors, peer, tag):
         """NCCL ignores the tag."""
         work = self._work("send", f"send to {peer}", tensors, [])
-        work.start_point_to_point(lambda inputs, _: self.gloo.send(inputs, peer, 0))
+        work.start_point_to_point(lambda gloo, inputs, _: gloo.send(inputs, peer, 0))
         return work
 
     def recv(self, tensors, peer, tag):
         work = self._work("recv", f"recv from {peer}", [], tensors)
-        work.start_point_to_point(lambda _, outputs: self.gloo.recv(outputs, peer, 0))
+        work.start_point_to_point(lambda gloo, _, outputs: gloo.recv(outputs, peer, 0))
         return work
 
     def _collective(self, name, signature, inputs, outputs, post, opts=None):
-        work = self._work(name, signature, inputs, outputs)
-        work.start_collective(post)
+        if inputs and inputs[0].is_cpu and "gloo" in dist.get_backend(self):
+            work = post(self._cpu_backend, inputs, outputs)
+        else:
+            work = self._work(name, signature, inputs, outputs)
+            work.start_collective(post)
         if opts is None or opts.asyncOp:
             return work
         work.wait()

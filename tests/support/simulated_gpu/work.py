@@ -65,11 +65,11 @@ class Work(dist.Work):
         races.in_flight.append(self)
 
     def start_collective(self, post):
-        """Queue ``post(inputs, outputs)``, which starts the collective on gloo and returns gloo's work."""
+        """Queue ``post(gloo, inputs, outputs)``, which starts the collective on gloo and returns gloo's work."""
 
         def run():
             if self._ranks_agree():
-                post(self._sent, self._received).wait()
+                post(self.group.gloo, self._sent, self._received).wait()
             else:
                 self._violation = Violation(f"the ranks are in different collectives, this one in {self.signature}")
 
@@ -78,7 +78,7 @@ class Work(dist.Work):
     def start_point_to_point(self, post):
         """Post a send or a receive at once, so that they match in program order."""
         try:
-            wait = post(self._sent, self._received).wait
+            wait = post(self.group.gloo, self._sent, self._received).wait
         except RuntimeError:
             wait = self._hang_until_aborted
         threading.Thread(target=self._run, args=(wait,), daemon=True).start()
