@@ -34,6 +34,7 @@ from lightning_distrain.local_sgd import weight_copies
 from lightning_distrain.model_parallel.optimizer_step import SplitOptimizerStep
 from lightning_distrain.patching import replace_method
 from lightning_distrain.recovery.loop import restore_loop
+from lightning_distrain.replica.optimizer_methods import move_state_to_parameters
 
 
 class _NoBackwardSync:
@@ -103,6 +104,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         engine = self._training_engine()
         engine.add_optimizer(optimizer)
+        move_state_to_parameters(optimizer)
         if (saved := self._loaded_early.pop(optimizer, None)) is not None:
             engine.states.load(optimizer, saved)
         return optimizer

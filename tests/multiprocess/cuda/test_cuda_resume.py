@@ -44,6 +44,11 @@ def test_hand_written_loops_resume(front_end, settings):
     toy.assert_identical([weights for pair in runs for weights in pair])
 
 
+def test_fabric_may_load_on_the_cpu_before_it_sets_up():
+    runs = on_gpus(resuming.hand_loop_twice, "fabric", "shuffled", 9, load_first=True)
+    toy.assert_identical([weights for pair in runs for weights in pair])
+
+
 @pytest.mark.parametrize("front_end", planned.RUN)
 def test_a_job_that_was_stopped_resumes_on_fewer_gpus(front_end, tmp_path):
     skip_without_gpus(3)
