@@ -3,6 +3,7 @@
 A step reads from top to bottom: the forward pass, the backward pass with its exchange, and the optimizer's step.
 """
 
+import threading
 import uuid
 import weakref
 from collections import Counter
@@ -26,6 +27,7 @@ from lightning_distrain.engine.tuning import Tuning
 from lightning_distrain.gradients.group import GradientGroup, Pass
 from lightning_distrain.gradients.hooks import BackwardHooks, after_this_backward, inside_backward
 from lightning_distrain.gradients.optimizer_step import OptimizerStep
+from lightning_distrain.gradients.registry import parameters_of
 from lightning_distrain.log import log
 from lightning_distrain.membership.elastic.job import ElasticJob
 from lightning_distrain.membership.store_keys import StoreKeys
@@ -67,6 +69,7 @@ class Engine:
             {host: trip for _, host, trip in others if host != first_host},
         )
         self.signals = Signals(comm.job, keys.prefix)
+        self._beginning = threading.RLock()
         self._hooks = BackwardHooks(self._begin_from_hook, self._take_gradient)
         self.replica = replica = self._replica_class(config, comm, self.signals, self._hooks)
         self.data = data = TrainingData(config, comm, replica, keys, self.signals)
@@ -105,6 +108,8 @@ class Engine:
             update.on_update = self.recovery.feeds.note_update
         update.tuned = None if self.tuning is None else self.tuning.choice
         update.check_optimizer()
+        for parameter in parameters_of(optimizer) if self.comm.mesh is None else ():
+            self._hooks.watch_parameter(parameter)  # One outside the modules may get a pass's first gradient.
         options = summary.options_of_a_step(self.config)
         self._patches[optimizer] = optimizer_methods.take_over(optimizer, update, self.states, self._step, options)
 
@@ -117,6 +122,8 @@ class Engine:
         self.replica.refresh()
         if not self.has_started:
             summary.check_options_apply(self.config, self.replica.groups, self.data.loader_batch_sizes)
+            if self.comm.backend == "nccl" and self.comm.world_size > 1:
+                summary.check_nccl_carries(self.replica.groups)
             self.has_started = True
             describe = weakref.WeakMethod(self._describe)
             self.comm.job.status.training = lambda: (describe() or dict)()
@@ -247,9 +254,10 @@ class Engine:
 
     def _begin_from_hook(self) -> None:
         """Open the exchange for a plain ``loss.backward()``, and have it finished when that pass ends."""
-        if self.data.weights.is_in_step and not self.replica.reducer.is_open and not self.comm.job.is_detached:
-            self._begin(self.data.weights.current)
-            after_this_backward(self._finish_from_hook)
+        with self._beginning:  # Autograd runs the hooks of each device in a thread of its own.
+            if self.data.weights.is_in_step and not self.replica.reducer.is_open and not self.comm.job.is_detached:
+                self._begin(self.data.weights.current)
+                after_this_backward(self._finish_from_hook)
 
     def _finish_from_hook(self) -> None:
         # torch.autograd.grad, as in a gradient penalty, runs our hooks but accumulates nothing.

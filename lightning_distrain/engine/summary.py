@@ -31,6 +31,17 @@ def options_of_a_step(config: DistributedConfig) -> str:
     return ", ".join(name for name, used in in_use.items() if used)
 
 
+def check_nccl_carries(groups: list[GradientGroup]) -> None:
+    """Raise if a trained parameter is on the CPU. NCCL's own error would be taken for a lost worker."""
+    for name, parameter in (entry for group in groups for entry in group.parameters.items()):
+        if parameter.requires_grad and parameter.is_cpu:
+            raise ConfigurationError(
+                f"The parameter {name} is on the CPU, so NCCL cannot average it. "
+                "Move it to this worker's GPU, or use backend='mixed'.",
+                on_all_workers=True,
+            )
+
+
 def check_options_apply(
     config: DistributedConfig, groups: list[GradientGroup], loader_batch_sizes: list[int | None]
 ) -> None:

@@ -23,7 +23,7 @@ class BackwardHooks:
 
     def watch_parameter(self, parameter: Tensor) -> None:
         """Register the hooks on a parameter, even a frozen one, as it may be unfrozen at any time."""
-        if not (parameter.is_floating_point() or parameter.is_complex()):
+        if parameter in self._handles or not (parameter.is_floating_point() or parameter.is_complex()):
             return
         trainable = parameter.requires_grad
         parameter.requires_grad_(True)

@@ -14,7 +14,7 @@ from gpu_jobs import LOOPBACK, each_backend, fit, on_gpus, skip_without_gpus
 from harness import on_hosts, run_workers
 from torch import nn
 
-from lightning_distrain import DistributedTrainer, ParallelExecutor
+from lightning_distrain import DistributedDataParallel, ParallelExecutor
 
 pytestmark = pytest.mark.cuda
 
@@ -89,16 +89,47 @@ def test_sync_batch_norm_equals_batch_norm_in_one_process(front_end):
     toy.assert_match(results, expected, 1e-9)
 
 
-def with_state_from_the_cpu(backend):
-    net = toy.network()
-    trainer = DistributedTrainer(net, torch.optim.Adagrad(net.parameters()), {"backend": backend})
-    trainer.training_step(toy.loss_of(net, [part.to(trainer.executor.device) for part in toy.data()[:]]))
-    return toy.weights(net.cpu())
+@each_front_end
+def test_an_optimizers_state_follows_its_module_to_the_gpu(front_end):
+    """Adagrad makes its state at once, and so on the CPU."""
+    expected = toy.one_process(toy.combined(toy.data(), 4), optimizer=torch.optim.Adagrad)
+    toy.assert_match(on_gpus(toy.train, front_end, optimizer=torch.optim.Adagrad), expected, 1e-9)
 
 
-def test_an_optimizers_state_follows_its_module_to_the_gpu():
-    expected = toy.one_process([toy.data()[:]], optimizer=torch.optim.Adagrad)
-    toy.assert_match(on_gpus(with_state_from_the_cpu, "nccl"), expected, 1e-9)
+def step_with_a_parameter_on_the_cpu(backend):
+    model = DistributedDataParallel(nn.Linear(1, 1, bias=False), {"backend": backend})
+    scale = nn.Parameter(torch.ones(()))
+    nn.init.ones_(model.module.weight)
+    optimizer = model.setup_optimizer(torch.optim.SGD([scale, *model.parameters()], lr=1))
+    try:
+        (scale * model(torch.full((1,), 1.0 + toy.rank(), device="cuda"))).sum().backward()
+    except ValueError as error:
+        return str(error)
+    optimizer.step()
+    return scale.item(), model.module.weight.item()
+
+
+def test_a_parameter_on_the_cpu_needs_the_mixed_backend():
+    for message in on_gpus(step_with_a_parameter_on_the_cpu, "nccl"):
+        assert "optimizer0:0 is on the CPU" in message
+    assert on_gpus(step_with_a_parameter_on_the_cpu, "mixed") == [(-0.5, -0.5)] * 2
+
+
+def skip_a_pass_and_clip():
+    model = DistributedDataParallel(net := nn.Linear(1, 1, bias=False))
+    nn.init.zeros_(net.weight)
+    optimizer = model.setup_optimizer(torch.optim.SGD(net.parameters(), lr=1))
+    for step in range(3):
+        optimizer.zero_grad(set_to_none=False)
+        if (step, toy.rank()) != (1, 1):
+            model(torch.full((1,), 10.0, device="cuda")).backward()
+        nn.utils.clip_grad_norm_(net.parameters(), 1)
+        optimizer.step()
+    return net.weight.item()
+
+
+def test_a_worker_that_skipped_backward_applies_the_gradient_that_foreach_kernels_clipped():
+    assert on_gpus(skip_a_pass_and_clip) == [pytest.approx(-3)] * 2
 
 
 def collectives(backend):

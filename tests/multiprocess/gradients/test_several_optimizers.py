@@ -89,6 +89,19 @@ def test_a_parameter_that_only_the_optimizer_has_is_averaged_too():
     assert run_workers(2, parameter_outside_the_module) == [-1.5, -1.5]
 
 
+def temperature_on_the_output():
+    model, temperature = DistributedDataParallel(nn.Linear(1, 1, bias=False)), nn.Parameter(torch.ones(()))
+    nn.init.ones_(model.module.weight)
+    optimizer = model.setup_optimizer(torch.optim.SGD([temperature, *model.parameters()], lr=1))
+    (temperature * model(torch.tensor([1.0 + rank()]))).backward()
+    optimizer.step()
+    return temperature.item()
+
+
+def test_so_is_one_whose_gradient_comes_before_the_modules():
+    assert run_workers(2, temperature_on_the_output) == [-0.5, -0.5]
+
+
 class Replacing(toy.Module):
     def on_train_epoch_start(self):
         self.trainer.strategy.setup_optimizers(self.trainer)
