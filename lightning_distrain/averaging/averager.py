@@ -1,12 +1,12 @@
 """The weighted mean of named tensors over all workers, sent bucket by bucket as the tensors become ready."""
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from lightning_distrain.averaging.buckets import Bucket, Inputs, Offer
+from lightning_distrain.averaging.buckets import Bucket, Inputs, Offer, Spare
 from lightning_distrain.averaging.link import Link
 from lightning_distrain.averaging.plan import make_bucket, plan_buckets
 from lightning_distrain.averaging.recipe import Recipe
@@ -105,16 +105,18 @@ class Averager:
             self._plans.clear()
 
     def read(
-        self, bucket: Bucket, name: str, spare: Callable[[str], Tensor], weights: list[float], multiplier: float
-    ) -> Tensor:
-        """Return one of a bucket's means, and stage its residual."""
-        mean = bucket.read(name, spare, weights, multiplier)
-        if name in bucket.residuals:
+        self, bucket: Bucket, names: list[str], spare: Spare, weights: list[float], multiplier: float
+    ) -> dict[str, Tensor]:
+        """Return the bucket's means with these names, and stage their residuals. Drop its other residuals."""
+        means = bucket.read(names, spare, weights, multiplier) if names else {}
+        for name in filter(bucket.residuals.__contains__, names):
             self.feedback.stage(name, bucket.residuals.pop(name))
-        if name in self.recorded and (recipe := bucket.recipe(name, weights, multiplier)) is not None:
-            recipe.note_result(mean)
-            self.recipes[name] = recipe
-        return mean
+        bucket.release_residuals()
+        for name in self.recorded.intersection(means):
+            if (recipe := bucket.recipe(name, weights, multiplier)) is not None:
+                recipe.note_result(means[name])
+                self.recipes[name] = recipe
+        return means
 
     def bucket(self, templates: Mapping[str, Tensor]) -> Bucket:
         return make_bucket(templates, self.link, self.feedback, self._in_force)
@@ -266,14 +268,12 @@ class Exchange:
             like = self._templates[name]
             self._sparse_means[name] = average_sparse(comm, name, like, offer, self._weights, multiplier)
 
-    def read(self, spare: Callable[[str], Tensor]) -> dict[str, Tensor]:
-        """Return the means of all offered names, and stage the residuals. ``spare(name)`` gives memory for a mean."""
+    def read(self, spare: Spare) -> dict[str, Tensor]:
+        """Return the means of all offered names, and stage the residuals."""
         means = dict(self._sparse_means)
         for bucket in self._started:
-            for name in bucket.templates:
-                if name in self._dense:
-                    means[name] = self._averager.read(bucket, name, spare, self._weights, self._multiplier)
-            bucket.release_residuals()
+            names = [name for name in bucket.templates if name in self._dense]
+            means |= self._averager.read(bucket, names, spare, self._weights, self._multiplier)
         return means
 
     def _is_final(self, name: str) -> bool:

@@ -16,6 +16,9 @@ from lightning_distrain.compression.workspace import Recycler, scratch
 LABEL = "the gradient exchange"
 _LARGE_TENSOR = 1 << 16
 
+Spare = Callable[[str], Tensor]
+"""A function that returns memory for the mean of a named tensor, in that tensor's layout."""
+
 
 class Offer(NamedTuple):
     """This worker's value for one name, which is ``tensor * factor``. The factor removes any scaling."""
@@ -69,8 +72,8 @@ class Bucket(ABC):
             self._feedback.recycle(*self.residuals.popitem())
 
     @abstractmethod
-    def read(self, name: str, spare: Callable[[str], Tensor], weights: list[float], multiplier: float) -> Tensor:
-        """Return ``multiplier`` times the weighted mean, once only. ``spare(name)`` gives memory in its layout."""
+    def read(self, names: list[str], spare: Spare, weights: list[float], multiplier: float) -> dict[str, Tensor]:
+        """Return ``multiplier`` times the weighted means of these tensors. Call it once for each exchange."""
 
 
 class DenseBucket(Bucket):
@@ -81,17 +84,20 @@ class DenseBucket(Bucket):
         super().__init__(templates, link, feedback)
         self._memory = Recycler(most_blocks=1)
         self._slots: dict[str, Tensor] = {}
+        self._buffer: Tensor | None = None
 
     def start(self, inputs: Inputs) -> None:
-        self._unit, self.residuals, self._slots = inputs.unit, {}, {}
+        self._unit, self.residuals, self._slots, self._buffer = inputs.unit, {}, {}, None
         templates, share = list(self.templates.values()), inputs.weight / inputs.unit
         offers = [inputs.offers.get(name) for name in self.templates]
         buffer = self._new_buffer(length := sum(map(Tensor.numel, templates)))
         slots = torch._utils._unflatten_dense_tensors(buffer, templates)
         self._slots = dict(zip(self.templates, slots, strict=True))
         factors = {offer and offer.tensor.dtype == buffer.dtype and offer.factor for offer in offers}
-        if length < _LARGE_TENSOR * len(templates) and len(factors) == 1 and (factor := factors.pop()):
-            # With small tensors, a call for each costs more than a second pass over memory.
+        self._buffer = buffer
+        # With small tensors, or on a GPU, a call for each costs more than a second pass over memory.
+        in_one_call = not buffer.is_cpu or length < _LARGE_TENSOR * len(templates)
+        if in_one_call and len(factors) == 1 and (factor := factors.pop()):
             torch._foreach_copy_(slots, [offer.tensor for offer in offers if offer])
             buffer[:length].mul_(factor * share)
         else:
@@ -107,11 +113,15 @@ class DenseBucket(Bucket):
                 self.residuals[name] = None
         self._transfer = self._sum(buffer, inputs)
 
-    def read(self, name: str, spare: Callable[[str], Tensor], weights: list[float], multiplier: float) -> Tensor:
-        slot, factor = self._slots.pop(name), multiplier * self._unit / sum(weights)
-        if not self.templates[name].is_contiguous():
-            return torch.mul(slot, factor, out=spare(name))
-        return slot if factor == 1 else slot.mul_(factor)
+    def read(self, names: list[str], spare: Spare, weights: list[float], multiplier: float) -> dict[str, Tensor]:
+        slots, buffer, self._slots, self._buffer = self._slots, self._buffer, {}, None
+        assert buffer is not None
+        if (factor := multiplier * self._unit / sum(weights)) != 1:
+            buffer.mul_(factor)
+        templates = self.templates
+        return {
+            name: slots[name] if templates[name].is_contiguous() else spare(name).copy_(slots[name]) for name in names
+        }
 
     def _new_buffer(self, length: int) -> Tensor:
         like = next(iter(self.templates.values()))
@@ -127,35 +137,49 @@ class UnsentBucket(Bucket):
     def start(self, inputs: Inputs) -> None:
         self._offers, self.residuals = inputs.offers, {}
 
-    def read(self, name: str, spare: Callable[[str], Tensor], weights: list[float], multiplier: float) -> Tensor:
-        (tensor, factor), out = self._offers.pop(name), spare(name)
-        if factor * multiplier != 1 or out.data_ptr() != tensor.data_ptr():
-            torch.mul(tensor, factor * multiplier, out=out)
-        if (residual := self._feedback.current(name)) is not None:
-            out.add_(residual, alpha=multiplier)
-            self.residuals[name] = None
-        return out
+    def read(self, names: list[str], spare: Spare, weights: list[float], multiplier: float) -> dict[str, Tensor]:
+        means = {name: spare(name) for name in names}
+        rescaled: dict[float, list[Tensor]] = {}
+        for name, mean in means.items():
+            tensor, factor = self._offers.pop(name)
+            if mean.data_ptr() != tensor.data_ptr():
+                torch.mul(tensor, factor * multiplier, out=mean)
+            elif factor * multiplier != 1:
+                rescaled.setdefault(factor * multiplier, []).append(mean)
+        for factor, tensors in rescaled.items():
+            torch._foreach_mul_(tensors, factor)
+        for name, mean in means.items():
+            if (residual := self._feedback.current(name)) is not None:
+                mean.add_(residual, alpha=multiplier)
+                self.residuals[name] = None
+        return means
 
 
 class CompressedBucket(Bucket):
     """A bucket in which each worker encodes its own mean. Weights apply to the payloads, so residuals stay unscaled."""
 
-    def read(self, name: str, spare: Callable[[str], Tensor], weights: list[float], multiplier: float) -> Tensor:
-        out = spare(name)
-        if out.is_contiguous() and out.dtype == working_dtype(out.dtype):
-            self._decode(name, out, weights, multiplier)
-            return out
-        total = scratch("mean", out.numel(), out, working_dtype(out.dtype)).view(out.shape)
-        self._decode(name, total, weights, multiplier)
-        return out.copy_(total)
+    def read(self, names: list[str], spare: Spare, weights: list[float], multiplier: float) -> dict[str, Tensor]:
+        means = {name: spare(name) for name in names}
+        for name, mean in means.items():
+            if is_workable(mean):
+                self._decode(name, mean, weights, multiplier)
+            else:
+                total = scratch("mean", mean.numel(), mean, working_dtype(mean.dtype)).view(mean.shape)
+                self._decode(name, total, weights, multiplier)
+                mean.copy_(total)
+        return means
 
     @abstractmethod
     def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
         """Overwrite ``total``, which is contiguous, with ``multiplier`` times the weighted mean."""
 
-    def _corrected(self, name: str, inputs: Inputs, share: float = 1.0) -> Tensor:
-        """Return the offer plus ``share`` of the old residual, and keep it as the new residual. The caller must
-        subtract what it sends, and add the rest of the old residual."""
+    def _corrected(self, name: str, inputs: Inputs) -> Tensor:
+        """Return the offer plus the old residual, and keep it as the new one. The caller subtracts what it sends."""
         tensor, factor = inputs.offers.get(name, (None, 0.0))
-        corrected = self.residuals[name] = self._feedback.corrected(name, self.templates[name], tensor, factor, share)
+        corrected = self.residuals[name] = self._feedback.corrected(name, self.templates[name], tensor, factor)
         return corrected
+
+
+def is_workable(tensor: Tensor) -> bool:
+    """Return whether a codec can read or write ``tensor`` as it is."""
+    return tensor.dtype.itemsize >= 4 and tensor.is_contiguous()

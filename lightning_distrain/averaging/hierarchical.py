@@ -55,6 +55,9 @@ class TieredLink(Link):
         while self._running:
             with self.stopwatch.timing(Phase.BLOCKED):
                 self._running.popleft().result()
+        self.start_queued()
+
+    def start_queued(self) -> None:
         while self._put_off:
             self._put_off.popleft()()
 
@@ -110,14 +113,13 @@ class TieredBucket(DenseBucket):
 
     def spread(self, weights: list[float]) -> None:
         if self._tiers.leads:
-            by_host = self._by_host(weights)
-            for name, slot in self._slots.items():
-                total = self._inner.read(name, self._slots.__getitem__, by_host, sum(weights) / self._unit)
-                if total is not slot:
-                    slot.copy_(total)
+            slots = self._slots
+            totals = self._inner.read(list(slots), slots.__getitem__, self._by_host(weights), sum(weights) / self._unit)
+            if elsewhere := [name for name, total in totals.items() if total is not slots[name]]:
+                torch._foreach_copy_([slots[name] for name in elsewhere], [totals[name] for name in elsewhere])
             self.residuals = self._inner.residuals
-        buffer = self._buffers.pop()
-        self._transport.broadcast(buffer, 0, LABEL).wait()
+        assert self._buffer is not None
+        self._transport.broadcast(self._buffer, 0, LABEL).wait()
 
     def recipe(self, name: str, weights: list[float], multiplier: float) -> Recipe | None:
         if not self._tiers.leads:
@@ -137,7 +139,6 @@ class TieredBucket(DenseBucket):
         return [sum(weights[rank] for rank in ranks) for ranks in self._tiers.hosts]
 
     def _sum(self, buffer: Tensor, inputs: Inputs) -> InFlight:
-        self._buffers = [buffer]
         return self._tiers.later(partial(self._pass_on, buffer, self._slots, inputs))
 
     def _pass_on(self, buffer: Tensor, slots: dict[str, Tensor], inputs: Inputs) -> None:

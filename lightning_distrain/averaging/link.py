@@ -1,5 +1,6 @@
 """The transports that carry one replica's buckets, and the order of the second rounds of two-round transfers."""
 
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
@@ -16,7 +17,7 @@ class InFlight(Protocol):
 
 
 class Relay:
-    """A transfer in two rounds. ``proceed`` processes the result of the first round and starts the second."""
+    """A transfer in two rounds, of which the link starts the second once the first has ended."""
 
     def __init__(self, link: "Link", first: Transfer, proceed: Callable[[], Transfer]) -> None:
         self.first, self.proceed = first, proceed
@@ -27,6 +28,24 @@ class Relay:
         while self.second is None:
             self._link.advance()
         self.second.wait()
+
+
+class StreamRelay:
+    """A transfer in two rounds on a GPU. Both are queued at once on a side stream, so computation waits for neither."""
+
+    def __init__(self, side: torch.cuda.Stream, first: Transfer, proceed: Callable[[], Transfer]) -> None:
+        own = torch.cuda.current_stream(side.device)
+        side.wait_stream(own)
+        # The side stream uses the tensors that `proceed` holds. If they are given up, their next user must wait.
+        self._proceed, self._on_drop = proceed, weakref.finalize(self, own.wait_stream, side)
+        self._on_drop.atexit = False
+        with torch.cuda.stream(side), torch.no_grad():
+            first.wait()
+            self._second = proceed()
+
+    def wait(self) -> None:
+        self._second.wait()
+        self._on_drop.detach()
 
 
 class Link:
@@ -47,6 +66,7 @@ class Link:
         self.abandoned: list[InFlight] = []
         """Transfers of backward passes that raised. The transports stay in step only if all workers have as many."""
         self._waiting: deque[Relay] = deque()
+        self._side_stream = torch.cuda.Stream(comm.device) if "nccl" in comm.backend else None
 
     @property
     def residual_share(self) -> int:
@@ -61,7 +81,10 @@ class Link:
         """Whether to call ``poll`` often, to start second rounds early or to profile when each transfer ends."""
         return self.stopwatch.keeps_spans or (bool(self._waiting) and not self._in_lockstep)
 
-    def relay(self, first: Transfer, proceed: Callable[[], Transfer]) -> Relay:
+    def relay(self, first: Transfer, proceed: Callable[[], Transfer]) -> InFlight:
+        """Have ``proceed`` process the result of the ``first`` round, and start the second."""
+        if self._side_stream is not None:
+            return StreamRelay(self._side_stream, first, proceed)
         self._waiting.append(Relay(self, first, proceed))
         return self._waiting[-1]
 
@@ -71,10 +94,13 @@ class Link:
             self.advance()
 
     def before_start(self) -> None:
-        """Start the pending second rounds before the next bucket, except on gloo. On a GPU only the stream waits."""
+        """Start the pending second rounds before the next bucket, except on gloo."""
         if self._in_lockstep:
             self.comm.queue.drain()  # The executor's background calls must come first on every worker.
             self.flush()
+
+    def start_queued(self) -> None:
+        """Start the transfers that were put off until the end of the backward pass."""
 
     def abort_if_stranded(self) -> None:
         self.first.abort_if_stranded()

@@ -1,121 +1,120 @@
-"""Buckets that encode their payloads straight into message buffers, which are reused from step to step."""
+"""Buckets that encode all their tensors at once, straight into message buffers that are reused from step to step."""
 
-import itertools
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from lightning_distrain.averaging.buckets import LABEL, CompressedBucket, Inputs
+from lightning_distrain.averaging.buckets import LABEL, Bucket, Inputs, Spare, is_workable
 from lightning_distrain.averaging.link import Link
-from lightning_distrain.averaging.pieces import Layout, Piece, deal
+from lightning_distrain.averaging.message import MessageLayout
+from lightning_distrain.averaging.pieces import Piece
 from lightning_distrain.averaging.recipe import Recipe
-from lightning_distrain.comm.transport import Transfer
-from lightning_distrain.compression import ErrorFeedback
+from lightning_distrain.compression import ErrorFeedback, working_dtype
+from lightning_distrain.compression.batch import Batch, Segment, Sources
 from lightning_distrain.compression.built_in import Packed
-
-_PART_BYTES = 2 << 20
-_MOST_PARTS = 4
+from lightning_distrain.compression.workspace import scratch
 
 
-class Term(NamedTuple):
-    sender: int | None
-    piece: Piece
-    payload: Tensor
-    alpha: float
-    add: bool
+class PackedBucket(Bucket):
+    """Each worker encodes its own mean. Weights apply to the payloads, so residuals stay unscaled."""
 
+    _results: Tensor
+    """The messages that the means are decoded from, one in each row."""
 
-class PackedBucket(CompressedBucket):
     def __init__(
         self, templates: Mapping[str, Tensor], link: Link, feedback: ErrorFeedback, compressor: Packed
     ) -> None:
         super().__init__(templates, link, feedback)
-        self._compressor = compressor
-        self._codecs = {name: compressor.for_tensor(like) for name, like in templates.items()}
-        self._is_allocated = False
+        self._layout = MessageLayout(self.templates, compressor)
+        self._segments = self._lay_out()
+        self._batches: list[Batch] = self._layout.batches(self._segments)
+        self._allocate()
+
+    def start(self, inputs: Inputs) -> None:
+        if self._transfer is not None:  # The transfer of a backward pass that raised still uses the old buffers.
+            self._allocate()
+        feedback = self._feedback
+        earlier = {name: residual for name in self.templates if (residual := feedback.current(name)) is not None}
+        self._send(inputs, earlier)
+
+    def read(self, names: list[str], spare: Spare, weights: list[float], multiplier: float) -> dict[str, Tensor]:
+        means = {name: spare(name) for name in names}
+        awkward = {name: mean for name, mean in means.items() if not is_workable(mean)}
+        totals = _scratch_like(awkward)
+        for batch in self._batches:
+            batch.decode(self._results, self._alphas(weights, multiplier), means | totals)
+        if awkward:
+            torch._foreach_copy_(list(awkward.values()), list(totals.values()))
+        return means
 
     def recipe(self, name: str, weights: list[float], multiplier: float) -> Recipe:
-        recipe = Recipe(self._codecs[name])
-        for _, *term in self._terms(name, weights, multiplier):
-            recipe.add(*term)  # type: ignore[arg-type]
+        recipe, alphas = Recipe(self._layout.codec(name)), self._alphas(weights, multiplier)
+        senders = [sender for sender, alpha in enumerate(alphas) if alpha]
+        for segment in self._segments:
+            for sender in senders if segment.name == name else ():
+                payload = self._layout.payload(self._results[sender], segment)
+                recipe.add(segment, payload, alphas[sender], add=sender != senders[0])
         return recipe
 
     @abstractmethod
-    def _terms(self, name: str, weights: list[float], multiplier: float) -> Iterator[Term]:
-        """Yield the payloads whose sum is ``multiplier`` times the weighted mean."""
-
-    def start(self, inputs: Inputs) -> None:
-        # The transfer of a backward pass that raised still uses the old buffers.
-        if not self._is_allocated or self._transfer is not None:
-            self._allocate()
-            self._is_allocated = True
-        self._send(inputs)
+    def _lay_out(self) -> list[Segment]:
+        """Place all tensors in a row of the results."""
 
     @abstractmethod
     def _allocate(self) -> None: ...
 
     @abstractmethod
-    def _send(self, inputs: Inputs) -> None: ...
+    def _send(self, inputs: Inputs, earlier: dict[str, Tensor]) -> None: ...
 
-    def _decode(self, name: str, total: Tensor, weights: list[float], multiplier: float) -> None:
-        for sender, piece, payload, alpha, add in self._terms(name, weights, multiplier):
-            if sender == self._transport.rank and (residual := self.residuals[name]) is not None:
-                self._codecs[name].unpack_own(payload, piece.of(total), alpha, add, piece.of(residual))
-            else:
-                self._codecs[name].unpack(payload, piece.of(total), alpha, add)
+    @abstractmethod
+    def _alphas(self, weights: list[float], multiplier: float) -> list[float]:
+        """Return the factors with which the results add up to ``multiplier`` times the weighted mean."""
 
-    def _add_what_waited(self, residual: Tensor, earlier: Tensor | None) -> None:
-        if earlier is not None and self._compressor.feedback_share != 1:
-            residual.add_(earlier, alpha=1 - self._compressor.feedback_share)
+    def _operands(self, inputs: Inputs) -> tuple[Sources, dict[str, Tensor]]:
+        """Return the offers in a form that a codec can read, and the memory for the new residuals."""
+        residuals = {name: self._feedback.spare(name, like) for name, like in self.templates.items()}
+        self.residuals = dict(residuals)
+        sources: dict[str, tuple[Tensor, float]] = {
+            name: inputs.offers[name] for name in residuals if name in inputs.offers
+        }
+        if awkward := [name for name, (tensor, _) in sources.items() if not is_workable(tensor)]:
+            torch._foreach_copy_([residuals[name] for name in awkward], [sources[name][0] for name in awkward])
+            sources |= {name: (residuals[name], sources[name][1]) for name in awkward}
+        return sources, residuals
 
     def _new_bytes(self, *shape: int) -> Tensor:
         return next(iter(self.templates.values())).new_zeros(shape, dtype=torch.uint8)
 
 
-class _Part(NamedTuple):
-    pieces: list[tuple[Piece, Tensor]]
-    """The pieces, each with the view of ``message`` that holds its payload."""
-    message: Tensor
-    rows: Tensor
-    """Every worker's message."""
-
-
-class _Transfers(list[Transfer]):
-    def wait(self) -> None:
-        for transfer in self:
-            transfer.wait()
-
-
 class DirectBucket(PackedBucket):
-    """Sends each worker's payloads to every other. A large bucket is sent in parts, as they are encoded."""
+    """Sends each worker's payloads to every other."""
+
+    def _lay_out(self) -> list[Segment]:
+        return self._layout.place(Piece(name, None, like.shape) for name, like in self.templates.items())
 
     def _allocate(self) -> None:
-        count = min(_MOST_PARTS, sum(like.nbytes for like in self.templates.values()) // _PART_BYTES)
-        self._parts = []
-        self._received: dict[str, list[tuple[Piece, list[Tensor]]]] = {name: [] for name in self.templates}
-        for pieces in filter(None, deal(self.templates, max(1, count * self._compressor.shardable))):
-            layout = Layout([self._codecs[piece.name].payload_bytes(piece.shape) for piece in pieces])
-            message, rows = self._new_bytes(layout.nbytes), self._new_bytes(self._transport.size, layout.nbytes)
-            self._parts.append(_Part(list(zip(pieces, layout.parts(message), strict=True)), message, rows))
-            for piece, *payloads in zip(pieces, *map(layout.parts, rows), strict=True):
-                self._received[piece.name].append((piece, payloads))
+        self._message = self._new_bytes(self._layout.nbytes)
+        self._results = self._new_bytes(self._transport.size, self._layout.nbytes)
 
-    def _send(self, inputs: Inputs) -> None:
-        self.residuals, corrected = {}, {}
-        self._transfer = transfers = _Transfers()
-        for pieces, message, rows in self._parts:
-            for piece, payload in pieces if inputs.weight else ():
-                if piece.name not in corrected:
-                    corrected[piece.name] = self._corrected(piece.name, inputs, self._compressor.feedback_share)
-                self._codecs[piece.name].pack(piece.of(corrected[piece.name]), payload, subtract=False)
-            transfers.append(self._transport.all_gather(rows, message, LABEL))
-        for name, residual in corrected.items():
-            self._add_what_waited(residual, self._feedback.current(name))
+    def _send(self, inputs: Inputs, earlier: dict[str, Tensor]) -> None:
+        if inputs.weight:
+            sources, residuals = self._operands(inputs)
+            for batch in self._batches:
+                batch.encode(self._message, sources, earlier, residuals)
+        else:
+            self.residuals = {}
+            self._message.zero_()
+        self._transfer = self._transport.all_gather(self._results, self._message, LABEL)
 
-    def _terms(self, name: str, weights: list[float], multiplier: float) -> Iterator[Term]:
-        senders = [rank for rank, weight in enumerate(weights) if weight]
-        for (piece, payloads), rank in itertools.product(self._received[name], senders):
-            yield Term(rank, piece, payloads[rank], multiplier * weights[rank] / sum(weights), rank != senders[0])
+    def _alphas(self, weights: list[float], multiplier: float) -> list[float]:
+        return [multiplier * weight / sum(weights) for weight in weights]
+
+
+def _scratch_like(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    if not tensors:
+        return {}
+    likes = list(tensors.values())
+    memory = scratch("mean", sum(map(Tensor.numel, likes)), likes[0], working_dtype(likes[0].dtype))
+    return dict(zip(tensors, torch._utils._unflatten_dense_tensors(memory, likes), strict=True))

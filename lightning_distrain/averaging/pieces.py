@@ -1,15 +1,17 @@
-"""Split a bucket's tensors into pieces, and lay out their payloads in a message."""
+"""Split tensors, between their rows, into pieces that are encoded separately."""
 
 import itertools
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-_ALIGNMENT = 8
 # In smaller pieces, the scales would take too much of the payload.
 _FEWEST_ROWS, _FEWEST_ENTRIES = 16, 1024
+# A larger piece would keep one thread of a CPU, or too few of a GPU's, busy for long.
+_MOST_ENTRIES = 1 << 22
 
 
 class Piece(NamedTuple):
@@ -41,16 +43,18 @@ def deal(templates: Mapping[str, Tensor], owners: int) -> list[list[Piece]]:
     return shards
 
 
+def segments(piece: Piece, like: Tensor, may_split: bool) -> Iterator[tuple[int, torch.Size]]:
+    """Yield the first entry and the shape of the piece or, if it is large and ``may_split``, of each of its parts."""
+    count = math.ceil(piece.shape.numel() / _MOST_ENTRIES) if may_split else 1
+    if piece.rows is None and count == 1:
+        yield 0, like.shape
+        return
+    matrix = _by_rows(torch.empty(like.shape, device="meta"))
+    start, stop, _ = (piece.rows or slice(None)).indices(len(matrix))
+    count = max(1, min(count, (stop - start) // _FEWEST_ROWS))
+    for first, last in itertools.pairwise(start + (stop - start) * part // count for part in range(count + 1)):
+        yield first * matrix[0].numel(), matrix[first:last].shape
+
+
 def _by_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() > 1 and tensor.shape[0] >= _FEWEST_ROWS else tensor.view(-1)
-
-
-class Layout:
-    """The aligned positions of the parts of a message."""
-
-    def __init__(self, lengths: list[int]) -> None:
-        self._spans = [span for length in lengths for span in (length, -length % _ALIGNMENT)]
-        self.nbytes = sum(self._spans)
-
-    def parts(self, message: Tensor) -> tuple[Tensor, ...]:
-        return message.split(self._spans)[::2] if self._spans else ()

@@ -16,17 +16,21 @@ from lightning_distrain.averaging.sharded import ShardedBucket
 from lightning_distrain.compression import Compressor, ErrorFeedback
 from lightning_distrain.compression.built_in import Packed
 from lightning_distrain.compression.powersgd import PowerSGDCompressor
+from lightning_distrain.compression.quantize import QuantizeCompressor
 
 # More buckets start the transfer earlier in backward, but each adds latency.
 _TARGET_BUCKETS = 4
 _SMALLEST_BUCKET_BYTES = 1 << 20
 _LARGEST_BUCKET_BYTES = 25 << 20
+# A quantised bucket sends a few MB of this, and costs a fixed number of kernel launches.
+_LARGEST_QUANTIZED_BUCKET_BYTES = 100 << 20
 
 
 def plan_buckets(tensors: Mapping[str, Tensor], compressor: Compressor | None) -> list[tuple[str, ...]]:
     """Group the names by dtype, device and compression. Input and output are in the order of becoming ready."""
     total = sum(tensor.nbytes for tensor in tensors.values())
-    capacity = min(max(total // _TARGET_BUCKETS, _SMALLEST_BUCKET_BYTES), _LARGEST_BUCKET_BYTES)
+    largest = _LARGEST_QUANTIZED_BUCKET_BYTES if isinstance(compressor, QuantizeCompressor) else _LARGEST_BUCKET_BYTES
+    capacity = min(max(total // _TARGET_BUCKETS, _SMALLEST_BUCKET_BYTES), largest)
     filling: dict[tuple[torch.dtype, torch.device, bool], tuple[list[str], int]] = {}
     buckets = []
     for name, tensor in tensors.items():

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_distrain.averaging.pieces import Piece
 from lightning_distrain.compression import working_dtype
+from lightning_distrain.compression.batch import Segment
 from lightning_distrain.compression.built_in import Packed
 from lightning_distrain.compression.registry import built_in_compressor, describe_compressor
 
@@ -16,15 +16,14 @@ _SAMPLED = 4096
 class Recipe:
     def __init__(self, codec: Packed) -> None:
         self._codec = describe_compressor(codec)
-        self._terms: list[tuple[tuple[int, int] | None, Tensor, float, bool]] = []
+        self._terms: list[tuple[int, list[int], Tensor, float, bool]] = []
         self._sample = torch.empty(0)
         self.scale = 1.0
         """A factor on the sum of the terms."""
 
-    def add(self, piece: Piece, payload: Tensor, alpha: float, add: bool) -> None:
+    def add(self, segment: Segment, payload: Tensor, alpha: float, add: bool) -> None:
         """Record a call of ``Packed.unpack``."""
-        rows = None if piece.rows is None else (piece.rows.start, piece.rows.stop)
-        self._terms.append((rows, payload.to("cpu", copy=True), alpha, add))
+        self._terms.append((segment.start, list(segment.shape), payload.to("cpu", copy=True), alpha, add))
 
     def note_result(self, mean: Tensor) -> None:
         self._sample = _sample_of(mean)
@@ -44,8 +43,8 @@ def decode(recipe: dict[str, Any], like: Tensor) -> Tensor:
     codec = built_in_compressor(recipe["codec"])
     assert isinstance(codec, Packed)
     total = torch.empty(like.shape, dtype=working_dtype(like.dtype), device=like.device)
-    for rows, payload, alpha, add in recipe["terms"]:
-        codec.unpack(payload.to(like.device), Piece("", rows and slice(*rows), like.shape).of(total), alpha, add)
+    for start, shape, payload, alpha, add in recipe["terms"]:
+        codec.unpack(payload.to(like.device), Segment("", start, torch.Size(shape), 0).of(total), alpha, add)
     return torch.empty_like(like, requires_grad=False).copy_(total).mul_(recipe["scale"]).mul_(recipe["factor"])
 
 

@@ -17,6 +17,7 @@ class Round:
         for bucket in self._buckets:
             averager.link.before_start()
             bucket.start(inputs)
+        averager.link.start_queued()
 
     def wait(self, weights: list[float]) -> None:
         self._averager.link.flush()
@@ -27,11 +28,10 @@ class Round:
 
     def read(self, weights: list[float]) -> dict[str, Tensor]:
         """Return the means and stage the residuals. The result is empty if all weights are zero."""
-        means = {}
+        means: dict[str, Tensor] = {}
         for bucket in self._buckets:
-            for name in bucket.templates if any(weights) else ():
-                means[name] = self._averager.read(bucket, name, self._new_like, weights, 1.0)
-            bucket.release_residuals()
+            names = list(bucket.templates) if any(weights) else []
+            means |= self._averager.read(bucket, names, self._new_like, weights, 1.0)
         return means
 
     def _new_like(self, name: str) -> Tensor:

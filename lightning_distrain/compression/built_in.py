@@ -2,12 +2,15 @@
 
 import inspect
 from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from lightning_distrain.compression.base import Compressor
+from lightning_distrain.compression.batch import Batch, Segment, Sources
+from lightning_distrain.compression.workspace import scratch
 from lightning_distrain.parsing import parse_count
 
 MIN_ELEMENTS = 1024
@@ -74,10 +77,9 @@ class Packed(BuiltIn):
     def unpack(self, payload: Tensor, total: Tensor, alpha: float, add: bool) -> None:
         """Add ``alpha`` times the decoded tensor to ``total``, or overwrite ``total`` with it if not ``add``."""
 
-    def unpack_own(self, payload: Tensor, total: Tensor, alpha: float, add: bool, residual: Tensor) -> None:
-        """Do what ``unpack`` does, and also subtract the decoded tensor from the sender's ``residual``."""
-        self.unpack(payload, total, alpha, add)
-        self.unpack(payload, residual, -1.0, add=True)
+    def batch(self, segments: Sequence[Segment], dtype: torch.dtype, device: torch.device) -> Batch:
+        """Return what encodes these segments into one message."""
+        return _OneByOne(segments, dtype, device, self)
 
     def encode(self, tensor: Tensor) -> Tensor:
         codec = self.for_tensor(tensor)
@@ -97,6 +99,58 @@ class Packed(BuiltIn):
         codec = self.for_tensor(total)
         self.check_length(payload, codec.payload_bytes(total.shape), total)
         codec.unpack(payload, total, alpha, add)
+
+
+class _OneByOne(Batch):
+    """A batch that calls the codec's ``pack`` or ``unpack`` for each segment."""
+
+    def __init__(self, segments: Sequence[Segment], dtype: torch.dtype, device: torch.device, codec: Packed) -> None:
+        super().__init__(segments, dtype, device)
+        self._codec = codec
+        self._payloads = [slice(each.offset, each.offset + codec.payload_bytes(each.shape)) for each in segments]
+
+    def encode(
+        self, message: Tensor, sources: Sources, earlier: Mapping[str, Tensor], residuals: Mapping[str, Tensor]
+    ) -> None:
+        share = self._codec.feedback_share
+        for segment, payload in zip(self.segments, self._payloads, strict=True):
+            rest = segment.of(residuals[segment.name]) if segment.name in residuals else self._scratch(segment, message)
+            _write_source(segment, sources, rest)
+            if segment.name in earlier:
+                rest.add_(segment.of(earlier[segment.name]), alpha=share)
+            self._codec.pack(rest, message[payload], subtract=True)
+            if segment.name in earlier and share != 1:
+                rest.add_(segment.of(earlier[segment.name]), alpha=1 - share)
+
+    def combine(self, messages: Tensor, shares: Tensor, sources: Sources, totals: Mapping[str, Tensor]) -> None:
+        for segment, payloads, total in self._wanted(messages, totals):
+            _write_source(segment, sources, total).mul_(shares[-1])
+            decoded = self._scratch(segment, total)
+            for payload, share in zip(payloads, shares[:-1], strict=True):
+                self._codec.unpack(payload, decoded, 1.0, add=False)
+                total.addcmul_(decoded, share)
+
+    def decode(self, messages: Tensor, alphas: Sequence[float], totals: Mapping[str, Tensor]) -> None:
+        senders = [sender for sender, alpha in enumerate(alphas) if alpha]
+        for _, payloads, total in self._wanted(messages, totals):
+            for sender in senders:
+                self._codec.unpack(payloads[sender], total, alphas[sender], add=sender != senders[0])
+
+    def _wanted(self, messages: Tensor, totals: Mapping[str, Tensor]) -> list[tuple[Segment, Tensor, Tensor]]:
+        pairs = zip(self.segments, self._payloads, strict=True)
+        return [
+            (each, messages[:, payload], each.of(totals[each.name])) for each, payload in pairs if each.name in totals
+        ]
+
+    def _scratch(self, segment: Segment, like: Tensor) -> Tensor:
+        return scratch("segment", segment.shape.numel(), like, self.dtype).view(segment.shape)
+
+
+def _write_source(segment: Segment, sources: Sources, out: Tensor) -> Tensor:
+    if segment.name not in sources:
+        return out.zero_()
+    tensor, factor = sources[segment.name]
+    return torch.mul(segment.of(tensor), factor, out=out)
 
 
 def at_update(compressor: Compressor, update: int) -> Compressor:

@@ -48,20 +48,18 @@ class ErrorFeedback:
     def is_staged(self, name: str) -> bool:
         return name in self._staged
 
-    def corrected(self, name: str, like: Tensor, tensor: Tensor | None, factor: float, share: float) -> Tensor:
-        """Return ``tensor * factor`` plus ``share`` times the residual, in contiguous memory that the caller owns."""
+    def spare(self, name: str, like: Tensor) -> Tensor:
+        """Return contiguous memory for a new residual, which the caller owns."""
         out = self._spares.pop(name, None)
-        if out is None:
-            out = like.new_empty(like.shape, dtype=working_dtype(like.dtype))
-        residual = self.current(name)
+        return like.new_empty(like.shape, dtype=working_dtype(like.dtype)) if out is None else out
+
+    def corrected(self, name: str, like: Tensor, tensor: Tensor | None, factor: float) -> Tensor:
+        """Return ``tensor * factor`` plus the residual, in memory from ``spare``."""
+        out, residual = self.spare(name, like), self.current(name)
         if tensor is None:
-            return out.zero_() if residual is None else torch.mul(residual, share, out=out)
+            return out.zero_() if residual is None else out.copy_(residual)
         if residual is None:
             return out.copy_(tensor).mul_(factor)
-        if tensor.dtype != out.dtype or 1 not in (factor, share):
-            return out.copy_(tensor).mul_(factor).add_(residual, alpha=share)
-        if factor == 1:
-            return torch.add(tensor, residual, alpha=share, out=out)
         return torch.add(residual, tensor, alpha=factor, out=out)
 
     def stage(self, name: str, residual: Tensor | None) -> None:
@@ -99,9 +97,10 @@ class ErrorFeedback:
 
     def load(self, residuals: Mapping[str, Tensor], warm_starts: Mapping[str, Tensor]) -> None:
         self.drop_all()
-        self.residuals, self.warm_starts = dict(residuals), dict(warm_starts)
+        self.residuals = {name: residual.contiguous() for name, residual in residuals.items()}
+        self.warm_starts = dict(warm_starts)
 
     def recycle(self, name: str, tensor: Tensor | None) -> None:
-        """Keep memory that ``corrected`` gave out, so that its next call can reuse it."""
+        """Keep memory that ``spare`` gave out, so that its next call can reuse it."""
         if tensor is not None:
             self._spares[name] = tensor

@@ -1,5 +1,6 @@
 """Sends a low-rank approximation and the quantised remainder."""
 
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -35,7 +36,11 @@ class LowRankQuantizeCompressor(Packed):
         return self.but(bits=2 * self.bits) if self.bits < 8 else None
 
     def for_tensor(self, like: Tensor) -> Self:
-        return self.but(bits=self._remainder.for_tensor(like).bits)
+        return self._finer if like.numel() < self.fine_elements else self
+
+    @cached_property
+    def _finer(self) -> Self:
+        return self.but(bits=self._remainder.finer.bits)
 
     def payload_bytes(self, shape: torch.Size) -> int:
         return self._factor_bytes(shape) + self._remainder.payload_bytes(shape)

@@ -2,22 +2,16 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 _BLOCK_BYTES = 1 << 20
-_MOST_PREPARED = 1024
-
-Views = TypeVar("Views")
 
 
 class _Pool(threading.local):
     def __init__(self) -> None:
         self.buffers: dict[tuple[str, torch.dtype], Tensor] = {}
-        self.prepared: dict[Hashable, Any] = {}
 
 
 _pool = _Pool()
@@ -50,22 +44,7 @@ def scratch(purpose: str, count: int, like: Tensor, dtype: torch.dtype | None = 
     if buffer is None or buffer.numel() < count:
         with torch.inference_mode(False):
             buffer = _pool.buffers[purpose, dtype] = torch.empty(count, dtype=dtype, device="cpu")
-        _pool.prepared.clear()  # The cached views would keep the old buffer alive.
     return buffer[:count]
-
-
-def prepared(make: Callable[[Tensor, int], Views], like: Tensor, setting: int) -> Views:
-    """Return ``make(like, setting)``. On a CPU it is cached by shape and dtype, as making many views is slow."""
-    if not like.is_cpu:
-        return make(like, setting)
-    key = make, setting, like.shape, like.dtype
-    if key not in _pool.prepared:
-        if len(_pool.prepared) >= _MOST_PREPARED:
-            _pool.prepared.clear()
-        with torch.inference_mode(False):
-            _pool.prepared[key] = make(like, setting)
-    views: Views = _pool.prepared[key]
-    return views
 
 
 def block_length(tensor: Tensor) -> int:

@@ -106,13 +106,13 @@ class GradientGroup:
         for name, offer in self.local.offers(fresh, self._pass.factor, self.weight).items():
             self.exchange.offer(name, offer)
 
-    def report(self, demanded: bool, on_device: bool) -> Report:
+    def report(self, demanded: bool, starts_all: bool) -> Report:
         assert self.exchange is not None
         touched = demanded or self.local.pending or any(entry.grad is not None for entry in self.active.values())
         for name in self.local.pending.keys() | self.local.held.keys():
             if name in self.active and not self.exchange.has_offer(name):
                 self.offer({name: None})
-        if on_device:
+        if starts_all:
             self.exchange.start_all()
         report = self.exchange.report() | {"steps": self.steps}
         if not touched:

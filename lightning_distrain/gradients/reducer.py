@@ -16,6 +16,7 @@ from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.signals import Signals
 from lightning_distrain.errors import Interrupted, ReplicaError
 from lightning_distrain.gradients.buffers import Buffers
+from lightning_distrain.gradients.expectation import Expectation
 from lightning_distrain.gradients.group import GradientGroup, Pass
 from lightning_distrain.gradients.registry import ParameterRegistry
 from lightning_distrain.log import log
@@ -31,6 +32,8 @@ class Reducer:
         self._registry, self._find_unused_parameters = registry, find_unused_parameters
         self._groups: list[GradientGroup] = []
         self._exchanging: list[GradientGroup] = []
+        self._early: list[GradientGroup] = []
+        """The groups whose buckets may start before the header has told whether any worker has gradients for them."""
         self._pass: Pass | None = None
         self._arrived: list[Tensor] = []
         self._awaited = 1
@@ -44,6 +47,9 @@ class Reducer:
         self.saw_gradient = False
         self.saw_forward = False
         self.starts_before_header = link.comm.backend != "gloo"
+        """Whether all workers must start a bucket if one might, as a collective without a partner can block a GPU."""
+        self.has_own_collectives = False
+        """Whether the model's backward pass has collectives of its own, as ``SyncBatchNorm`` does."""
 
     @property
     def is_open(self) -> bool:
@@ -52,7 +58,7 @@ class Reducer:
     def relink(self, link: Link, buffers: Buffers, carries_requests: bool) -> None:
         self._link, self._comm, self.buffers = link, link.comm, buffers
         self._carries_requests = carries_requests
-        self._is_interrupted = True
+        self._is_interrupted, self._expectation = True, Expectation()
         self.is_alone = link.comm.world_size == 1
         """Whether there is no other worker. Nothing overlaps with backward then, so gradients are taken at its end."""
 
@@ -71,6 +77,7 @@ class Reducer:
         for group in groups:
             group.begin(backward, exchanged(group))
         self._exchanging = [group for group in groups if group.exchange is not None]
+        self._early = [each for each in self._exchanging if self._may_start_early(each)]
 
     def take_gradient(self, parameter: Tensor) -> None:
         """Record a finished gradient. Work waits until a bucket may be full, as the CPU's caches are cold here."""
@@ -114,6 +121,9 @@ class Reducer:
                     group.exchange.abandon()
                 group.end_untouched()
 
+    def _may_start_early(self, group: GradientGroup) -> bool:
+        return not self.starts_before_header or self._expectation.expects(group)
+
     def _offer_arrived(self) -> None:
         arrived, self._arrived = self._arrived, []
         by_group: dict[GradientGroup, dict[str, Tensor | None]] = {}
@@ -129,8 +139,10 @@ class Reducer:
 
     def _start_ready(self) -> None:
         # To keep one order on all workers, a group's buckets start only after those of all earlier groups.
+        # An unused parameter would put a bucket before the model's collective on one GPU, and after it on another.
+        must_wait = self.starts_before_header and self.has_own_collectives and self._find_unused_parameters
         try:
-            for group in self._exchanging if not self._is_interrupted else ():
+            for group in () if self._is_interrupted or must_wait else self._early:
                 if group.exchange is not None and (awaited := group.exchange.start_ready()):
                     self._awaited = 1 if self._link.needs_polling else awaited
                     break
@@ -144,6 +156,7 @@ class Reducer:
                 group.exchange = None  # The reconfiguration ended its transfers, so the pass becomes a local one.
             return []
         averaged, headers = outcome
+        self._expectation.record(averaged)
         self.saw_forward &= self._pass.weight is None
         self.signals.agree(*(header.get("requests", ()) for header in headers))
         self.on_shared(self._comm)
@@ -186,8 +199,9 @@ class Reducer:
 
     def _share_header(self, demanded: Collection[GradientGroup]) -> list[dict[str, Any]]:
         assert self._pass is not None
+        started = self._early if self.starts_before_header and not self._is_interrupted else []
         header: dict[str, Any] = {
-            "groups": [group.report(group in demanded, self.starts_before_header) for group in self._exchanging],
+            "groups": [group.report(group in demanded, starts_all=group in started) for group in self._exchanging],
             "buffers": self.buffers.newly_changed(),
             "abandoned": len(self._link.abandoned),
             "no_data": not self._pass.factor,

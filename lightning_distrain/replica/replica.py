@@ -110,7 +110,7 @@ class Replica:
         if self.local is not None:
             self.local.add_module(module)
             self.local.follow_counters()
-        self._watch_buffers()
+        self._watch_modules()
 
     def remove_module(self, module: nn.Module, remove_optimizer: Callable[[Optimizer], None]) -> None:
         """Remove the module, and call ``remove_optimizer`` for each optimizer that trained no other module."""
@@ -118,7 +118,7 @@ class Replica:
             remove_optimizer(optimizer)
         if self.local is not None:
             self.local.remove_module(module)
-        self._watch_buffers()
+        self._watch_modules()
 
     def add_optimizer(
         self, optimizer: Optimizer, micro_batches: int, average: Callable[[GradientGroup], None]
@@ -200,7 +200,9 @@ class Replica:
     def _make_equal(self, module: nn.Module) -> None:
         consistency.broadcast_module(self.comm, module)
 
-    def _watch_buffers(self) -> None:
+    def _watch_modules(self) -> None:
+        layers = (layer for module in self.modules for layer in module.modules())
+        self.reducer.has_own_collectives = any(isinstance(layer, nn.SyncBatchNorm) for layer in layers)
         self.reducer.buffers.watch(self.modules)
 
     def _new_step(self, group: GradientGroup, average: Callable[[GradientGroup], None]) -> OptimizerStep:

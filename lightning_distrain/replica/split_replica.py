@@ -85,8 +85,8 @@ class SplitReplica(Replica):
     def _check_model(self, module: nn.Module) -> None:
         """Do nothing, because the models were compared before the split."""
 
-    def _watch_buffers(self) -> None:
-        super()._watch_buffers()
+    def _watch_modules(self) -> None:
+        super()._watch_modules()
         # Only under sharding do a group's workers see different samples.
         self.group_buffers.watch(self.modules if self.comm.layout.kind == "sharded" else [])
 

@@ -6,7 +6,7 @@ import toy
 from torch import nn
 
 from lightning_distrain import DistributedDataParallel
-from lightning_distrain.averaging import packed, plan
+from lightning_distrain.averaging import pieces, plan
 from lightning_distrain.comm import transport as transports
 from lightning_distrain.comm import wire
 
@@ -42,8 +42,9 @@ def draw(step, rank=None):
     return [torch.randn(shape, generator=generator, dtype=torch.float64) for shape in SHAPES]
 
 
-def set_up(settings, net=None):
-    plan._SMALLEST_BUCKET_BYTES, packed._PART_BYTES, transports._SHORT_BYTES, wire._LARGE_BYTES = 1, 20_000, 300, 999
+def set_up(settings, net=None, largest_piece=2000):
+    pieces._MOST_ENTRIES = largest_piece
+    plan._SMALLEST_BUCKET_BYTES, transports._SHORT_BYTES, wire._LARGE_BYTES = 1, 300, 999
     net = net or Tensors()
     model = DistributedDataParallel(net, settings)
     return net, model, model.setup_optimizer(torch.optim.SGD(net.parameters(), lr=1))

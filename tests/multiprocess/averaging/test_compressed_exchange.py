@@ -145,7 +145,7 @@ def test_a_pass_that_raised_everywhere_is_repeated_under_every_strategy(choice, 
 
 
 def bytes_of_a_step(settings):
-    _, model, optimizer = set_up(settings, Tensors([(1024, 1024)] * 4, torch.float32))
+    _, model, optimizer = set_up(settings, Tensors([(1024, 1024)] * 4, torch.float32), largest_piece=1 << 20)
     for _ in range(2):
         before = model.executor.traffic.bytes_sent
         take_step(model, optimizer, partial(model, [1.0] * 4))

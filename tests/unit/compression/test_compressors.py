@@ -112,11 +112,9 @@ def test_the_fast_path_sends_and_keeps_the_input_in_blocks_of_any_size(compresso
     assert torch.equal(payload, compressor.encode(tensor))
     decoded = compressor.decode(payload, tensor)
     torch.testing.assert_close(decoded + residual, tensor)
-    total, rest = torch.ones_like(tensor), tensor.clone()
-    codec.unpack_own(payload, total, 0.3, True, rest)
-    torch.testing.assert_close((total, rest), (1 + 0.3 * decoded, residual))
+    codec.unpack(payload, total := torch.ones_like(tensor), 0.3, add=True)
+    torch.testing.assert_close(total, 1 + 0.3 * decoded)
     monkeypatch.setattr("lightning_distrain.compression.workspace._BLOCK_BYTES", 50_000)
-    monkeypatch.setattr("lightning_distrain.compression.workspace._pool.prepared", {})
     assert torch.equal(compressor.decode(payload, tensor), decoded)
 
 
