@@ -90,6 +90,9 @@ def measure(part: str, arguments: argparse.Namespace) -> Any:
             return {name: run_part(part, UNSHAPED, job=job(name), **task) for name in arguments.jobs}
         case "codecs":
             return run_part(part, ONE_HOST, 1, methods=catalogue.CODECS)
+        case "tensors":
+            methods = arguments.methods or catalogue.SIZE
+            return {ONE_HOST: run_part(part, ONE_HOST, methods=methods, rounds=arguments.rounds)}
         case "transport":
             return run_part(part, ONE_HOST, megabytes=[1, 25])
     return {

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from benchmarks.catalogue import SETTINGS
 from benchmarks.methods import UNTIMED_STEPS, Meter, wrap
+from benchmarks.parallel_parts import in_turns
 from lightning_distrain import Compressor, DistributedConfig, ParallelExecutor
 from lightning_distrain.config import compressor_for
 
@@ -26,9 +27,7 @@ def measure_codecs(methods: list[str], device: str = "cpu") -> dict[str, float]:
         compressor.add_decoded(compressor.encode(tensor), total, 1.0)
 
     calls = {method: partial(round_trip, compressor_for(DistributedConfig(**SETTINGS[method]))) for method in methods}
-    return _interleaved(
-        {"copy": partial(total.copy_, tensor), **calls}, rounds=15, repeats=2 if device == "cpu" else 20
-    )
+    return interleaved({"copy": partial(total.copy_, tensor), **calls}, rounds=15, repeats=2 if device == "cpu" else 20)
 
 
 def measure_transport(megabytes: list[int]) -> dict[int, dict[str, float]]:
@@ -36,7 +35,7 @@ def measure_transport(megabytes: list[int]) -> dict[int, dict[str, float]]:
 
     def compare(tensor: Tensor) -> dict[str, float]:
         calls = {"gloo": partial(dist.all_reduce, tensor), "distrain": partial(executor.all_reduce, tensor)}
-        return _interleaved(calls, rounds=30, repeats=10)
+        return interleaved(calls, rounds=30, repeats=10)
 
     return {size: compare(torch.zeros(size * 250_000)) for size in megabytes}
 
@@ -52,6 +51,30 @@ def measure_size(method: str, width: int) -> dict[str, float]:
         "seconds": median(times),
         "peak_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - idle,
     }
+
+
+def measure_tensors(methods: list[str], rounds: int) -> dict[str, list[tuple[float, float]]]:
+    """5,000 small tensors, the weights and biases of layers of width 32, under plain SGD."""
+    return in_turns({method: _ManyTensors(method) for method in methods}, rounds, steps=2)
+
+
+class _ManyTensors(nn.Module):
+    def __init__(self, method: str) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(2500))
+        optimizer = torch.optim.SGD(self.parameters(), lr=1e-3)
+        self._parts = wrap(method, self, optimizer), optimizer
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.stack([layer(inputs) for layer in self.layers]).square().mean()
+
+    def measure(self, steps: int) -> tuple[float, float]:
+        (model, optimizer), meter = self._parts, Meter()
+        for _ in range(steps):
+            optimizer.zero_grad()
+            model(torch.randn(8, 32)).backward()
+            optimizer.step()
+        return meter.read(steps)
 
 
 def _small_step(method: str) -> None:
@@ -71,7 +94,7 @@ def _train(method: str, module: nn.Module, inputs: Tensor, steps: int) -> list[f
     return times[UNTIMED_STEPS:]
 
 
-def _interleaved(calls: Mapping[str, Callable[[], object]], rounds: int, repeats: int) -> dict[str, float]:
+def interleaved(calls: Mapping[str, Callable[[], object]], rounds: int, repeats: int) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():

@@ -1,4 +1,4 @@
-"""Measures sharded and hybrid parallelism beside torch's own, on four workers."""
+"""Measures each kind of model parallelism beside torch's own."""
 
 import argparse
 from statistics import median
@@ -8,7 +8,7 @@ from benchmarks.command import parse_with_shared_options, positive, report_parts
 from benchmarks.launch import ONE_HOST, UNSHAPED, run_part
 from benchmarks.report import interval_of_median, table
 
-PARTS = ["memory", "sharded", "hybrid", "quality"]
+PARTS = ["memory", "sharded", "hybrid", "quality", "tensor", "pipeline"]
 _NAMES = {
     "ddp": "Stock DDP",
     "data": "distrain, data",
@@ -19,6 +19,10 @@ _NAMES = {
     "hybrid": "distrain, hybrid",
     "hybrid_compressed": "distrain, hybrid, compressed",
     "hybrid_local": "distrain, hybrid, compressed, every 10 steps",
+    "stock_tensor": "torch's parallelize_module",
+    "tensor": "distrain, tensor",
+    "stock_pipeline": "torch's Schedule1F1B",
+    "pipeline": "distrain, pipeline",
 }
 _HYBRIDS = ["hsdp", "hybrid", "hybrid_compressed", "hybrid_local"]
 
@@ -39,6 +43,8 @@ def measure(part: str, arguments: argparse.Namespace) -> Any:
         case "sharded":
             methods = ["fully_shard", "sharded", "sharded_gloo"]
             return run_part("large", ONE_HOST, 4, methods=methods, rounds=arguments.rounds)
+        case "tensor" | "pipeline":
+            return run_part("split", "1gbit", kind=part, rounds=arguments.rounds)
         case "hybrid":
             return run_part(part, "100mbit", 4, 2, job=vision, methods=_HYBRIDS, rounds=arguments.rounds)
     return run_part("hybrid_quality", UNSHAPED, 4, 2, job=text, methods=_HYBRIDS, steps=600)
@@ -68,7 +74,7 @@ def quality_table(results: dict[str, float]) -> str:
 
 
 def main() -> None:
-    tables = [memory_table, speed_table, speed_table, quality_table]
+    tables = [memory_table, speed_table, speed_table, quality_table, speed_table, speed_table]
     report_parts(parse_arguments(), measure, dict(zip(PARTS, tables, strict=True)))
 
 

@@ -73,7 +73,7 @@ def _of_job(method: str, job: Job, steps: int) -> Run:
     return Run(method, job.model(), itertools.chain.from_iterable(map(job.loader, itertools.count())), steps)
 
 
-def _in_turns(runs: dict[str, Run], rounds: int, steps: int) -> dict[str, list[tuple[float, float]]]:
+def in_turns(runs: dict[str, Any], rounds: int, steps: int) -> dict[str, list[tuple[float, float]]]:
     for run in runs.values():
         run.measure(2)
     gc.collect()
@@ -95,11 +95,11 @@ def measure_peak(method: str) -> dict[str, float]:
 
 
 def measure_large(methods: list[str], rounds: int) -> dict[str, list[tuple[float, float]]]:
-    return _in_turns({method: _large(method) for method in methods}, rounds, steps=1)
+    return in_turns({method: _large(method) for method in methods}, rounds, steps=1)
 
 
 def measure_hybrid(job: Job, methods: list[str], rounds: int) -> dict[str, list[tuple[float, float]]]:
-    return _in_turns({method: _of_job(method, job, 600) for method in methods}, rounds, steps=10)
+    return in_turns({method: _of_job(method, job, 600) for method in methods}, rounds, steps=10)
 
 
 def measure_hybrid_quality(job: Job, methods: list[str], steps: int) -> dict[str, float]:

@@ -165,6 +165,7 @@ EXCHANGE_TABLES: dict[str, Callable[[Any], str]] = {
     "codecs": codecs_table,
     "transport": transport_table,
     "size": size_table,
+    "tensors": speed_table,
 }
 
 

@@ -20,6 +20,7 @@ from benchmarks import (
     parallel_parts,
     race_parts,
     scaling_parts,
+    split_parts,
     telemetry_parts,
     uneven,
 )
@@ -80,6 +81,8 @@ _PARTS: dict[str, Callable[..., object]] = {
     "codecs": micro.measure_codecs,
     "transport": micro.measure_transport,
     "size": micro.measure_size,
+    "tensors": micro.measure_tensors,
+    "split": split_parts.measure_split,
     "fits": network_parts.measure_fits,
     "sweep": scaling_parts.sweep,
     "finetune": finetune_parts.measure_fits,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_distrain.averaging.plan import is_compressed
 from lightning_distrain.compression import Compressor, build_compressor, working_dtype
+from lightning_distrain.compression.batch import Segment
 from lightning_distrain.compression.built_in import Packed
 from lightning_distrain.compression.powersgd import PowerSGDCompressor
 from lightning_distrain.telemetry.costs import Codec
@@ -19,6 +20,7 @@ LADDER: list[dict[str, Any]] = [{"name": "bf16"}, *({"name": "quantize", "bits":
 """The compressors from which ``auto_tune`` chooses, those with the most bits first."""
 _LARGEST_SAMPLE = {"cpu": 1 << 20}
 _LARGEST_ACCELERATOR_SAMPLE = 1 << 24
+_MOST_COPIES = 64
 _TRIALS = 2
 _FLATTENED_ROWS = 1024
 # Timed alone, a tensor is in the cache. In a step it is not.
@@ -49,10 +51,10 @@ class Codecs:
     def outer_seconds(self) -> float:
         """The time to flatten the spectra, which is that of about three products of each matrix with a square one."""
 
-        def calls(_: Tensor, sample: Tensor) -> list[Callable[[], object]]:
-            rows = sample.flatten(1)
-            rows = rows if len(rows) <= rows.shape[1] else rows.T
-            return [lambda: [torch.mm(block, block.T) for block in rows.split(_FLATTENED_ROWS)]]
+        def calls(_: Tensor, samples: Tensor) -> list[Callable[[], object]]:
+            rows = samples.flatten(2)
+            rows = rows if rows.shape[1] <= rows.shape[2] else rows.mT
+            return [lambda: [torch.mm(block, block.T) for each in rows for block in each.split(_FLATTENED_ROWS)]]
 
         matrices = Counter({kind: count for kind, count in self.shapes.items() if len(kind[0]) > 1})
         return 3 * sum(self._time(matrices, calls))
@@ -89,16 +91,19 @@ class Codecs:
             else:
                 size += count * like.nbytes
 
-        def calls(like: Tensor, sample: Tensor) -> list[Callable[[], object]]:
-            codec, total = compressor.for_tensor(like), torch.zeros_like(sample)
-            payload = sample.new_empty(codec.payload_bytes(sample.shape), dtype=torch.uint8)
-            return [partial(codec.pack, sample, payload, False), partial(codec.unpack, payload, total, 1.0, True)]
+        def calls(like: Tensor, samples: Tensor) -> list[Callable[[], object]]:
+            codec, shape = compressor.for_tensor(like), samples.shape[1:]
+            length = -(-codec.payload_bytes(shape) // 8) * 8
+            segments = [Segment("", index * shape.numel(), shape, index * length) for index in range(len(samples))]
+            batch = codec.batch(segments, samples.dtype, samples.device)
+            messages, out = samples.new_zeros((1, len(samples) * length), dtype=torch.uint8), {"": samples.clone()}
+            encode = partial(batch.encode, messages[0], {"": (samples, 1.0)}, {"": samples.clone()}, out)
+            return [encode, partial(batch.decode, messages, [1.0], out)]
 
         encode, decode = self._time(compressed, calls) or (0.0, 0.0)
-        error_feedback = 2 * self.dense.encode_seconds
         bits = getattr(compressor, "bits", None)
         name = compressor.name if bits is None else f"{bits} bit{'s' * (bits > 1)}"
-        return Codec(name, choice, "shards", size, encode + error_feedback, decode, bits=bits)
+        return Codec(name, choice, "shards", size, encode, decode, bits=bits)
 
     @torch.no_grad()
     def _time(
@@ -106,10 +111,12 @@ class Codecs:
         shapes: Counter[tuple[torch.Size, torch.dtype]],
         make_calls: Callable[[Tensor, Tensor], list[Callable[[], object]]],
     ) -> list[float]:
+        """Sum the seconds of the calls that ``make_calls(like, samples)`` returns for a stack of each shape."""
         largest, rows = _LARGEST_SAMPLE.get(self._device.type, _LARGEST_ACCELERATOR_SAMPLE), []
         for (shape, dtype), count in shapes.items():
             part = (max(1, shape[0] * largest // shape.numel()), *shape[1:]) if shape.numel() > largest else shape
-            sample = torch.ones(part, dtype=working_dtype(dtype), device=self._device)
+            copies = max(1, min(count, largest // shape.numel(), _MOST_COPIES))
+            sample = torch.ones((copies, *part), dtype=working_dtype(dtype), device=self._device)
             scale = count * shape.numel() / sample.numel() * _COLD_CACHE.get(self._device.type, 1.0)
             calls = make_calls(torch.empty(shape, device="meta"), sample)
             rows.append([scale * min(seconds_of(call, self._device) for _ in range(_TRIALS)) for call in calls])
