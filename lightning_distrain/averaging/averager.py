@@ -123,7 +123,7 @@ class Averager:
 
 
 class Exchange:
-    """One averaging of the tensors. Call ``note_arrival``, ``offer`` and ``start_ready`` as tensors arrive, then
+    """One averaging of the tensors. Call ``note_arrivals``, ``offer`` and ``start_ready`` as tensors arrive, then
     ``report``, and then, with every worker's report, ``start_rest``, ``wait`` and ``read``.
 
     Buckets start in the plan's order on every worker. One whose tensors have all arrived starts early; the others wait
@@ -137,6 +137,9 @@ class Exchange:
         self._started: list[Bucket] = []
         self._early = 0
         self._arrivals: dict[str, None] = {}
+        self._lacking: set[str] | None = None
+        """The tensors of the next bucket that have not arrived."""
+        self._is_held_up = False
         self._sent: set[str] = set()
         self._late: set[str] = set()
         self._dense: set[str] = set()
@@ -156,31 +159,37 @@ class Exchange:
     def has_offer(self, name: str) -> bool:
         return name in self._inputs.offers
 
-    def offer(self, name: str, offer: Offer) -> None:
-        """Set this worker's value for ``name``, replacing any earlier one."""
-        if name in self._sent:
-            self._late.add(name)
-        self._inputs.offers[name] = offer
+    def offer(self, offers: Mapping[str, Offer]) -> None:
+        """Set this worker's values for these names, replacing any earlier ones."""
+        self._late |= self._sent.intersection(offers)
+        self._inputs.offers.update(offers)
 
-    def note_arrival(self, name: str) -> None:
-        """Record that the bucket of ``name`` need not wait for it any more, whether or not there is an offer."""
-        if name in self._arrivals:
-            self._averager.repeated.add(name)
-        self._arrivals[name] = None
+    def note_arrivals(self, names: list[str]) -> None:
+        """Record that the buckets need not wait for these tensors any more, whether or not there are offers."""
+        for name in names:
+            if name in self._arrivals:
+                self._averager.repeated.add(name)
+            self._arrivals[name] = None
+        if self._lacking:
+            self._lacking.difference_update(names)
 
     def start_ready(self) -> int:
         """Start the buckets that are ready. Return how many arrivals the next needs at least, or 0 if none is left."""
         if self._plan is None:
-            return 1
+            return len(self._templates)
         self._averager.link.stopwatch.poll()
         self._averager.link.poll()
         while self._early < len(self._plan):
             bucket = self._plan[self._early]
-            lacking = len(self._sent) + len(bucket.templates) - len(self._arrivals)
-            if lacking > 0 or not all(map(self._is_final, bucket.templates)):
-                return max(1, lacking)
+            if self._lacking is None:
+                self._lacking = bucket.templates.keys() - self._arrivals.keys()
+            if self._lacking:
+                return len(self._lacking)
+            self._is_held_up = self._is_held_up or not all(map(self._is_final, bucket.templates))
+            if self._is_held_up:
+                return len(self._templates)
             self._start(bucket)
-            self._early += 1
+            self._early, self._lacking = self._early + 1, None
         return 0
 
     def start_all(self) -> None:
@@ -279,7 +288,7 @@ class Exchange:
     def _is_final(self, name: str) -> bool:
         offer = self._inputs.offers.get(name)
         is_sparse = offer is not None and offer.tensor.is_sparse
-        return name in self._arrivals and not is_sparse and name not in self._averager.repeated
+        return not is_sparse and name not in self._averager.repeated
 
     def _start(self, bucket: Bucket) -> None:
         with self._averager.link.stopwatch.timing(Phase.ENCODING):

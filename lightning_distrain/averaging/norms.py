@@ -1,5 +1,6 @@
 """Reduce tensors to a few numbers, which stay on the device until they are read."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
 
@@ -10,6 +11,7 @@ from lightning_distrain import foreach
 from lightning_distrain.compression import working_dtype
 
 _SKETCH_LENGTH = 64
+_SMALL_TENSOR = 2048  # Copying so many entries takes less time than a call.
 
 
 @torch.no_grad()
@@ -43,7 +45,11 @@ def stacked(scalars: list[Tensor]) -> Tensor:
 
 
 def sums_are_finite(tensors: Iterable[Tensor]) -> bool:
-    return bool(stacked([each.sum(dtype=working_dtype(each.dtype)) for each in tensors]).isfinite().all())
+    large, small = list[Tensor](), defaultdict[torch.dtype, list[Tensor]](list)
+    for tensor in tensors:
+        (small[tensor.dtype] if tensor.is_cpu and tensor.numel() <= _SMALL_TENSOR else large).append(tensor)
+    large += map(torch._utils._flatten_dense_tensors, small.values())
+    return bool(stacked([each.sum(dtype=working_dtype(each.dtype)) for each in large]).isfinite().all())
 
 
 def sketches(tensors: Iterable[Tensor], device: torch.device) -> Tensor:

@@ -254,6 +254,8 @@ class Engine:
 
     def _begin_from_hook(self) -> None:
         """Open the exchange for a plain ``loss.backward()``, and have it finished when that pass ends."""
+        if self.replica.reducer.is_open:
+            return
         with self._beginning:  # Autograd runs the hooks of each device in a thread of its own.
             if self.data.weights.is_in_step and not self.replica.reducer.is_open and not self.comm.job.is_detached:
                 self._begin(self.data.weights.current)

@@ -34,6 +34,8 @@ def add(total: Tensor | None, term: Tensor) -> Tensor:
 class _Shown:
     """A record of the gradient that we left in ``.grad``, to detect what the user has done to it since."""
 
+    __slots__ = ("_grad", "_sum", "_version", "_was_sealed", "parameter")
+
     def __init__(self, parameter: Tensor, grad: Tensor, may_be_zero: bool) -> None:
         self.parameter, self._grad, self._version = parameter, grad, grad._version
         self._sum = grad.sum() if may_be_zero and not grad.is_sparse else None
@@ -157,9 +159,14 @@ class LocalGradients:
         """Return this worker's weighted mean gradients for these names, including ``fresh * factor``, if it has any."""
         if not total_weight:
             return {}
+        grads = {
+            name: grad.detach() if grad.requires_grad else grad for name, grad in fresh.items() if grad is not None
+        }
+        offers = {name: Offer(grad, factor / total_weight) for name, grad in grads.items()}
+        if not self.held and not self.pending:
+            return offers
         held = {name: self.held[name] for name in fresh if name in self.held and name not in self._held_is_settled}
         pending = {name: self.pending[name] for name in fresh if name in self.pending}
-        grads = {name: grad for name, grad in fresh.items() if grad is not None}
         totals: dict[str, Tensor] = {}
         continued = {name: grad for name, grad in grads.items() if name in held or name in pending}
         for batch in _weighted_batches(continued, factor):
@@ -170,7 +177,6 @@ class LocalGradients:
             totals[name] = (pending[name] if name in pending else held[name]).clone()
             if name in pending and name in held:
                 totals[name] = add(totals[name], held[name])
-        offers = {name: Offer(grad, factor / total_weight) for name, grad in grads.items()}
         offers |= {name: Offer(total, 1 / total_weight) for name, total in totals.items()}
         return {name: offers[name] for name in fresh if name in offers}
 

@@ -94,24 +94,24 @@ class GradientGroup:
         """Start a new exchange with the pass's gradients, which are still in ``.grad``."""
         assert self.exchange is not None
         arrivals, self.exchange = self.exchange.arrivals, Exchange(self.averager, self.active, self.weight)
-        self.offer({name: self.active[name].grad for name in [*arrivals, *self.active]})
+        self.offer(list(dict.fromkeys([*arrivals, *self.active])))
 
-    def offer(self, grads: Mapping[str, Tensor | None]) -> None:
+    def offer(self, names: list[str]) -> None:
+        """Give the exchange this pass's gradients with these names. One that has come twice is listed twice."""
         assert self.exchange is not None
-        fresh: dict[str, Tensor | None] = dict.fromkeys(grads)
-        for name, grad in grads.items():
-            if grad is not None:
-                self.exchange.note_arrival(name)
-                fresh[name] = grad.detach() if self._pass.weight else None
-        for name, offer in self.local.offers(fresh, self._pass.factor, self.weight).items():
-            self.exchange.offer(name, offer)
+        fresh = {name: self.active[name].grad for name in names}
+        self.exchange.note_arrivals([name for name in names if fresh[name] is not None])
+        self._offer(fresh if self._pass.weight else dict.fromkeys(names))
+
+    def _offer(self, fresh: Mapping[str, Tensor | None]) -> None:
+        assert self.exchange is not None
+        self.exchange.offer(self.local.offers(fresh, self._pass.factor, self.weight))
 
     def report(self, demanded: bool, starts_all: bool) -> Report:
         assert self.exchange is not None
         touched = demanded or self.local.pending or any(entry.grad is not None for entry in self.active.values())
-        for name in self.local.pending.keys() | self.local.held.keys():
-            if name in self.active and not self.exchange.has_offer(name):
-                self.offer({name: None})
+        earlier = self.active.keys() & (self.local.pending.keys() | self.local.held.keys())
+        self._offer(dict.fromkeys(name for name in earlier if not self.exchange.has_offer(name)))
         if starts_all:
             self.exchange.start_all()
         report = self.exchange.report() | {"steps": self.steps}

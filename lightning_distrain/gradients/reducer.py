@@ -126,16 +126,14 @@ class Reducer:
 
     def _offer_arrived(self) -> None:
         arrived, self._arrived = self._arrived, []
-        by_group: dict[GradientGroup, dict[str, Tensor | None]] = {}
-        for parameter in arrived:
-            if (place := self._registry.place_of(parameter)) is not None:
-                group, name = place
-                if group.exchange is not None and name in group.active:
-                    if name in by_group.setdefault(group, {}):  # The exchange must learn that it came twice.
-                        group.exchange.note_arrival(name)
-                    by_group[group][name] = group.active[name].grad
-        for group, grads in by_group.items():
-            group.offer(grads)
+        by_group: dict[GradientGroup, list[str]] = {
+            group: [] for group in self._exchanging if group.exchange is not None
+        }
+        for group, name in filter(None, map(self._registry.place_of, arrived)):
+            if group in by_group and name in group.active:
+                by_group[group].append(name)
+        for group, names in by_group.items():
+            group.offer(names)
 
     def _start_ready(self) -> None:
         # To keep one order on all workers, a group's buckets start only after those of all earlier groups.

@@ -35,6 +35,8 @@ class ParameterRegistry:
         self._names: dict[Tensor, str] = {}
         self._taken: set[str] = set()
         self._group_of: dict[Tensor, GradientGroup] = {}
+        self._places: dict[int, tuple[GradientGroup, str]] = {}
+        """Each parameter's group and name. Its id is the key, as hashing a tensor is slow."""
         self._groups_of_module: dict[nn.Module, set[GradientGroup]] = {}
         self._identities: list[list[int]] | None = None
 
@@ -55,6 +57,7 @@ class ParameterRegistry:
         gone = set(self._parameters_in(module).values()) - kept
         for parameter in gone & self._names.keys():
             del self._names[parameter]
+            self._places.pop(id(parameter), None)
             self._hooks.forget_parameter(parameter)
         self._identities = None
         optimizers = [group.optimizer for group in self.groups if group.optimizer is not None]
@@ -69,8 +72,7 @@ class ParameterRegistry:
         self._identities = None
 
     def place_of(self, parameter: Tensor) -> tuple[GradientGroup, str] | None:
-        group = self._group_of.get(parameter)
-        return None if group is None else (group, self._names[parameter])
+        return self._places.get(id(parameter))
 
     def groups_of(self, modules: Iterable[nn.Module]) -> set[GradientGroup]:
         return {group for module in modules for group in self._groups_of_module.get(module, ())}
@@ -97,6 +99,7 @@ class ParameterRegistry:
                 self._name(parameter, f"optimizer{number}:{index}")
                 owners[parameter] = group
         self._group_of = {parameter: owners.get(parameter, self.groups[-1]) for parameter in self._names}
+        self._places = {id(entry): (self._group_of[entry], name) for entry, name in self._names.items()}
         for group in self.groups:
             group.parameters = {
                 name: self._exchanged_for(entry)
