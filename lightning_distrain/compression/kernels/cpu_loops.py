@@ -1,7 +1,7 @@
 """The loops that Numba compiles for ``NumbaBatch``.
 
-They work on one row at a time, which stays in the cache, and through pointers, which need no reference counts. No loop
-both reads a source and writes a target: the two may be the same, and such a loop would not be vectorised.
+They work on one row at a time, which stays in the cache, and through pointers, which need no reference counts. An
+address of 0 stands for no tensor. The compiler makes a copy of each loop for that case, so the test costs nothing.
 """
 
 from typing import Any
@@ -23,14 +23,15 @@ from lightning_distrain.compression.kernels.table import (
     TARGET,
 )
 
-VECTORS = 4
+VECTORS = 3
 """How many scratch vectors of a row's length the loops need. They must start as zeros."""
 BLOCK_ROWS = 8
 """The codes of so many rows fill whole bytes, whatever their width."""
 _BFLOAT16_NAN = 0x7FC0
 
 Pointer = Any
-compiled = njit(nogil=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+compiled, inlined = njit(**_OPTIONS), njit(forceinline=True, **_OPTIONS)
 
 
 @intrinsic
@@ -57,14 +58,7 @@ def _from_bfloat16(stored: int) -> Any:
     return np.uint32(stored << 16).view(np.float32)
 
 
-@njit(nogil=True, fastmath={"reassoc"}, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-def _sum_magnitudes(values: Pointer, count: int, total: float) -> float:
-    for index in range(count):
-        total += abs(values[index])
-    return total
-
-
-@njit(nogil=True, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+@inlined
 def _repack(codes: Pointer, packed: Pointer, count: int, bits: int, packs: bool) -> None:
     per_byte = 8 // bits
     if packs:
@@ -93,19 +87,79 @@ def _transcode(codes: Pointer, packed: Pointer, count: int, bits: int, packs: bo
         _repack(codes, packed, count, 8, packs)
 
 
+@inlined
+def _corrected(source: int, factor: float, earlier: int, index: int) -> float:
+    value = _at(source, factor)[index] * factor
+    return value + _at(earlier, factor)[index] * type(factor)(FEEDBACK_SHARE) if earlier else value
+
+
+@njit(fastmath={"reassoc"}, **_OPTIONS)
+def _fit_row(source: int, factor: float, earlier: int, count: int, column_sums: Pointer, row: Pointer) -> float:
+    """Add each magnitude's share of the row's sum to ``column_sums``, and return that sum. ``row`` is scratch."""
+    total = type(factor)(0)
+    for column in range(count):
+        row[column] = abs(_corrected(source, factor, earlier, column))
+        total += row[column]
+    weight = type(factor)(1) / (total + type(factor)(SMALLEST_SCALE))
+    for column in range(count):
+        column_sums[column] += row[column] * weight
+    return total
+
+
 @compiled
-def _correct(values: Pointer, source: Pointer, factor: float, earlier: Pointer, share: float, count: int) -> None:
-    for index in range(count):
-        values[index] = source[index] * factor + earlier[index] * share
+def _quantize_row(
+    source: int,
+    factor: float,
+    earlier: int,
+    target: int,
+    count: int,
+    row_scale: float,
+    column_scales: Pointer,
+    bits: int,
+    codes: Pointer,
+) -> None:
+    real = type(factor)
+    zero, middle, top, kept = real(0), real(1 << bits - 1), real((1 << bits) - 1), real(1 - FEEDBACK_SHARE)
+    for column in range(count):
+        value, spacing = _corrected(source, factor, earlier, column), row_scale * column_scales[column]
+        level = value / spacing + middle
+        level = level if level > zero else zero  # NaN too, where the spacing is zero.
+        code = np.int32(level if level < top else top)
+        codes[column] = code
+        if target:
+            rest = value - (real(code) - top / real(2)) * spacing
+            _at(target, zero)[column] = rest + _at(earlier, zero)[column] * kept if earlier else rest
+
+
+@compiled
+def _decode_row(
+    source: int,
+    factor: float,
+    target: int,
+    count: int,
+    row_scale: float,
+    stored: int,
+    codes: Pointer,
+    bits: int,
+    share: float,
+) -> None:
+    """Write the source times ``factor``, plus the decoded row times ``share``. ``stored`` has the column scales."""
+    real = type(factor)
+    total, centre = _at(target, factor), real((1 << bits) - 1) / real(2)
+    for column in range(count):
+        spacing = row_scale * _from_bfloat16(_at(stored, np.uint16(0))[column])
+        term = (real(codes[column]) - centre) * spacing * share
+        if source == target:
+            total[column] = total[column] * factor + term
+        else:
+            total[column] = (_at(source, factor)[column] * factor if source else real(0)) + term
 
 
 def encode(message: int, bits: int, step: float, table: np.ndarray, vectors: np.ndarray, block: np.ndarray) -> None:
+    """Do what ``Batch.encode`` describes. ``vectors`` and ``block`` are scratch memory for values and for codes."""
     real, byte = vectors.dtype.type, np.uint8(0)
-    zero, size, start, stride = real(0), vectors.itemsize, np.int64(vectors.ctypes.data), vectors.strides[0]
-    zeros, unused = start, start + stride
-    values, column_scales = _at(start + 2 * stride, zero), _at(start + 3 * stride, zero)
-    block_codes, top = np.int64(block.ctypes.data), real((1 << bits) - 1)
-    share, kept, middle, centre = real(FEEDBACK_SHARE), real(1 - FEEDBACK_SHARE), real(1 << bits - 1), top / real(2)
+    zero, size, zeros, stride = real(0), vectors.itemsize, np.int64(vectors.ctypes.data), vectors.strides[0]
+    values, column_scales, block_codes = zeros + stride, _at(zeros + 2 * stride, zero), np.int64(block.ctypes.data)
     for segment in range(len(table)):
         entry = table[segment]
         rows, columns, factor = entry[ROWS], entry[COLUMNS], real(np.int64(entry[FACTOR]).view(np.float64))
@@ -115,13 +169,10 @@ def encode(message: int, bits: int, step: float, table: np.ndarray, vectors: np.
             column_scales[column] = 0
         for row in range(rows):
             at, count = row * columns * size, min(columns, entry[ENTRIES] - row * columns)
-            waiting = _at(earlier + at if earlier else zeros, zero)
-            _correct(values, _at(source + at if source else zeros, zero), factor, waiting, share, count)
-            total = _sum_magnitudes(values, count, zero)
-            weight = real(1) / (total + real(SMALLEST_SCALE))
-            stored[row], counted = _to_bfloat16(total), counted + (total * weight + real(SMALLEST_SCALE))
-            for column in range(count):
-                column_scales[column] += abs(values[column]) * weight
+            own, waiting = source + at if source else zeros, earlier and earlier + at
+            total = _fit_row(own, factor, waiting, count, column_scales, _at(values, zero))
+            stored[row] = _to_bfloat16(total)
+            counted += total / (total + real(SMALLEST_SCALE)) + real(SMALLEST_SCALE)
         # Codes are chosen against the rounded scales, which are the ones that the receivers see.
         for column in range(columns):
             stored[rows + column] = _to_bfloat16(column_scales[column] / counted * real(step))
@@ -129,16 +180,13 @@ def encode(message: int, bits: int, step: float, table: np.ndarray, vectors: np.
         done = entry[CODES]
         for row in range(rows):
             at, count = row * columns * size, min(columns, entry[ENTRIES] - row * columns)
-            waiting, rest = _at(earlier + at if earlier else zeros, zero), _at(target + at if target else unused, zero)
-            _correct(values, _at(source + at if source else zeros, zero), factor, waiting, share, count)
-            codes, row_scale = _at(block_codes + row % BLOCK_ROWS * columns, byte), _from_bfloat16(stored[row])
-            for column in range(count):
-                spacing = row_scale * column_scales[column]
-                level = values[column] / spacing + middle
-                level = level if level > zero else zero  # NaN too, where the spacing is zero.
-                level = np.floor(level if level < top else top)
-                codes[column] = np.int32(level)
-                rest[column] = values[column] - (level - centre) * spacing + waiting[column] * kept
+            own, waiting, rest = source + at if source else zeros, earlier and earlier + at, target and target + at
+            if own == rest:  # A loop that writes where it reads through another pointer is not vectorised.
+                for column in range(count):
+                    _at(values, zero)[column] = _at(own, zero)[column]
+                own = values
+            codes, row_scale = _at(block_codes + row % BLOCK_ROWS * columns, byte), real(_from_bfloat16(stored[row]))
+            _quantize_row(own, factor, waiting, rest, count, row_scale, column_scales, bits, codes)
             if row % BLOCK_ROWS == BLOCK_ROWS - 1 or row == rows - 1:
                 filled = row % BLOCK_ROWS * columns + count
                 length = entry[SCALES] - done if row == rows - 1 else filled * bits // 8
@@ -149,32 +197,24 @@ def encode(message: int, bits: int, step: float, table: np.ndarray, vectors: np.
 
 
 def combine(
-    messages: int, pitch: int, bits: int, shares: np.ndarray, table: np.ndarray, vectors: np.ndarray, block: np.ndarray
+    messages: int, pitch: int, bits: int, shares: np.ndarray, table: np.ndarray, _: np.ndarray, block: np.ndarray
 ) -> None:
-    """Write the sums that ``Batch.combine`` describes. The messages are ``pitch`` bytes apart."""
-    real, byte, senders = vectors.dtype.type, np.uint8(0), len(shares) - 1
-    zero, size, start = real(0), vectors.itemsize, np.int64(vectors.ctypes.data)
-    values, block_codes = _at(start + vectors.strides[0], zero), np.int64(block.ctypes.data)
-    centre = real((1 << bits) - 1) / real(2)
+    """Do what ``Batch.combine`` describes. The messages are ``pitch`` bytes apart."""
+    real, byte, senders = shares.dtype.type, np.uint8(0), len(shares) - 1
+    size, block_codes = shares.itemsize, np.int64(block.ctypes.data)
     for segment in range(len(table)):
         entry = table[segment]
-        rows, columns, source, target = entry[ROWS], entry[COLUMNS], entry[SOURCE], entry[TARGET]
-        factor = real(np.int64(entry[FACTOR]).view(np.float64)) * shares[senders]
+        rows, columns, target = entry[ROWS], entry[COLUMNS], entry[TARGET]
         for first in range(0, rows if target else 0, BLOCK_ROWS):
             entries = min(BLOCK_ROWS * columns, entry[ENTRIES] - first * columns)
+            source, factor = entry[SOURCE], real(np.int64(entry[FACTOR]).view(np.float64)) * shares[senders]
             for sender in range(senders):
                 message, share = messages + sender * pitch, shares[sender]
-                packed = _at(message + entry[CODES] + first * columns * bits // 8, byte)
-                _transcode(_at(block_codes, byte), packed, (entries * bits + 7) // 8, bits, False)
-                stored = _at(message + entry[SCALES], np.uint16(0))
+                packed, scales = message + entry[CODES] + first * columns * bits // 8, message + entry[SCALES]
+                _transcode(_at(block_codes, byte), _at(packed, byte), (entries * bits + 7) // 8, bits, False)
                 for row in range(first, min(rows, first + BLOCK_ROWS)):
                     at, count = row * columns * size, min(columns, entry[ENTRIES] - row * columns)
-                    total, codes = _at(target + at, zero), _at(block_codes + (row - first) * columns, byte)
-                    row_scale = real(_from_bfloat16(stored[row]))
-                    before = total if sender else _at(source + at if source else start, zero)
-                    scale = real(1) if sender else factor
-                    for column in range(count):
-                        spacing = row_scale * _from_bfloat16(stored[rows + column])
-                        values[column] = before[column] * scale + (real(codes[column]) - centre) * spacing * share
-                    for column in range(count):
-                        total[column] = values[column]
+                    row_scale = real(_from_bfloat16(_at(scales, np.uint16(0))[row]))
+                    own, codes = source and source + at, _at(block_codes + (row - first) * columns, byte)
+                    _decode_row(own, factor, target + at, count, row_scale, scales + 2 * rows, codes, bits, share)
+                source, factor = target, real(1)
