@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from lightning_distrain.averaging.consistency import broadcast_tensors
+from lightning_distrain.averaging.consistency import DRIFT_CHECK_INTERVAL, broadcast_tensors
 from lightning_distrain.comm import wire
 from lightning_distrain.comm.communicator import Communicator
-from lightning_distrain.gradients.writes import ChangeDetector
+from lightning_distrain.gradients.writes import Seals
 
 
 class Buffers:
@@ -23,7 +23,8 @@ class Buffers:
         self._copy: Tensor | None = None
         self._lengths: list[int] = []
         self._to_report: list[int] = []
-        self._detector = ChangeDetector()
+        self._seals: Seals | None = None
+        self._calls = 0
 
     def reconnect(self, comm: Communicator) -> None:
         """Switch to ``comm``, and report the changing buffers again, as the workers may disagree on them."""
@@ -42,7 +43,7 @@ class Buffers:
         return list(map(self._buffer, range(len(self._places))))
 
     def take_copy(self) -> None:
-        self._detector = ChangeDetector()
+        self._seals = None
         if self._constant and self._comm.world_size > 1:
             parts = self._constant_bytes()
             self._copy, self._lengths = torch.cat(parts), [len(part) for part in parts]
@@ -50,14 +51,13 @@ class Buffers:
             self._copy = None
 
     def newly_changed(self) -> list[int]:
-        """Return the buffers that are no longer constant. A GPU is waited for only if there is a sign of that."""
-        if (copy := self._copy) is not None and copy.is_cuda:
-            buffers = list(map(self._buffer, self._constant))
-            fits = [each.nbytes for each in buffers] == self._lengths
-            if fits and not self._detector.suspects(buffers, lambda: (torch.cat(self._constant_bytes()) != copy).any()):
-                return self._to_report
-        if differing := self._differing():
-            self._detector = ChangeDetector()  # The exchange may be repeated, and must find them again.
+        """Return the buffers that are no longer constant. A GPU is waited for only if one may have been written to."""
+        buffers, self._calls = list(map(self._buffer, self._constant)), self._calls + 1
+        # The replay of a CUDA graph writes without breaking a seal.
+        if self._seals is not None and self._calls % DRIFT_CHECK_INTERVAL and self._seals.are_intact(buffers):
+            return self._to_report
+        differing = self._differing()
+        self._seals = Seals(buffers) if self._copy is not None and self._copy.is_cuda and not differing else None
         return self._to_report + differing
 
     def synchronise(self, newly_changed: list[list[int]], source: int) -> None:

@@ -1,6 +1,5 @@
 """Tells whether tensors on a GPU have been written to, without making the host wait for the GPU."""
 
-from collections.abc import Callable
 from contextlib import suppress
 
 import torch
@@ -21,36 +20,18 @@ def is_sealed(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
-class ChangeDetector:
-    """Tells when tensors that every forward pass may read are worth comparing with their copies.
+class Seals:
+    """Seals tensors, and tells later whether they are still the same ones with the same values."""
 
-    Most writes show at once, in a version or an address. One through ``.data`` or by a raw kernel does not, so the GPU
-    also compares the values, and the next call reads its answer.
-    """
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._aliases = [tensor.detach() for tensor in tensors]
+        for tensor in tensors:
+            if tensor.is_cuda:  # NumPy can write to a CPU's memory without clearing the mark.
+                seal(tensor)
 
-    def __init__(self) -> None:
-        self._marks: list[object] | None = None
-        self._written: set[int] = set()
-        self._answer: tuple[Tensor, torch.Event] | None = None
-
-    def suspects(self, tensors: list[Tensor], compare: Callable[[], Tensor]) -> bool:
-        """Return whether a tensor may have changed. ``compare()`` returns a scalar on the GPU, true if one has."""
-        earlier, self._marks = self._marks, list(map(_mark, tensors))
-        if earlier is None:
-            return True
-        written = {index for index, mark in enumerate(self._marks) if mark != earlier[index]}
-        # A tensor that is rewritten with the same values in every step must not cause a wait in every step.
-        is_newly_written, self._written = not written <= self._written, written
-        if self._answer is not None and self._answer[1].query():
-            (has_changed, _), self._answer = self._answer, None
-            if has_changed:
-                return True
-        if self._answer is None and not is_newly_written:
-            differs = compare()
-            copy = differs.to("cpu", non_blocking=True)
-            self._answer = copy, torch.accelerator.current_stream(differs.device).record_event()
-        return is_newly_written
-
-
-def _mark(tensor: Tensor) -> object:
-    return tensor.data_ptr(), None if tensor.is_inference() else tensor._version
+    def are_intact(self, tensors: list[Tensor]) -> bool:
+        return all(
+            (is_sealed(tensor) and tensor.device == alias.device and tensor.is_set_to(alias))
+            or tensor.numel() == alias.numel() == 0
+            for tensor, alias in zip(tensors, self._aliases, strict=True)
+        )

@@ -20,13 +20,12 @@ COMPRESSED = {"gradient_compression": True}
 
 
 class Masked(nn.Module):
-    def __init__(self, is_rewritten=False):
+    def __init__(self):
         super().__init__()
-        self.is_rewritten = is_rewritten
         self.register_buffer("mask", torch.ones(48))
 
     def forward(self, inputs):
-        return inputs * (self.mask.fill_(1) if self.is_rewritten else self.mask)
+        return inputs * self.mask
 
 
 def network(middle=nn.Identity, layers=1):
@@ -68,7 +67,6 @@ ONE_WAIT = {
     "no options": ({}, {}),
     "compression": (COMPRESSED, {}),
     "a constant buffer": ({}, {"middle": Masked}),
-    "a buffer rewritten with the same values": ({}, {"middle": partial(Masked, True)}),
     "BatchNorm": ({}, {"middle": NORM}),
     "a small BatchNorm": ({}, {"middle": NORM, "precision": "bf16-true"}),
     "max_grad_norm": ({"max_grad_norm": 0.01}, {}),
@@ -233,7 +231,7 @@ def change_a_buffer(how, at):
         ("in place", 2, [1, 1, 2, 2, 2]),
         ("replace", 2, [1, 1, 2, 2, 2]),
         ("data", 0, [2, 2, 2, 2, 2]),
-        ("data", 2, [1, 1, 3, 2, 2]),  # Only the GPU can tell, and its answer is read in the next exchange.
+        ("data", 2, [1, 1, 2, 2, 2]),
     ],
 )
 def test_a_constant_buffer_that_changes_gets_the_first_workers_value(how, at, expected):

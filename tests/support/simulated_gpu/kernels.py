@@ -53,7 +53,8 @@ class Kernel:
             streams.access(self._name, on_gpu, written)
             downloads.deliver()
         elif not on_gpu or any(each.numel() for each in on_gpu):
-            streams.launch(self._name, on_gpu, written)
+            for _ in range(_foreach_launches(args) if self._name.startswith("_foreach_") else 1):
+                streams.launch(self._name, on_gpu, written)
         if self._name.startswith("_foreach_"):  # These kernels count their writes themselves.
             torch.autograd.graph.increment_version(written)
         is_background_copy = self._name == "copy_" and not wait and len(on_gpu) == 1
@@ -91,6 +92,8 @@ class Kernel:
         return self._name if self._name in _BLOCKS_THE_HOST else None
 
     def _run(self, args, kwargs, tensors, written, device):
+        for tensor in written:
+            tensor.data_ptr()  # Clears a copy-on-write mark, as a real kernel's write does.
         aliases = {id(each): on_host(each) for each in tensors}
         originals = {id(aliases[id(each)]): each for each in tensors}
 
@@ -111,6 +114,19 @@ class Kernel:
                 if _layout(alias := aliases[id(tensor)]) != _layout(tensor):  # The kernel has resized an output.
                     torch.ops.aten.set_.source_Tensor._op_dk(_CPU, tensor, _copy_to(device, alias))
             return map_nested(to_device, result)
+
+
+def _foreach_launches(args):
+    """CUDA batches lists only if each has one dtype, and their tensors match in shape and strides, without gaps."""
+    lists = [each for each in args if isinstance(each, list | tuple) and each and isinstance(each[0], Tensor)]
+    has_one_dtype = all(len({tensor.dtype for tensor in each}) == 1 for each in lists)
+    dense_strides = [torch.empty_like(tensor, device="meta").stride() for tensor in lists[0]]
+    are_alike = all(
+        tensor.shape == first.shape and (tensor.stride() == strides or tensor.numel() <= 1)
+        for each in lists
+        for tensor, first, strides in zip(each, lists[0], dense_strides, strict=True)
+    )
+    return 1 if has_one_dtype and are_alike else len(lists[0])
 
 
 def _layout(tensor):

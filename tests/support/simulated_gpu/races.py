@@ -14,7 +14,8 @@ class Violation(Exception):
 def extent(tensor):
     """Return the range of addresses from a tensor's first byte to its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(tensor.data_ptr(), tensor.data_ptr() + (tensor.numel() and (last + 1) * tensor.itemsize))
+    start = tensor.const_data_ptr()
+    return range(start, start + (tensor.numel() and (last + 1) * tensor.itemsize))
 
 
 def check(name, reads, writes):

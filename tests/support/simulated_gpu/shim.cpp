@@ -120,7 +120,8 @@ at::Tensor empty_strided(IntArrayRef size, IntArrayRef stride, optional<ScalarTy
 // Returns a CPU tensor on the same bytes, which keeps them alive.
 at::Tensor on_host(const at::Tensor& tensor) {
   auto release = [](void* owner) { delete static_cast<Storage*>(owner); };
-  DataPtr data(tensor.storage().mutable_data(), new Storage(tensor.storage()), release, kCPU);
+  // As on a GPU, reading must leave a copy-on-write mark in place.
+  DataPtr data(const_cast<void*>(tensor.storage().data()), new Storage(tensor.storage()), release, kCPU);
   Storage storage(Storage::use_byte_size_t(), tensor.storage().nbytes(), std::move(data), GetCPUAllocator(),
                   /*resizable=*/true);
   auto alias = at::detail::make_tensor<TensorImpl>(std::move(storage), DispatchKeySet(DispatchKey::CPU), tensor.dtype());
