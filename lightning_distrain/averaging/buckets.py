@@ -93,13 +93,13 @@ class DenseBucket(Bucket):
         buffer = self._new_buffer(length := sum(map(Tensor.numel, templates)))
         slots = torch._utils._unflatten_dense_tensors(buffer, templates)
         self._slots = dict(zip(self.templates, slots, strict=True))
-        factors = {offer and offer.tensor.dtype == buffer.dtype and offer.factor for offer in offers}
         self._buffer = buffer
         # With small tensors, or on a GPU, a call for each costs more than a second pass over memory.
         in_one_call = not buffer.is_cpu or length < _LARGE_TENSOR * len(templates)
-        if in_one_call and len(factors) == 1 and (factor := factors.pop()):
-            torch._foreach_copy_(slots, [offer.tensor for offer in offers if offer])
-            buffer[:length].mul_(factor * share)
+        given = [offer for offer in offers if offer is not None and offer.tensor.dtype == buffer.dtype]
+        if in_one_call and len(given) == len(offers) and len({offer.factor for offer in given}) == 1:
+            torch._foreach_copy_(slots, [offer.tensor for offer in given])
+            buffer[:length].mul_(given[0].factor * share)
         else:
             for slot, offer in zip(slots, offers, strict=True):
                 if offer is None:

@@ -37,7 +37,7 @@ class StreamRelay:
         own = torch.cuda.current_stream(side.device)
         side.wait_stream(own)
         # The side stream uses the tensors that `proceed` holds. If they are given up, their next user must wait.
-        self._proceed, self._on_drop = proceed, weakref.finalize(self, own.wait_stream, side)
+        self._kept_alive, self._on_drop = proceed, weakref.finalize(self, own.wait_stream, side)
         self._on_drop.atexit = False
         with torch.cuda.stream(side), torch.no_grad():
             first.wait()
@@ -83,7 +83,7 @@ class Link:
 
     def relay(self, first: Transfer, proceed: Callable[[], Transfer]) -> InFlight:
         """Have ``proceed`` process the result of the ``first`` round, and start the second."""
-        if self._side_stream is not None:
+        if self._side_stream is not None and first.is_on_stream:
             return StreamRelay(self._side_stream, first, proceed)
         self._waiting.append(Relay(self, first, proceed))
         return self._waiting[-1]
@@ -100,7 +100,7 @@ class Link:
             self.flush()
 
     def start_queued(self) -> None:
-        """Start the transfers that were put off until the end of the backward pass."""
+        """Start the transfers that would otherwise be put off until they are waited for."""
 
     def abort_if_stranded(self) -> None:
         self.first.abort_if_stranded()

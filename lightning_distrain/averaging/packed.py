@@ -18,7 +18,7 @@ from lightning_distrain.compression.workspace import scratch
 
 
 class PackedBucket(Bucket):
-    """Each worker encodes its own mean. Weights apply to the payloads, so residuals stay unscaled."""
+    """Works as a ``CompressedBucket`` does, but gives all its tensors to the codec in one call."""
 
     _results: Tensor
     """The messages that the means are decoded from, one in each row."""

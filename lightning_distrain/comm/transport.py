@@ -35,6 +35,9 @@ _SCATTER_SUMS = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single"
 class Transfer:
     """A collective that has been started and can be waited for."""
 
+    is_on_stream = False
+    """Whether ``wait`` makes a GPU's stream wait, and not the host."""
+
     def __init__(self, finish: Callable[[], None] | None = None, has_arrived: Callable[[], bool] = bool) -> None:
         self._finish, self._has_arrived = finish, has_arrived
 
@@ -335,7 +338,9 @@ class Transport:
 
         self._stopwatch.note_stream_flight(self._watchdog.watch(self.group, work, check, deadline.end))
         self.in_flight += 1
-        return Transfer(finish, work.is_completed)
+        transfer = Transfer(finish, work.is_completed)
+        transfer.is_on_stream = True
+        return transfer
 
     def _finish(self, label: str, wait: Callable[[Callable[[], None]], object]) -> None:
         deadline = Deadline(self._job, label, self._timeout, self.group if self._is_gloo else None)

@@ -90,14 +90,19 @@ class Watchdog:
         self._confirmed = awaited
 
     def _run(self) -> None:
-        while True:
-            time.sleep(SLICE_SECONDS)
-            if (flight := self._oldest_unfinished()) is None:
-                return
-            try:
-                flight.check()
-            except CommunicationError as error:
-                self._abort(flight, str(error))
+        torch.cuda.set_device(self._device)  # Or freeing an event here would open a context on the first GPU.
+        try:
+            while True:
+                time.sleep(SLICE_SECONDS)
+                if (flight := self._oldest_unfinished()) is None:
+                    return
+                try:
+                    flight.check()
+                except CommunicationError as error:
+                    self._abort(flight, str(error))
+        except BaseException:
+            self._is_running = False  # The next collective starts another thread.
+            raise
 
     def _oldest_unfinished(self) -> _Flight | None:
         """Drop the flights that have ended, and return the next. Without one, the thread must end."""

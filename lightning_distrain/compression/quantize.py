@@ -50,11 +50,11 @@ class QuantizeCompressor(Packed):
         return kernels_for(dtype, device, self.bits)(segments, dtype, device, self.bits)
 
     def pack(self, tensor: Tensor, payload: Tensor, subtract: bool) -> None:
-        batch = _batch_of_one(tensor.shape, tensor.dtype, tensor.device, self.bits)
+        batch = _batch_for(tensor, self.bits)
         batch.encode(payload, {"": (tensor, 1.0)}, {}, {"": tensor} if subtract else {})
 
     def unpack(self, payload: Tensor, total: Tensor, alpha: float, add: bool) -> None:
-        batch = _batch_of_one(total.shape, total.dtype, total.device, self.bits)
+        batch = _batch_for(total, self.bits)
         shares = to_device([alpha, 1.0], total.dtype, total.device)
         batch.combine(payload[None], shares, {"": (total, 1.0)} if add else {}, {"": total})
 
@@ -64,7 +64,13 @@ class QuantizeCompressor(Packed):
         return self.but(bits=min(8, 4 * self.bits))
 
 
+def _batch_for(tensor: Tensor, bits: int) -> Batch:
+    # A batch's tables reach the GPU in the order of the stream that made it, so no other stream may use it.
+    stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+    return _batch_of_one(tensor.shape, tensor.dtype, tensor.device, bits, stream)
+
+
 @lru_cache(maxsize=1024)
-def _batch_of_one(shape: torch.Size, dtype: torch.dtype, device: torch.device, bits: int) -> Batch:
+def _batch_of_one(shape: torch.Size, dtype: torch.dtype, device: torch.device, bits: int, _: object) -> Batch:
     with torch.inference_mode(False):
         return QuantizeCompressor(bits).batch([Segment("", 0, shape, 0)], dtype, device)

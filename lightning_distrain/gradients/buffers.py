@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from lightning_distrain.averaging.consistency import DRIFT_CHECK_INTERVAL, broadcast_tensors
+from lightning_distrain.averaging.consistency import broadcast_tensors
 from lightning_distrain.comm import wire
 from lightning_distrain.comm.communicator import Communicator
-from lightning_distrain.gradients.writes import Seals
+from lightning_distrain.gradients.writes import ChangeDetector
 
 
 class Buffers:
@@ -23,8 +23,7 @@ class Buffers:
         self._copy: Tensor | None = None
         self._lengths: list[int] = []
         self._to_report: list[int] = []
-        self._seals: Seals | None = None
-        self._calls = 0
+        self._detector: ChangeDetector | None = None
 
     def reconnect(self, comm: Communicator) -> None:
         """Switch to ``comm``, and report the changing buffers again, as the workers may disagree on them."""
@@ -43,7 +42,7 @@ class Buffers:
         return list(map(self._buffer, range(len(self._places))))
 
     def take_copy(self) -> None:
-        self._seals = None
+        self._detector = None
         if self._constant and self._comm.world_size > 1:
             parts = self._constant_bytes()
             self._copy, self._lengths = torch.cat(parts), [len(part) for part in parts]
@@ -52,12 +51,11 @@ class Buffers:
 
     def newly_changed(self) -> list[int]:
         """Return the buffers that are no longer constant. A GPU is waited for only if one may have been written to."""
-        buffers, self._calls = list(map(self._buffer, self._constant)), self._calls + 1
-        # The replay of a CUDA graph writes without breaking a seal.
-        if self._seals is not None and self._calls % DRIFT_CHECK_INTERVAL and self._seals.are_intact(buffers):
+        buffers, copy = list(map(self._buffer, self._constant)), self._copy
+        if self._detector and not self._detector.suspects(buffers, self._any_differs):
             return self._to_report
         differing = self._differing()
-        self._seals = Seals(buffers) if self._copy is not None and self._copy.is_cuda and not differing else None
+        self._detector = ChangeDetector(buffers) if copy is not None and copy.is_cuda and not differing else None
         return self._to_report + differing
 
     def synchronise(self, newly_changed: list[list[int]], source: int) -> None:
@@ -69,6 +67,10 @@ class Buffers:
             self.take_copy()
         if self._changing:
             broadcast_tensors(self._comm, "the broadcast of buffers", list(map(self._buffer, self._changing)), source)
+
+    def _any_differs(self) -> Tensor:
+        assert self._copy is not None
+        return torch.cat(self._constant_bytes()).ne(self._copy).any()
 
     def _differing(self) -> list[int]:
         if self._copy is None or torch.equal(torch.cat(parts := self._constant_bytes()), self._copy):

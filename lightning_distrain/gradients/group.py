@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -163,7 +164,7 @@ class GradientGroup:
         updates = self.averager.updates
         is_sampled = self.optimizer is not None and (self.norms is None or (updates + 1) % SAMPLING_STEPS == 0)
         own_norm = total_norm(exchange.offers) if is_sampled else None
-        means = exchange.read(self._spare)
+        means = exchange.read(partial(self._spare, set()))
         if own_norm is not None:
             self.norms = own_norm, total_norm((mean, 1 / self._pass.loss_scale) for mean in means.values())
         self.dense_bytes = sum(mean.nbytes for mean in means.values() if not mean.is_sparse)
@@ -196,7 +197,11 @@ class GradientGroup:
         self.micro_batch = 0
         self.is_averaged, self.had_pass = False, None
 
-    def _spare(self, name: str) -> Tensor:
+    def _spare(self, taken: set[int], name: str) -> Tensor:
         """Return a tensor to hold the average. The pass's own gradient has been sent, so it is reused if possible."""
         grad = self.active[name].grad
-        return torch.empty_like(self.active[name]) if grad is None or grad.is_sparse or grad.requires_grad else grad
+        # Autograd can give several parameters the same memory, or parts of it.
+        if grad is None or grad.is_sparse or grad.requires_grad or grad.storage_offset() or grad.data_ptr() in taken:
+            return torch.empty_like(self.active[name])
+        taken.add(grad.data_ptr())
+        return grad

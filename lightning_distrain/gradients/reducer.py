@@ -2,6 +2,7 @@
 
 import json
 import threading
+import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -122,7 +123,7 @@ class Reducer:
                 group.end_untouched()
 
     def _may_start_early(self, group: GradientGroup) -> bool:
-        return not self.starts_before_header or self._expectation.expects(group)
+        return not self.starts_before_header or self._expectation.expects(weakref.ref(group))
 
     def _offer_arrived(self) -> None:
         arrived, self._arrived = self._arrived, []
@@ -154,7 +155,7 @@ class Reducer:
                 group.exchange = None  # The reconfiguration ended its transfers, so the pass becomes a local one.
             return []
         averaged, headers = outcome
-        self._expectation.record(averaged)
+        self._expectation.record(map(weakref.ref, averaged))
         self.saw_forward &= self._pass.weight is None
         self.signals.agree(*(header.get("requests", ()) for header in headers))
         self.on_shared(self._comm)

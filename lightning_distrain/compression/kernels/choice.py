@@ -29,7 +29,7 @@ def kernels_for(dtype: torch.dtype, device: torch.device, bits: int) -> type[Qua
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton may be missing, lack a C compiler, or not know this GPU.
-        _report_once(f"{type(error).__name__}: {error}".splitlines()[0])
+        _report_once(f"{type(error).__name__}: {error}")
         return TorchBatch
     return TritonBatch
 

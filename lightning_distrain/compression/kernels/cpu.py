@@ -32,8 +32,9 @@ class NumbaBatch(TableBatch):
         self._run(loop, self.table(message, sources, earlier, residuals))
 
     def combine(self, messages: Tensor, shares: Tensor, sources: Sources, totals: Mapping[str, Tensor]) -> None:
+        factors = shares.to(self.dtype).view(len(messages) + 1).numpy()
         loop = partial(
-            compiled(cpu_loops.combine, self.dtype), messages.data_ptr(), messages.stride(0), self.bits, shares.numpy()
+            compiled(cpu_loops.combine, self.dtype), messages.data_ptr(), messages.stride(0), self.bits, factors
         )
         self._run(loop, self.table(messages, sources, {}, totals))
 

@@ -11,10 +11,9 @@ import triton.language as tl
 
 from lightning_distrain.compression.kernels import format, table
 
-SOURCE, EARLIER, TARGET, FACTOR, ROWS, COLUMNS, ENTRIES, CODES, SCALES, FIRST_ROW = map(
-    tl.constexpr, range(table.WIDTH)
-)
-WIDTH = tl.constexpr(table.WIDTH)
+SOURCE, EARLIER, TARGET, FACTOR = map(tl.constexpr, (table.SOURCE, table.EARLIER, table.TARGET, table.FACTOR))
+ROWS, COLUMNS, ENTRIES = map(tl.constexpr, (table.ROWS, table.COLUMNS, table.ENTRIES))
+CODES, SCALES, FIRST_ROW, WIDTH = map(tl.constexpr, (table.CODES, table.SCALES, table.FIRST_ROW, table.WIDTH))
 SHARE = tl.constexpr(format.FEEDBACK_SHARE)
 SMALLEST_SCALE = tl.constexpr(format.SMALLEST_SCALE)
 LARGEST_SCALE = tl.constexpr(format.LARGEST_SCALE)

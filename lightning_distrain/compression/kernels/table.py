@@ -45,10 +45,10 @@ class TableBatch(QuantizeBatch):
         for tensor, (start, stop) in zip(tensors, self._spans, strict=True):
             if tensor is None:
                 addresses.append(0)
-            elif (
-                tensor.dtype is dtype and tensor.is_contiguous() and tensor.numel() >= stop and tensor.device == device
-            ):
-                addresses.append(tensor.data_ptr() + start * size)
-            else:
+                continue
+            fits = tensor.dtype is dtype and tensor.is_contiguous() and tensor.numel() >= stop
+            # A subclass that only wraps other tensors has the address 0.
+            if not (fits and tensor.device == device and (address := tensor.data_ptr())):
                 raise ValueError(f"The quantiser needs {stop} or more consecutive entries of {dtype} on {device}.")
+            addresses.append(address + start * size)
         return addresses

@@ -190,3 +190,29 @@ def test_every_entry_has_one_owner(shapes, owners):
         piece.of(counts[piece.name]).add_(1)
     assert len(shards) == owners
     assert all((each == 1).all() for each in counts.values())
+
+
+class Summed(Tensors):
+    """Autograd gives all three parameters parts of one gradient's memory."""
+
+    def forward(self, gradient):
+        whole, first, second = (each.view(-1) for each in self.tensors)
+        return ((whole + torch.cat([first, second])) * gradient).sum()
+
+
+def steps_on_one_gradient(shares_memory):
+    shapes = [(128, 64), (64, 64), (64, 64)]
+    net, model, optimizer = set_up({"gradient_compression": True}, (Summed if shares_memory else Tensors)(shapes))
+    for step in range(3):
+        generator = torch.Generator().manual_seed(10 * step + toy.rank())
+        gradient = torch.randn(128, 64, generator=generator, dtype=torch.float64)
+        take_step(
+            model, optimizer, partial(model, gradient.view(-1) if shares_memory else [gradient, *gradient.chunk(2)])
+        )
+    return toy.weights(net)
+
+
+@pytest.mark.parametrize("workers", [3, 2])
+def test_gradients_that_share_memory_get_the_means_of_separate_ones(workers):
+    expected = run_workers(workers, steps_on_one_gradient, False)[0]
+    toy.assert_match(run_workers(workers, steps_on_one_gradient, True), expected, 0)

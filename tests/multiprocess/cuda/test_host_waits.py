@@ -217,6 +217,8 @@ def change_a_buffer(how, at):
     for step in range(5):
         if step == at and how == "replace":
             net[2].mask = net[2].mask + 1 + toy.rank()
+        elif step == at and "foreach" in how:
+            torch._foreach_add_([net[2].mask.data if "data" in how else net[2].mask], 1 + toy.rank())
         elif step == at:
             (net[2].mask.data if how == "data" else net[2].mask).add_(1 + toy.rank())
         toy.loss_of(model, batch).backward()
@@ -232,6 +234,8 @@ def change_a_buffer(how, at):
         ("replace", 2, [1, 1, 2, 2, 2]),
         ("data", 0, [2, 2, 2, 2, 2]),
         ("data", 2, [1, 1, 2, 2, 2]),
+        ("foreach", 2, [1, 1, 2, 2, 2]),
+        ("foreach on data", 2, [1, 1, 3, 2, 2]),  # Only the GPU can tell, and its answer is read in the next exchange.
     ],
 )
 def test_a_constant_buffer_that_changes_gets_the_first_workers_value(how, at, expected):

@@ -92,8 +92,8 @@ class Kernel:
         return self._name if self._name in _BLOCKS_THE_HOST else None
 
     def _run(self, args, kwargs, tensors, written, device):
-        for tensor in written:
-            tensor.data_ptr()  # Clears a copy-on-write mark, as a real kernel's write does.
+        for tensor in () if self._name.startswith("_foreach_") else written:
+            tensor.data_ptr()  # Clears a copy-on-write mark, as all but CUDA's foreach kernels do.
         aliases = {id(each): on_host(each) for each in tensors}
         originals = {id(aliases[id(each)]): each for each in tensors}
 
@@ -130,7 +130,7 @@ def _foreach_launches(args):
 
 
 def _layout(tensor):
-    return tensor.data_ptr(), tensor.shape, tensor.stride()
+    return tensor.const_data_ptr(), tensor.shape, tensor.stride()
 
 
 def _copy_to(device, tensor):
