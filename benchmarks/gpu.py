@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=positive, default=8, help="for steps; lower it if memory runs out")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a GPU that torch can use.")
+        sys.exit(f"This benchmark needs a GPU and a CUDA build of torch. Torch {torch.__version__} finds none.")
     logging.disable(logging.INFO)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     tables = {"kernels": kernels_table, "steps": partial(steps_table, arguments.batch_size), "codecs": codecs_table}

@@ -17,9 +17,11 @@ _CHECKED_SHAPES = [(150, 300), (17, 33), (1031,)]
 def kernels_for(dtype: torch.dtype, device: torch.device, bits: int) -> type[QuantizeBatch]:
     """Return the fastest kernels that work here. Their libraries are slow to import, so that waits until now."""
     if device.type == "cpu":
+        import numba
+
         from lightning_distrain.compression.kernels.cpu import NumbaBatch
 
-        return NumbaBatch
+        return _without_kernels("NUMBA_DISABLE_JIT is set.") if numba.config.DISABLE_JIT else NumbaBatch
     if device.type != "cuda":
         return TorchBatch
     try:
@@ -29,8 +31,7 @@ def kernels_for(dtype: torch.dtype, device: torch.device, bits: int) -> type[Qua
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton may be missing, lack a C compiler, or not know this GPU.
-        _report_once(f"{type(error).__name__}: {error}")
-        return TorchBatch
+        return _without_kernels(f"They need Triton and a C compiler, and failed with {type(error).__name__}: {error}")
     return TritonBatch
 
 
@@ -68,5 +69,7 @@ def check(kind: type[QuantizeBatch], dtype: torch.dtype, device: torch.device, b
 
 
 @cache
-def _report_once(cause: str) -> None:
-    log.warning(f"Compression uses torch's operations in place of its Triton kernels, and is slower. {cause}")
+def _without_kernels(cause: str) -> type[QuantizeBatch]:
+    """Warn once for each cause, and return the reference."""
+    log.warning(f"Compression is slower than it could be, as its compiled kernels cannot be used. {cause}")
+    return TorchBatch

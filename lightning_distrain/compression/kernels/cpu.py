@@ -4,7 +4,6 @@ import inspect
 import zlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache, partial
 from types import FunctionType
 from typing import Any
@@ -19,6 +18,7 @@ from lightning_distrain.compression.batch import Sources
 from lightning_distrain.compression.kernels import cpu_loops, format, table
 from lightning_distrain.compression.kernels.format import STEPS
 from lightning_distrain.compression.kernels.table import COLUMNS, ENTRIES, ROWS, TableBatch
+from lightning_distrain.log import log
 
 _ENTRIES_FOR_A_THREAD = 1 << 19
 _PADDING = 32  # The most codes that fill up a payload's last word.
@@ -64,7 +64,10 @@ def compiled(loop: Callable[..., None], dtype: torch.dtype) -> Callable[..., Non
     variant = dtype, processor, numba.__version__, *map(inspect.getsource, (cpu_loops, format, table))
     renamed = FunctionType(loop.__code__, loop.__globals__)
     renamed.__qualname__ += f"_{zlib.crc32(repr(variant).encode()):08x}"
-    dispatcher = numba.njit(renamed, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
-    with suppress(RuntimeError):  # No folder can be written to.
-        dispatcher.enable_caching()
-    return dispatcher
+    signature = cpu_loops.SIGNATURES[loop].format(real=f"float{8 * dtype.itemsize}")
+    build = partial(numba.njit, signature, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+    try:
+        return build(cache=True)(renamed)
+    except Exception as error:  # The cache may be read-only, full or damaged. Any other error comes again.
+        log.info(f"Numba's cache cannot be used ({error!r}). NUMBA_CACHE_DIR can name another folder.")
+        return build()(renamed)

@@ -218,3 +218,9 @@ def combine(
                     own, codes = source and source + at, _at(block_codes + (row - first) * columns, byte)
                     _decode_row(own, factor, target + at, count, row_scale, scales + 2 * rows, codes, bits, share)
                 source, factor = target, real(1)
+
+
+SIGNATURES: dict[Any, str] = {
+    encode: "void(int64, int64, float64, int64[:, ::1], {real}[:, ::1], uint8[::1])",
+    combine: "void(int64, int64, int64, {real}[::1], int64[:, ::1], {real}[:, ::1], uint8[::1])",
+}
