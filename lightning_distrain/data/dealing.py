@@ -30,8 +30,9 @@ def places(count: int, sizes: tuple[int, ...], rank: int, tail: Tail = Tail.EVEN
     is_lacking = any(own < min(2, size) for own, size in zip(counts, sizes, strict=True))
     if is_lacking and count and tail is Tail.FILLED:
         # If all workers have the whole batch, the mean over them is exactly its loss.
-        length = count if count <= min(sizes) else min(sizes[rank], max(2, -(-count // len(sizes))))
-        return tuple((rank * length + offset) % count for offset in range(length))
+        lengths = [count if count <= min(sizes) else min(size, max(2, -(-count // len(sizes)))) for size in sizes]
+        start = sum(lengths[:rank])
+        return tuple((start + offset) % count for offset in range(lengths[rank]))
     if is_lacking and (tail is Tail.PAIRS_ALWAYS or (tail is Tail.PAIRS and len(set(counts)) > 1)):
         _pair_up(counts, sizes, may_exceed=tail is Tail.PAIRS_ALWAYS)
         owners = _in_turn(tuple(counts))
