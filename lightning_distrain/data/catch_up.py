@@ -3,7 +3,7 @@
 All workers take the same number of extra batches, in rounds. One that has none in a round gets a stand-in.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from lightning_distrain.comm.communicator import Communicator
@@ -47,9 +47,12 @@ class CatchUp:
             self.ledger.keep_only(reader_ids(self._comm))
         return bool(self.ledger.owed)
 
-    def note_draw(self, position: int, is_followed: bool) -> None:
-        """Record that all workers drew a batch. Unless ``is_followed``, keep no record, as the loop reads ahead."""
-        self.ledger.note_step(position, self._owners())
+    def note_draw(self, position: int, is_followed: bool, trained: Collection[int] = ()) -> None:
+        """Record that all workers drew a batch. Unless ``is_followed``, keep no record, as the loop reads ahead.
+
+        The shares in ``trained`` had this step's batch before a resume, so it cannot become owed.
+        """
+        self.ledger.note_step(position, self._owners(), trained)
         self._random_at_draw = random_state.capture(self._comm.device)
         self.draws += 1
         recent = {} if self._stream is None else self._stream.recent or {}
@@ -122,11 +125,12 @@ class CatchUp:
     def state(self) -> dict[str, Any]:
         return self.ledger.state() | {"is_running": self.is_running, "padding": self.padding, "draws": self.draws}
 
-    def state_of_all(self) -> dict[str, Any]:
-        """Return the ``state`` for a checkpoint that has the present workers' gradients, but not those of lost ones."""
+    def state_of_all(self, has_gradients: bool) -> dict[str, Any]:
+        """Return the ``state`` for a checkpoint of all workers. With ``has_gradients``, it has the present ones'."""
         ledger = Ledger(self._parts_of)  # A copy, as one worker may ask alone.
         ledger.load(self.ledger.state())
-        ledger.keep_only(readers := reader_ids(self._comm))
+        readers = reader_ids(self._comm)
+        ledger.keep_only(readers if has_gradients else ())
         state = self.state() | ledger.state()
         return state | {"unshared": {}, "held": [state["unshared"].get(each, []) for each in readers]}
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from lightning_distrain.data import growth, owed
+from lightning_distrain.data import growth, owed, rewind
 from lightning_distrain.data import place as places
 from lightning_distrain.data.batch import Batch, Pass, copy_containers
 from lightning_distrain.data.catch_up import CatchUp
@@ -62,6 +62,7 @@ class Epoch:
         self._steps = self._shards.steps() if self._shards is not None and self._counted else steps
         self._tail: Tail | None = None
         self._agreed_more: bool | None = None
+        self._trained: rewind.Trained = set()
 
     @property
     def is_resumed(self) -> bool:
@@ -121,12 +122,13 @@ class Epoch:
         if self.catch_up is not None and self._comm.job.founding.most_hosts:
             self._deal_among_present(self.catch_up)
         batch = self.cursor.take() if self.cursor.has_batch() else Batch(copy_containers(self.cursor.stand_in()), 0)
+        trained = {share for share, position in self._trained if position == self.position}
         if self.catch_up is not None:
-            self.catch_up.note_draw(self.position, is_followed=not self.reads_ahead)
+            self.catch_up.note_draw(self.position, is_followed=not self.reads_ahead, trained=trained)
         if self.reads_ahead:
             # The loss that comes next is an earlier batch's, and only an epoch's last batch is short.
             batch = Batch(batch.data, batch_size_of_loader(self._loader))
-        if self._readers[0].shares.own is None:  # It has joined, and waits for a share.
+        if (own := self._readers[0].shares.own) is None or own in trained:  # A joiner may be waiting for a share.
             batch = Batch(batch.data, 0)
         self.position += 1
         self._agreed_more = None
@@ -143,7 +145,10 @@ class Epoch:
 
     def state(self) -> dict[str, Any]:
         """Return this worker's place in the epoch. The "loader" entry is also needed after the epoch's end."""
-        return self.cursor.state(self.position) | self._owing()
+        state = self.cursor.state(self.position) | self._owing()
+        if trained := [list(each) for each in sorted(self._trained) if each[1] >= self.position]:
+            return state | {"trained": trained, "reports": [each.report() for each in self._readers]}
+        return state
 
     def resume(self, states: list[dict[str, Any]]) -> None:
         """Continue from all workers' ``state``, or from one ``place``. With other shares, the rest is divided anew."""
@@ -178,13 +183,17 @@ class Epoch:
             if not is_joining and not self.is_catching_up:
                 self._leave_steps_for_rest(self._stream, state["streams"][0]["count"])
         elif own is not None:
+            self._trained = rewind.saved_trained(first)
+            state = state if goes_on_owing or is_joining else self._rewind(state, first)
             self.position = state["position"]
             self.cursor.resume_by_reading(state)
-        elif self._comm.rank == 0:
-            log.warning(
-                f"The checkpoint is from {len(states)} workers that sharded their data themselves, so its place in "
-                f"the epoch means nothing to {self._comm.world_size}. The epoch starts again."
-            )
+        else:
+            self.has_gone_back = bool(owed.items_of(first))
+            if self._comm.rank == 0:
+                log.warning(
+                    f"The checkpoint is from {len(states)} workers that sharded their data themselves, so its place in "
+                    f"the epoch means nothing to {self._comm.world_size}. The epoch starts again."
+                )
         if is_joining:
             self._steps, self._agreed_more = first["steps"], first["agreed_more"]
             self.cursor.join(is_open=first["seed"] is not None or self.position > 0)
@@ -208,6 +217,20 @@ class Epoch:
             self._steps += position - self.position
         self.cursor.renumber(self.position, position)
         self.position = position
+
+    def _rewind(self, own: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
+        """Return this worker's place, moved back to the first step of which worker 0's place owes a batch."""
+        owes = bool(owed.items_of(first) or self._trained)
+        # An elastic job's ledger could not name the saved gradients' batches, so they would be lost with their worker.
+        is_unnamed = self.catch_up is not None and rewind.has_same_steps(first, self._readers)
+        if (owes or is_unnamed) and not self._data.model.steps_alone:
+            first = owed.with_window(first, self._data.drop_window)
+        if not owed.items_of(first) and not self._trained:
+            return own
+        step = rewind.first_owed(first)
+        self._trained, self.has_gone_back = rewind.trained_since(first, step), step < first["position"]
+        rewind.check(first, self._readers, self.others, has_whole_steps=not self._trained)
+        return rewind.to_step(own, step, self._readers, self._number) if self.has_gone_back else own
 
     def _leave_steps_for_rest(self, stream: StreamSource, used: int) -> None:
         """Lower the step's number if the rest of the stream would not fit into the steps that its length gives."""
@@ -240,7 +263,7 @@ class Epoch:
         if self.catch_up is None:
             return {"catch_up": None, "reports": [each.report() for each in self._readers if self._comm.job.is_elastic]}
         return {
-            "catch_up": self.catch_up.state_of_all(),
+            "catch_up": self.catch_up.state_of_all(self._data.saves_window()),
             "reports": [each.report() for each in self._readers],
             "streams_at": places.streams_at(self._readers, self.position),
             "votes": self._votes.state(),

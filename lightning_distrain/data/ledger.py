@@ -38,9 +38,11 @@ class Ledger:
         """Whether every batch so far has been applied, so that none can become owed."""
         return self.first_open is None and not self._unapplied
 
-    def note_step(self, position: int, owners: Sequence[str | None]) -> None:
+    def note_step(self, position: int, owners: Sequence[str | None], left_out: Collection[int] = ()) -> None:
         """Record that each share's owner has drawn its batch. The batch of a share without an owner becomes owed."""
         for share, owner in enumerate(owners):
+            if share in left_out:
+                continue
             if owner is None:
                 self._owe(Item(share, position))
             else:

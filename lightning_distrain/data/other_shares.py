@@ -42,6 +42,12 @@ class OtherShares:
                 self._makers[share] = next((each for each in self._candidates() if self._is_right(each, share)), None)
         return self._makers[share] is not None
 
+    def begins_otherwise(self, note: dict[str, Any] | None) -> bool:
+        """Return whether this worker's own share, read from its start, is seen to differ from the noted pass."""
+        own = self._reader.shares.own
+        with random_state.preserved():
+            return self._begins_as(note, self._copied, own, own) is False
+
     def reader(self, share: int, part: tuple[int, int] = (0, 1)) -> tuple[Reader, int]:
         """Return a reader of this worker's own share or of one that it ``can_read``, and the seed of its pass."""
         reader, current = self._reader, self._current()
@@ -84,8 +90,12 @@ class OtherShares:
 
     def _begins_as_noted(self, maker: _Maker, share: int | None, noted_for: int | None) -> bool | None:
         """Return whether ``maker``'s loader for ``share`` begins as ``noted_for`` did, or None if it can't be tried."""
-        reader = self._reader
-        note, own_size = starts.start_of(reader, noted_for), batch_size_of_loader(reader.loader)
+        return self._begins_as(starts.start_of(self._reader, noted_for), maker, share, noted_for)
+
+    def _begins_as(
+        self, note: dict[str, Any] | None, maker: _Maker, share: int | None, noted_for: int | None
+    ) -> bool | None:
+        reader, own_size = self._reader, batch_size_of_loader(self._reader.loader)
         if note is None or share is None or (note["batch_size"] or 0) > (own_size or math.inf):
             return None
         epoch = starts.order_of(reader.loader)["epochs"][-1]

@@ -97,6 +97,16 @@ def take_over_start(reader: _Reader, number: int) -> int | None:
     note = start_of(reader, reader.shares.own) if reader.is_split_by_user else None
     if note is None or note["number"] != number:
         return None
+    return begin_as(reader, note)
+
+
+def saved_start(reader: _Reader, report: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the note on the start of this worker's share in a saved report."""
+    return next((note for kind, share, note in report["notes"] if (kind, share) == ("start", reader.shares.own)), None)
+
+
+def begin_as(reader: _Reader, note: dict[str, Any]) -> int:
+    """Give the loader the order with which the noted pass began, and return that pass's seed."""
     load_order(reader.loader, note["order"])
     if reader.stream is not None and note["stream"] is not None:
         reader.stream.adopt(note["stream"])

@@ -50,6 +50,8 @@ class TrainingData:
         """A callback for each batch that is drawn in an epoch that can take over lost workers' batches."""
         self.drop_window: Callable[[int], bool] = lambda _: False
         """Drops the accumulated gradients if the loop can go back to that step for them, and returns whether it did."""
+        self.saves_window: Callable[[], bool] = lambda: True
+        """Returns whether a checkpoint would have the gradients that this worker has not yet exchanged."""
         self.loader_batch_sizes: list[int | None] = []
         self.loader_workers = 0
         self.accumulation = config.gradient_accumulation_steps or 1

@@ -9,6 +9,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,6 +74,7 @@ class Engine:
         self._hooks = BackwardHooks(self._begin_from_hook, self._take_gradient)
         self.replica = replica = self._replica_class(config, comm, self.signals, self._hooks)
         self.data = data = TrainingData(config, comm, replica, keys, self.signals)
+        data.saves_window = partial(_saves_window, replica)
         self.states = self._states_class(replica)
         self.saved_state = StateRegistry(comm, data.random)
         self.observer = self._observer_class(replica, data, meter)
@@ -325,3 +327,9 @@ class Engine:
         self.observer.note_step(updated)
         if updated is not None and self.tuning is not None:
             self.tuning.after_step()
+
+
+def _saves_window(replica: Replica) -> bool:
+    """Return False if the unexchanged gradients are only in ``.grad``, as after ``no_sync``, and so are not saved."""
+    own = [group.local for group in replica.groups if group.optimizer is not None]
+    return replica.steps_alone or any(each.held for each in own) or not any(each.pending for each in own)

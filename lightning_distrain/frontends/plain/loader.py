@@ -124,7 +124,7 @@ class WorkerLoader:
         if self._running is None:
             return self._saved or self.state_between_passes()
         number, epoch = self._running
-        places = [epoch.place(is_for_joiner)] if alone else self._engine.comm.all_gather_object(_STATE, epoch.state())
+        places = [epoch.place(is_for_joiner)] if alone else self._gather_places()
         return self._state(places) | {"epoch": number, "between_epochs": False}
 
     def _any_batch(self) -> Any:
@@ -232,8 +232,15 @@ class WorkerLoader:
         """Return the epoch and the place in it. Every worker must call it, and all get the same result."""
         if self._saved is not None:
             return self._saved
-        own = None if self._running is None else self._running[1].state()
-        return self._state(self._engine.comm.all_gather_object(_STATE, own))
+        return self._state(self._gather_places())
+
+    def _gather_places(self) -> list[Any]:
+        """Return each worker's place. It is taken again after a loss, which changes the batches that it owes."""
+        comm, epoch = self._engine.comm, None if self._running is None else self._running[1]
+        while True:
+            members, places = comm.job.members, comm.all_gather_object(_STATE, epoch and epoch.state())
+            if comm.job.members == members:
+                return places
 
     def _state(self, places: list[Any]) -> dict[str, Any]:
         number = self._next_number if self._running is None else self._running[0]
