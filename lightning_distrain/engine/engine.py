@@ -22,13 +22,12 @@ from lightning_distrain.comm.signals import Signals
 from lightning_distrain.comm.stopwatch import Phase
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.data.training_data import TrainingData
-from lightning_distrain.engine import settings, status, summary
+from lightning_distrain.engine import parameter_watch, settings, status, summary
 from lightning_distrain.engine.observer import Observer
 from lightning_distrain.engine.tuning import Tuning
 from lightning_distrain.gradients.group import GradientGroup, Pass
 from lightning_distrain.gradients.hooks import BackwardHooks, after_this_backward, inside_backward
 from lightning_distrain.gradients.optimizer_step import OptimizerStep
-from lightning_distrain.gradients.registry import parameters_of
 from lightning_distrain.log import log
 from lightning_distrain.membership.elastic.job import ElasticJob
 from lightning_distrain.membership.store_keys import StoreKeys
@@ -110,10 +109,10 @@ class Engine:
             update.on_update = self.recovery.feeds.note_update
         update.tuned = None if self.tuning is None else self.tuning.choice
         update.check_optimizer()
-        for parameter in parameters_of(optimizer) if self.comm.mesh is None else ():
-            self._hooks.watch_parameter(parameter)  # One outside the modules may get a pass's first gradient.
         options = summary.options_of_a_step(self.config)
         self._patches[optimizer] = optimizer_methods.take_over(optimizer, update, self.states, self._step, options)
+        if self.comm.mesh is None:
+            self._patches[optimizer].callback(parameter_watch.watch(optimizer, self._hooks))
 
     def remove_optimizer(self, optimizer: Optimizer) -> None:
         self.replica.remove_optimizer(optimizer)

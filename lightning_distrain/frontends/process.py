@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed import ProcessGroup
+from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from lightning_distrain.comm import in_step
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.config import DistributedConfig
+from lightning_distrain.engine import parameter_watch
 from lightning_distrain.engine.engine import Engine
 from lightning_distrain.frontends import metrics
 from lightning_distrain.membership.job import Job
@@ -33,6 +35,8 @@ def prepare(comm: Communicator, config: DistributedConfig) -> None:
     patches.add(ProcessGroup, "allgather", partial(in_step.watch_all_gather, comm))
     # Random generators cannot be switched inside a compiled graph.
     patches.add(OptimizedModule, "__call__", _call_compiled)
+    # In the class, because Lightning's wrappers of an optimizer inherit the method and would bypass the object's own.
+    patches.add(Optimizer, "add_param_group", parameter_watch.add_param_group)
     if comm.device.type != "cpu":
         # Run backward in the calling thread, as on a CPU. In autograd's own, an exchange would wait while the main
         # thread is inside C++ and can run no signal handler.

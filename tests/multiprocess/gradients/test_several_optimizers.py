@@ -4,6 +4,7 @@ import gc
 import weakref
 from functools import partial
 
+import lightning as L
 import pytest
 import torch
 import toy
@@ -100,6 +101,39 @@ def temperature_on_the_output():
 
 def test_so_is_one_whose_gradient_comes_before_the_modules():
     assert run_workers(2, temperature_on_the_output) == [-0.5, -0.5]
+
+
+def temperature_added_later(front_end, steps_before, is_after_forward):
+    net, temperature = nn.Linear(1, 1, bias=False), nn.Parameter(torch.ones(()))
+    nn.init.ones_(net.weight)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0)
+    if front_end == "fabric":
+        fabric = L.Fabric(accelerator="cpu", strategy=toy.DistrainFabricStrategy())
+        fabric.launch()
+        model, optimizer = fabric.setup(net, optimizer)
+    else:
+        model = DistributedDataParallel(net)
+        optimizer = model.setup_optimizer(optimizer)
+    for step in range(steps_before + 1):
+        is_new = step == steps_before
+        if is_new and not is_after_forward:
+            optimizer.add_param_group({"params": [temperature], "lr": 1})
+        output = model(torch.tensor([1.0 + rank()]))
+        if is_new and is_after_forward:
+            optimizer.add_param_group({"params": [temperature], "lr": 1})
+        (temperature * output if is_new else output).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return temperature.item()
+
+
+def temperatures_added_later(front_end):
+    return [temperature_added_later(front_end, steps, is_after) for steps in (0, 1) for is_after in (False, True)]
+
+
+@pytest.mark.parametrize("front_end", ["plain", "fabric"])
+def test_so_is_one_that_is_added_later_in_its_first_step(front_end):
+    assert run_workers(2, temperatures_added_later, front_end) == [[-0.5] * 4] * 2
 
 
 class Replacing(toy.Module):
