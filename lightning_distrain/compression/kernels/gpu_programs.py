@@ -35,13 +35,15 @@ def _number(entry, column: tl.constexpr):
 def _read(entry, column: tl.constexpr, positions, mask, real: tl.constexpr):
     """Load from the tensor whose address is in this column of the table. No tensor gives zeros."""
     address = tl.load(entry + column)
-    return tl.load(address.to(tl.pointer_type(real)) + positions, mask & (address != 0), 0.0)
+    return tl.load(address.to(tl.pointer_type(real)) + positions, mask & (address != tl.zeros_like(positions)), 0.0)
 
 
 @triton.jit
 def _write(entry, positions, mask, values):
     address = tl.load(entry + TARGET)
-    tl.store(address.to(tl.pointer_type(values.dtype)) + positions, values, mask & (address != 0))
+    tl.store(
+        address.to(tl.pointer_type(values.dtype)) + positions, values, mask & (address != tl.zeros_like(positions))
+    )
 
 
 @triton.jit
