@@ -25,6 +25,7 @@ from lightning_distrain.data.training_data import TrainingData
 from lightning_distrain.engine import parameter_watch, settings, status, summary
 from lightning_distrain.engine.observer import Observer
 from lightning_distrain.engine.tuning import Tuning
+from lightning_distrain.gradients import stock_ddp
 from lightning_distrain.gradients.group import GradientGroup, Pass
 from lightning_distrain.gradients.hooks import BackwardHooks, after_this_backward, inside_backward
 from lightning_distrain.gradients.optimizer_step import OptimizerStep
@@ -157,6 +158,7 @@ class Engine:
         if torch.compiler.is_compiling():
             return run(*args, **kwargs)
         if is_training := torch.is_grad_enabled():
+            stock_ddp.check_runs_in_none(module)
             self._before_forward((args, kwargs))
         elif module.training:
             self.replica.snapshot.before_forward()

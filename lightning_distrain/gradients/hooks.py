@@ -16,6 +16,12 @@ def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def is_watched(parameter: Tensor) -> bool:
+    """Return whether some ``BackwardHooks`` has its hooks on this parameter."""
+    hooks = parameter._backward_hooks or {}
+    return any(isinstance(getattr(hook, "__self__", None), BackwardHooks) for hook in hooks.values())
+
+
 class BackwardHooks:
     def __init__(self, on_begin: Callable[[], None], on_gradient: Callable[[Tensor], None]) -> None:
         self._on_begin, self._on_gradient = on_begin, on_gradient

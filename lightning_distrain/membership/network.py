@@ -22,7 +22,7 @@ def listen(job_address: str, port: int, on_both_families: bool = False) -> socke
         family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
         host = str(address) if address.is_loopback else ""
     except ValueError:
-        family, host = socket.AF_INET, ""
+        family, host = socket.AF_INET6 if _has_only_ipv6(job_address) else socket.AF_INET, ""
     is_dual = on_both_families and not host and socket.has_dualstack_ipv6()
     try:
         family = socket.AF_INET6 if is_dual else family
@@ -30,6 +30,13 @@ def listen(job_address: str, port: int, on_both_families: bool = False) -> socke
     except OSError as error:
         cause = "is in use, perhaps by another job" if error.errno == errno.EADDRINUSE else f"is refused ({error})"
         raise ConfigurationError(f"Port {port} {cause}. Set MASTER_PORT to a free port.") from None
+
+
+def _has_only_ipv6(name: str) -> bool:
+    try:
+        return {family for family, *_ in socket.getaddrinfo(name, 0)} == {socket.AF_INET6}
+    except OSError:  # The name may be known only to the other hosts.
+        return False
 
 
 def is_own_address(address: str) -> bool:

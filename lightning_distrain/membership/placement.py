@@ -107,6 +107,8 @@ def place(request: Request, environ: Mapping[str, str] = os.environ) -> Placemen
     variables = _Variables(environ)
     if (hosts := host_range(environ)) is not None:
         return _in_open_job(variables, request, *hosts)
+    if _is_rank_of_a_host(variables, request):
+        return _from_request(_Variables({**environ, "NODE_RANK": environ["RANK"], "WORLD_SIZE": ""}), request)
     if "RANK" in variables or "LOCAL_RANK" in variables:
         placement = _from_torch_variables(variables, request)
     elif mpi := next((names for names in _MPI_VARIABLES if all(name in variables for name in names)), None):
@@ -178,6 +180,15 @@ class _Variables:
 
     def describe(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self._read.items())
+
+
+def _is_rank_of_a_host(variables: _Variables, request: Request) -> bool:
+    """Return whether ``RANK`` and ``WORLD_SIZE`` count hosts that should each have several workers, as on Kubeflow."""
+    if "RANK" not in variables or "LOCAL_RANK" in variables or "LOCAL_WORLD_SIZE" in variables:
+        return False
+    hosts = request.num_hosts or 1
+    per_host = request.per_host or (request.num_workers or hosts * request.automatic_per_host) // hosts
+    return variables.text("WORLD_SIZE") == str(hosts) and per_host > 1
 
 
 def _from_request(variables: _Variables, request: Request) -> Placement:

@@ -12,6 +12,7 @@ from lightning_distrain.averaging.topology import connect
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.signals import Signals
 from lightning_distrain.config import DistributedConfig, compressor_for
+from lightning_distrain.gradients import stock_ddp
 from lightning_distrain.gradients.buffers import Buffers
 from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.gradients.hooks import BackwardHooks
@@ -103,6 +104,7 @@ class Replica:
 
     def add_module(self, module: nn.Module) -> None:
         """Check that all workers have the same module, and give it the weights of worker 0."""
+        stock_ddp.check_holds_none(module)
         consistency.check_sizes(self.config, module)
         self._check_model(module)
         self._make_equal(module)

@@ -16,13 +16,13 @@ ELSEWHERE = {
     "datasets:IterableDataset": "_distributed _ex_iterable",
     "subprocess": "_args_from_interpreter_flags",
     "torch": "_C _foreach_add_ _foreach_copy_ _foreach_mul _foreach_mul_ _foreach_norm _lazy_clone _utils",
-    "torch:Tensor": "_base _post_accumulate_grad_hooks _values _version",
+    "torch:Tensor": "_backward_hooks _base _post_accumulate_grad_hooks _values _version",
     "torch:UntypedStorage": "_cdata",
     "torch._C": (
         "_current_graph_task_id _disabled_torch_function_impl _distributed_c10d _is_cow_tensor _storage_Use_Count"
     ),
     "torch._C._distributed_c10d": "_register_process_group _unregister_all_process_groups",
-    "torch._utils": "_unflatten_dense_tensors",
+    "torch._utils": "_flatten_dense_tensors _unflatten_dense_tensors",
     "torch.autograd": "_profiler_enabled",
     "torch.autograd:Variable": "_execution_engine",
     "torch.distributed:ProcessGroup": "_device_types _get_backend bound_device_id",
@@ -35,6 +35,7 @@ ELSEWHERE = {
     "torch.distributed.tensor:DTensor": "_local_tensor _spec",
     "torch._dynamo.eval_frame:OptimizedModule": "_orig_mod",
     "torch.nn.modules.batchnorm": "_BatchNorm",
+    "torch.nn.parallel:DistributedDataParallel": "_get_active_ddp_module",
     "torch.utils.data:DataLoader": "_iterator",
     "torchdata.stateful_dataloader:StatefulDataLoader": "_initial_iter_for_state_dict",
     "torch.nn:Module": "_buffers _forward_hooks _forward_pre_hooks _modules _non_persistent_buffers_set _parameters",

@@ -1,9 +1,12 @@
 """``DistrainEnvironment``: the job's membership, as Lightning asks for it."""
 
+import os
+
 from lightning.fabric.plugins.environments import ClusterEnvironment
 
 from lightning_distrain.launch import current_job
 from lightning_distrain.membership.placement import Placement, Request, check_request
+from lightning_distrain.parsing import parse_count
 
 # `membership` reads these launchers' variables itself, for plain loops too, and knows each host's worker count.
 _READ_DIRECTLY = ("LightningEnvironment", "TorchElasticEnvironment", "SLURMEnvironment")
@@ -41,7 +44,9 @@ class DistrainEnvironment(ClusterEnvironment):
             self._placement = current_job.locate(request)
             return self._placement
         world_size = detected.world_size()
-        local_size = request.per_host or max(1, world_size // (request.num_hosts or 1))
+        stated = os.environ.get("LOCAL_WORLD_SIZE")  # Ray sets it. Lightning's interface has no such number.
+        local_size = parse_count("LOCAL_WORLD_SIZE", stated) if stated else request.per_host
+        local_size = local_size or max(1, world_size // (request.num_hosts or 1))
         self._placement = Placement(
             rank=detected.global_rank(),
             world_size=world_size,

@@ -10,19 +10,25 @@ from typing import Any
 from lightning.fabric.strategies import STRATEGY_REGISTRY
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 
+from lightning_distrain.config.presets import PRESETS
 from lightning_distrain.frontends.lightning.environment import DistrainEnvironment
 from lightning_distrain.frontends.lightning.fabric import DistrainFabricStrategy
 from lightning_distrain.frontends.lightning.trainer import DistrainStrategy
 from lightning_distrain.patching import replace_method
 
-NAME = "distrain"
+NAMES: dict[str, dict[str, Any]] = {
+    "distrain": {},
+    "distrain_auto": {"auto_tune": True},
+    "distrain_compressed": {"gradient_compression": True},
+    **{f"distrain_{preset}": settings for preset, settings in PRESETS.items()},
+}
 _DESCRIPTION = "Data-parallel training with lightning_distrain"
 _STANDALONE = "pytorch_lightning"
 
 
 def register_strategies() -> None:
-    STRATEGY_REGISTRY.register(NAME, DistrainFabricStrategy, description=_DESCRIPTION, override=True)
-    StrategyRegistry.register(NAME, DistrainStrategy, description=_DESCRIPTION, override=True)
+    _register(STRATEGY_REGISTRY, DistrainFabricStrategy)
+    _register(StrategyRegistry, DistrainStrategy)
     DDPStrategy.register(DistrainStrategy)  # Trainer accepts a compiled module only from a few classes.
     if _STANDALONE in sys.modules:
         _register_with_standalone(sys.modules[_STANDALONE])
@@ -30,10 +36,15 @@ def register_strategies() -> None:
         sys.meta_path.insert(0, _RegisterOnImport())
 
 
+def _register(registry: Any, strategy: type) -> None:
+    for name, settings in NAMES.items():
+        registry.register(name, strategy, description=_DESCRIPTION, override=True, **settings)
+
+
 def _register_with_standalone(package: Any) -> None:
     """Register with ``pytorch_lightning``, whose classes are separate copies, so ours become virtual subclasses."""
     package.strategies.DDPStrategy.register(DistrainStrategy)
-    package.strategies.StrategyRegistry.register(NAME, DistrainStrategy, description=_DESCRIPTION, override=True)
+    _register(package.strategies.StrategyRegistry, DistrainStrategy)
     import_module(f"{_STANDALONE}.plugins.environments").ClusterEnvironment.register(DistrainEnvironment)
 
 

@@ -100,6 +100,26 @@ def test_two_hosts_with_two_workers_each(tmp_path):
     assert_trained(tmp_path, 4)
 
 
+PODS = """
+import torch, toy
+trainer = toy.trainer(devices=2, num_nodes=2, max_epochs=2)
+trainer.fit(module := toy.Module(), torch.utils.data.DataLoader(toy.data(), 2))
+torch.save(toy.weights(module), f"weights{trainer.global_rank}.pt")
+"""
+
+
+def test_kubeflows_pods_each_start_a_worker_for_each_device(tmp_path):
+    (tmp_path / "pods.py").write_text(PODS)
+    shared = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    with ExitStack() as stack:
+        command = sys.executable, tmp_path / "pods.py"
+        pods = [
+            stack.enter_context(Program(*command, cwd=tmp_path, variables=shared | {"RANK": rank})) for rank in (0, 1)
+        ]
+        assert [pod.finish() for pod in pods] == [0, 0], [pod.output for pod in pods]
+    assert_trained(tmp_path, 4)
+
+
 def test_torchrun_hosts_of_unequal_size():
     shared = {"WORLD_SIZE": 3, "GROUP_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     places = [(0, 0, 1), (1, 0, 2), (1, 1, 2)]

@@ -1,12 +1,16 @@
 """The job's shape, from each launcher's variables."""
 
+import socket
+
 import lightning as L
 import pytest
 import torch
 from lightning.fabric.plugins.environments import ClusterEnvironment
 
 from lightning_distrain import DistrainEnvironment, DistrainFabricStrategy, DistrainStrategy, DistributedConfig
+from lightning_distrain.config.presets import PRESETS
 from lightning_distrain.launch import devices
+from lightning_distrain.membership import network
 from lightning_distrain.membership.placement import Placement, Request, place
 
 
@@ -16,6 +20,7 @@ def variables(text):
 
 MEET = " MASTER_ADDR=first MASTER_PORT=1234"
 TORCHRUN = "RANK=5 WORLD_SIZE=6 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 GROUP_RANK=1 GROUP_WORLD_SIZE=2" + MEET
+POD = "RANK=1 WORLD_SIZE=2" + MEET
 SLURM = (
     "SLURM_NTASKS=5 SLURM_PROCID=4 SLURM_LOCALID=0 SLURM_NODEID=2 SLURM_NNODES=3 SLURM_JOB_ID=77 "
     "SLURM_TASKS_PER_NODE=2(x2),1 SLURM_NODELIST=gpu[03-04,9],big"
@@ -33,6 +38,10 @@ OPEN_MPI = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_
         ("NODE_RANK=2 NNODES=3" + MEET, {"num_workers": 6}, (4, 6, 0, 2, 2, 3, "first")),
         ("NODE_RANK=1 WORLD_SIZE=8" + MEET, {"per_host": 4}, (4, 8, 0, 4, 1, 2, "first")),
         ("NODE_RANK=1 LOCAL_RANK=1 WORLD_SIZE=4" + MEET, {"num_hosts": 2}, (3, 4, 1, 2, 1, 2, "first")),
+        (POD, {"num_hosts": 2, "per_host": 4}, (4, 8, 0, 4, 1, 2, "first")),
+        (POD, {"num_hosts": 2, "automatic_per_host": 4}, (4, 8, 0, 4, 1, 2, "first")),
+        (POD, {"num_hosts": 2, "num_workers": 2, "automatic_per_host": 4}, (1, 2, 0, 1, 1, 2, "first")),
+        (POD, {}, (1, 2, 0, 1, 1, 2, "first")),
         (TORCHRUN, {"num_workers": 6}, (5, 6, 1, 2, 1, 2, "first")),
         (f"{SLURM} {TORCHRUN}", {}, (5, 6, 1, 2, 1, 2, "first")),
         (SLURM, {}, (4, 5, 0, 1, 2, 3, "gpu03")),
@@ -85,6 +94,15 @@ class TestBeforeAnyWorkerStarts:
         assert isinstance(built.strategy.cluster_environment, DistrainEnvironment)
         assert built.world_size == 3
 
+    @pytest.mark.parametrize(
+        ("name", "settings"),
+        [("auto", {"auto_tune": True}), ("compressed", {"gradient_compression": True}), *PRESETS.items()],
+    )
+    def test_the_names_for_usual_settings(self, front_end, strategy, name, settings):
+        built = front_end(accelerator="cpu", devices=2, strategy=f"distrain_{name}")
+        assert type(built.strategy) is strategy
+        assert built.strategy.config == DistributedConfig(**settings)
+
     def test_num_workers_needs_no_devices(self, front_end, strategy):
         built = front_end(accelerator="cpu", strategy=strategy(num_workers=4))
         assert (built.world_size, len(built.strategy.parallel_devices)) == (4, 4)
@@ -107,13 +125,16 @@ class TestBeforeAnyWorkerStarts:
         with pytest.raises(ValueError, match="needs MPI, which this build of torch"):
             front_end(accelerator="cpu", strategy=strategy(backend="mpi"))
 
-    def test_an_environment_plugin_supplies_the_ranks(self, front_end, strategy):
+    @pytest.mark.parametrize("as_on_ray", [False, True])
+    def test_an_environment_plugin_supplies_the_ranks(self, front_end, strategy, as_on_ray, monkeypatch):
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", "2" if as_on_ray else "")
         answers = {"world_size": 4, "global_rank": 3, "local_rank": 1, "node_rank": 1, "detect": True}
         members = {name: (lambda _, answer=answer: answer) for name, answer in answers.items()}
         members |= {"creates_processes_externally": True, "main_address": "first", "main_port": 9}
         plugin = type("Scheduler", (ClusterEnvironment,), members | {"set_world_size": id, "set_global_rank": id})()
-        built = front_end(accelerator="cpu", num_nodes=2, strategy=strategy(), plugins=[plugin])
+        built = front_end(accelerator="cpu", num_nodes=1 if as_on_ray else 2, strategy=strategy(), plugins=[plugin])
         assert (built.global_rank, built.local_rank, built.world_size) == (3, 1, 4)
+        assert (built.strategy.num_nodes, built.strategy.num_processes) == (2, 2)
         assert built.strategy.cluster_environment.main_address == "first"
 
 
@@ -130,3 +151,13 @@ def test_device_ids_choose_the_devices_and_their_number():
 def test_more_workers_than_gpus():
     with pytest.raises(ValueError, match="3 workers on this host needs cuda:2"):
         devices.host_devices(DistributedConfig(), Placement(world_size=3, local_size=3), "cuda", 2)
+
+
+@pytest.mark.parametrize(
+    ("families", "expected"),
+    [([socket.AF_INET6], socket.AF_INET6), ([socket.AF_INET6, socket.AF_INET], socket.AF_INET)],
+)
+def test_the_first_host_listens_in_the_family_that_its_name_has(families, expected, monkeypatch):
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: [(family, None) for family in families])
+    monkeypatch.setattr(socket, "create_server", lambda place, family, **_: family)
+    assert network.listen("first", 1234) == expected
