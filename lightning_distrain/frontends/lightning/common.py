@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
+from types import MethodType
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import torch
@@ -17,7 +18,7 @@ from lightning_distrain.config import DistributedConfig, resolve_config
 from lightning_distrain.engine.engine import Engine
 from lightning_distrain.errors import CheckpointError, ConfigurationError
 from lightning_distrain.frontends import process
-from lightning_distrain.frontends.lightning import checkpoints
+from lightning_distrain.frontends.lightning import checkpoints, reuse
 from lightning_distrain.frontends.lightning.collectives import Collectives
 from lightning_distrain.frontends.lightning.environment import DistrainEnvironment
 from lightning_distrain.frontends.lightning.patches.required import check_lightning
@@ -55,14 +56,51 @@ class StrategyCore(FrontEnd):
     parallel_devices: Any
     checkpoint_io: Any
     global_rank: Any
+    _comm: Communicator | None
+    _collectives: Collectives
+    _lineage: reuse.Lineage
 
     def _configure(self, config: DistributedConfig | Mapping[str, Any] | None, settings: Mapping[str, Any]) -> None:
         check_lightning("lightning.fabric")
         self.config = resolve_config(config, **settings)
+        self._empty()
+        vars(self).update(self._outside_a_job())
+        reuse.patch_holders()
+
+    def _empty(self) -> None:
+        """Forget what a Trainer or Fabric has filled in, and the results of its runs."""
+        super().__init__()
         self._num_nodes = 1
-        self._comm: Communicator | None = None
-        self._engine: Engine | None = None
-        self._collectives = Collectives(self._usable_comm)
+        self._is_filled_in = self._has_run = False
+        self._figures = FrontEnd._figures
+
+    def _outside_a_job(self) -> dict[str, Any]:
+        """Return the first value of each attribute that belongs to this process and its job, and cannot be copied."""
+        return {
+            "_comm": None,
+            "_engine": None,
+            "_takeover": None,
+            "_collectives": Collectives(self._comm_for_collectives),
+            "_lineage": reuse.Lineage(self),
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the job, as a model may keep its strategy and be copied. The copy keeps the latest figures."""
+        left_out = {*self._outside_a_job(), "_launcher"}
+        # During a run, some methods are replaced on the object.
+        state = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in left_out and not isinstance(value, MethodType)
+        }
+        figures = self.get_metrics(), self.get_profiling_report()
+        return state | {"_figures": figures, "own plugins": self._lineage.plugins}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state | self._outside_a_job())
+        self._lineage.plugins = vars(self).pop("own plugins")
+        self._launcher: Any = Launcher(self._launch) if self._is_filled_in else None
+        reuse.patch_holders()
 
     @property
     def executor(self) -> ParallelExecutor:
@@ -172,6 +210,19 @@ class StrategyCore(FrontEnd):
 
     def _usable_comm(self) -> Communicator | None:
         return self._comm if self._comm is not None and self._comm.job.connected else None
+
+    def _comm_for_collectives(self) -> Communicator | None:
+        """Return the communicator. If the first Trainer has not run, the user's object takes a later one's."""
+        owner: StrategyCore = self if self._comm is not None else reuse.latest(self)
+        return owner._usable_comm()
+
+    def _configure_launcher(self) -> None:
+        self._is_filled_in = True
+        self._resolve_shape()
+        self._launcher = Launcher(self._launch)
+
+    def _launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
 
     def _observe(self, engine: Engine, loggers: Callable[[], Sequence[Any]]) -> None:
         engine.observer.loggers = loggers

@@ -25,8 +25,8 @@ from lightning_distrain.engine.engine import Engine
 from lightning_distrain.engine.split_engine import engine_for
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.frontends import metrics, process
-from lightning_distrain.frontends.lightning import checkpoints
-from lightning_distrain.frontends.lightning.common import Keywords, Launcher, StrategyCore
+from lightning_distrain.frontends.lightning import checkpoints, reuse
+from lightning_distrain.frontends.lightning.common import Keywords, StrategyCore
 from lightning_distrain.frontends.lightning.patches import names
 from lightning_distrain.frontends.plain.data_parallel import ReplicatedModule
 from lightning_distrain.frontends.plain.loader import WorkerLoader
@@ -42,8 +42,12 @@ class _NoBackwardSync:
         return module.no_sync() if enabled else nullcontext()
 
 
+@reuse.follows_latest
 class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
     """The strategy for data-parallel training with ``Fabric``, also registered as ``"distrain"``.
+
+    One object may be passed to several Fabrics. Each later one gets a new strategy with the same settings, and the
+    object's own members, such as ``get_metrics``, are those of the Fabric that was launched last.
 
     Args:
         config: A ``DistributedConfig`` or a mapping of its fields. None means the defaults.
@@ -66,14 +70,24 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
                 optimizer.zero_grad()
     """
 
+    _loggers: list[Any]
+    _wrappers: weakref.WeakSet[ReplicatedModule]
+    _loaded_early: weakref.WeakKeyDictionary[Optimizer, dict[str, Any]]
+
     def __init__(self, config: DistributedConfig | Mapping[str, Any] | None = None, **settings: Keywords) -> None:
-        ParallelStrategy.__init__(self)
         self._configure(config, settings)
+
+    def _empty(self) -> None:
+        super()._empty()
         self._backward_sync_control = _NoBackwardSync()  # type: ignore[assignment]
-        self._loggers: list[Any] = []
-        self._is_asked_to_shard = False
-        self._wrappers: weakref.WeakSet[ReplicatedModule] = weakref.WeakSet()
-        self._loaded_early: weakref.WeakKeyDictionary[Optimizer, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+    def _outside_a_job(self) -> dict[str, Any]:
+        return super()._outside_a_job() | {
+            "_loggers": [],
+            "_is_asked_to_shard": False,
+            "_wrappers": weakref.WeakSet(),
+            "_loaded_early": weakref.WeakKeyDictionary(),
+        }
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DistrainFabricStrategy":
         """Return this strategy uncopied, because users copy Fabric's module wrapper, which refers to it."""
@@ -86,6 +100,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         return {"num_replicas": names.InjectedCount(self._place.data_size), "rank": self._place.data_rank}
 
     def setup_environment(self) -> None:
+        reuse.note_run(self, trains=True)
         comm = self._connect(self._loggers)
         if self._engine is None or self._engine.comm is not comm:
             self._engine = engine_for(self.config, comm)
@@ -266,10 +281,6 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         load(saved)
         if KEY in saved:
             self._loaded_early[optimizer] = saved[KEY]
-
-    def _configure_launcher(self) -> None:
-        self._resolve_shape()
-        self._launcher = Launcher(self._launch)  # type: ignore[assignment]
 
     def _launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         work = partial(function, *args, **kwargs)

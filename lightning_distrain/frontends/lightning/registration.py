@@ -11,6 +11,7 @@ from lightning.fabric.strategies import STRATEGY_REGISTRY
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 
 from lightning_distrain.config.presets import PRESETS
+from lightning_distrain.frontends.lightning import reuse
 from lightning_distrain.frontends.lightning.environment import DistrainEnvironment
 from lightning_distrain.frontends.lightning.fabric import DistrainFabricStrategy
 from lightning_distrain.frontends.lightning.trainer import DistrainStrategy
@@ -46,6 +47,7 @@ def _register_with_standalone(package: Any) -> None:
     package.strategies.DDPStrategy.register(DistrainStrategy)
     _register(package.strategies.StrategyRegistry, DistrainStrategy)
     import_module(f"{_STANDALONE}.plugins.environments").ClusterEnvironment.register(DistrainEnvironment)
+    reuse.patch_holders(only_if_begun=True)
 
 
 class _RegisterOnImport(MetaPathFinder):

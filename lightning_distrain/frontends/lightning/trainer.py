@@ -19,8 +19,8 @@ from lightning_distrain.config import DistributedConfig
 from lightning_distrain.engine.split_engine import engine_for
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.frontends import metrics
-from lightning_distrain.frontends.lightning import checkpoints
-from lightning_distrain.frontends.lightning.common import Keywords, Launcher, StrategyCore
+from lightning_distrain.frontends.lightning import checkpoints, reuse
+from lightning_distrain.frontends.lightning.common import Keywords, StrategyCore
 from lightning_distrain.frontends.lightning.patches import evaluation, forked, names, trainer_settings
 from lightning_distrain.frontends.lightning.patches.fit import Fit
 from lightning_distrain.frontends.lightning.patches.logged import Logging
@@ -34,11 +34,15 @@ from lightning_distrain.model_parallel.splitting import parts_of, pipeline_of, s
 _NO_CHECKPOINT = "no checkpoint"
 
 
+@reuse.follows_latest
 class DistrainStrategy(StrategyCore, ParallelStrategy):
     """The strategy for data-parallel training with ``Trainer``, also registered as ``"distrain"``.
 
     In a script every worker returns from ``fit``, and without ``min_workers`` the process that was started is worker 0
     of its host. In a notebook the workers are forks, and the notebook gets back the weights and results of worker 0.
+
+    One object may be passed to several Trainers. Each later one gets a new strategy with the same settings, and the
+    object's own members, such as ``get_metrics``, are those of the latest ``fit``.
 
     Args:
         config: A ``DistributedConfig`` or a mapping of its fields. None means the defaults.
@@ -59,15 +63,29 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
 
     strategy_name = "distrain"
     is_distributed = True
+    _trainer: Any
+    _fit: Fit | None
+    _saving_to: Path | None
+    _undo: ExitStack
 
     def __init__(self, config: DistributedConfig | Mapping[str, Any] | None = None, **settings: Keywords) -> None:
-        ParallelStrategy.__init__(self)
         self._configure(config, settings)
-        self._trainer: Any = None
-        self._fit: Fit | None = None
-        self._saving_to: Path | None = None
-        self._undo = ExitStack()
-        self._in_forked_predict = self._is_model_ready = False
+
+    def _outside_a_job(self) -> dict[str, Any]:
+        return super()._outside_a_job() | {
+            "_trainer": None,
+            "_fit": None,
+            "_saving_to": None,
+            "_reading": None,
+            "_undo": ExitStack(),
+            "_lightning_optimizers": [],
+            "_in_forked_predict": False,
+            "_is_model_ready": False,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        names.set_optimizers(self, self._optimizers)
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
@@ -324,19 +342,17 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
         self.model = self.precision_plugin.convert_module(self.model)
         self.model_to_device()
 
-    def _configure_launcher(self) -> None:
-        self._resolve_shape()
-        self._launcher = Launcher(self._launch)  # type: ignore[assignment]
-
     def _usable_comm(self) -> Communicator | None:
         """Return the communicator, or None after an exception, so that a callback saves without waiting for others."""
         stopped_together = self._fit is not None and self._fit.stopping.has_stopped_together
         alone = self._trainer is not None and self._trainer.interrupted and not stopped_together
         return None if alone else super()._usable_comm()
 
-    def _launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
+    def _launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        trainer: Trainer = kwargs.pop("trainer")
         check_lightning(names.package_of(trainer))
         self._trainer = trainer
+        reuse.note_run(self, trains=trainer.state.fn == "fit")
         if trainer.state.fn == "fit":
             trainer_settings.check(trainer, self.config)
         work = partial(function, *args, **kwargs)
@@ -351,7 +367,9 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
 
         def work_and_report() -> forked.Outcome:
             self._in_forked_predict = trainer.state.fn == "predict"
-            return forked.outcome_of(trainer, work(), self.executor._comm, self._reports_to_notebook)
+            result = work()
+            assert self._comm is not None
+            return forked.outcome_of(trainer, result, self._comm, self._reports_to_notebook)
 
         outcomes = self._run_forked(work_and_report)
         self._figures = outcomes[0].state["figures"] or self._figures

@@ -8,8 +8,10 @@ from lightning_distrain.errors import ConfigurationError
 
 IN_FABRIC = {
     "fabric": "_do_nothing",
-    "fabric:Fabric": "_requires_distributed_sampler",
-    "strategies.strategy:Strategy": "_backward_sync_control _convert_stateful_objects_in_state _launcher",
+    "fabric:Fabric": "_requires_distributed_sampler _strategy",
+    "strategies.strategy:Strategy": (
+        "_accelerator _backward_sync_control _checkpoint_io _convert_stateful_objects_in_state _launcher _precision"
+    ),
     "strategies.ddp:DDPStrategy": "_configure_launcher",
     "utilities.distributed": "_all_gather_ddp_if_available _sync_ddp",
     "utilities.distributed:_DatasetSamplerWrapper": "_sampler",
@@ -54,14 +56,16 @@ IN_TRAINER = {
     "overrides.distributed:_IndexBatchSamplerWrapper": "_batch_sampler seen_batch_indices",
     "plugins.precision:Precision": "_after_closure clip_grad_by_norm clip_grad_by_value post_backward",
     "strategies:ParallelStrategy": (
-        "_configure_launcher _launcher _layer_sync _lightning_optimizers _optimizers process_dataloader"
+        "_accelerator _checkpoint_io _configure_launcher _launcher _layer_sync _lightning_optimizers _optimizers "
+        "_precision_plugin process_dataloader"
     ),
     "trainer.call": "_call_callback_hooks _call_lightning_module_hook",
     "utilities:CombinedLoader": "_spec",
     "trainer:Trainer": (
         "_accelerator_connector _checkpoint_connector _data_connector _logger_connector _results _signal_connector"
     ),
-    "trainer.connectors.accelerator_connector:_AcceleratorConnector": "use_distributed_sampler",
+    "trainer.connectors.accelerator_connector": "_AcceleratorConnector",
+    "trainer.connectors.accelerator_connector:_AcceleratorConnector": "_parallel_devices use_distributed_sampler",
     "trainer.connectors.checkpoint_connector:_CheckpointConnector": (
         "_loaded_checkpoint _restore_modules_and_callbacks dump_checkpoint restore_callbacks restore_datamodule "
         "restore_model restore_training_state"
