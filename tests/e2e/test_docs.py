@@ -3,11 +3,12 @@
 import ast
 import re
 import shlex
+import signal
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import app_jobs
-import finetuning
 import lightning as L
 import pytest
 import split
@@ -20,9 +21,20 @@ from torch.utils.data import DataLoader
 
 import lightning_distrain
 from lightning_distrain.config.presets import PRESETS
+from lightning_distrain.membership import process
+from lightning_distrain.tunnel import tokens
 
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
-BLOCKS = [block for text in PAGES.values() for block in re.findall(r"```(\w*)\n(.*?)```", text, re.DOTALL)]
+DOCS = ROOT / "docs"
+PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]}
+TESTED_ELSEWHERE = [DOCS / "hugging-face.md", DOCS / "guides" / "hugging-face.md"]
+GUIDES = [DOCS / "guides" / f"{name}.md" for name in ("slow-link", "spot-machines", "large-model")]
+
+
+def blocks_of(page):
+    return re.findall(r"```(\w*)\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+BLOCKS = [block for page in PAGES if page not in TESTED_ELSEWHERE + GUIDES for block in blocks_of(page)]
 CODE, SHELL, YAML = ([text for kind, text in BLOCKS if kind == each] for each in ("python", "sh", "yaml"))
 COMMANDS = [shlex.split(line, comments=True) for block in SHELL for line in block.splitlines()]
 NAMES = {name: getattr(lightning_distrain, name) for name in lightning_distrain.__all__} | {"L": L}
@@ -49,9 +61,8 @@ def test_every_block_is_run():
     # `./run` is what runs this test. test_app and test_launch have torchrun on one host, and SLURM's variables.
     starts = {" ".join(command[:2]) for command in COMMANDS if command[0] != "distrain-train"}
     assert {start for start in starts if "MASTER_ADDR" not in start} == {
-        *("./run distrain-train", "./run pytest", "./run python", "python examples/finetune.py"),
+        *("./run distrain-train", "./run pytest", "./run python"),
         *("torchrun --nproc-per-node", "torchrun --nnodes", "srun --nodes"),
-        *("distrain token", "distrain status", "distrain stop"),  # test_real_networks runs the last two.
     }
 
 
@@ -184,19 +195,6 @@ def test_the_sweep(tmp_path):
     assert re.findall(r"workers +(\d) on", output) == ["1", "1", "2", "2"]
 
 
-def fine_tune(folder, *arguments):
-    if not toy.rank():
-        finetuning.make_model(folder / "gpt")
-    lightning_distrain.ParallelExecutor().barrier()
-    return finetuning.run(folder, *arguments)
-
-
-def test_the_fine_tune(tmp_path):
-    _, _, text, option, _, *settings = the(COMMANDS, "examples/finetune.py")
-    (tmp_path / text).write_text(finetuning.TEXT)
-    toy.assert_identical(run_workers(2, fine_tune, tmp_path, text, "out", option, str(tmp_path / "gpt"), *settings))
-
-
 SCRIPT = """import torch, toy
 torch.save(toy.train("trainer", epochs=1), f"{torch.distributed.get_rank()}.pt")
 """
@@ -209,13 +207,11 @@ def with_variables(line):
     return [sys.executable if words[0] == "python" else words[0], *words[1:]], variables
 
 
-@pytest.mark.parametrize(("launcher", "workers"), [("NODE_RANK=1", 2), ("--node-rank", 3), ("NNODES=2:8", 2)])
+@pytest.mark.parametrize(("launcher", "workers"), [("NODE_RANK=1", 2), ("--node-rank", 3)])
 def test_two_hosts(launcher, workers, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     block = the(SHELL, launcher).replace("first", "127.0.0.1").replace("29500", str(free_port()))
     (first, ours), (second, theirs) = map(with_variables, block.splitlines())
-    if ":" in launcher:
-        ours["DISTRAIN_TOKEN"] = theirs["DISTRAIN_TOKEN"] = run_program("distrain", "token", cwd=tmp_path, warm=0)
     with Program(*second, cwd=tmp_path, variables=theirs, warm=2) as other:
         run_program(*first, cwd=tmp_path, variables=ours, warm=2)
         assert other.finish() == 0, other.output
@@ -223,15 +219,146 @@ def test_two_hosts(launcher, workers, tmp_path):
     toy.assert_match([torch.load(tmp_path / f"{rank}.pt") for rank in range(workers)], expected)
 
 
+class Guide(ExitStack):
+    """Follows a guide on loopback, with a folder for each machine. Only the address and the port are changed."""
+
+    def __init__(self, name, folder):
+        super().__init__()
+        self.variables, self._folder, self._port = {}, folder, str(free_port())
+        self.blocks = [text for _, text in blocks_of(DOCS / "guides" / f"{name}.md")]
+        self.script = self.blocks.pop(0)
+
+    def next_commands(self):
+        return self.blocks.pop(0).replace("first", "127.0.0.1").replace("29500", self._port).splitlines()
+
+    def change_strategy(self):
+        self.script, count = re.subn(r"^strategy = .*\n", self.blocks.pop(0), self.script, flags=re.MULTILINE)
+        assert count == 1
+
+    def start(self, line, machine):
+        (folder := self._folder / machine).mkdir(exist_ok=True)
+        (folder / "train.py").write_text(self.script)
+        command, variables = with_variables(line)
+        return self.enter_context(Program(*command, cwd=folder, variables=variables | self.variables, warm=2))
+
+    def run(self, *lines):
+        """Run each line on a machine of its own, and return the first one's output."""
+        programs = [self.start(line, machine) for line, machine in zip(lines, "ab", strict=False)]
+        for program in programs:
+            status = program.finish()
+            skip_if_torch_is_too_old(program.output)
+            assert status == 0, program.output
+        return programs[0].output
+
+
+def test_the_guide_to_a_slow_link(tmp_path):
+    with Guide("slow-link", tmp_path) as guide:
+        commands = guide.next_commands()
+        output = guide.run(*commands)
+        assert "2 on 2 hosts" in output
+        assert "auto_tune chose:" in output
+        eval(f"DistrainStrategy({re.search('To pin it: (.*)', output)[1]})", NAMES)
+        guide.change_strategy()
+        guide.run(*commands)
+        assert (tmp_path / "a" / "profile" / "profile.html").exists()
+        assert not guide.blocks
+
+
+def test_the_settings_that_the_guide_to_a_slow_link_offers():
+    rows = re.findall(r"^[|] `(.*?)` [|]", PAGES[GUIDES[0]], re.MULTILINE)
+    assert len({repr(eval(f"DistrainStrategy({row})", NAMES).config) for row in rows}) == 4
+
+
+def test_the_guide_to_spot_machines(tmp_path):
+    with Guide("spot-machines", tmp_path) as guide:
+        guide.variables[tokens.VARIABLE] = guide.run(*guide.next_commands()).strip()
+        (first, other), (status,), (stop,) = (guide.next_commands() for _ in range(3))
+        assert not guide.blocks
+
+        a, b = guide.start(first, "a"), guide.start(other, "b")
+        a.wait_for(lambda: "auto_tune chose:" in a.output)
+        assert "training, step" in guide.run(status)
+        c = guide.start(other, "c")
+        c.wait_for(lambda: "has joined the job" in c.output)
+        b.__exit__()
+        a.wait_for(lambda: "Going on with 2 workers" in a.output.partition("has joined")[2])
+        stopped_at = int(re.search(r"stopped at step (\d+)", guide.run(stop))[1])
+        assert [a.finish(), c.finish()] == [143, 143]
+        assert all(list((tmp_path / machine / "checkpoints").glob("*.ckpt")) for machine in "ac")
+
+        new, c = guide.start(first, "new"), guide.start(other, "c")
+        new.wait_for(lambda: "global batch" in new.output)
+        assert int(re.search(r"stopped at step (\d+)", guide.run(stop))[1]) > stopped_at
+        assert [new.finish(), c.finish()] == [143, 143]
+
+
+def test_the_guide_to_a_large_model(tmp_path):
+    with Guide("large-model", tmp_path) as guide:
+        sharded = guide.run(*guide.next_commands())
+        guide.change_strategy()
+        hybrid = guide.run(*guide.next_commands())
+        assert not guide.blocks
+    assert "1 replica, sharded over 2 workers" in sharded
+    assert "2 replicas, sharded over 2 workers" in hybrid
+    assert all(float(re.search(r"accuracy (\S+)", output)[1]) > 0.8 for output in (sharded, hybrid))
+
+
+def source_nodes():
+    for path in (ROOT / "lightning_distrain").rglob("*.py"):
+        yield from ast.walk(ast.parse(path.read_text()))
+
+
+def exit_statuses():
+    """Those that the source passes to a call that exits. A message is status 1."""
+    exits = ("exit", "_exit", "exit_now", "SystemExit", "SIGTERMException")
+    for node in source_nodes():
+        if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in exits and node.args:
+            yield from statuses_in(node.args[0])
+
+
+def statuses_in(node):
+    if isinstance(node, ast.IfExp):
+        return statuses_in(node.body) | statuses_in(node.orelse)
+    if isinstance(node, ast.JoinedStr | ast.Call) or ast.unparse(node) == "status":
+        return set()  # A message, or a status that is passed on.
+    status = eval(ast.unparse(node), vars(process) | {"process": process, "signal": signal})
+    return {1 if isinstance(status, str) else status}
+
+
+def test_every_exit_status_is_explained():
+    explained = re.findall(r"^[|] (\d+) [|]", PAGES[DOCS / "troubleshooting.md"], re.MULTILINE)
+    assert set(map(int, explained)) == {*exit_statuses(), 2}  # argparse exits with 2.
+
+
+def as_quoted(node):
+    """The text of a string in the source, with an ellipsis for each part that varies."""
+    if isinstance(node, ast.JoinedStr):
+        return "".join(map(as_quoted, node.values))
+    if isinstance(node, ast.FormattedValue):
+        return tokens.VARIABLE if ast.unparse(node.value) == "tokens.VARIABLE" else "…"
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
+
+
+def test_every_quoted_message_is_in_the_source():
+    nodes = list(source_nodes())
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    texts = "\n".join(as_quoted(node) for node in nodes if node not in docstrings)
+    quoted = re.findall(r"(?:^[|]|logs) `(.*?)`", PAGES[DOCS / "troubleshooting.md"], re.MULTILINE)
+    assert len(quoted) > 30
+    assert [message for message in quoted if message not in texts] == []
+
+
 def anchors(page):
     titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
+        if target.resolve() in TESTED_ELSEWHERE and not target.exists():
+            continue
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
