@@ -26,7 +26,7 @@ from lightning_distrain.launch import current_job
 from lightning_distrain.launch.launcher import Launcher
 from lightning_distrain.launch.processes import follow_parent
 from lightning_distrain.launch.supervisor import Supervisor
-from lightning_distrain.membership import process, rendezvous, routes
+from lightning_distrain.membership import attempts, process, rendezvous, routes
 from lightning_distrain.membership.elastic import rendezvous_server
 from lightning_distrain.membership.placement import Placement, Request, place
 
@@ -126,7 +126,7 @@ def _serve_in_a_fork(cleanup: ExitStack, listener: socket.socket, placement: Pla
         server = _Fork(multiprocessing.get_context("fork").Process(target=run))
     cleanup.callback(server.wait)
     cleanup.callback(server.kill)
-    store = rendezvous.of_this_attempt(dist.TCPStore(*address, wait_for_workers=False))
+    store = attempts.keys_of(dist.TCPStore(*address, wait_for_workers=False))
     store.wait([rendezvous_server.OWNER])
     return store
 

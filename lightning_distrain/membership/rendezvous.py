@@ -1,7 +1,6 @@
 """Brings the workers together at a c10d store, and checks that they agree on the job's shape."""
 
 import json
-import os
 import socket
 import time
 from collections.abc import Callable
@@ -14,7 +13,7 @@ import torch.distributed as dist
 
 from lightning_distrain.errors import CommunicationError, ConfigurationError
 from lightning_distrain.log import log
-from lightning_distrain.membership import network, private_network, routes
+from lightning_distrain.membership import attempts, network, private_network, routes
 from lightning_distrain.membership.placement import Placement
 from lightning_distrain.membership.status import Whereabouts, device_name
 from lightning_distrain.tunnel import tokens
@@ -32,7 +31,7 @@ _ONLY_FOUNDERS = ". A firewall may block the port, and a running job without a t
 
 def hosts_store(placement: Placement) -> bool:
     """Return whether this worker serves the job's store. Worker 0 does, unless torchrun's agent has one."""
-    return placement.rank == 0 and not placement.is_alone and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    return placement.rank == 0 and not placement.is_alone and not attempts.store_is_torchruns()
 
 
 class Connection(NamedTuple):
@@ -49,6 +48,9 @@ class Rendezvous:
         self._placement, self._timeout = placement, timeout
         self._keys = [f"member/{rank}" for rank in range(placement.world_size)]
         self._signed_in_at: Connection | None = None
+        self._reached: Connection | None = None
+        """The connection to the whole store, until this worker knows which of its keys are this attempt's."""
+        self._ticket: attempts.Ticket | None = None
         self._refusal, self._reported = "it has gone away", ""
         self._quiet_until = time.monotonic() + _QUIET_SECONDS
 
@@ -62,15 +64,16 @@ class Rendezvous:
         if result is not None:
             return result
         limit = f"within timeouts.startup={self._timeout:g} s"
-        if self.first is None:
+        if self.first is None and self._reached is None:
             raise CommunicationError(
                 f"Worker {placement.rank} on {host_name()} did not reach worker 0 at MASTER_ADDR={placement.address}, "
                 f"MASTER_PORT={placement.port} {limit}: {self._refusal}."
             )
         if missing is not None:
             raise missing()
-        keys = self._keys if self.first.store.check(["shape"]) else self._keys[:1]  # All wait for worker 0's shape.
-        absent = [rank for rank, key in enumerate(keys) if not self.first.store.check([key])]
+        absent = [0]  # All wait for worker 0's shape.
+        if self.first is not None and self.first.store.check(["shape"]):
+            absent = [rank for rank, key in enumerate(self._keys) if not self.first.store.check([key])]
         hint = " Under SLURM, start the script with srun." if "SLURM" in (placement.started_by or "") else ""
         raise CommunicationError(
             f"Worker(s) {absent} of {placement.world_size} did not arrive {limit}. "
@@ -78,12 +81,12 @@ class Rendezvous:
         )
 
     def reach(self, patience: float) -> Connection | None:
-        """Return the connection to the first host's store, or None if nothing listens there yet."""
+        """Return the connection to the first host's store, or None if it is not ready for this worker yet."""
         placement, is_plain = self._placement, not routes.current().is_encrypted
         try:
             if self.first is None and placement.spans_hosts and is_plain:
                 private_network.check(placement.address)
-            self.first = self.first or connect(placement.address, placement.port, patience)
+            self.first = self.first or self._enter(patience)
         except OSError as error:
             self._refusal = str(error) + _ONLY_FOUNDERS * (is_plain and isinstance(error, TimeoutError))
             self._refusal += _NO_FIRST * (placement.most_hosts > 0 and "nothing listens" in self._refusal)
@@ -102,6 +105,8 @@ class Rendezvous:
         """Leave ``entry`` in the store, and return all workers' entries, or None while some are missing."""
         assert self.first is not None
         store, placement = self.first.store, self._placement
+        if self._ticket is not None and placement.rank == 0:
+            self._ticket.attempt()
         if self._signed_in_at is not self.first and (placement.rank == 0 or store.check(["shape"])):
             self._signed_in_at = self.first
             if placement.node_rank:
@@ -122,6 +127,19 @@ class Rendezvous:
         assert self.first is not None
         return self.first.store.get("first_address").decode() if self.first.store.check(["first_address"]) else None
 
+    def _enter(self, patience: float) -> Connection | None:
+        """Return the connection to this attempt's keys, or None while worker 0 has not said which those are."""
+        placement = self._placement
+        reached, self._reached = self._reached, None  # After an error, the next call connects again.
+        if reached is None:
+            reached = _dial(placement.address, placement.port, patience)
+            if attempts.store_is_torchruns():
+                self._ticket = attempts.Ticket(reached.store, placement.rank == 0, self._ticket)
+        if (attempt := 0 if self._ticket is None else self._ticket.attempt()) is None:
+            self._reached = reached
+            return None
+        return reached._replace(store=attempts.keys_of(reached.store, attempt))
+
 
 def meet(
     placement: Placement, device: torch.device, listener: socket.socket | None, timeout: float
@@ -135,7 +153,7 @@ def meet(
     with nullcontext() if listener is None else listener.dup() as door:
         if listener is not None:
             address = own.own_address if own.is_encrypted else local_address(listener)[0]
-            meeting.first = Connection(of_this_attempt(serve(listener, timeout)), address, address)
+            meeting.first = Connection(attempts.keys_of(serve(listener, timeout)), address, address)
         try:
             store, address, _ = meeting.until(lambda: meeting.reach(timeout))
             entry = json.dumps(Whereabouts(placement.host_id, host_name(), address, device_name(device)))
@@ -148,7 +166,14 @@ def meet(
     return store, own.interface(address) if placement.spans_hosts else network.LOOPBACK_INTERFACE, workers
 
 
-def connect(address: str, port: int, patience: float) -> Connection:
+def connect(address: str, port: int, patience: float, may_be_torchruns: bool = True) -> Connection:
+    """Connect to the store of the job that has started last at this place, or raise ``OSError``."""
+    reached = _dial(address, port, patience)
+    attempt = attempts.latest(reached.store)[0] if may_be_torchruns else 0
+    return reached._replace(store=attempts.keys_of(reached.store, attempt))
+
+
+def _dial(address: str, port: int, patience: float) -> Connection:
     """Connect to a store, or raise ``OSError``. A plain socket tries first, as torch's client logs its failures."""
     probe, own, theirs, place = routes.current().find(address, port, min(patience / 2, 5))
     with probe:
@@ -159,7 +184,7 @@ def connect(address: str, port: int, patience: float) -> Connection:
                 if probe.recv(len(BANNER_START)) == BANNER_START:
                     raise ConfigurationError(tokens.missing_for(address, port), on_all_workers=True) from None
             raise
-    return Connection(of_this_attempt(store), own, theirs)
+    return Connection(store, own, theirs)
 
 
 def serve(listener: socket.socket, timeout: float) -> dist.Store:
@@ -177,11 +202,6 @@ def local_address(listener: socket.socket) -> tuple[str, int]:
     """Return the address and the port at which this host reaches the socket."""
     address, port = listener.getsockname()[:2]
     return {"::": "::1", "0.0.0.0": "127.0.0.1"}.get(address, address), port
-
-
-def of_this_attempt(store: dist.Store) -> dist.Store:
-    """Prefix the store's keys with the restart count, as torchrun's store keeps the addresses of dead workers."""
-    return dist.PrefixStore(f"distrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
 def first_line(error: BaseException) -> str:

@@ -201,7 +201,7 @@ def check(placement: Placement) -> None:
         return
     elif not has_token:
         return private_network.check(placement.address)
-    elif os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+    elif dist.is_torchelastic_launched():
         problem = (
             f"{tokens.VARIABLE} cannot protect a job under torchrun, whose own store is open to anyone. Start each "
             "host with `python` instead, and set MASTER_ADDR, MASTER_PORT, NNODES and NODE_RANK."

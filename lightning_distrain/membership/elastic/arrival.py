@@ -8,7 +8,7 @@ import uuid
 import torch.distributed as dist
 
 from lightning_distrain.errors import CommunicationError, ConfigurationError
-from lightning_distrain.membership import private_network, process, rendezvous, routes
+from lightning_distrain.membership import attempts, private_network, process, rendezvous, routes
 from lightning_distrain.membership.elastic import rendezvous_server
 from lightning_distrain.membership.elastic.heartbeat import RECORD
 from lightning_distrain.membership.elastic.rendezvous_server import Note
@@ -71,6 +71,8 @@ def _found_or_join(
     founders = [Member(*each) for each in json.loads(store.get("founders"))] if store.check(["founders"]) else []
     if found := next((each for each in founders if each.id == me.id), None):
         _check_reach(store, found, note := Note.of_founders(founders, meeting.addresses()))
+        if attempts.store_is_torchruns() and placement.rank == 0:
+            rendezvous_server.write_note(store, note)  # It leads `distrain status` here. No publisher writes there.
         return found, note
     if note is None:
         return None

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from lightning_distrain.config import MAX_WORKERS
 from lightning_distrain.errors import ConfigurationError
-from lightning_distrain.membership import rendezvous, routes
+from lightning_distrain.membership import attempts, rendezvous, routes
 from lightning_distrain.membership.elastic.view import Member, View
 from lightning_distrain.membership.placement import Placement
 
@@ -63,7 +63,7 @@ def command_of(placement: Placement) -> str:
 
 def serve(listener: socket.socket, placement: Placement, timeout: float) -> dist.Store:
     """Run a rendezvous server on this socket, for as long as the returned object is kept."""
-    store = rendezvous.of_this_attempt(rendezvous.serve(listener, timeout))
+    store = attempts.keys_of(rendezvous.serve(listener, timeout))
     store.set(OWNER, command_of(placement))
     return store
 
@@ -71,7 +71,7 @@ def serve(listener: socket.socket, placement: Placement, timeout: float) -> dist
 def connect(address: str, port: int) -> rendezvous.Connection | None:
     """Connect to a rendezvous server, or return None if nothing listens there."""
     with suppress(OSError):
-        return rendezvous.connect(address, port, PATIENCE_SECONDS)
+        return rendezvous.connect(address, port, PATIENCE_SECONDS, may_be_torchruns=False)
     return None
 
 

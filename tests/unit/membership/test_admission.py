@@ -71,6 +71,6 @@ def test_a_public_address_needs_a_token_or_a_trusted_network(monkeypatch, addres
 
 def test_a_token_is_refused_where_torchruns_store_would_stay_open(monkeypatch):
     monkeypatch.setenv(tokens.VARIABLE, tokens.new())
-    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     with pytest.raises(ConfigurationError, match="under torchrun"):
         routes.check(Placement(world_size=2, num_hosts=2, address="10.0.0.1"))
