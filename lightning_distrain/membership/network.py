@@ -22,7 +22,8 @@ def listen(job_address: str, port: int, on_both_families: bool = False) -> socke
         family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
         host = str(address) if address.is_loopback else ""
     except ValueError:
-        family, host = socket.AF_INET6 if _has_only_ipv6(job_address) else socket.AF_INET, ""
+        family, host = socket.AF_INET, ""
+        on_both_families = on_both_families or not _has_outer_ipv4(job_address)
     is_dual = on_both_families and not host and socket.has_dualstack_ipv6()
     try:
         family = socket.AF_INET6 if is_dual else family
@@ -32,11 +33,13 @@ def listen(job_address: str, port: int, on_both_families: bool = False) -> socke
         raise ConfigurationError(f"Port {port} {cause}. Set MASTER_PORT to a free port.") from None
 
 
-def _has_only_ipv6(name: str) -> bool:
+def _has_outer_ipv4(name: str) -> bool:
+    """Return whether other hosts can be expected to reach this name over IPv4."""
     try:
-        return {family for family, *_ in socket.getaddrinfo(name, 0)} == {socket.AF_INET6}
-    except OSError:  # The name may be known only to the other hosts.
+        found = socket.getaddrinfo(name, 0, socket.AF_INET)
+    except (OSError, UnicodeError):  # It has only IPv6 addresses, or only the other hosts know it.
         return False
+    return not all(ipaddress.ip_address(place[0]).is_loopback for *_, place in found)
 
 
 def is_own_address(address: str) -> bool:

@@ -201,6 +201,8 @@ def serve(listener: socket.socket, timeout: float) -> dist.Store:
 def local_address(listener: socket.socket) -> tuple[str, int]:
     """Return the address and the port at which this host reaches the socket."""
     address, port = listener.getsockname()[:2]
+    if address == "::" and not listener.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY):
+        address = "0.0.0.0"  # Containers often lack ::1.
     return {"::": "::1", "0.0.0.0": "127.0.0.1"}.get(address, address), port
 
 

@@ -153,11 +153,9 @@ def test_more_workers_than_gpus():
         devices.host_devices(DistributedConfig(), Placement(world_size=3, local_size=3), "cuda", 2)
 
 
-@pytest.mark.parametrize(
-    ("families", "expected"),
-    [([socket.AF_INET6], socket.AF_INET6), ([socket.AF_INET6, socket.AF_INET], socket.AF_INET)],
-)
-def test_the_first_host_listens_in_the_family_that_its_name_has(families, expected, monkeypatch):
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: [(family, None) for family in families])
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+@pytest.mark.parametrize(("address", "expected"), [("10.0.0.1", socket.AF_INET), ("127.0.1.1", socket.AF_INET6)])
+def test_the_first_host_also_listens_on_ipv6_unless_its_name_leads_others_to_ipv4(address, expected, monkeypatch):
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: [(socket.AF_INET, (address, 0))])
     monkeypatch.setattr(socket, "create_server", lambda place, family, **_: family)
     assert network.listen("first", 1234) == expected
