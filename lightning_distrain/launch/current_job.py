@@ -71,6 +71,11 @@ def check_recovery(config: DistributedConfig, placement: Placement) -> None:
         problem = f"min_workers={config.min_workers} is more than the job's {size} worker(s)"
     elif size > MAX_WORKERS_WITH_RECOVERY:
         problem = f"min_workers is for up to {MAX_WORKERS_WITH_RECOVERY} workers, and the job has {size}"
+    elif job is None and dist.is_initialized() and "ray.train" in sys.modules:
+        problem = (
+            "min_workers cannot work under Ray Train, which owns torch's default process group and restarts all "
+            "workers when one is lost. Leave min_workers out, and use Ray's FailureConfig"
+        )
     elif job is None and dist.is_initialized():
         problem = "min_workers has to replace torch's default process group. Leave init_process_group to it"
     elif job is None and config.recovery.max_restarts and (not is_ours or placement.is_alone):

@@ -1,5 +1,8 @@
 """Which device a worker computes on, and which torch backend carries its tensors."""
 
+import os
+import sys
+
 import torch
 import torch.distributed as dist
 
@@ -58,8 +61,16 @@ def host_devices(config: DistributedConfig, placement: Placement, device_type: s
     if config.device_ids is None and visible == 1 and "SLURM_" in (placement.started_by or ""):
         # With --gpus-per-task each task sees only its own GPU.
         return [torch.device(device_type, 0)] * placement.local_size
+    if config.device_ids is None and placement.started_by and (own := _given_by_ray(device_type)) is not None:
+        return [own] * placement.local_size
     ids = config.device_ids or range(placement.local_size)
     if max(ids) >= visible:
         wanted = f"device_ids={list(ids)}" if config.device_ids else f"A job with {len(ids)} workers on this host"
         raise ConfigurationError(f"{wanted} needs {device_type}:{max(ids)}, but only {visible} device(s) are visible.")
     return [torch.device(device_type, index) for index in ids]
+
+
+def _given_by_ray(device_type: str) -> torch.device | None:
+    """Return the device of a Ray Train worker. Its index is not the local rank if workers share GPUs or get several."""
+    name = os.environ.get("ACCELERATE_TORCH_DEVICE", "") if "ray.train" in sys.modules else ""
+    return torch.device(name) if name.startswith(f"{device_type}:") else None

@@ -153,6 +153,18 @@ def check_request(request: Request, placement: Placement) -> None:
             )
 
 
+def count_hosts(world_size: int, local_size: int, node_rank: int, stated: int | None) -> int:
+    """Return the number of hosts where the launcher gives none: the ``stated`` one if it is possible, or an estimate.
+
+    A worker knows only its own host's size, and a scheduler such as Ray may put fewer or more on the others.
+    """
+    fewest = max(1 + (local_size < world_size), node_rank + 1)
+    most = 1 + max(0, world_size - local_size)
+    if stated is not None and fewest <= stated <= most:
+        return stated
+    return min(max(fewest, -(-world_size // local_size)), most)
+
+
 class _Variables:
     """Reads environment variables, and remembers which, for error messages."""
 
@@ -251,19 +263,20 @@ def _from_torch_variables(variables: _Variables, request: Request) -> Placement:
     rank, local_rank = variables.optional("RANK"), variables.optional("LOCAL_RANK")
     world = variables.required("WORLD_SIZE", minimum=1)
     node_rank = variables.optional("GROUP_RANK", "NODE_RANK")
-    hosts = variables.optional("GROUP_WORLD_SIZE", "NNODES", minimum=1) or request.num_hosts
+    hosts = variables.optional("GROUP_WORLD_SIZE", "NNODES", minimum=1)
     local_size = variables.optional("LOCAL_WORLD_SIZE", minimum=1)
     if local_size is None:
-        local_size = 1 if local_rank is None else request.per_host or max(1, world // (hosts or 1))
+        local_size = 1 if local_rank is None else request.per_host or max(1, world // (hosts or request.num_hosts or 1))
     if rank is None:
         rank = (node_rank or 0) * local_size + (local_rank or 0)
+    node_rank = rank // local_size if node_rank is None else node_rank
     return Placement(
         rank=rank,
         world_size=world,
         local_rank=rank % local_size if local_rank is None else local_rank,
         local_size=local_size,
-        node_rank=rank // local_size if node_rank is None else node_rank,
-        num_hosts=hosts or -(-world // local_size),
+        node_rank=node_rank,
+        num_hosts=hosts or count_hosts(world, local_size, node_rank, request.num_hosts),
     )
 
 

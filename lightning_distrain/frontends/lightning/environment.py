@@ -5,7 +5,7 @@ import os
 from lightning.fabric.plugins.environments import ClusterEnvironment
 
 from lightning_distrain.launch import current_job
-from lightning_distrain.membership.placement import Placement, Request, check_request
+from lightning_distrain.membership.placement import Placement, Request, check_request, count_hosts
 from lightning_distrain.parsing import parse_count
 
 # `membership` reads these launchers' variables itself, for plain loops too, and knows each host's worker count.
@@ -53,7 +53,7 @@ class DistrainEnvironment(ClusterEnvironment):
             local_rank=detected.local_rank(),
             local_size=local_size,
             node_rank=detected.node_rank(),
-            num_hosts=-(-world_size // local_size),
+            num_hosts=count_hosts(world_size, local_size, detected.node_rank(), request.num_hosts),
             address=detected.main_address,
             port=detected.main_port,
             started_by=type(detected).__name__,

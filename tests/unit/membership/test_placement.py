@@ -1,6 +1,7 @@
 """The job's shape, from each launcher's variables."""
 
 import socket
+import sys
 
 import lightning as L
 import pytest
@@ -146,6 +147,23 @@ def test_device_ids_choose_the_devices_and_their_number():
         devices.host_devices(config, placement, "cuda", 2)
     with pytest.raises(ValueError, match="but devices=3"):
         devices.shape_request(config, "cuda", 3, 4, None)
+
+
+@pytest.mark.parametrize("sizes", [(2, 1), (1, 3), (1, 1, 2)])
+def test_hosts_of_unequal_size_need_no_count_from_the_launcher(sizes):
+    for host, size in enumerate(sizes):
+        text = f"RANK={sum(sizes[:host])} LOCAL_RANK=0 WORLD_SIZE={sum(sizes)} LOCAL_WORLD_SIZE={size} NODE_RANK={host}"
+        assert place(Request(), variables(text + MEET)).num_hosts > host
+        assert place(Request(num_hosts=len(sizes)), variables(text + MEET)).num_hosts == len(sizes)
+        with pytest.raises(ValueError, match="num_nodes=5, but the job was started with"):
+            place(Request(num_hosts=5), variables(text + MEET))
+
+
+def test_a_worker_takes_the_gpu_that_ray_has_given_it(monkeypatch):
+    placement = Placement(rank=1, world_size=2, local_rank=1, local_size=2, started_by="RayLightningEnvironment")
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "cuda:2")
+    monkeypatch.setitem(sys.modules, "ray.train", None)
+    assert devices.host_devices(DistributedConfig(), placement, "cuda", 4)[1] == torch.device("cuda:2")
 
 
 def test_more_workers_than_gpus():
