@@ -269,6 +269,7 @@ def test_the_settings_that_the_guide_to_a_slow_link_offers():
     assert len({repr(eval(f"DistrainStrategy({row})", NAMES).config) for row in rows}) == 4
 
 
+@pytest.mark.timeout(400)
 def test_the_guide_to_spot_machines(tmp_path):
     with Guide("spot-machines", tmp_path) as guide:
         guide.variables[tokens.VARIABLE] = guide.run(*guide.next_commands()).strip()
