@@ -3,6 +3,7 @@
 from lightning_distrain.compression import Compressor
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.config.schema import register_schema as _register_schema
+from lightning_distrain.frontends.huggingface.subclass import with_distrain
 from lightning_distrain.frontends.lightning.environment import DistrainEnvironment
 from lightning_distrain.frontends.lightning.fabric import DistrainFabricStrategy
 from lightning_distrain.frontends.lightning.registration import register_strategies as _register_strategies
@@ -30,6 +31,7 @@ __all__ = [
     "ProfilingReport",
     "TrainingMetrics",
     "export_checkpoint",
+    "with_distrain",
 ]
 
 _follow_launching_worker()

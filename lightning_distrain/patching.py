@@ -1,7 +1,8 @@
-"""Replaces a method of one object, or a function of a class or module, reversibly."""
+"""Replaces a method or an attribute of one object, or a function of a class or module, reversibly."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import MethodType
 from typing import Any
 
@@ -32,6 +33,16 @@ def replace_function(owner: object, name: str, replacement: Callable[..., Any]) 
 
     setattr(owner, name, method)
     return lambda: setattr(owner, name, original) if vars(owner)[name] is method else None
+
+
+@contextmanager
+def replaced(owner: object, **attributes: object) -> Iterator[None]:
+    """Give ``owner`` these attributes inside the block."""
+    with ExitStack() as undo:
+        for name, value in attributes.items():
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
 
 
 class Patches:

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, NoReturn
 
 from lightning_distrain.checkpoint import files, schema, worker_files
-from lightning_distrain.checkpoint.compiled_keys import with_keys_of
 from lightning_distrain.comm.signals import ADMIT, POLL_SECONDS, STOP
 from lightning_distrain.data.epoch import Epoch
 from lightning_distrain.errors import CheckpointError, CommunicationError, ConfigurationError
@@ -59,6 +58,7 @@ class LoopRecovery:
         self.progress.state.check()
         self._recovery.saved_state.front_end = self.checkpoints.state_dict
         self._recovery.deferral.bookkeeping.state = self.progress.state
+        self.checkpoints.note_base_weights()
         self._restores += 1
         job.setup_answers.is_paused = True
         self._recovery.describe_job({"calls of restore": self._restores})
@@ -74,6 +74,14 @@ class LoopRecovery:
             self._load(checkpoint)
             replica.refresh()
         return self._loaded is not None
+
+    def steps_to_resume(self) -> int | None:
+        """Return the steps of the checkpoint that ``restore`` would load, if there is one."""
+        return self._resumption.steps
+
+    def forgo_resume(self) -> None:
+        """Have ``restore`` load no checkpoint, because the script has loaded a later one."""
+        self._resumption.take()
 
     def _note_checkpoint(self) -> dict[str, Any]:
         """Request our own checkpoint after the script's, which we cannot load, and return the step count to save."""
@@ -274,10 +282,11 @@ class LoopRecovery:
             saved["entries"] = self.progress.state.entries_of_format_1(saved.get("schedulers", {}), epoch)
         else:
             self.progress.state.check_covered(saved["entries"])
+        saved["modules"] = self.checkpoints.module_states(saved)
         for kind, owners in parts.items():
             for owner, part in zip(owners, saved[kind], strict=True):
                 owner.zero_grad()
-                owner.load_state_dict(with_keys_of(owner, part) if kind == "modules" else part)
+                owner.load_state_dict(part)
         if replica.scaler is not None and saved["scaler"]:
             replica.scaler.load_state_dict(saved["scaler"])
         self.progress.state.load_state_dict(saved["entries"])

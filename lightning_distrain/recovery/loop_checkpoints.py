@@ -1,10 +1,15 @@
 """Captures the state of a hand-written loop, for a checkpoint or for a joiner."""
 
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_distrain.checkpoint import files, schema, worker_files
+from torch import nn
+
+from lightning_distrain.checkpoint import base_weights, files, schema, worker_files
+from lightning_distrain.checkpoint.base_weights import BaseWeights
+from lightning_distrain.checkpoint.compiled_keys import with_keys_of
 from lightning_distrain.checkpoint.folder import KEPT_FILES, Folder
 from lightning_distrain.checkpoint.registry import Scope
 from lightning_distrain.recovery.bookkeeping import copied, group_settings
@@ -30,10 +35,21 @@ class LoopCheckpoints:
     def __init__(self, recovery: RecoveryManager, states: OptimizerStates, loop: LoopProgress) -> None:
         self._replica, self._recovery, self._states, self._loop = recovery.replica, recovery, states, loop
         self._ended: _EndOfPass | None = None
+        self._bases: dict[nn.Module, BaseWeights] = {}
 
     @property
     def folder(self) -> str:
         return self._recovery.job.recovery.folder or str(Path.cwd())
+
+    def note_base_weights(self) -> None:
+        """Record the pretrained weights as the script has loaded them. Checkpoints leave out those that stay so."""
+        if self._replica.comm.mesh is None:
+            self._bases = {module: BaseWeights(module) for module in self._replica.modules}
+
+    def module_states(self, saved: dict[str, Any]) -> list[dict[str, Any]]:
+        """Return the whole ``state_dict`` of each module, with the base weights that ``saved`` leaves out."""
+        parts = zip(self._replica.modules, saved["modules"], saved.get("base_weights") or repeat({}), strict=False)
+        return [base_weights.joined(module, with_keys_of(module, state), left_out) for module, state, left_out in parts]
 
     def note_pass_end(self, loader: Loader | None) -> None:
         """Remember the state at the end of ``loader``'s pass. With None, drop it, because training has continued."""
@@ -111,9 +127,12 @@ class LoopCheckpoints:
         loaders |= {number: each.state_in_pass(alone, is_for_joiner) for number, each in running.items()}
         place = {"steps": loop.steps, "loaders": loaders, "running": list(running), "trained": sorted(loop.trained)}
         place |= {"wants_checkpoint": loop.wants_checkpoint} if is_for_joiner else {}
+        modules = {module: module.state_dict() for module in replica.modules}
+        bases = {} if is_for_joiner else self._bases  # What a joiner has already is left out when it is sent.
         return {
             KEY: {"format_version": schema.FORMAT_VERSION} | place,
-            "modules": [module.state_dict() for module in replica.modules],
+            "base_weights": [bases[each].split(state) if each in bases else {} for each, state in modules.items()],
+            "modules": list(modules.values()),
             "optimizers": optimizers,
             "entries": self._entries() if ended is None else ended.entries,
             "scaler": None if replica.scaler is None else replica.scaler.state_dict(),

@@ -18,6 +18,8 @@ class Resumption:
         self._data, self._folder = data, folder
         self._files: dict[str, Any] = {}
         self._newest: Path | None = None
+        self.steps: int | None = None
+        """The steps of the newest checkpoint."""
         self._search()
 
     def take(self) -> Path | None:
@@ -40,5 +42,6 @@ class Resumption:
         if self._folder is not None:
             self._files = Folder(self._folder).checkpoints()
             self._newest = newest_checkpoint(self._data.comm, self._folder, KEY)
-        saved = files.load(self._newest, mmap=True)[schema.KEY].get("plan") if self._newest else None
-        self._data.plan.agree_on(saved, self._data.accumulation)
+        saved = files.load(self._newest, mmap=True) if self._newest else None
+        self.steps = None if saved is None else saved[KEY]["steps"]
+        self._data.plan.agree_on(saved and saved[schema.KEY].get("plan"), self._data.accumulation)

@@ -114,14 +114,7 @@ class DistributedDataParallel(ReplicatedModule, FrontEnd):
             ValueError: If the optimizer has been set up already, if its settings differ between workers, or if another
                 optimizer was set up with a different ``scaler``.
         """
-        engine = self._training_engine()
-        if scaler is not None and engine.replica.scaler not in (None, scaler):
-            raise ConfigurationError("All optimizers of one module must share one GradScaler.")
-        engine.add_optimizer(optimizer)
-        move_state_to_parameters(optimizer)
-        if scaler is not None and engine.replica.scaler is None:
-            engine.replica.scaler = scaler
-            _route_through(scaler, engine)
+        set_up_optimizer(self._training_engine(), optimizer, scaler)
         return optimizer
 
     def setup_dataloader(self, dataloader: Any, use_distributed_sampler: bool = True) -> WorkerLoader:
@@ -235,6 +228,17 @@ class DistributedDataParallel(ReplicatedModule, FrontEnd):
                 owner.load_state_dict(part)
         engine.replica.refresh()
         engine.saved_state.restore_random(saved)
+
+
+def set_up_optimizer(engine: Engine, optimizer: Optimizer, scaler: torch.amp.GradScaler | None) -> None:
+    """Make the steps of the optimizer, and of the loop's scaler, go through the engine."""
+    if scaler is not None and engine.replica.scaler not in (None, scaler):
+        raise ConfigurationError("All optimizers of one module must share one GradScaler.")
+    engine.add_optimizer(optimizer)
+    move_state_to_parameters(optimizer)
+    if scaler is not None and engine.replica.scaler is None:
+        engine.replica.scaler = scaler
+        _route_through(scaler, engine)
 
 
 def _route_through(scaler: torch.amp.GradScaler, engine: Engine) -> None:

@@ -26,12 +26,16 @@ from lightning_distrain.parsing import parse_choice, parse_count
 Result = TypeVar("Result")
 
 
-def connect(config: DistributedConfig) -> Communicator:
-    """Join the launcher's job, or start ``config.num_workers`` workers, for a loop without Trainer or Fabric."""
+def connect(config: DistributedConfig, on_all_gpus: bool = False) -> Communicator:
+    """Join the launcher's job, or start ``config.num_workers`` workers, for a loop without Lightning.
+
+    If neither gives a number, there is one worker, or with ``on_all_gpus`` one for each GPU.
+    """
     device_type = devices.default_device_type(config)
     backend = devices.torch_backend(config, device_type)
+    automatic = torch.cuda.device_count() if on_all_gpus and device_type == "cuda" else 1
     placement = current_job.locate(
-        devices.shape_request(config, device_type, devices=None, automatic=1, num_hosts=None)
+        devices.shape_request(config, device_type, devices=None, automatic=automatic, num_hosts=None)
     )
     device = devices.host_devices(config, placement, device_type, torch.cuda.device_count())[placement.local_rank]
     # A process that only supervises ends here, without a CUDA context.

@@ -46,14 +46,22 @@ class WorkerLoader:
     """
 
     def __init__(
-        self, loader: Any, engine: Engine, shard: bool, seed: int | None = None, heed_set_epoch: bool = True
+        self,
+        loader: Any,
+        engine: Engine,
+        shard: bool,
+        seed: int | None = None,
+        heed_set_epoch: bool = True,
+        by_batch: bool = False,
     ) -> None:
-        """Wrap ``loader``. Fabric passes ``heed_set_epoch=False``, as its epoch count restarts at 0 after a resume."""
+        """Wrap ``loader``. Fabric passes ``heed_set_epoch=False``, as its epoch count restarts at 0 after a resume.
+
+        With ``by_batch``, the workers get the loader's own batches in turn, instead of its samples.
+        """
         loader = resized(loader, engine.config.batch_size_per_worker)
         shares, present = engine.data.plan.shares_for(loader), Shares.of_present(engine.comm)
-        loader = shared_out(
-            loader, engine.comm, shares, shard, seed=seed, global_batch=engine.data.plan.global_batch(loader)
-        )
+        global_batch = None if by_batch else engine.data.plan.global_batch(loader)
+        loader = shared_out(loader, engine.comm, shares, shard, seed=seed, by_batch=by_batch, global_batch=global_batch)
         if (seeding := getattr(loader, "worker_init_fn", None)) is not (alike := seeded_alike(seeding, engine.comm)):
             loader = altered(loader, worker_init_fn=alike)
         if engine.loop is not None:
@@ -93,7 +101,7 @@ class WorkerLoader:
     def __iter__(self) -> Iterator[Any]:
         is_training, loop, job = self._is_about_to_train(), self._loop, self._engine.comm.job
         if loop is None or not is_training:
-            yield from [self._any_batch()] if job.is_detached else self._pass(is_training)
+            yield from [self.any_batch()] if job.is_detached else self._pass(is_training)
             return
         if not loop.before_pass(self):
             return
@@ -127,7 +135,7 @@ class WorkerLoader:
         places = [epoch.place(is_for_joiner)] if alone else self._gather_places()
         return self._state(places) | {"epoch": number, "between_epochs": False}
 
-    def _any_batch(self) -> Any:
+    def any_batch(self) -> Any:
         return Epoch(self._engine.data, [self._reader], 0, is_training=False).cursor.stand_in()
 
     def _pass(self, is_training: bool) -> Generator[Any, None, None]:
