@@ -10,11 +10,11 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import exchange, faults, finetune, network, parallel, plot, race, scaling, telemetry
+from benchmarks import exchange, faults, finetune, hugging_face, network, parallel, plot, race, scaling, telemetry
 from benchmarks.command import FASHION_MNIST
 from benchmarks.launch import ROOT
 
-_MODULES = (race, scaling, network, finetune, exchange, telemetry, parallel, faults)
+_MODULES = (race, scaling, network, finetune, hugging_face, exchange, telemetry, parallel, faults)
 _SECTIONS = {each.__name__.rpartition(".")[2]: each for each in _MODULES}
 _PARTS = [f"{name}.{part}" for name, section in _SECTIONS.items() for part in section.PARTS]
 _README = {

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from benchmarks import (
     finetune_parts,
+    hugging_face_parts,
     micro,
     network_parts,
     parallel_parts,
@@ -87,6 +88,7 @@ _PARTS: dict[str, Callable[..., object]] = {
     "sweep": scaling_parts.sweep,
     "finetune": finetune_parts.measure_fits,
     "pause": finetune_parts.measure_pause,
+    "hugging_face": hugging_face_parts.fine_tune,
     **race_parts.PARTS,
     **telemetry_parts.PARTS,
     **parallel_parts.PARTS,

@@ -18,15 +18,26 @@ def example():
     return finetune
 
 
-def make_model(folder):
+def make_model(folder, positions=16):
     from tokenizers import ByteLevelBPETokenizer
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-    (tokenizer := ByteLevelBPETokenizer()).train_from_iterator([TEXT], 260, show_progress=False)
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer._tokenizer).save_pretrained(folder)
+    (tokenizer := ByteLevelBPETokenizer()).train_from_iterator(
+        [TEXT], 260, show_progress=False, special_tokens=["<end>"]
+    )
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer._tokenizer, eos_token="<end>").save_pretrained(folder)
     no_dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
     torch.manual_seed(0)
-    config = GPT2Config(vocab_size=260, n_positions=16, n_embd=32, n_layer=2, n_head=2, **no_dropout)
+    config = GPT2Config(
+        vocab_size=260,
+        bos_token_id=0,
+        eos_token_id=0,
+        n_positions=positions,
+        n_embd=32,
+        n_layer=2,
+        n_head=2,
+        **no_dropout,
+    )
     GPT2LMHeadModel(config).save_pretrained(folder)
 
 

@@ -11,6 +11,7 @@ from accelerate import PartialState
 from accelerate.utils import DistributedType
 from transformers import Trainer, TrainerState
 from transformers.trainer_utils import get_last_checkpoint
+from transformers.utils.versions import require_version
 
 from lightning_distrain.frontends.huggingface import checkpoints, options
 from lightning_distrain.frontends.huggingface.loader import PreparedLoader
@@ -19,6 +20,8 @@ from lightning_distrain.frontends.huggingface.trainer_evaluation import Evaluate
 from lightning_distrain.frontends.huggingface.trainer_run import TrainerRun
 from lightning_distrain.frontends.huggingface.worker import Worker
 from lightning_distrain.patching import replace_method, replaced
+
+require_version("transformers>=5.27", "with_distrain uses methods that older Trainers lack.")
 
 
 class DistrainTrainer(Trainer):
