@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from lightning_distrain import hydra_calls
 from lightning_distrain.config import DistributedConfig, resolve_config
 from lightning_distrain.errors import ConfigurationError, DistrainError
 from lightning_distrain.membership.placement import Request, place
@@ -39,7 +40,7 @@ def check_overrides(arguments: list[str], config_module: str) -> None:
     if any(argument.startswith("-") and argument not in ("-m", "--multirun") for argument in arguments):
         return  # The config may come from elsewhere.
     overrides = [argument.partition("=")[::2] for argument in arguments if "=" in argument]
-    with initialize_config_module(config_module, version_base="1.3"):
+    with initialize_config_module(config_module, **hydra_calls.VERSION_BASE):
         loader = GlobalHydra.instance().config_loader()
         choices = [(key, value) for key, value in overrides if key.lstrip("+") in _GROUPS and _NAME.fullmatch(value)]
         for key, value in choices:
@@ -101,6 +102,11 @@ def check_job(cfg: DictConfig) -> None:
         raise ConfigurationError(
             f"model={model} goes with data={_DATA_OF_MODEL[model]}, not data={data}. Set both of them."
         )
+
+
+def targets(cfg: DictConfig) -> list[str]:
+    """Return the classes and functions that the config names."""
+    return list(hydra_calls.targets_in(explained("config", lambda: OmegaConf.to_container(cfg, resolve=True))))
 
 
 def trainer_options(cfg: DictConfig) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from omegaconf import DictConfig
 
+from lightning_distrain import hydra_calls
 from lightning_distrain.app import settings
 from lightning_distrain.errors import ConfigurationError, DistrainError
 from lightning_distrain.frontends.lightning.trainer import DistrainStrategy
@@ -29,10 +30,12 @@ from lightning_distrain.parsing import is_none, parse_count
 CONFIG_MODULE = "lightning_distrain.conf"
 
 
-@hydra.main(version_base="1.3", config_path=f"pkg://{CONFIG_MODULE}", config_name="config")
+@hydra.main(config_path=f"pkg://{CONFIG_MODULE}", config_name="config", **hydra_calls.VERSION_BASE)
 def _hydra_main(cfg: DictConfig) -> None:
     try:
-        train(cfg)
+        settings.check_job(cfg)
+        with hydra_calls.allowing(settings.targets(cfg), only=True):
+            train(cfg)
         current_job.end_job_if_started_here()
     except Exception as error:
         current_job.report_failure(error)
@@ -55,11 +58,11 @@ def main() -> None:
             # One output folder for the job: worker 0's. Hydra would make another in every process.
             scratch = quote_for_hydra(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="distrain-")))
             settings.append_overrides(sys.argv, [f"hydra.run.dir={scratch}", f"hydra.sweep.dir={scratch}"])
-        _hydra_main()
+        with hydra_calls.allowing_any_log_handler():
+            _hydra_main()
 
 
 def train(cfg: DictConfig) -> None:
-    settings.check_job(cfg)
     pl.seed_everything(parse_count("seed", cfg.seed, minimum=0, maximum=2**32 - 1), workers=True, verbose=False)
     folder = Path(HydraConfig.get().runtime.output_dir)
     resume_from = None if is_none(cfg.resume_from) else Path(str(cfg.resume_from)).expanduser()

@@ -1,12 +1,15 @@
 """The built-in compressors by name."""
 
 import inspect
+import pydoc
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
+from lightning_distrain import hydra_calls
 from lightning_distrain.compression.base import Compressor
 from lightning_distrain.compression.built_in import BuiltIn
 from lightning_distrain.compression.half import BFloat16Compressor, Float16Compressor
@@ -67,9 +70,19 @@ def describe_compressor(compressor: Compressor) -> dict[str, Any]:
     return {"class": type(compressor).__qualname__}
 
 
+def _allowing_own_class(settings: dict[str, Any]) -> AbstractContextManager[Any]:
+    """Let Hydra call a subclass of ``Compressor``. Whether it may call anything else is for the user's app to say."""
+    targets = list(hydra_calls.targets_in(settings))
+    with suppress(pydoc.ErrorDuringImport):  # Hydra reports it.
+        if len(targets) == 1 and isinstance(kind := pydoc.locate(targets[0]), type) and issubclass(kind, Compressor):
+            return hydra_calls.allowing(targets)
+    return nullcontext()
+
+
 def _instantiate(settings: dict[str, Any]) -> Compressor:
     try:
-        compressor = instantiate(settings, _convert_="all")
+        with _allowing_own_class(settings):
+            compressor = instantiate(settings, _convert_="all")
     except InstantiationException as error:
         raise ConfigurationError(f"compressor: {error}") from error
     if not isinstance(compressor, Compressor):

@@ -4,8 +4,8 @@ from dataclasses import MISSING, field, fields, make_dataclass
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
-from omegaconf import OmegaConf
 
+from lightning_distrain import hydra_calls
 from lightning_distrain.compression import COMPRESSORS, settings_of
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.config.model_parallel import KINDS, parse_parallelism
@@ -33,7 +33,7 @@ def _default_compression(auto_tune: object, parallelism: object) -> bool | None:
 
 def register_schema() -> None:
     """Register ``distributed: distrain`` with Hydra, and the groups of compressors and presets under it."""
-    OmegaConf.register_new_resolver("distrain.default_compression", _default_compression, replace=True)
+    hydra_calls.register_resolver("distrain.default_compression", _default_compression)
     store = ConfigStore.instance()
     store.store(group="distributed", name="distrain", node=_permissive(DistributedConfig))
     for name, settings in PRESETS.items():

@@ -12,6 +12,7 @@ from lightning_distrain import DistrainFabricStrategy, DistrainStrategy, Distrib
 from lightning_distrain.compression import COMPRESSORS
 from lightning_distrain.config import compressor_for, resolve_config
 from lightning_distrain.config.presets import PRESETS
+from lightning_distrain.hydra_calls import VERSION_BASE
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 FIELDS = [field.name for field in dataclasses.fields(DistributedConfig)]
@@ -182,7 +183,7 @@ def test_a_users_hydra_app_can_set_every_field():
     arguments += ["distributed.compression_schedule.ramp=9", "distributed.timeouts.collective=5"]
     arguments += ["distributed.local_steps.outer_lr=7e-1", "distributed.telemetry.log_every=3"]
     arguments += ["distributed.recovery.max_restarts=7", "distributed.recovery.resume_folder=saved"]
-    with initialize(version_base="1.3"):
+    with initialize(**VERSION_BASE):
         defaults = compose(overrides=["+distributed=distrain"])
         cfg = compose(overrides=["+distributed=distrain", *arguments])
         tuned = compose(overrides=["+distributed=distrain", "distributed.auto_tune=Yes"])
@@ -198,7 +199,7 @@ def test_a_users_hydra_app_can_set_every_field():
 def test_every_compressor_is_in_the_hydra_group(name):
     required = ["distributed.compressor.threshold=1"] * (name == "threshold")
     choice = [f"+distributed/compressor={name}", "distributed.compressor.min_elements=7", *required]
-    with initialize(version_base="1.3"):
+    with initialize(**VERSION_BASE):
         cfg = compose(overrides=["+distributed=distrain", *choice])
     compressor = compressor_for(resolve_config(cfg.distributed))
     assert (compressor.name, compressor.min_elements) == (name, 7)
@@ -207,6 +208,6 @@ def test_every_compressor_is_in_the_hydra_group(name):
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_preset_sets_its_fields_and_gives_way_to_overrides(name):
     overrides = ["+distributed=distrain", f"+distributed/preset={name}", "distributed.sync_frequency=12"]
-    with initialize(version_base="1.3"):
+    with initialize(**VERSION_BASE):
         cfg = compose(overrides=overrides)
     assert resolve_config(cfg.distributed) == resolve_config(PRESETS[name], sync_frequency=12)
