@@ -24,8 +24,8 @@ from lightning_distrain.config import DistributedConfig
 from lightning_distrain.data.training_data import TrainingData
 from lightning_distrain.engine import parameter_watch, settings, status, summary
 from lightning_distrain.engine.observer import Observer
+from lightning_distrain.engine.ownership import Ownership, taken_over
 from lightning_distrain.engine.tuning import Tuning
-from lightning_distrain.gradients import stock_ddp
 from lightning_distrain.gradients.group import GradientGroup, Pass
 from lightning_distrain.gradients.hooks import BackwardHooks, after_this_backward, inside_backward
 from lightning_distrain.gradients.optimizer_step import OptimizerStep
@@ -73,6 +73,7 @@ class Engine:
         self._beginning = threading.RLock()
         self._hooks = BackwardHooks(self._begin_from_hook, self._take_gradient)
         self.replica = replica = self._replica_class(config, comm, self.signals, self._hooks)
+        self.ownership = Ownership(replica, self._hooks, self.remove_optimizer)
         self.data = data = TrainingData(config, comm, replica, keys, self.signals)
         data.saves_window = partial(_saves_window, replica)
         self.states = self._states_class(replica)
@@ -157,8 +158,12 @@ class Engine:
         # A compiled graph's backward is one node, which the parameters' own hooks see.
         if torch.compiler.is_compiling():
             return run(*args, **kwargs)
+        if self.ownership.has_given_up(module):
+            # Where the module's own `forward` leads here, the call is also that of its new owner.
+            if torch.is_grad_enabled() and run is module:
+                raise taken_over()
+            return run(*args, **kwargs)
         if is_training := torch.is_grad_enabled():
-            stock_ddp.check_runs_in_none(module)
             self._before_forward((args, kwargs))
         elif module.training:
             self.replica.snapshot.before_forward()
@@ -222,6 +227,7 @@ class Engine:
     def _begin(self, weight: float | None, gain: float = 1.0) -> None:
         """Open an exchange for each group whose step is due. ``weight`` is None on a worker without a pass."""
         replica = self.replica
+        self.ownership.settle()
         self.start()
         self.observer.note_work(Phase.BACKWARD)
         self._hooks.run_last()
@@ -296,6 +302,8 @@ class Engine:
 
     def scaled_step(self, optimizer: Optimizer, step: Callable[[], Any], closure: Callable[[], Any] | None) -> Any:
         """Run ``step``, which goes through a ``GradScaler`` or a precision plugin, or hold it if it is not due."""
+        if optimizer not in self.replica.optimizer_steps:
+            raise taken_over()
         update, has_scaler = self.replica.optimizer_steps[optimizer], self.replica.scaler is not None
         return self._step(update, lambda: update.step_through(step, closure, has_scaler))
 

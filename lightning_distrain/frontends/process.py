@@ -18,7 +18,7 @@ from lightning_distrain.config import DistributedConfig
 from lightning_distrain.engine import parameter_watch
 from lightning_distrain.engine.engine import Engine
 from lightning_distrain.frontends import metrics
-from lightning_distrain.gradients import stock_ddp
+from lightning_distrain.gradients import stock_wrappers
 from lightning_distrain.membership.job import Job
 from lightning_distrain.rng.worker_random import agree_on_seeds
 
@@ -38,7 +38,7 @@ def prepare(comm: Communicator, config: DistributedConfig) -> None:
     patches.add(OptimizedModule, "__call__", _call_compiled)
     # In the class, because Lightning's wrappers of an optimizer inherit the method and would bypass the object's own.
     patches.add(Optimizer, "add_param_group", parameter_watch.add_param_group)
-    patches.add(nn.parallel.DistributedDataParallel, "__init__", stock_ddp.checked_init)
+    stock_wrappers.refuse_later_ones(patches)
     if comm.device.type != "cpu":
         # Run backward in the calling thread, as on a CPU. In autograd's own, an exchange would wait while the main
         # thread is inside C++ and can run no signal handler.

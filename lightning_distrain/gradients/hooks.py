@@ -1,6 +1,6 @@
 """Autograd hooks that report when a backward pass begins, when each gradient arrives, and when the pass ends."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -16,21 +16,36 @@ def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def is_watched(parameter: Tensor) -> bool:
-    """Return whether some ``BackwardHooks`` has its hooks on this parameter."""
-    hooks = parameter._backward_hooks or {}
-    return any(isinstance(getattr(hook, "__self__", None), BackwardHooks) for hook in hooks.values())
+def watchers_of(parameter: Tensor) -> list["BackwardHooks"]:
+    """Return the ``BackwardHooks`` that have their hooks on this parameter, the earliest first."""
+    owners = (getattr(hook, "__self__", None) for hook in (parameter._backward_hooks or {}).values())
+    return [each for each in owners if isinstance(each, BackwardHooks)]
+
+
+def release(parameters: Iterable[Tensor]) -> None:
+    """Make the front ends that train these parameters give them up. Frozen ones may be shared."""
+    for parameter in parameters:
+        for earlier in watchers_of(parameter) if parameter.requires_grad else ():
+            earlier.give_up(parameter)
 
 
 class BackwardHooks:
     def __init__(self, on_begin: Callable[[], None], on_gradient: Callable[[Tensor], None]) -> None:
         self._on_begin, self._on_gradient = on_begin, on_gradient
         self._handles: dict[Tensor, list[RemovableHandle]] = {}
+        self._shared: set[Tensor] = set()
+        """The parameters that were frozen when a second front end set them up."""
+        self.give_up: Callable[[Tensor], None] = self.forget_parameter
+        """Called when another front end is to train a parameter that has these hooks."""
 
     def watch_parameter(self, parameter: Tensor) -> None:
         """Register the hooks on a parameter, even a frozen one, as it may be unfrozen at any time."""
         if parameter in self._handles or not (parameter.is_floating_point() or parameter.is_complex()):
             return
+        release([parameter])
+        if earlier := watchers_of(parameter):
+            for each in (*earlier, self):
+                each._shared.add(parameter)
         trainable = parameter.requires_grad
         parameter.requires_grad_(True)
         self._handles[parameter] = [
@@ -38,6 +53,16 @@ class BackwardHooks:
             parameter.register_post_accumulate_grad_hook(self._on_gradient),
         ]
         parameter.requires_grad_(trainable)
+
+    def settle_shared(self) -> bool:
+        """Leave each shared parameter that has been unfrozen to its latest watcher. Return whether we kept all."""
+        has_kept = True
+        for parameter in [each for each in self._shared if each.requires_grad]:
+            for earlier in watchers_of(parameter)[:-1]:
+                earlier.give_up(parameter)
+                has_kept &= earlier is not self
+            self._shared.discard(parameter)
+        return has_kept
 
     def run_last(self) -> None:
         """Move our hooks behind the user's, such as a mask, because ours may send the gradient at once."""
@@ -55,6 +80,7 @@ class BackwardHooks:
                     tensor.register_hook(self._begin)
 
     def forget_parameter(self, parameter: Tensor) -> None:
+        self._shared.discard(parameter)
         for handle in self._handles.pop(parameter, ()):
             handle.remove()
 

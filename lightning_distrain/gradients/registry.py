@@ -63,6 +63,9 @@ class ParameterRegistry:
         optimizers = [group.optimizer for group in self.groups if group.optimizer is not None]
         return [each for each in optimizers if kept.isdisjoint(parameters_of(each)) and gone & set(parameters_of(each))]
 
+    def holds(self, module: nn.Module, parameter: Tensor) -> bool:
+        return any(each is parameter for each in self._parameters_in(module).values())
+
     def add_group(self, group: GradientGroup) -> None:
         self.groups = [*self.groups[:-1], group, self.groups[-1]]
         self._identities = None

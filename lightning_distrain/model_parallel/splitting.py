@@ -5,6 +5,7 @@ from torch import nn
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.mesh import mesh_of
 from lightning_distrain.config.model_parallel import ModelParallel
+from lightning_distrain.gradients import hooks, stock_wrappers
 from lightning_distrain.model_parallel.base import ATTRIBUTE, Parts, refusal
 from lightning_distrain.model_parallel.pipeline import PipelineParts
 from lightning_distrain.model_parallel.sharded import ShardedParts
@@ -22,6 +23,8 @@ def split(module: nn.Module, comm: Communicator, settings: ModelParallel) -> Par
     if (parts := parts_of(module)) is None:
         if any(map(parts_of, module.modules())):
             raise refusal("A layer of this model has been split before, as a model of its own. Build it anew.")
+        stock_wrappers.check_holds_none(module, may_be_sharded=comm.layout.kind != "pipeline")
+        hooks.release(module.parameters())  # Now, as splitting replaces them.
         return _KINDS[comm.layout.kind](module, comm, settings)
     if parts.mesh.process_group is not mesh_of(comm).process_group or repr(parts.settings) != repr(settings):
         raise refusal(

@@ -12,7 +12,8 @@ from lightning_distrain.averaging.topology import connect
 from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.comm.signals import Signals
 from lightning_distrain.config import DistributedConfig, compressor_for
-from lightning_distrain.gradients import stock_ddp
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.gradients import stock_wrappers
 from lightning_distrain.gradients.buffers import Buffers
 from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.gradients.hooks import BackwardHooks
@@ -22,6 +23,7 @@ from lightning_distrain.gradients.registry import ParameterRegistry
 from lightning_distrain.gradients.skipping import BufferSnapshot
 from lightning_distrain.local_sgd.asynchronous.staleness import Staleness
 from lightning_distrain.local_sgd.registry import local_sgd_for
+from lightning_distrain.model_parallel.splitting import parts_of
 
 
 class Replica:
@@ -104,7 +106,8 @@ class Replica:
 
     def add_module(self, module: nn.Module) -> None:
         """Check that all workers have the same module, and give it the weights of worker 0."""
-        stock_ddp.check_holds_none(module)
+        stock_wrappers.check_holds_none(module, may_be_sharded=parts_of(module) is not None)
+        _check_holds_no_wrapper(module, self)
         consistency.check_sizes(self.config, module)
         self._check_model(module)
         self._make_equal(module)
@@ -209,3 +212,15 @@ class Replica:
 
     def _new_step(self, group: GradientGroup, average: Callable[[GradientGroup], None]) -> OptimizerStep:
         return OptimizerStep(group, self.config, self.comm, average, self.snapshot)
+
+
+def _check_holds_no_wrapper(module: nn.Module, replica: Replica) -> None:
+    """Raise if the module is, or contains, the wrapper of another replica's trainable module."""
+    for each in module.modules():
+        other = getattr(vars(each).get("_engine"), "replica", None)
+        if isinstance(other, Replica) and other is not replica and any(p.requires_grad for p in each.parameters()):
+            raise ConfigurationError(
+                "This module is or contains a wrapper of lightning_distrain, which would exchange each gradient twice. "
+                "Pass the module without it: that is the wrapper's `module`.",
+                on_all_workers=True,
+            )

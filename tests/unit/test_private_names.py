@@ -31,11 +31,12 @@ ELSEWHERE = {
     "torch.distributed.distributed_c10d:_world": (
         "group_count pg_backend_config pg_group_ranks pg_map pg_names pg_to_tag tags_to_pg"
     ),
+    "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState": "init",
     "torch.distributed.pipelining._IR:torch.ops.pippy": "_pipe_split",
     "torch.distributed.tensor:DTensor": "_local_tensor _spec",
     "torch._dynamo.eval_frame:OptimizedModule": "_orig_mod",
     "torch.nn.modules.batchnorm": "_BatchNorm",
-    "torch.nn.parallel:DistributedDataParallel": "_get_active_ddp_module",
+    "torch.nn.parallel:DistributedDataParallel": "_pre_forward",
     "torch.utils.data:DataLoader": "_iterator",
     "torchdata.stateful_dataloader:StatefulDataLoader": "_initial_iter_for_state_dict",
     "torch.nn:Module": "_buffers _forward_hooks _forward_pre_hooks _modules _non_persistent_buffers_set _parameters",
@@ -55,7 +56,7 @@ NOT_LISTED = {
     "_opt_called",
     "_input_metadata",
 }
-NOT_LISTED |= {"_saved_self", "_saved_other"}
+NOT_LISTED |= {"_is_fsdp_managed_module", "_saved_self", "_saved_other"}
 
 
 def entries(tables):

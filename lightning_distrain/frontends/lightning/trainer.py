@@ -126,6 +126,7 @@ class DistrainStrategy(StrategyCore, ParallelStrategy):
             # With automatic optimization, Lightning counts the accumulation windows itself.
             micro_batches = 1 if trainer.lightning_module.automatic_optimization else None
             self._engine = engine_for(self.config, comm, micro_batches, is_hand_written=False)
+            self._engine.ownership.may_give_up = False
             self._engine.replica.scaler = getattr(self.precision_plugin, "scaler", None)
             self._observe(self._engine, lambda: trainer.loggers)
             # A backward pass outside training_step, as for a saliency map in a callback, is not averaged.

@@ -1,0 +1,67 @@
+"""Sees to it that one front end at a time exchanges a parameter's gradient.
+
+The one that was set up last takes the module over, and the earlier one raises if it is used to train again. It cannot
+depend on which has been dropped: during ``model = DistributedDataParallel(net)``, the old ``model`` still lives.
+"""
+
+from collections.abc import Callable
+from weakref import WeakSet
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_distrain.errors import ConfigurationError
+from lightning_distrain.gradients.hooks import BackwardHooks
+from lightning_distrain.replica.replica import Replica
+
+_ADVICE = (
+    "Two of them would exchange each gradient twice. Keep one DistributedDataParallel, DistributedTrainer, Fabric or "
+    "Trainer for a module, and put networks that share parameters into the same one."
+)
+
+
+class Ownership:
+    def __init__(self, replica: Replica, hooks: BackwardHooks, remove_optimizer: Callable[[Optimizer], None]) -> None:
+        self.may_give_up = True
+        """False while a loop that the user does not control is under way."""
+        self._replica, self._hooks, self._remove_optimizer = replica, hooks, remove_optimizer
+        self._given_up: WeakSet[nn.Module] = WeakSet()
+        self._has_given_up_all = False
+        hooks.give_up = self._give_up
+
+    def has_given_up(self, module: nn.Module) -> bool:
+        return module in self._given_up and module not in self._replica.modules
+
+    def check_has_modules(self) -> None:
+        if self._has_given_up_all and not self._replica.modules:
+            raise taken_over()
+
+    def settle(self) -> None:
+        """Before a backward pass, find an owner for each shared parameter that has been unfrozen. Raise if we lose."""
+        if not self._hooks.settle_shared():
+            raise taken_over()
+        self.check_has_modules()
+
+    def _give_up(self, parameter: Tensor) -> None:
+        replica = self._replica
+        modules = [module for module in replica.modules if replica.registry.holds(module, parameter)]
+        if not self.may_give_up or not modules:
+            raise ConfigurationError(
+                f"lightning_distrain is training this parameter already, by another wrapper or strategy. {_ADVICE}",
+                on_all_workers=True,
+            )
+        for module in modules:
+            replica.remove_module(module, self._remove_optimizer)
+            self._given_up.add(module)
+        if not replica.modules:
+            self._has_given_up_all = True
+            for optimizer in list(replica.optimizer_steps):
+                self._remove_optimizer(optimizer)
+            self._hooks.remove()
+
+
+def taken_over() -> ConfigurationError:
+    return ConfigurationError(
+        f"Parameters of this module have been set up again since, by another wrapper or strategy. {_ADVICE}",
+        on_all_workers=True,
+    )
