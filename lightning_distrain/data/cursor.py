@@ -56,6 +56,10 @@ class Cursor:
         self._before_lookahead: dict[str, Any] | None = None
         self._random_at_start: dict[str, Any] | None = None
 
+    @property
+    def is_exhausted(self) -> bool:
+        return self._exhausted if self.resumed is None else bool(self.resumed["exhausted"])
+
     def has_batch(self) -> bool:
         if not self.has_fetched:
             self.next, self.has_fetched = self._fetch(), True

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from lightning_distrain.data import growth, owed, rewind
+from lightning_distrain.data import batch_sizes, growth, owed, rewind
 from lightning_distrain.data import place as places
 from lightning_distrain.data.batch import Batch, Pass, copy_containers
 from lightning_distrain.data.catch_up import CatchUp
@@ -146,6 +146,7 @@ class Epoch:
     def state(self) -> dict[str, Any]:
         """Return this worker's place in the epoch. The "loader" entry is also needed after the epoch's end."""
         state = self.cursor.state(self.position) | self._owing()
+        state |= {"batch_sizes": batch_sizes.of(self._readers), "is_over": self._is_over()}
         if trained := [list(each) for each in sorted(self._trained) if each[1] >= self.position]:
             return state | {"trained": trained, "reports": [each.report() for each in self._readers]}
         return state
@@ -159,6 +160,8 @@ class Epoch:
         state = own or first
         places.restore(self._readers, state, first, is_same_pass=True)
         goes_on_owing = self._resume_owing(first, is_joining, is_alike=own is not None)
+        if self._is_training:
+            self._data.model.resume_window(is_owed=owed.holds_none(first))
         is_indexed = self._shards is not None and state["items"] is not None
         is_in_turn = self._stream is not None and places.is_shared_stream(state)
         if not goes_on_owing and (is_indexed or is_in_turn):
@@ -178,15 +181,13 @@ class Epoch:
             self.cursor.resume_by_index(state | {"position": self.position, "items": offset, "owed": earlier})
         elif self._stream is not None and is_in_turn:
             state = owed.in_stream(first) if self.has_gone_back else state
-            self.position = state["position"]
-            self.cursor.resume_by_reading(state)
+            self._resume_by_reading(state, states)
             if not is_joining and not self.is_catching_up:
                 self._leave_steps_for_rest(self._stream, state["streams"][0]["count"])
         elif own is not None:
             self._trained = rewind.saved_trained(first)
             state = state if goes_on_owing or is_joining else self._rewind(state, first)
-            self.position = state["position"]
-            self.cursor.resume_by_reading(state)
+            self._resume_by_reading(state, states)
         else:
             self.has_gone_back = bool(owed.items_of(first))
             if self._comm.rank == 0:
@@ -217,6 +218,23 @@ class Epoch:
             self._steps += position - self.position
         self.cursor.renumber(self.position, position)
         self.position = position
+
+    def _resume_by_reading(self, own: dict[str, Any], states: list[dict[str, Any]]) -> None:
+        """Continue from a place that counts batches. With another batch size, only the epoch's end can be found."""
+        self.position = own["position"]
+        if not states[0].get("is_for_joiner") and (change := batch_sizes.change_since(own, states[0], self._readers)):
+            speak_for_all = self._steps is not None or len(states) >= states[0]["shares"]
+            if owed.items_of(states[0]) or not (speak_for_all and all(each["is_over"] for each in states)):
+                raise batch_sizes.refusal(change)
+            own, self.position = own | {"exhausted": True}, self._steps or self.position
+        self.cursor.resume_by_reading(own)
+
+    def _is_over(self) -> bool:
+        """Return whether this worker is known to have no batch left."""
+        length = self._steps
+        if length is None and len(self._readers) == 1 and has_exact_length(self._loader):
+            length = self._readers[0].length()
+        return self.cursor.is_exhausted or (length is not None and self.position >= length)
 
     def _rewind(self, own: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
         """Return this worker's place, moved back to the first step of which worker 0's place owes a batch."""

@@ -18,6 +18,11 @@ def items_of(place: dict[str, Any]) -> list[Item]:
     return [Item(*each) for items in lists for each in items]
 
 
+def holds_none(place: dict[str, Any]) -> bool:
+    """Return whether the place has a ledger by which no batch since the last exchange is in the saved gradients."""
+    return bool(place.get("catch_up")) and not any(place["catch_up"].get("held", ()))
+
+
 def with_window(place: dict[str, Any], drop_window: Callable[[int], bool]) -> dict[str, Any]:
     """Return a place that also owes the batches whose gradients were saved, if ``drop_window`` drops those."""
     held = [Item(*each) for items in (place.get("catch_up") or {}).get("held", ()) for each in items]

@@ -33,6 +33,8 @@ class Model(Protocol):
 
     def before_batch(self) -> None: ...
 
+    def resume_window(self, is_owed: bool) -> None: ...
+
 
 class TrainingData:
     def __init__(
@@ -51,7 +53,7 @@ class TrainingData:
         self.drop_window: Callable[[int], bool] = lambda _: False
         """Drops the accumulated gradients if the loop can go back to that step for them, and returns whether it did."""
         self.saves_window: Callable[[], bool] = lambda: True
-        """Returns whether a checkpoint would have the gradients that this worker has not yet exchanged."""
+        """Returns whether a resume would keep the gradients that this worker has not yet exchanged."""
         self.loader_batch_sizes: list[int | None] = []
         self.loader_workers = 0
         self.accumulation = config.gradient_accumulation_steps or 1

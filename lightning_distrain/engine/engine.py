@@ -77,6 +77,7 @@ class Engine:
         self.data = data = TrainingData(config, comm, replica, keys, self.signals)
         data.saves_window = partial(_saves_window, replica)
         self.states = self._states_class(replica)
+        self.states.is_in_pass = lambda: bool(data.epochs)
         self.saved_state = StateRegistry(comm, data.random)
         self.observer = self._observer_class(replica, data, meter)
         self.tuning = Tuning(replica, self.observer, self.signals, self.states) if config.auto_tune else None
@@ -339,6 +340,6 @@ class Engine:
 
 
 def _saves_window(replica: Replica) -> bool:
-    """Return False if the unexchanged gradients are only in ``.grad``, as after ``no_sync``, and so are not saved."""
+    """Return False if the unexchanged gradients are only in ``.grad``, as after ``no_sync``. A resume redoes them."""
     own = [group.local for group in replica.groups if group.optimizer is not None]
     return replica.steps_alone or any(each.held for each in own) or not any(each.pending for each in own)

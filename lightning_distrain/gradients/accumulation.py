@@ -11,6 +11,7 @@ Pending and held gradients are multiplied by their weights and free of the loss 
 
 from collections.abc import Callable, Iterator, Mapping
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +30,15 @@ def add(total: Tensor | None, term: Tensor) -> Tensor:
     if total is None:
         return term
     return term + total if total.is_sparse and not term.is_sparse else total.add_(term)
+
+
+class Unapplied(NamedTuple):
+    """The gradients that are in ``.grad`` between two passes, with the pending passes' weights."""
+
+    pending: dict[str, Tensor]
+    settled: dict[str, Tensor]
+    weights: list[float]
+    factor_per_weight: float
 
 
 class _Shown:
@@ -73,7 +83,9 @@ class LocalGradients:
         self.pending: dict[str, Tensor] = {}
         self.carried: dict[str, Tensor] = {}
         """Settled gradients of a step that was deferred. The loop may clear ``.grad`` before that step is taken."""
-        self._skips_stand_ins = False
+        self.loaded: Unapplied | None = None
+        """A checkpoint's gradients that are yet to be put in ``.grad``."""
+        self._skips_stand_ins = self._is_as_loaded = False
         self._pending_weights: list[float] = []
         self._last_weight = 0.0
         self._held_is_settled: set[str] = set()
@@ -141,7 +153,42 @@ class LocalGradients:
     def is_changed(self) -> bool:
         return any(shown.is_changed for shown in self._shown.values())
 
+    def unapplied(self) -> Unapplied:
+        if self.loaded is not None:
+            return self.loaded
+        grads = {name: each.parameter.grad for name, each in self._shown.items() if name not in self.pending}
+        settled = {name: self._settled[name] for name in self.pending if name in self._settled}
+        settled |= {name: grad.detach() for name, grad in grads.items() if grad is not None}
+        # These will be exchanged again, as part of what is held.
+        settled = {name: grad for name, grad in settled.items() if name not in self._held_is_settled}
+        return Unapplied(self.pending, settled, list(self._pending_weights), self._factor_per_weight)
+
+    def show_loaded(self, parameters: Mapping[str, Tensor]) -> None:
+        """Put a checkpoint's gradients in ``.grad``, as if their passes had just run."""
+        loaded, self.loaded = self.loaded, None
+        if loaded is None:
+            return
+        self.pending, self._pending_weights = loaded.pending, loaded.weights
+        self._is_as_loaded = True
+        self._factor_per_weight, self._last_weight = loaded.factor_per_weight, (loaded.weights or [0.0])[-1]
+        factor = fmean(loaded.weights or [0.0]) * loaded.factor_per_weight or 1.0
+        for name in loaded.pending | loaded.settled:
+            parameter, grad = parameters[name], loaded.settled.get(name)
+            if name in self.pending:
+                if grad is not None:
+                    self._settled[name] = grad.to(parameter.dtype, copy=True)
+                grad = add(grad, self.pending[name] / factor)
+            assert grad is not None
+            self._show(name, parameter, grad.to(parameter.dtype))
+
+    def drop_loaded(self) -> None:
+        """Drop a checkpoint's pending gradients, even if they are in ``.grad`` by now."""
+        for name in self.pending if self._is_as_loaded else ():
+            self._shown[name].parameter.grad = None
+        self.loaded = None
+
     def begin_pass(self, parameters: Mapping[str, Tensor]) -> None:
+        self._is_as_loaded = False
         for name, parameter in parameters.items():
             if (grad := parameter.grad) is not None:
                 self._earlier[name] = grad
@@ -235,6 +282,7 @@ class LocalGradients:
 
     def close_window(self) -> None:
         self.held, self.held_weight, self.carried, self._skips_stand_ins = {}, 0.0, {}, False
+        self.loaded = None
         self._feedback.drop_all()
         self._forget_passes()
 

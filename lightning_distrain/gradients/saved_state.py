@@ -13,6 +13,7 @@ from lightning_distrain.comm.communicator import Communicator
 from lightning_distrain.compression import Compressor, built_in_compressor, describe_compressor
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CheckpointError, ConfigurationError
+from lightning_distrain.gradients import saved_window
 from lightning_distrain.gradients.accumulation import add
 from lightning_distrain.gradients.optimizer_step import OptimizerStep
 from lightning_distrain.gradients.residuals import on_cpu, own_residuals, restore_residuals
@@ -45,7 +46,7 @@ def replicated_state(update: OptimizerStep) -> dict[str, Any]:
     }
 
 
-def whole_state(update: OptimizerStep, comm: Communicator) -> dict[str, Any]:
+def whole_state(update: OptimizerStep, comm: Communicator, steps_alone: bool, is_in_pass: bool) -> dict[str, Any]:
     """Return the replicated state, and on worker 0 also each worker's own. Every worker must call it."""
     group = update.group
     own = own_residuals(group.averager) | {
@@ -54,6 +55,9 @@ def whole_state(update: OptimizerStep, comm: Communicator) -> dict[str, Any]:
         "micro_batch": group.micro_batch,
         "rounding": [list(group.averager.order), group.averager.unit],
     }
+    # All workers have the same settled gradients. With min_workers, the checkpoint owes their batches instead.
+    with_settled = steps_alone or (comm.rank == 0 and not comm.job.is_elastic)
+    own |= saved_window.own_part(group, with_settled, is_in_pass)
     workers = comm.gather_object("the collection of residuals for a checkpoint", own)
     return replicated_state(update) | ({} if workers is None else {"workers": workers})
 
@@ -82,6 +86,7 @@ def restore(update: OptimizerStep, state: Mapping[str, Any], config: Distributed
     group.averager.restore(order, total_weight, compressor)
     group.local.held, group.local.held_weight = held, own["held_weight"]
     group.micro_batch = own["micro_batch"]
+    saved_window.restore(group, workers, comm.rank, comm.world_size)
 
 
 def _own_window(workers: list[dict[str, Any]], rank: int, world_size: int) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from lightning_distrain.gradients.group import GradientGroup
 from lightning_distrain.model_parallel.folder import fetched
 from lightning_distrain.model_parallel.shard_spec import Piece, ShardSpec, spec_of
 
+_BY_PARAMETER = ("residuals", "held", "pending", "settled")
+
 
 def signature(comm: Communicator, specs: dict[str, ShardSpec]) -> list[Any]:
     """Return a value, which checkpoints store, that is equal for two jobs whose workers hold the same parts."""
@@ -43,8 +45,8 @@ def fitted(saved: dict[str, Any], group: GradientGroup, comm: Communicator) -> d
     def replicas(*path: Any) -> list[dict[str, Any]]:
         workers = parts[0][path[0]]["workers"] if path else parts[0]["workers"]
         return [
-            {key: each[key] for key in ("residual_share", "held_weight", "micro_batch") if key in each}
-            | {key: moved(*path, "workers", index, key) for key in ("residuals", "held") if key in each}
+            {key: each[key] for key in ("residual_share", "held_weight", "micro_batch", "passes") if key in each}
+            | {key: moved(*path, "workers", index, key) for key in _BY_PARAMETER if key in each}
             for index, each in enumerate(workers)
         ]
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_distrain.checkpoint import schema
-from lightning_distrain.gradients import saved_state
+from lightning_distrain.gradients import saved_state, saved_window
 from lightning_distrain.gradients.optimizer_step import OptimizerStep
 from lightning_distrain.model_parallel import relayout
 from lightning_distrain.replica import local_state
@@ -20,6 +20,10 @@ class OptimizerStates:
         self._replica = replica
         self.on_save: Callable[[], dict[str, Any]] = dict
         """Called when an optimizer is saved with all workers' state. Returns more entries to save."""
+        self.is_in_pass: Callable[[], bool] = lambda: False
+        """Returns whether a loop over one of our loaders is under way."""
+        self.has_window_to_load = False
+        """Whether a load that waits for ``refresh`` has gradients for ``.grad``."""
         self.on_load: Callable[[dict[str, Any]], None] = lambda _: None
         self.restore_tuned: Callable[[dict[str, Any] | None], None] = lambda _: None
 
@@ -51,7 +55,7 @@ class OptimizerStates:
         replica.swap_in_averaged()
         if replica.comm.job.is_detached:
             return saved_state.replicated_state(update)
-        whole = saved_state.whole_state(update, replica.peers)
+        whole = saved_state.whole_state(update, replica.peers, replica.steps_alone, self.is_in_pass())
         if local is not None and local.is_on:
             whole["local_steps"] = local_state.save(replica, local, update, self.own_state(optimizer), path)
         return whole | self.on_save()
@@ -62,10 +66,12 @@ class OptimizerStates:
         update = self._replica.optimizer_steps[optimizer]
         update.updates, update.skipped = saved["updates"], saved["skipped"]
         self._replica.pending_loads[update] = partial(self._restore, update, saved)
+        self.has_window_to_load |= saved_window.is_in(saved)
         self.on_load(saved)
 
     def _restore(self, update: OptimizerStep, saved: dict[str, Any]) -> None:
         replica, local = self._replica, self._replica.local
+        self.has_window_to_load = False
         saved = relayout.fitted(saved, update.group, replica.comm)
         self.restore_tuned(saved.get("tuned"))
         if local is not None:

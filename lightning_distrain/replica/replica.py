@@ -156,6 +156,13 @@ class Replica:
     def before_batch(self) -> None:
         self.snapshot.before_batch()
 
+    def resume_window(self, is_owed: bool) -> None:
+        """Put a checkpoint's unapplied gradients back in ``.grad``, or drop them if their batches will come again."""
+        for group in self.groups:
+            if is_owed:
+                group.local.drop_loaded()
+            group.local.show_loaded(group.parameters)
+
     def swap_in_averaged(self, exactly: bool = False) -> None:
         """Under local steps, put the workers' mean weights in the model. Every worker must call it."""
         if self.local is not None and not self.is_closed:

@@ -256,6 +256,8 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
                 )
             )
             remainder = super().load_checkpoint(path, state, strict, weights_only)
+        if self._engine is not None and self._engine.replica.modules and self._engine.states.has_window_to_load:
+            self._engine.replica.refresh()  # Now, so that the loop's next zero_grad acts as it did before the save.
         saved = remainder.pop(KEY, None) if state else None
         if saved is not None and optimizers and self._engine is not None:
             self._engine.saved_state.restore_random(saved)
