@@ -12,7 +12,7 @@ import torch.distributed as dist
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.config.recovery import MAX_WORKERS_WITH_RECOVERY
 from lightning_distrain.errors import CommunicationError, ConfigurationError, DistrainError
-from lightning_distrain.launch import command, script
+from lightning_distrain.launch import command, script, systems
 from lightning_distrain.launch.launcher import Launcher
 from lightning_distrain.launch.processes import Script
 from lightning_distrain.membership import process, routes
@@ -55,6 +55,7 @@ def locate(request: Request) -> Placement:
 def check_recovery(config: DistributedConfig, placement: Placement) -> None:
     """Raise if these workers are not protected, or if ``min_workers`` cannot take effect on them."""
     job = current_job()
+    systems.check(config, placement)
     routes.check(placement)
     if placement.spans_hosts and config.backend not in ("auto", "cpu") and tokens.from_environment() is not None:
         raise ConfigurationError(

@@ -18,6 +18,11 @@ def default_device_type(config: DistributedConfig) -> str:
 
 
 def torch_backend(config: DistributedConfig, device_type: str) -> str:
+    if device_type == "mps":
+        raise ConfigurationError(
+            "Apple's GPU (mps) cannot be used: torch has no collectives for it, and it lacks the float64 that "
+            "averaging needs. Set accelerator='cpu', or train on that one GPU without this strategy."
+        )
     name = config.backend
     if name == "gpu" and device_type != "cuda":
         cause = "the job runs on the CPU" if torch.cuda.is_available() else "this machine has no GPU that torch can use"

@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from lightning_distrain.config import DistributedConfig
 from lightning_distrain.errors import CommunicationError, ConfigurationError
-from lightning_distrain.launch import current_job
+from lightning_distrain.launch import current_job, systems
 from lightning_distrain.launch.launcher import Launcher
 from lightning_distrain.launch.processes import follow_parent
 from lightning_distrain.launch.supervisor import Supervisor
@@ -33,6 +33,7 @@ from lightning_distrain.membership.placement import Placement, Request, place
 
 def run_forked(placement: Placement, config: DistributedConfig, work: Callable[[], Any]) -> list[Any]:
     """Call ``work`` in each of this host's workers. Return their results, or raise the first failure."""
+    systems.check_forking()
     if torch.cuda.is_initialized():
         raise ConfigurationError(
             "Workers cannot be forked from a notebook that has already used CUDA. "

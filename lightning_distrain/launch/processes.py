@@ -3,10 +3,14 @@
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol
+
+import psutil
 
 from lightning_distrain.launch.command import worker_command
 from lightning_distrain.membership.process import exit_now
@@ -51,8 +55,12 @@ def follow_parent(parent: int) -> None:
     """End this worker when the process that started it is gone, even if that was by SIGKILL."""
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(_POLL_SECONDS)
+        if sys.platform == "win32":  # An orphan keeps its parent's id, and in a venv the parent is a go-between.
+            with suppress(psutil.NoSuchProcess):
+                psutil.Process(parent).wait()
+        else:
+            while os.getppid() == parent:
+                time.sleep(_POLL_SECONDS)
         exit_now(1)
 
     threading.Thread(target=watch, name="distrain-parent", daemon=True).start()

@@ -219,7 +219,7 @@ class Job:
 
     def _choose_interface(self, interface: str | None) -> None:
         if routes.current().is_encrypted:  # The user's own choice would lead traffic past the gateway.
-            self.export(dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], network.LOOPBACK_INTERFACE))
+            self.export(dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], network.loopback_interface()))
             self.export({"NCCL_NET": "Socket"})
         elif interface is not None:
             names = ["GLOO_SOCKET_IFNAME", *(["NCCL_SOCKET_IFNAME"] if self.placement.num_hosts == 1 else [])]

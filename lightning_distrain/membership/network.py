@@ -4,15 +4,12 @@ import errno
 import ipaddress
 import os
 import socket
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 
 from lightning_distrain.errors import ConfigurationError
-
-LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def listen(job_address: str, port: int, on_both_families: bool = False) -> socket.socket:
@@ -55,7 +52,16 @@ def is_own_address(address: str) -> bool:
 def interface_of(address: str) -> str | None:
     """Return the network interface that has this IP address, or None if none is found."""
     if ipaddress.ip_address(address).is_loopback:
-        return LOOPBACK_INTERFACE
+        return loopback_interface()
+    return _interface_with(address)
+
+
+def loopback_interface() -> str:
+    """Return the name of the loopback interface, which each system chooses differently."""
+    return _interface_with("127.0.0.1") or "lo"
+
+
+def _interface_with(address: str) -> str | None:
     names = (name for name, own in psutil.net_if_addrs().items() if any(each.address == address for each in own))
     return next(names, None)
 

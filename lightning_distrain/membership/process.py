@@ -18,8 +18,9 @@ EVICTED_STATUS, JOB_GONE_STATUS, OTHER_SLOT_STATUS = 75, 76, 77
 RESTARTS = "DISTRAIN_RESTART_COUNT"
 STOPPED_STATUS = 128 + signal.SIGTERM
 """The exit status of workers that stopped cleanly after a SIGTERM."""
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
-"""The signals that request a stop. SLURM is asked to send SIGUSR1 before it ends and requeues a job."""
+SIGNALS_FOR_ALL = (signal.SIGUSR1,) if hasattr(signal, "SIGUSR1") else ()
+"""The signals that stop the whole job. SLURM is asked to send SIGUSR1 before it requeues one. Windows has none."""
+STOP_SIGNALS = (signal.SIGTERM, *SIGNALS_FOR_ALL)
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -25,6 +26,8 @@ PROTOCOL = 4
 """The version of what workers send each other. Raise it with any change, and keep it first in the stored lists."""
 OTHER_RELEASE = "The hosts run releases of lightning_distrain that cannot work together. Install the same on all."
 _QUIET_SECONDS = 5.0
+_HAS_LIBUV = sys.platform != "win32"
+"""On Windows, torch's store is built without libuv, and refuses its own default."""
 _NO_FIRST = ". To start a job, the host at that address needs NODE_RANK=0"
 _ONLY_FOUNDERS = ". A firewall may block the port, and a running job without a token answers only its founders"
 
@@ -147,7 +150,7 @@ def meet(
     """Wait until every worker has arrived. Return the store, the interface on which the others reach this worker,
     and where all are."""
     if placement.world_size == 1:
-        return dist.HashStore(), network.LOOPBACK_INTERFACE, []
+        return dist.HashStore(), network.loopback_interface(), []
     meeting = Rendezvous(placement, timeout)
     own = routes.current()
     with nullcontext() if listener is None else listener.dup() as door:
@@ -163,7 +166,7 @@ def meet(
                 private_network.admit_only(door, meeting.addresses())
         except dist.DistError as error:
             raise CommunicationError(f"Worker 0 went away while the job was starting: {first_line(error)}") from None
-    return store, own.interface(address) if placement.spans_hosts else network.LOOPBACK_INTERFACE, workers
+    return store, own.interface(address) if placement.spans_hosts else network.loopback_interface(), workers
 
 
 def connect(address: str, port: int, patience: float, may_be_torchruns: bool = True) -> Connection:
@@ -178,13 +181,17 @@ def _dial(address: str, port: int, patience: float) -> Connection:
     probe, own, theirs, place = routes.current().find(address, port, min(patience / 2, 5))
     with probe:
         try:
-            store = dist.TCPStore(*place, timeout=timedelta(seconds=patience), wait_for_workers=False)
+            store = client_of(*place, timedelta(seconds=patience))
         except RuntimeError:
             with suppress(OSError):
                 if probe.recv(len(BANNER_START)) == BANNER_START:
                     raise ConfigurationError(tokens.missing_for(address, port), on_all_workers=True) from None
             raise
     return Connection(store, own, theirs)
+
+
+def client_of(address: str, port: int, timeout: timedelta) -> dist.Store:
+    return dist.TCPStore(address, port, timeout=timeout, wait_for_workers=False, use_libuv=_HAS_LIBUV)
 
 
 def serve(listener: socket.socket, timeout: float) -> dist.Store:
@@ -195,6 +202,7 @@ def serve(listener: socket.socket, timeout: float) -> dist.Store:
         timeout=timedelta(seconds=timeout),
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
+        use_libuv=_HAS_LIBUV,
     )
 
 

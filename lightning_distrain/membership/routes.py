@@ -151,7 +151,7 @@ class TunnelledRoutes(Routes):
         return self._stores[-1]
 
     def interface(self, address: str) -> str | None:
-        return network.LOOPBACK_INTERFACE
+        return network.loopback_interface()
 
     def hosts(self) -> dict[str, dict[str, Any]]:
         with suppress(OSError):

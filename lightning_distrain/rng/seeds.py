@@ -23,7 +23,8 @@ def inherit() -> None:
     """At import, give each generator that the user has not seeded the automatic seed of the launching process."""
     inherited = json.loads(os.environ.pop(_VARIABLE, "{}"))
     _note_python_state()
-    os.register_at_fork(after_in_child=_note_python_state)  # Python gives each fork a new seed.
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_note_python_state)  # Python gives each fork a new seed.
     # torch takes 64 random bits for its own seed, and Lightning allows a user's only 32.
     if torch.initial_seed() >= _SMALLEST_AUTOMATIC_SEED:
         if "torch" in inherited:

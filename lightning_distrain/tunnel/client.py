@@ -24,6 +24,8 @@ def host_name() -> str:
 
 def socket_path(key: str) -> str:
     """Return a path for a gateway's socket, in a folder that only this user can enter."""
+    if not hasattr(socket, "AF_UNIX"):
+        raise ConfigurationError("A job with a token is reached through Unix sockets, which Windows lacks. Use WSL 2.")
     folder = Path(tempfile.gettempdir()) / f"distrain-{os.getuid()}"
     folder.mkdir(0o700, exist_ok=True)
     if (status := folder.lstat()).st_uid != os.getuid() or status.st_mode & 0o077:

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_distrain.membership import routes
+from lightning_distrain.membership import rendezvous, routes
 from lightning_distrain.membership.elastic.view import Loss, Member
 from lightning_distrain.membership.routes import Line
 
@@ -30,9 +30,7 @@ _LOOKUP_SECONDS = 30
 
 
 def store_of(member: Member, timeout: timedelta = _FOR_EVER) -> dist.Store:
-    return dist.TCPStore(
-        *routes.current().endpoint(member.address, member.port), timeout=timeout, wait_for_workers=False
-    )
+    return rendezvous.client_of(*routes.current().endpoint(member.address, member.port), timeout)
 
 
 class HeartbeatMonitor:
