@@ -179,7 +179,7 @@ def _start_workers(job: Job) -> None:
         launcher.launch(map(placement.sibling, range(1, placement.local_size)))
         launcher.watch()
     if placement.world_size > 1:
-        job.export(placement.variables())
+        job.exports.add(placement.variables())
 
 
 def _adopt(job: Job) -> None:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from lightning_distrain.config import Timeouts
 from lightning_distrain.errors import CommunicationError, DistrainError
 from lightning_distrain.membership import network, process, rendezvous, routes
+from lightning_distrain.membership.exports import Exports
 from lightning_distrain.membership.group_pool import GroupPool
 from lightning_distrain.membership.job_store import JobStore
 from lightning_distrain.membership.notes import Notes
@@ -71,7 +72,7 @@ class Job:
         self.groups = self._pool_class(self._make_group, lambda: self.placement.rank, lambda: self.is_detached)
         self.first_rebuilders: list[weakref.WeakMethod[Callable[[], None]]] = []
         """Callbacks that all workers run together after a reconfiguration, before any others."""
-        self.patches = Patches()
+        self.patches, self.exports = Patches(), Exports()
         self.end_callbacks: list[Callable[[], object]] = []
         """Callbacks that run at the job's end, while its groups still exist."""
         self.long_wait_listeners: list[Callable[[bool], None]] = []
@@ -79,7 +80,6 @@ class Job:
         self.listener: socket.socket | None = None
         self.launcher: _Launcher | None = None
         """The launcher of this host's other workers, if this process has started them."""
-        self._replaced_variables: dict[str, str | None] = {}
         self._cause_of_abort: str | None = None
         self._has_raised_abort = False
 
@@ -198,9 +198,7 @@ class Job:
             self.launcher.kill()
         self.groups.destroy(self.failed)
         self.connected = False
-        for name, value in self._replaced_variables.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
+        self.exports.undo()
         lost = self.launcher.wait() if self.launcher and not self.failed else None
         routes.close()
         return failure or lost or (None if self._has_raised_abort else self._cause_of_abort)
@@ -219,11 +217,11 @@ class Job:
 
     def _choose_interface(self, interface: str | None) -> None:
         if routes.current().is_encrypted:  # The user's own choice would lead traffic past the gateway.
-            self.export(dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], network.loopback_interface()))
-            self.export({"NCCL_NET": "Socket"})
+            self.exports.add(dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], network.loopback_interface()))
+            self.exports.add({"NCCL_NET": "Socket"})
         elif interface is not None:
             names = ["GLOO_SOCKET_IFNAME", *(["NCCL_SOCKET_IFNAME"] if self.placement.num_hosts == 1 else [])]
-            self.export({name: interface for name in names if name not in os.environ})
+            self.exports.add({name: interface for name in names if name not in os.environ})
 
     def _make_group(self, make: Callable[[], Result]) -> Result:
         try:
@@ -239,8 +237,3 @@ class Job:
             + rendezvous.first_line(error)
             + hint * (not routes.current().is_encrypted)
         )
-
-    def export(self, variables: dict[str, str]) -> None:
-        for name in variables:
-            self._replaced_variables.setdefault(name, os.environ.get(name))
-        os.environ.update(variables)

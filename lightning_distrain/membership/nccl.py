@@ -4,13 +4,14 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from lightning_distrain.membership.exports import Exports
 
 _ABORT_SECONDS = 10
 _aborts: "weakref.WeakKeyDictionary[dist.ProcessGroup, threading.Thread]" = weakref.WeakKeyDictionary()
@@ -24,8 +25,12 @@ def new_group(ranks: list[int], timeout: timedelta, backend: str, has_our_watchd
     # Without a device, the newer backend takes the GPU whose index is LOCAL_RANK.
     world: Any = dist.group.WORLD
     device = world.bound_device_id or torch.device("cuda", torch.cuda.current_device())
-    with _environment(variables):  # A group reads its settings when it is made.
+    exports = Exports()
+    exports.add(variables)  # A group reads its settings when it is made.
+    try:
         return dist.new_group(ranks, timeout, backend, device_id=device)
+    finally:
+        exports.undo()
 
 
 def tame_watchdog() -> dict[str, str]:
@@ -61,17 +66,3 @@ def _abort(group: dist.ProcessGroup) -> None:
 def _gpu_backends(group: dist.ProcessGroup) -> list[Any]:
     backends = (group._get_backend(device) for device in group._device_types if device.type != "cpu")
     return [backend for backend in backends if not isinstance(backend, dist.ProcessGroupGloo)]
-
-
-@contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    earlier = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in earlier.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value

@@ -27,12 +27,12 @@ from lightning_distrain.membership.elastic import (
     setup_answers,
 )
 from lightning_distrain.membership.elastic.admission import Wish
+from lightning_distrain.membership.elastic.announcer import Announcer, roster
 from lightning_distrain.membership.elastic.claims import Claims
 from lightning_distrain.membership.elastic.group_pool import ElasticGroupPool
 from lightning_distrain.membership.elastic.heartbeat import store_of
 from lightning_distrain.membership.elastic.joining import wait_for_admission
-from lightning_distrain.membership.elastic.news import describe_change, describe_losses
-from lightning_distrain.membership.elastic.publisher import Publisher
+from lightning_distrain.membership.elastic.news import describe_losses
 from lightning_distrain.membership.elastic.quorum import Generation, Quorum
 from lightning_distrain.membership.elastic.quorum_manager import QuorumManager
 from lightning_distrain.membership.elastic.shown_place import ShownPlace
@@ -55,8 +55,7 @@ class ElasticJob(Job):
 
     is_elastic, _pool_class = True, ElasticGroupPool
     groups: ElasticGroupPool
-    _note: rendezvous_server.Note
-    _publisher: Publisher
+    _announcer: Announcer
     notes: StoredNotes
 
     def __init__(self, placement: Placement, config: DistributedConfig) -> None:
@@ -145,9 +144,7 @@ class ElasticJob(Job):
 
     def announce_end(self) -> None:
         """Tell the launchers that the workers are about to end, so that they are not replaced."""
-        self._note = self._note._replace(is_ending=True)
-        if not self.founding.is_alone:
-            self._publisher.announce(self._note)
+        self._announcer.end()
 
     def claim(self, path: object) -> bool:
         latest = self.quorum.generation if self.connected else None  # This worker may not have adopted it yet.
@@ -178,25 +175,24 @@ class ElasticJob(Job):
         process.share_cores(self.founding.local_size)
         process.end_forks_with_this_process()
         process_groups.quieten()
-        self.export(nccl.tame_watchdog())
+        self.exports.add(nccl.tame_watchdog())
         if self.listener is not None:
             self._server = rendezvous_server.serve(self.listener, self.founding, timeouts.startup)
-        me, store, self._note = arrival.arrive(self.founding, device_name(device), timeouts.startup)
-        if me.id not in self._note.view.ids and not self._may_join:
+        me, store, note = arrival.arrive(self.founding, device_name(device), timeouts.startup)
+        self._is_founder = me.id in note.view.ids
+        if not self._is_founder and not self._may_join:
             raise ConfigurationError("A split replica cannot join a running job. Resume the job from a checkpoint.")
         self._choose_interface(routes.current().interface(me.address))
         self.worker_id, self.setup_answers = me.id, setup_answers.SetupAnswers(store)
         size = None if self.founding.most_hosts else self.founding.world_size
-        quorum = Quorum(me, self._note.view, size, may_divide=self._may_join)
+        quorum = Quorum(me, note.view, size, may_divide=self._may_join)
         self.quorum = QuorumManager(quorum, store, size, self.recovery.heartbeat_timeout, self._quit)
         self.notes = StoredNotes(self.quorum, self._timeouts.collective)
         self.quorum.choose = self._choose_joiners
         self.quorum.start()
-        self._publisher = Publisher(me, self.founding.port, self._is_supervised, lambda: self.progress)
+        self._announcer = Announcer(me, self.founding, note, self.status)
+        self._announcer.start(store, self._is_supervised, lambda: self.progress)
         self.connected = True
-        if not self.founding.is_alone:
-            self.status.serve(store)
-        self._is_founder = me.id in self._note.view.ids
         if self._is_founder:
             self._reconfigure()
             self.settled = self.view
@@ -318,7 +314,7 @@ class ElasticJob(Job):
     def leave(self) -> None:
         """Leave the job, so that the others go on without this worker."""
         self._has_left = True
-        self._publisher.stop()
+        self._announcer.stop()
         self.quorum.leave()
 
     def end(self) -> str | None:
@@ -392,17 +388,10 @@ class ElasticJob(Job):
         for rebuild in [*filter(None, (each() for each in self.first_rebuilders)), *self.rebuilders]:
             rebuild()
         process_groups.drop_unused()
-        self._note = self._note.following(view, is_ending=self.ending is not None or self._note.is_ending)
-        if not self.founding.is_alone:
-            self._publisher.announce(self._note)
-        if before is not None and self.ending is None and view.ids != before.view.ids:
-            self.status.note_event(news := describe_change(before.view, view, cause))
-            of_all = "" if self.founding.most_hosts else f" of {self.founding.world_size}"
-            if self.placement.rank == 0:
-                log.warning(f"{news}. Going on with {size}{of_all} worker{'s' * (size > 1 or bool(of_all))}.")
+        self._announcer.new_view(view, None if before is None else before.view, cause, self.ending is not None)
 
     def _roster(self) -> list[Whereabouts]:
-        return [Whereabouts(each.host, each.host_name, each.address, each.device) for each in self.quorum.view.members]
+        return roster(self.quorum.view)
 
     def _choose_joiners(self, requests: Iterable[Member], view: View) -> list[Member]:
         founding, most_workers = self.founding, min(self.most_workers, MAX_WORKERS_WITH_RECOVERY)
