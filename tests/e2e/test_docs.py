@@ -358,8 +358,6 @@ def anchors(page):
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
-        if target.resolve() in TESTED_ELSEWHERE and not target.exists():
-            continue
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
