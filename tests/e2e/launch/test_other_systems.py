@@ -12,15 +12,11 @@ from benchmarks.hosts import Hosts
 
 
 @needs_hosts
-@pytest.mark.parametrize(
-    ("platform", "loopback", "front_ends"),
-    [("win32", "Loopback1", ["fabric", "plain"]), ("darwin", "lo0", toy.FRONT_ENDS)],
-    ids=["Windows", "macOS"],
-)
-def test_two_workers_give_the_weights_of_one_process(tmp_path, platform, loopback, front_ends):
+@pytest.mark.parametrize(("platform", "loopback"), [("win32", "Loopback1"), ("darwin", "lo0")])
+def test_two_workers_give_the_weights_of_one_process(tmp_path, platform, loopback):
     with Hosts(1) as host:
         host.run(0, "ip link set lo down", f"ip link set lo name {loopback}", f"ip link set {loopback} up")
-        command = sys.executable, SCRIPTS / "other_system_job.py", platform, *front_ends
+        command = sys.executable, SCRIPTS / "other_system_job.py", platform, *toy.FRONT_ENDS
         output = run_program(*host.prefix(0, tmp_path), *command, cwd=tmp_path)
     assert "it needs Linux" in output  # Said of shared memory.
     exact, compressed = zip(*(torch.load(tmp_path / f"weights{rank}.pt") for rank in (0, 1)), strict=True)

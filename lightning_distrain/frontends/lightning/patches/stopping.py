@@ -1,7 +1,6 @@
 """Stops a Trainer on all workers at the same step: after a signal, or when one of them sets ``should_stop``."""
 
 import os
-import signal
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -11,7 +10,7 @@ from lightning_distrain.comm.signals import FINISH, REQUEUE, STOP
 from lightning_distrain.engine.engine import Engine
 from lightning_distrain.frontends.lightning.patches.names import module_beside, patch
 from lightning_distrain.log import log
-from lightning_distrain.membership.process import STOPPED_STATUS, handle_unless_taken
+from lightning_distrain.membership.process import SIGNALS_FOR_ALL, STOPPED_STATUS, handle_unless_taken
 
 _PATIENCE_SECONDS = 5.0
 
@@ -36,7 +35,9 @@ class Stopping:
 
     def handle_sigusr1(self) -> None:
         """Stop on SIGUSR1 or ``distrain stop``. Call it after Lightning has installed its handler under SLURM."""
-        self._undo.callback(handle_unless_taken(signal.SIGUSR1, stop := partial(self._note_signal, is_for_all=True)))
+        stop = partial(self._note_signal, is_for_all=True)
+        for number in SIGNALS_FOR_ALL:
+            self._undo.callback(handle_unless_taken(number, stop))
         self._engine.comm.job.status.stop = stop
         self._undo.callback(setattr, self._engine.comm.job.status, "stop", None)
 
