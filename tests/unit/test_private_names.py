@@ -13,6 +13,10 @@ from lightning_distrain import DistrainFabricStrategy
 from lightning_distrain.frontends.lightning.patches.required import IN_FABRIC, IN_TRAINER, check_lightning, has
 
 ELSEWHERE = {
+    "accelerate:Accelerator": "_custom_objects",
+    "accelerate.state:AcceleratorState": "_shared_state",
+    "accelerate.state:GradientState": "_add_dataloader _remove_dataloader _set_sync_gradients",
+    "accelerate.state:PartialState": "_shared_state",
     "datasets:IterableDataset": "_distributed _ex_iterable",
     "subprocess": "_args_from_interpreter_flags",
     "torch": "_C _foreach_add_ _foreach_copy_ _foreach_mul _foreach_mul_ _foreach_norm _lazy_clone _utils",
@@ -56,7 +60,7 @@ NOT_LISTED = {
     "_opt_called",
     "_input_metadata",
 }
-NOT_LISTED |= {"_is_fsdp_managed_module", "_saved_self", "_saved_other"}
+NOT_LISTED |= {"_is_fsdp_managed_module", "_is_hf_initialized", "_n_gpu", "_saved_self", "_saved_other"}
 
 
 def entries(tables):
