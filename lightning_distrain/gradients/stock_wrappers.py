@@ -16,8 +16,8 @@ from lightning_distrain.gradients.hooks import watchers_of
 from lightning_distrain.patching import Patches
 
 _DDP = (
-    "torch's DistributedDataParallel or replicate",
-    "Remove that. Accelerate's `prepare` adds such a wrapper, so do not give it the model.",
+    "torch's DistributedDataParallel",
+    "Remove that wrapper. torch's `replicate` adds one, and so does the `prepare` of Accelerate's own Accelerator.",
 )
 _FSDP = (
     "torch's FSDP, fully_shard or replicate",
@@ -76,6 +76,6 @@ def _check_unwatched(modules: Iterable[nn.Module], texts: tuple[str, str]) -> No
 
 def _refusal(kind: str, advice: str) -> ConfigurationError:
     return ConfigurationError(
-        f"This module is under {kind} as well, which would send every gradient a second time. {advice}",
+        f"This module is wrapped in {kind} as well, which would send every gradient a second time. {advice}",
         on_all_workers=True,
     )

@@ -82,3 +82,16 @@ def test_torchs_other_exchanges_are_refused(kind, order, front_end):
     is_unmarked = (kind, order) == ("replicate_with_fsdp", "ours on a layer")
     for message in messages(2, mix, kind, order, front_end):
         assert ("each needs a whole model" if is_unmarked else "would send every gradient a second time") in message
+
+
+def compiled_stock_beside_ours():
+    DistributedDataParallel(toy.network())
+    net = toy.network()
+    model, optimizer = torch.compile(Stock(net), backend="eager"), toy.sgd(net.parameters())
+    toy.loss_of(model, toy.data()[toy.rank() :: 2]).backward()
+    optimizer.step()
+    return toy.weights(net)
+
+
+def test_another_module_may_be_wrapped_and_compiled():
+    toy.assert_match(run_workers(2, compiled_stock_beside_ours), toy.one_process([toy.data()[:]]))
