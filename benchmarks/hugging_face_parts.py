@@ -31,15 +31,18 @@ def fine_tune(model: str, settings: dict[str, Any] | None, steps: int, target: f
             self.since = time.monotonic(), bytes_sent()
 
         def evaluate(self, step: int) -> float:
+            self.seconds += time.monotonic() - self.since[0]
+            self.sent += bytes_sent() - self.since[1]
             loss = float(trainer.evaluate()["eval_loss"])
             points.append({"step": step, "loss": loss, "seconds": self.seconds, "bytes": self.sent})
             self.go()
             return loss
 
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            self.evaluate(0)  # Not earlier: Accelerate does not wrap a model in DDP once it has evaluated it.
+
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             if state.global_step == steps or (target is not None and state.global_step % _EVALUATION_STEPS == 0):
-                self.seconds += time.monotonic() - self.since[0]
-                self.sent += bytes_sent() - self.since[1]
                 control.should_training_stop |= self.evaluate(state.global_step) <= (target or 0)
 
     with tempfile.TemporaryDirectory() as folder:
@@ -57,6 +60,6 @@ def fine_tune(model: str, settings: dict[str, Any] | None, steps: int, target: f
         network = transformers.AutoModelForCausalLM.from_pretrained(model)
         collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
         trainer = kind(network, args, collator, samples[_HELD_OUT:], samples[:_HELD_OUT], callbacks=[race := Race()])
-        race.evaluate(0)
+        race.go()
         trainer.train()
     return {"points": points}

@@ -38,6 +38,8 @@ class Reducer:
         self._pass: Pass | None = None
         self._arrived: list[Tensor] = []
         self._awaited = 1
+        self._streams: set[torch.cuda.Stream] = set()
+        """The CUDA streams on which this pass has made gradients. Autograd uses those of the forward pass."""
         self._arrival = threading.RLock()
         """A lock, because autograd has a thread for each device."""
         self._warned_of_rates = False
@@ -74,7 +76,7 @@ class Reducer:
 
     def begin(self, backward: Pass, groups: list[GradientGroup], exchanged: Callable[[GradientGroup], bool]) -> None:
         self._pass, self._groups, self.saw_gradient, self._is_interrupted = backward, groups, False, False
-        self._arrived, self._awaited = [], 1
+        self._arrived, self._awaited, self._streams = [], 1, set()
         for group in groups:
             group.begin(backward, exchanged(group))
         self._exchanging = [group for group in groups if group.exchange is not None]
@@ -88,7 +90,10 @@ class Reducer:
         elif self._pass is not None:
             with self._arrival:
                 self._arrived.append(parameter)
+                if parameter.is_cuda:
+                    self._streams.add(torch.cuda.current_stream(parameter.device))
                 if len(self._arrived) >= self._awaited:
+                    self._wait_for_other_streams()
                     self._offer_arrived()
                     self._start_ready()
 
@@ -99,6 +104,7 @@ class Reducer:
         A ``demanded`` group is exchanged even if the pass did not reach it.
         """
         try:
+            self._wait_for_other_streams()
             self._offer_arrived()
             averaged = self._settle(demanded) if self._exchanging else []
         except BaseException:
@@ -121,6 +127,13 @@ class Reducer:
                 if group.exchange is not None:
                     group.exchange.abandon()
                 group.end_untouched()
+
+    def _wait_for_other_streams(self) -> None:
+        """Order the current stream after the gradients, and the copies into buckets, that other streams make."""
+        if len(self._streams) > 1:
+            current = torch.cuda.current_stream()
+            for stream in self._streams - {current}:
+                current.wait_stream(stream)
 
     def _may_start_early(self, group: GradientGroup) -> bool:
         return not self.starts_before_header or self._expectation.expects(weakref.ref(group))

@@ -123,3 +123,21 @@ def test_synchronised_batch_norm_with_a_parameter_that_one_worker_uses(settings,
     descent = partial(torch.optim.SGD, lr=0.001)
     expected = toy.one_process(batches, Normalised(nn.BatchNorm1d), descent, lambda net, batch: net(batch, True) / 3)
     toy.assert_match(on_gpus(with_synchronised_batch_norm, settings, workers=3), expected, tolerance)
+
+
+def waits_with_a_layer_on_another_stream():
+    """Autograd would run that layer's hooks on its stream. The simulation has to be told so."""
+    plan._SMALLEST_BUCKET_BYTES = 1
+    net, side, waits = layers(4), torch.cuda.Stream(), []
+    net[4].weight.register_hook(lambda _: torch.cuda.set_stream(side))
+    net[2].weight.register_hook(lambda _: torch.cuda.set_stream(torch.cuda.default_stream()))
+    model = DistributedDataParallel(net, {"backend": "nccl"})
+    torch.cuda.Stream.wait_stream = lambda own, other: waits.append((own is side, other is side))
+    for step in range(2):
+        waits.clear()
+        model(inputs(step, toy.rank()).cuda()).square().mean().backward()
+    return waits
+
+
+def test_a_bucket_waits_for_gradients_from_another_stream():
+    assert (False, True) in on_gpus(waits_with_a_layer_on_another_stream)[0]
