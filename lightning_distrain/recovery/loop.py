@@ -14,8 +14,8 @@ from lightning_distrain.comm.signals import ADMIT, POLL_SECONDS, STOP
 from lightning_distrain.data.epoch import Epoch
 from lightning_distrain.errors import CheckpointError, CommunicationError, ConfigurationError
 from lightning_distrain.log import log
-from lightning_distrain.membership.process import STOP_SIGNALS, STOPPED_STATUS, handle_unless_taken
-from lightning_distrain.recovery import heal
+from lightning_distrain.membership.process import STOPPED_STATUS
+from lightning_distrain.recovery import heal, stop_signals
 from lightning_distrain.recovery.bookkeeping import group_settings, load_group_settings
 from lightning_distrain.recovery.loop_checkpoints import KEY, LoopCheckpoints
 from lightning_distrain.recovery.loop_progress import Loader, LoopProgress
@@ -50,10 +50,17 @@ class LoopRecovery:
         self._met_in: str | None = None
         self._job.on_failure, recovery.deferral.is_in_users_loop = self.checkpoints.rescue, True
         states.on_save, states.on_load = self._note_checkpoint, self._note_loaded
+        self._is_later_run = self._job.has_looked and self._job.recovery.folder is not None
         self._resumption = Resumption(self._data, self._job.take_resume_folder())
 
     def restore(self, entries: dict[str, Any]) -> bool:
         replica, job = self._replica, self._job
+        if self._is_later_run:
+            raise ConfigurationError(
+                "recovery.resume_folder is for one training run, and this script has set up another before. Their "
+                "checkpoints would be mixed up, so give each run a command and a folder of its own.",
+                on_all_workers=True,
+            )
         self.progress.state = LoopState(entries, replica.modules, list(replica.optimizer_steps), self.progress.loaders)
         self.progress.state.check()
         self._recovery.saved_state.front_end = self.checkpoints.state_dict
@@ -251,9 +258,7 @@ class LoopRecovery:
         if self._has_begun:
             return
         self._has_begun = self._job.setup_answers.is_paused = True
-        # The handlers stay, because the launcher repeats a signal that was sent to the whole process group.
-        for number in STOP_SIGNALS:
-            handle_unless_taken(number, partial(self._note_signal, number))
+        stop_signals.listen(self._note_signal, takes_over=self.progress.state is not None)
         if self.progress.state is not None:
             self._job.status.stop = partial(self._recovery.note_signal, is_for_all=True)
             return

@@ -65,7 +65,10 @@ class DistrainAccelerator(BaseAccelerator):
         engine = self._training_engine()
         if engine.comm.job.is_detached:
             return output_dir
-        self._saves_together = self._saves_together and checkpoints.all_come(engine, f"save/{self.save_iteration}")
+        may_be_alone = (
+            self.is_local_main_process if self.project_configuration.save_on_each_node else self.is_main_process
+        )
+        self._saves_together = checkpoints.all_come(engine, "save_state", may_be_alone)
         if self._saves_together:
             engine.replica.swap_in_averaged()
         return super().save_state(output_dir, *args, **kwargs)
@@ -109,6 +112,7 @@ class DistrainAccelerator(BaseAccelerator):
         if not torch.is_grad_enabled() or not any(each.training for each in modules) or not self._optimizers:
             yield from super()._batches_of(loader)
             return
+        self._set_evaluation(None)  # The script may have looked at a batch, and kept the iterator.
         loader.training.skipped = loader.skipped
         self.gradient_state._add_dataloader(loader)
         try:
@@ -126,6 +130,8 @@ class DistrainAccelerator(BaseAccelerator):
         if self._saves_together:
             on_each_host = self.project_configuration.save_on_each_node
             checkpoints.save(self._training_engine(), self._loaders, Path(folder), on_each_host)
+        else:
+            checkpoints.save_alone(self._training_engine(), Path(folder))
 
     def _note_folder(self, models: list[nn.Module], folder: str | os.PathLike[str]) -> None:
         self._loaded_folder = Path(folder)

@@ -86,6 +86,7 @@ class BaseAccelerator(Collectives, FrontEnd):
                 on_all_workers=True,
             )
         engine.data.weights.note_loss(loss)
+        engine.data.weights.note_step_end()  # Accelerate's own division of the loss is no normalisation.
         engine.backward(lambda: run(loss, **kwargs), self._gain)
 
     def _new_engine(self) -> Engine:
@@ -112,13 +113,18 @@ class BaseAccelerator(Collectives, FrontEnd):
             engine.observer.pause()
             engine.replica.swap_in_averaged()
             engine.data.is_evaluating = True
-        earlier, self._evaluation = self._evaluation, EvaluationPass(loader.source, self._worker.comm, loader.skipped)
+        earlier = self._evaluation
+        self._evaluation = own = EvaluationPass(loader.source, self._worker.comm, loader.skipped)
         try:
-            yield self._evaluation
+            yield own
         finally:
-            self._evaluation = earlier
-            if engine is not None:
-                engine.data.is_evaluating = earlier is not None
+            if self._evaluation is own:
+                self._set_evaluation(earlier)
+
+    def _set_evaluation(self, evaluation: EvaluationPass | None) -> None:
+        self._evaluation = evaluation
+        if self._engine is not None:
+            self._engine.data.is_evaluating = evaluation is not None
 
     def _placed(self, batch: Any, loader: PreparedLoader) -> Any:
         return send_to_device(batch, self.device, self.non_blocking) if loader.moves_batches else batch

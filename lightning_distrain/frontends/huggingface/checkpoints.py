@@ -10,17 +10,29 @@ from lightning_distrain.checkpoint import files, schema
 from lightning_distrain.engine.engine import Engine
 from lightning_distrain.errors import CheckpointError
 from lightning_distrain.frontends.huggingface.training_loader import TrainingLoader
+from lightning_distrain.log import log
 
 FILE_NAME = "distrain.pt"
 _PATIENCE_SECONDS = 5.0
 
 
-def all_come(engine: Engine, purpose: str) -> bool:
+def all_come(engine: Engine, purpose: str, may_be_alone: bool) -> bool:
     """Return whether all workers make this call at this step. Scripts often save on the main process alone."""
-    replica = engine.replica
-    period = (replica.in_force.sync_frequency or 1) * engine.observer.meter.recent_step.seconds
-    patience = min(_PATIENCE_SECONDS + 2 * period, engine.config.timeouts.collective / 2)
+    replica, patience = engine.replica, engine.config.timeouts.collective / 2
+    if may_be_alone:
+        period = (replica.in_force.sync_frequency or 1) * engine.observer.meter.recent_step.seconds
+        patience = min(_PATIENCE_SECONDS + 2 * period, patience)
     return engine.comm.job.all_come(f"{engine.data.keys.prefix}/{purpose}/{replica.job_step}", patience)
+
+
+def save_alone(engine: Engine, folder: Path) -> None:
+    """Remove an earlier checkpoint's file, which would not belong to the new weights."""
+    (folder / FILE_NAME).unlink(missing_ok=True)
+    if not engine.comm.rank:
+        log.warning(
+            f"Not all workers have called save_state within {_PATIENCE_SECONDS:g} s, so {folder} has no {FILE_NAME}. "
+            "To save at once and resume exactly, call it on all of them."
+        )
 
 
 def save(engine: Engine, loaders: list[TrainingLoader], folder: Path, on_each_host: bool) -> None:

@@ -25,7 +25,14 @@ class Collectives(Accelerator):
         if self._evaluation is not None:
             return self._gather_tensors(tensor, has_stand_ins=True)
         comm = self._worker.comm
-        return recursively_apply(lambda own: _joined(in_step.all_gather(comm, own)), tensor, error_on_other_type=True)
+
+        def gather_one(own: Tensor) -> Tensor:
+            # Only a count is taken for a divisor of the loss. Other values are mostly gathered for logs.
+            return _joined(
+                in_step.all_gather(comm, own) if in_step.is_count(own) else comm.all_gather("all_gather", own)
+            )
+
+        return recursively_apply(gather_one, tensor, error_on_other_type=True)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Return the workers' data, joined in rank order, without that of stand-in batches. Nothing is unpickled."""
@@ -39,7 +46,10 @@ class Collectives(Accelerator):
         comm = self._note_collective()
 
         def reduce_one(own: Tensor) -> Tensor:
-            return in_step.all_reduce(comm, own.detach().clone(), op)
+            own = own.detach().clone()
+            return (
+                in_step.all_reduce(comm, own, op) if in_step.is_count(own) else comm.all_reduce("all_reduce", own, op)
+            )
 
         return recursively_apply(reduce_one, tensor, error_on_other_type=True)
 

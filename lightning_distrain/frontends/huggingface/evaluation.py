@@ -40,19 +40,14 @@ class EvaluationPass:
             return
         # The workers' batches draw different amounts, and training needs one state of the generator on all.
         generator, own, done = torch.get_rng_state(), list[int](), set(self._delivered)
-        try:
-            order = self._agree_on_order()
-            while True:
-                yield from self._deal(order, done, own)
-                totals, lists = zip(
-                    *self._comm.all_gather_object("an evaluation's end", (self._total, own)), strict=True
-                )
-                _check_same_length(totals)
-                if len(done := self._delivered.union(*lists)) >= self._total:
-                    return
-        finally:
-            torch.set_rng_state(generator)
-            advance()
+        order, is_complete = self._agree_on_order(), False
+        while not is_complete:
+            yield from self._deal(order, done, own)
+            totals, lists = zip(*self._comm.all_gather_object("an evaluation's end", (self._total, own)), strict=True)
+            _check_same_length(totals)
+            is_complete = len(done := self._delivered.union(*lists)) >= self._total
+        torch.set_rng_state(generator)
+        advance()
 
     def note_delivery(self, numbers: Collection[int | None]) -> None:
         """Record that all workers have got the results of these batches."""

@@ -16,6 +16,7 @@ _OTHER_ENGINES = {
     "megatron_lm_plugin": "ACCELERATE_USE_MEGATRON_LM",
     "parallelism_config": "ACCELERATE_USE_PARALLELISM_CONFIG",
 }
+_TRL_TRAINERS = ("SFTTrainer", "DPOTrainer", "RewardTrainer")
 _LEAVE_OUT = "Leave it out."
 _ONLY_DATA_PARALLEL = "Every worker holds the whole model."
 _TRAINING_ARGUMENTS = {
@@ -40,7 +41,18 @@ def check_config(config: DistributedConfig) -> None:
         raise _refusal("telemetry.log_every", "Call get_metrics() and log the result yourself.")
 
 
-def check_training_arguments(args: Any) -> None:
+def check_class(cls: type) -> None:
+    """Raise for TRL's other trainers. They keep batches between passes, or compute their loss from others' metrics."""
+    of_trl = [each.__name__ for each in cls.__mro__ if each.__module__.startswith("trl.") and each.__name__[0] != "_"]
+    if unknown := [name for name in of_trl if name not in _TRL_TRAINERS]:
+        raise ConfigurationError(
+            f"Of TRL's trainers, with_distrain takes {', '.join(_TRL_TRAINERS)}, not {unknown[0]}."
+        )
+
+
+def check_training_arguments(args: Any, config: DistributedConfig) -> None:
+    if getattr(args, "precompute_ref_log_probs", False) and config.min_workers is not None:
+        raise _refusal("precompute_ref_log_probs with min_workers", "A lost worker would put its results out of order.")
     for name, way_out in _TRAINING_ARGUMENTS.items():
         if (value := getattr(args, name, None)) is not None and (value or None) != (getattr(type(args), name) or None):
             raise _refusal(f"{name}={value!r}", way_out)

@@ -39,8 +39,10 @@ def with_distrain(cls: Class, config: DistributedConfig | Mapping[str, Any] | No
         raise ConfigurationError(
             f"with_distrain takes the class transformers.Trainer or accelerate.Accelerator, or a subclass, got {cls!r}."
         )
+    from lightning_distrain.frontends.huggingface import options
     from lightning_distrain.frontends.huggingface.worker import Worker
 
+    options.check_class(cls)
     # Ours comes last, so that it replaces only what the class inherits from Hugging Face's own.
     bases = (base,) if issubclass(base, cls) else (cls,) if issubclass(cls, base) else (cls, base)
     return cast(Class, type(cls.__name__, bases, {"_worker": Worker(resolved), "__module__": cls.__module__}))

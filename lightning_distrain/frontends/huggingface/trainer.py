@@ -1,5 +1,6 @@
 """The subclass of ``transformers.Trainer`` that ``with_distrain`` puts beneath the user's class."""
 
+import sys
 import weakref
 from contextlib import ExitStack
 from functools import partial
@@ -13,6 +14,7 @@ from transformers import Trainer, TrainerState
 from transformers.trainer_utils import get_last_checkpoint
 from transformers.utils.versions import require_version
 
+from lightning_distrain.data.loader import is_indexed
 from lightning_distrain.frontends.huggingface import checkpoints, options
 from lightning_distrain.frontends.huggingface.loader import PreparedLoader
 from lightning_distrain.frontends.huggingface.trainer_accelerator import TrainerAccelerator
@@ -30,7 +32,7 @@ class DistrainTrainer(Trainer):
     _run: TrainerRun | None = None
 
     def create_accelerator_and_postprocess(self) -> None:
-        options.check_training_arguments(self.args)
+        options.check_training_arguments(self.args, self._worker.config)
         with replaced(transformers.trainer, Accelerator=partial(TrainerAccelerator, self._worker)):
             super().create_accelerator_and_postprocess()
         self.args._n_gpu = min(self.args.n_gpu, 1)  # Or a lone worker would add nn.DataParallel.
@@ -48,6 +50,17 @@ class DistrainTrainer(Trainer):
                 run.engine.comm.job.note_failure(error)  # While the state for a last checkpoint is still there.
                 raise
         return output._replace(training_loss=output.metrics["train_loss"])
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
+        """Allow any number of epochs in a resumed run, so that it ends at ``max_steps``.
+
+        Trainer derives the epoch from the step, which goes wrong if the checkpoint is from other workers.
+        """
+        epochs, *rest = super().set_initial_training_values(args, dataloader)
+        if self._run is None or self._run.checkpoint is None or not is_indexed(dataloader.source):
+            return epochs, *rest
+        self._run.epochs = epochs
+        return sys.maxsize, *rest
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         assert self._run is not None
@@ -81,7 +94,9 @@ class DistrainTrainer(Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if (run := self._run) is not None and not run.engine.replica.is_closed:
             engine, is_checkpoint = run.engine, _internal_call and output_dir is not None
-            if is_checkpoint or (engine.replica.steps_alone and checkpoints.all_come(engine, "save_model")):
+            if is_checkpoint or (
+                engine.replica.steps_alone and checkpoints.all_come(engine, "save_model", self.args.should_save)
+            ):
                 engine.replica.swap_in_averaged()
             if is_checkpoint and not self.args.save_only_model:
                 checkpoints.save(

@@ -26,9 +26,12 @@ class TrainerRun(TrainerCallback):
         self._accelerator: TrainerAccelerator = trainer.accelerator
         self.engine = self._accelerator._new_engine()
         self.engine.data.accumulation = trainer.args.gradient_accumulation_steps
+        self.engine.ownership.may_give_up = False
         self.logs = TrainingLogs(self.engine.comm)
         self.checkpoint: Path | None = None
         """The folder of Trainer's own checkpoint that the run resumes from."""
+        self.epochs: int | None = None
+        """The number of epochs to show, if Trainer's loop has been given another."""
         self._is_reporting = False
         if self.engine.recovery is not None:
             self.engine.recovery.deferral.is_inside_backward = True
@@ -40,7 +43,7 @@ class TrainerRun(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer, engine = self._trainer, self.engine
-        self._is_reporting = state.is_world_process_zero
+        self._is_reporting, state.num_train_epochs = state.is_world_process_zero, self.epochs or state.num_train_epochs
         if self.checkpoint is not None and (saved := checkpoints.load(engine, self.checkpoint)) is not None:
             engine.saved_state.restore_random(saved)
             if not args.ignore_data_skip:

@@ -7,15 +7,18 @@ for a lost worker's batches. So it is given empty slots, and each batch counts b
 import math
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_distrain.data.loader import is_indexed, length_of
+from lightning_distrain.data.batch import copy_containers
+from lightning_distrain.data.loader import has_exact_length, is_indexed, length_of
 from lightning_distrain.frontends.huggingface.base_accelerator import BaseAccelerator
 from lightning_distrain.frontends.huggingface.loader import PreparedLoader
-from lightning_distrain.patching import replaced
+from lightning_distrain.frontends.huggingface.token_count import CountWatch
+from lightning_distrain.patching import replace_method, replaced
 from lightning_distrain.rng import random_state
 
 
@@ -33,6 +36,7 @@ class TrainerSteps:
         self._next_epoch: int | None = None
         self._random_at_first: dict[str, Any] | None = None
         self._count_items: Callable[..., Any]
+        self._count = CountWatch()
 
     @property
     def epoch(self) -> float:
@@ -70,7 +74,7 @@ class TrainerSteps:
             batch, self._first = self._draw() if self._first is None else self._first, None
             batches.append(self._accelerator._placed(batch, self.loader))
             is_real = not self._engine.data.weights.is_stand_in
-            loss, owes = self._train_on(original, model, dict(batches[-1]))
+            loss, owes = self._train_on(original, model, copy_containers(batches[-1]))
             batches = batches if is_real else batches[:-1]
             if self._slots_left and not owes:
                 break
@@ -116,21 +120,20 @@ class TrainerSteps:
     def _train_on(self, step: Callable[..., Tensor], model: nn.Module, batch: dict[str, Any]) -> tuple[Tensor, bool]:
         """Run one forward and backward pass. Return its loss, and whether a lost worker's batch comes next."""
         trainer, engine, (_, epoch) = self._trainer, self._engine, self.loader.training.current
-        window = trainer.current_gradient_accumulation_steps = trainer.args.gradient_accumulation_steps
-        is_last = self.drawn >= window or not epoch.has_more(lookahead=True)
+        window = trainer.current_gradient_accumulation_steps = self._window()
+        is_last = self.drawn >= trainer.args.gradient_accumulation_steps or not epoch.has_more(lookahead=True)
         if engine.loop is not None:
             engine.loop.has_just_stepped = False
         with ExitStack() as stack:
             for module in () if is_last else engine.replica.modules:
                 stack.enter_context(engine.no_sync(module))
             stack.enter_context(replaced(trainer.args, average_tokens_across_devices=False))
-            if (items := self._count_items(iter([batch]), 1, trainer.args.device)[1]) is not None:
-                engine.data.weights.set(items)
-            # Without a count, Trainer makes the loss this batch's term of the step's sum.
-            weight, gain = engine.data.weights.share, window if items is None else 1
-            with replaced(self._accelerator, _gain=gain, _stands_for_all=True), engine.data.random.step():
-                loss = step(model, batch, items)
-        self._note_loss(float(loss) * gain, weight)
+            items = self._count_items(iter([batch]), 1, trainer.args.device)[1]
+            stack.callback(replace_method(self._accelerator, "backward", partial(self._backward, items, window)))
+            with replaced(self._accelerator, _gain=window, _stands_for_all=True), engine.data.random.step():
+                # As if the step's other batches were like this one. However the loss is scaled for accumulation, by
+                # the count or by the number of batches, multiplying by that number then gives this batch's own.
+                loss = step(model, batch, self._count.watched(None if items is None else items * window))
         owes = epoch.catch_up is not None and epoch.catch_up.owes
         self._is_complete = is_last and not owes
         if not self._is_complete:
@@ -139,10 +142,23 @@ class TrainerSteps:
             epoch.catch_up.end_window(begins=owes)
         return loss, owes
 
-    def _note_loss(self, loss: float, weight: float) -> None:
-        if weight and (math.isfinite(loss) or not self._trainer.args.logging_nan_inf_filter):
-            total, weights = self.losses.get(step := self._trainer.state.global_step, (0.0, 0.0))
-            self.losses[step] = total + loss * weight, weights + weight
+    def _window(self) -> int:
+        """Return the number of this worker's own batches in the step, as far as that is known."""
+        window, training = int(self._trainer.args.gradient_accumulation_steps), self.loader.training
+        if not has_exact_length(self.loader.source):
+            return window
+        return max(1, min(window, self.drawn + len(training) - training.current[1].position))
+
+    def _backward(self, items: Any, window: int, original: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
+        """Weight the batch by what its loss is a mean over, run the backward pass, and note the loss for the log."""
+        weights = self._engine.data.weights
+        weights.set(items if items is not None and self._count.is_read else weights.share)
+        weight = weights.share
+        original(loss, **kwargs)
+        value = window * float(loss.detach())
+        if weight and (math.isfinite(value) or not self._trainer.args.logging_nan_inf_filter):
+            total, earlier = self.losses.get(step := self._trainer.state.global_step, (0.0, 0.0))
+            self.losses[step] = total + value * weight, earlier + weight
 
     def _for_counting(self, batches: list[Any]) -> dict[str, Tensor]:
         """Return the batches' inputs in a row, from which Trainer counts tokens and operations."""

@@ -77,7 +77,8 @@ class ElasticJob(Job):
         self._lock = threading.RLock()
         self.is_committing = False
         self._retrying = threading.local()
-        self.is_stopping = self._has_looked = False
+        self.is_stopping = self.has_looked = False
+        """``has_looked`` says whether a run has asked for the folder to resume from."""
         self._fruitless_generations = 0
         self._last_error = ""
         self.progress = 0.0
@@ -162,7 +163,7 @@ class ElasticJob(Job):
 
     def take_resume_folder(self) -> str | None:
         """Return the folder to resume from, but only at the first call, and only on a worker that founded the job."""
-        has_looked, self._has_looked = self._has_looked, True
+        has_looked, self.has_looked = self.has_looked, True
         return None if has_looked or not self._is_founder else self.recovery.folder
 
     def would_admit(self, joiner: Member) -> bool:

@@ -40,7 +40,8 @@ def mean_over_texts(model, batch):
 
 def step(accelerator, model, optimizer, scheduler, batch):
     with accelerator.accumulate(model):
-        accelerator.backward(loss := mean_over_texts(model, batch).mean())
+        accelerator.gather((loss := mean_over_texts(model, batch).mean()).detach() * 0 + 0.7)  # As for a log.
+        accelerator.backward(loss)
         if accelerator.sync_gradients:
             accelerator.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -67,6 +68,8 @@ def evaluate(accelerator, model, loader, death=None):
 def loop(folder, settings, epochs=2, accumulation=1, stream=False, death=(None, "step", 0), keeps_state=False):
     accelerator = accelerator_for(settings, gradient_accumulation_steps=accumulation)
     model, optimizer, scheduler, training, evaluation = prepared(accelerator, stream)
+    with torch.no_grad():
+        next(_kept := iter(evaluation))
     fate, state = Death(folder, *death) if death[0] is not None else None, {"epoch": 0, "steps": 0}
     if keeps_state:
         accelerator.restore(state)
@@ -142,6 +145,8 @@ def test_load_state_and_skipping_give_the_uninterrupted_run(settings, stream, re
 
 @pytest.mark.slow
 def test_the_main_process_may_save_alone(tmp_path):
+    (stale := tmp_path / "9" / "distrain.pt").parent.mkdir()
+    stale.write_text("of an earlier checkpoint")
     expected = run_workers(2, saving, tmp_path, {}, True, on_main_alone=True)[0]
     assert_same(run_workers(2, saving, tmp_path, {}, True, 9)[1], expected)
 
@@ -216,6 +221,7 @@ def ours_twice():
     ("script", "cause"),
     [
         (stock_on_top_of_ours, "wrapped in torch's DistributedDataParallel as well"),
+        (ours_twice, "wrapper"),
         (in_eval_mode, "Call model.train() before the loop"),
         (rebuilding_the_loader, "call accelerator.skip_first_batches"),
     ],

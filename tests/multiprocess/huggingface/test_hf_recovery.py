@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 
 import pytest
 import tiny_llm
@@ -87,10 +88,15 @@ def test_under_local_steps_a_replacement_joins_and_the_loss_stays_near_the_undis
     assert results[3]["logs"][-2]["eval_loss"] < expected["logs"][-2]["eval_loss"] + 0.1 < 1
 
 
+def fail_at_step(step, args, state, control, **_):
+    if state.global_step == step:
+        raise ValueError("a corrupt sample")
+
+
 def stopping(folder, settings, event=None, count=0, **options):
     death = Death(folder, 0, event or "on_log", count, how=signal.SIGTERM)
     if event == "on_substep_end":
-        death.on_substep_end = lambda args, state, control, **_: [None][state.global_step == count]
+        death.on_substep_end = partial(fail_at_step, count)
     best = {"load_best_model_at_end": True, "save_strategy": "steps", "save_steps": 6}
     callbacks = [EarlyStoppingCallback(100), *([death] if event else [])]
     return train(folder, settings, callbacks=callbacks, **ADAM | EVALUATING | best | options)
@@ -108,11 +114,23 @@ def stopping(folder, settings, event=None, count=0, **options):
 def test_the_same_command_resumes_from_the_folder(event, count, workers, options, tmp_path):
     expected = run_alone(stopping, tmp_path / "one", None, **options | {"per_device_train_batch_size": 6})
     settings = {"min_workers": 3, "recovery": {"resume_folder": str(tmp_path / "recovery")}}
-    assert all(isinstance(each, Raised) for each in outcomes(3, stopping, tmp_path, settings, event, count, **options))
+    first = messages(3, stopping, tmp_path, settings, event, count, **options)[0]
+    assert first == ("a corrupt sample" if event == "on_substep_end" else "143")
     assert os.listdir(tmp_path / "recovery")
     result = run_workers(workers, stopping, tmp_path, settings | {"min_workers": 2}, resume=True, **options)[-1]
     assert_same(result["weights"], expected["weights"])
     assert_same(without_train_losses(result["logs"]), without_train_losses(expected["logs"]))
+
+
+def training_twice(folder, settings):
+    train(folder, settings, num_train_epochs=1)
+    train(folder, settings, callbacks=[Death(folder, 0, "on_step_end", 2, how=signal.SIGTERM)])
+
+
+def test_a_signal_stops_the_second_run_and_a_resume_folder_is_refused_for_it(tmp_path):
+    assert messages(2, training_twice, tmp_path, {"min_workers": 2}) == ["143"] * 2
+    settings = {"min_workers": 2, "recovery": {"resume_folder": str(tmp_path / "recovery")}}
+    assert all("is for one training run" in each for each in messages(2, training_twice, tmp_path, settings))
 
 
 def with_frozen_weights(folder, base, steps, added_tokens=0):

@@ -2,11 +2,14 @@
 
 import os
 
+import datasets
 import pytest
 import tiny_llm
 import torch
 import transformers
+import trl
 from harness import messages, run_alone, run_hosts, run_workers
+from scripted_link import SLOW, script_link
 from tiny_llm import assert_same, train
 
 from lightning_distrain import with_distrain
@@ -101,6 +104,8 @@ def test_a_host_without_the_best_checkpoint_gets_the_best_model(tmp_path):
 
 
 def bytes_and_loss(folder, settings, **options):
+    if settings.get("auto_tune"):
+        script_link(SLOW)
     arguments = {"net": {"width": 128}, "optim": "adamw_torch", "learning_rate": 0.003, "num_train_epochs": 4}
     trainer = tiny_llm.trainer(folder, settings, **arguments, **options)
     trainer.train()
@@ -108,7 +113,7 @@ def bytes_and_loss(folder, settings, **options):
 
 
 @pytest.mark.parametrize(
-    ("settings", "saving"), [({"gradient_compression": True}, 8), ({"sync_frequency": 4}, 2), ({"auto_tune": True}, 0)]
+    ("settings", "saving"), [({"gradient_compression": True}, 8), ({"sync_frequency": 4}, 2), ({"auto_tune": True}, 4)]
 )
 def test_the_settings_for_a_slow_link_send_less_and_still_learn(settings, saving, tmp_path):
     exact, loss = run_hosts([1, 1], bytes_and_loss, tmp_path, {}, kind="SFTTrainer", strategy="all_reduce")[0]
@@ -117,29 +122,66 @@ def test_the_settings_for_a_slow_link_send_less_and_still_learn(settings, saving
     assert first[1] == second[1] < loss + 0.3 < 1.5
 
 
-def with_a_subclass_on_top(folder, settings):
+def with_a_subclass_on_top(folder, settings, is_scaled):
     base = transformers.Trainer if settings is None else with_distrain(transformers.Trainer)
 
     class Own(base):
+        loss_is_scaled_for_ga = is_scaled
+
         def training_step(self, model, inputs, num_items_in_batch=None):
             inputs["labels"] = inputs["input_ids"].where(inputs["attention_mask"] > 0, -100)
             return super().training_step(model, inputs, num_items_in_batch)
 
         def compute_loss(self, model, inputs, **_):
             logits = model(input_ids=inputs["input_ids"]).logits[:, 0]
-            return torch.nn.functional.cross_entropy(logits, inputs["labels"][:, 1])
+            return torch.nn.functional.cross_entropy(logits, inputs["labels"][:, 1]) / (2 if is_scaled else 1)
 
     size = 6 if settings is None else 3
     options = {"gradient_accumulation_steps": 2, "optim": "sgd", "learning_rate": 0.3, "max_steps": 3, "use_cpu": True}
     args = transformers.TrainingArguments(folder, per_device_train_batch_size=size, save_strategy="no", **options)
     trainer = Own(tiny_llm.model(), args, tiny_llm.collate, tiny_llm.texts())
-    trainer.model_accepts_loss_kwargs = False
     return trainer.train().training_loss, tiny_llm.weights(trainer.model)
 
 
-def test_a_subclass_of_the_result_with_its_own_loss_trains_as_one_process(tmp_path):
-    expected = run_alone(with_a_subclass_on_top, tmp_path, None)
-    assert_same(run_workers(2, with_a_subclass_on_top, tmp_path, {})[1], expected)
+@pytest.mark.parametrize("is_scaled", [None, False, True])
+def test_a_subclass_of_the_result_with_its_own_loss_trains_as_one_process(is_scaled, tmp_path):
+    expected = run_alone(with_a_subclass_on_top, tmp_path, None, is_scaled)
+    assert_same(run_workers(2, with_a_subclass_on_top, tmp_path, {}, is_scaled)[1], expected)
+
+
+def on_preferences(folder, settings, kind):
+    tiny_llm.offline()
+    cls, tokenizer = getattr(trl, f"{kind}Trainer"), tiny_llm.tokenizer()
+    cls = cls if settings is None else with_distrain(cls, settings)
+    options = {"gradient_accumulation_steps": 3, "optim": "sgd", "learning_rate": 0.3, "max_steps": 2, "bf16": False}
+    options |= {"per_device_train_batch_size": 6 if settings is None else 2, "use_cpu": True, "save_strategy": "no"}
+    args, texts = (
+        getattr(trl, f"{kind}Config")(str(folder), **options),
+        tokenizer.decode(tiny_llm.texts()["input_ids"][:]),
+    )
+    pairs = datasets.Dataset.from_dict({"prompt": ["w5 "] * len(texts), "chosen": texts, "rejected": texts[::-1]})
+    model, more = tiny_llm.model(), {"ref_model": tiny_llm.model()}
+    if kind == "Reward":
+        model.config.num_labels = 1
+        model, more = transformers.LlamaForSequenceClassification(model.config), {}
+    trainer = cls(model=model, args=args, train_dataset=pairs, processing_class=tokenizer, **more)
+    return trainer.train().training_loss, tiny_llm.weights(model)
+
+
+@pytest.mark.parametrize("kind", ["DPO", "Reward"])
+def test_trls_trainers_on_preferences_train_as_one_process(kind, tmp_path):
+    expected = run_alone(on_preferences, tmp_path, None, kind)
+    assert_same(run_workers(3, on_preferences, tmp_path, {}, kind)[1], expected)
+
+
+def with_two_samples_each(folder, resume=None):
+    return train(folder, {}, resume, per_device_train_batch_size=2, **SAVING)["logs"][-1]
+
+
+@pytest.mark.parametrize(("before", "after", "steps"), [(2, 3, 14), (3, 2, 20)])
+def test_a_resume_on_other_workers_goes_on_to_the_last_step(before, after, steps, tmp_path):
+    run_workers(before, with_two_samples_each, tmp_path)
+    assert run_workers(after, with_two_samples_each, tmp_path, tmp_path / "checkpoint-9")[0]["step"] == steps
 
 
 @pytest.mark.parametrize(
@@ -162,13 +204,22 @@ def too_late(folder):
     with_distrain(transformers.Trainer)
 
 
+def with_an_online_trainer(_):
+    with_distrain(trl.GRPOTrainer)
+
+
 def with_the_result_unused(folder):
     with_distrain(transformers.Trainer)
     transformers.Trainer(tiny_llm.model(), transformers.TrainingArguments(folder, use_cpu=True))
 
 
 @pytest.mark.parametrize(
-    ("script", "cause"), [(too_late, "Call with_distrain before"), (with_the_result_unused, "not of the class")]
+    ("script", "cause"),
+    [
+        (too_late, "Call with_distrain before"),
+        (with_the_result_unused, "not of the class"),
+        (with_an_online_trainer, "not GRPOTrainer"),
+    ],
 )
 def test_a_script_that_would_bypass_us_is_refused(script, cause, tmp_path):
     assert all(cause in each for each in messages(2, script, tmp_path))
