@@ -2,13 +2,15 @@
 
 import inspect
 import re
+import shutil
 import sys
 from dataclasses import MISSING, fields, is_dataclass
 
 import pytest
+import stored_adapter
 import stored_jobs
 import torch
-from harness import ROOT, run_program
+from harness import ROOT, run_program, run_workers
 from omegaconf import OmegaConf
 
 import lightning_distrain
@@ -82,10 +84,26 @@ def test_the_package_shows_nothing_else():
 
 
 def test_each_kind_is_stored_in_the_present_format():
-    assert {path.name for path in (stored_jobs.FOLDER / f"version{FORMAT_VERSION}").iterdir()} == set(stored_jobs.KINDS)
+    stored = {path.name for path in (stored_jobs.FOLDER / f"version{FORMAT_VERSION}").iterdir()}
+    assert stored == {*stored_jobs.KINDS, stored_adapter.KIND}
 
 
-@pytest.mark.parametrize("folder", sorted(stored_jobs.FOLDER.glob("*/*")), ids=lambda path: "-".join(path.parts[-2:]))
+@pytest.mark.parametrize("source", ["checkpoint", "recovery"])
+@pytest.mark.parametrize(
+    "folder", sorted(stored_jobs.FOLDER.glob(f"*/{stored_adapter.KIND}")), ids=lambda path: path.parts[-2]
+)
+def test_a_stored_adapter_resumes_to_the_end_of_the_uninterrupted_run(folder, source, tmp_path):
+    shutil.copytree(folder / source, tmp_path / source)
+    resume = tmp_path / source if source == "checkpoint" else None
+    end = run_workers(2, stored_adapter.train, tmp_path, folder, resume)[0]
+    assert not (tmp_path / f"checkpoint-{stored_adapter.SAVED_AT}").exists()
+    torch.testing.assert_close(end, torch.load(folder / "uninterrupted.pt", weights_only=True), rtol=1e-3, atol=1e-4)
+
+
+KEPT = sorted(path for path in stored_jobs.FOLDER.glob("*/*") if path.name in stored_jobs.KINDS)
+
+
+@pytest.mark.parametrize("folder", KEPT, ids=lambda path: "-".join(path.parts[-2:]))
 def test_a_stored_checkpoint_resumes_to_the_end_of_the_uninterrupted_run(folder, tmp_path):
     end = stored_jobs.run(folder.name, stored_jobs.STEPS, tmp_path / "end.ckpt", resume_from=folder / "saved.ckpt")
     expected = torch.load(folder / "uninterrupted.pt", weights_only=True)
