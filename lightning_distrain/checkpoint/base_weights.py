@@ -47,6 +47,10 @@ def _pretrained(module: nn.Module) -> dict[str, Tensor]:
     if (peft := sys.modules.get("peft")) is None:
         return {}
     models = [each for each in module.modules() if isinstance(each, peft.PeftModel)]
+    # Other ways to start an adapter, such as PiSSA, rewrite the base weights, and not the same way each time.
+    starts = (getattr(config, "init_lora_weights", True) for each in models for config in each.peft_config.values())
+    if any(each not in (True, False, "gaussian") for each in starts):
+        return {}
     adapters = (peft.get_peft_model_state_dict(each, adapter_name=name) for each in models for name in each.peft_config)
     needed = {each.data_ptr() for adapter in adapters for each in adapter.values()}
     frozen = (each for model in models for each in model.parameters() if not each.requires_grad)

@@ -24,7 +24,7 @@ from lightning_distrain.config import DistributedConfig
 from lightning_distrain.data.training_data import TrainingData
 from lightning_distrain.engine import parameter_watch, settings, status, summary
 from lightning_distrain.engine.observer import Observer
-from lightning_distrain.engine.ownership import Ownership, taken_over
+from lightning_distrain.engine.ownership import Ownership, allow_steps, taken_over
 from lightning_distrain.engine.tuning import Tuning
 from lightning_distrain.gradients.group import GradientGroup, Pass
 from lightning_distrain.gradients.hooks import BackwardHooks, after_this_backward, inside_backward
@@ -112,6 +112,7 @@ class Engine:
             update.on_update = self.recovery.feeds.note_update
         update.tuned = None if self.tuning is None else self.tuning.choice
         update.check_optimizer()
+        allow_steps(optimizer)
         options = summary.options_of_a_step(self.config)
         self._patches[optimizer] = optimizer_methods.take_over(optimizer, update, self.states, self._step, options)
         if self.comm.mesh is None:

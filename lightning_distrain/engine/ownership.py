@@ -5,10 +5,11 @@ depend on which has been dropped: during ``model = DistributedDataParallel(net)`
 """
 
 from collections.abc import Callable
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.gradients.hooks import BackwardHooks
@@ -18,6 +19,7 @@ _ADVICE = (
     "Two of them would exchange each gradient twice. Keep one DistributedDataParallel, DistributedTrainer, Fabric or "
     "Trainer for a module, and put networks that share parameters into the same one."
 )
+_refusals: WeakKeyDictionary[Optimizer, RemovableHandle] = WeakKeyDictionary()
 
 
 class Ownership:
@@ -51,13 +53,27 @@ class Ownership:
                 on_all_workers=True,
             )
         for module in modules:
-            replica.remove_module(module, self._remove_optimizer)
+            replica.remove_module(module, self._retire)
             self._given_up.add(module)
         if not replica.modules:
             self._has_given_up_all = True
             for optimizer in list(replica.optimizer_steps):
-                self._remove_optimizer(optimizer)
+                self._retire(optimizer)
             self._hooks.remove()
+
+    def _retire(self, optimizer: Optimizer) -> None:
+        """Refuse the optimizer's steps, as no exchange might precede them, until a front end sets it up again."""
+        self._remove_optimizer(optimizer)
+        _refusals[optimizer] = optimizer.register_step_pre_hook(_refuse_step)
+
+
+def allow_steps(optimizer: Optimizer) -> None:
+    if (refusal := _refusals.pop(optimizer, None)) is not None:
+        refusal.remove()
+
+
+def _refuse_step(*_: object) -> None:
+    raise taken_over()
 
 
 def taken_over() -> ConfigurationError:

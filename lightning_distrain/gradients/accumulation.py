@@ -84,7 +84,7 @@ class LocalGradients:
         self.carried: dict[str, Tensor] = {}
         """Settled gradients of a step that was deferred. The loop may clear ``.grad`` before that step is taken."""
         self.loaded: Unapplied | None = None
-        """A checkpoint's gradients that are yet to be put in ``.grad``."""
+        """A checkpoint's gradients, which are kept until the first backward pass in case its epoch resumes."""
         self._skips_stand_ins = self._is_as_loaded = False
         self._pending_weights: list[float] = []
         self._last_weight = 0.0
@@ -165,15 +165,14 @@ class LocalGradients:
 
     def show_loaded(self, parameters: Mapping[str, Tensor]) -> None:
         """Put a checkpoint's gradients in ``.grad``, as if their passes had just run."""
-        loaded, self.loaded = self.loaded, None
-        if loaded is None:
+        if (loaded := self.loaded) is None:
             return
-        self.pending, self._pending_weights = loaded.pending, loaded.weights
+        self.pending, self._pending_weights = dict(loaded.pending), list(loaded.weights)
         self._is_as_loaded = True
         self._factor_per_weight, self._last_weight = loaded.factor_per_weight, (loaded.weights or [0.0])[-1]
         factor = fmean(loaded.weights or [0.0]) * loaded.factor_per_weight or 1.0
         for name in loaded.pending | loaded.settled:
-            parameter, grad = parameters[name], loaded.settled.get(name)
+            parameter, grad = parameters[name], loaded.settled[name].clone() if name in loaded.settled else None
             if name in self.pending:
                 if grad is not None:
                     self._settled[name] = grad.to(parameter.dtype, copy=True)
@@ -183,12 +182,13 @@ class LocalGradients:
 
     def drop_loaded(self) -> None:
         """Drop a checkpoint's pending gradients, even if they are in ``.grad`` by now."""
-        for name in self.pending if self._is_as_loaded else ():
+        names = {*self.pending, *(self.loaded.settled if self.loaded else ())} if self._is_as_loaded else set()
+        for name in names & self._shown.keys():
             self._shown[name].parameter.grad = None
         self.loaded = None
 
     def begin_pass(self, parameters: Mapping[str, Tensor]) -> None:
-        self._is_as_loaded = False
+        self._is_as_loaded, self.loaded = False, None
         for name, parameter in parameters.items():
             if (grad := parameter.grad) is not None:
                 self._earlier[name] = grad

@@ -86,7 +86,6 @@ class GradientGroup:
     def begin(self, backward: Pass, exchanged: bool) -> None:
         self._pass, self.dense_bytes = backward, 0
         self.active = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
-        self.local.show_loaded(self.parameters)
         self.note_user_edits()
         self.local.begin_pass(self.active)
         self.weight = self.local.total_weight(backward.weight)

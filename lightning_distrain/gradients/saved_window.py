@@ -44,6 +44,7 @@ def restore(group: GradientGroup, workers: list[dict[str, Any]], rank: int, worl
     first = (own or holders)[0]
     settled = group.placed(first["settled"] or holders[0]["settled"])
     group.local.loaded = Unapplied(pending, settled, weights, first["passes"]["factor"])
+    group.local.show_loaded(group.parameters)
     # A script that resumes inside an epoch runs that epoch's first lines again, which may clear the gradients.
     if not first["passes"]["is_in_pass"]:
-        group.local.show_loaded(group.parameters)
+        group.local.loaded = None

@@ -50,17 +50,17 @@ class LoopRecovery:
         self._met_in: str | None = None
         self._job.on_failure, recovery.deferral.is_in_users_loop = self.checkpoints.rescue, True
         states.on_save, states.on_load = self._note_checkpoint, self._note_loaded
-        self._is_later_run = self._job.has_looked and self._job.recovery.folder is not None
-        self._resumption = Resumption(self._data, self._job.take_resume_folder())
+        self._resumption = Resumption(self._data, self._job.resume_folder)
 
     def restore(self, entries: dict[str, Any]) -> bool:
         replica, job = self._replica, self._job
-        if self._is_later_run:
+        if job.is_folder_taken and job.recovery.folder is not None and not self._restores:
             raise ConfigurationError(
-                "recovery.resume_folder is for one training run, and this script has set up another before. Their "
+                "recovery.resume_folder is for one training run, and this script has had another before. Their "
                 "checkpoints would be mixed up, so give each run a command and a folder of its own.",
                 on_all_workers=True,
             )
+        job.is_folder_taken = True
         self.progress.state = LoopState(entries, replica.modules, list(replica.optimizer_steps), self.progress.loaders)
         self.progress.state.check()
         self._recovery.saved_state.front_end = self.checkpoints.state_dict
@@ -236,6 +236,8 @@ class LoopRecovery:
         )
 
     def _note_signal(self, number: int) -> None:
+        if self._replica.is_closed:
+            return
         self._recovery.note_signal(is_for_all=number != signal.SIGTERM)
         if self.progress.state is not None and not self.progress.running and not self._job.is_committing:
             self.checkpoints.save_after_pass()  # The script may never draw another batch.
@@ -247,6 +249,7 @@ class LoopRecovery:
 
     def _stop(self) -> NoReturn:
         path = self._save()
+        stop_signals.note_obeyed()
         if self._job.ending is not None:
             raise self._recovery.failure(path, self.checkpoints.folder)
         if self._replica.comm.rank == 0:
@@ -258,7 +261,7 @@ class LoopRecovery:
         if self._has_begun:
             return
         self._has_begun = self._job.setup_answers.is_paused = True
-        stop_signals.listen(self._note_signal, takes_over=self.progress.state is not None)
+        stop_signals.listen(self._note_signal)
         if self.progress.state is not None:
             self._job.status.stop = partial(self._recovery.note_signal, is_for_all=True)
             return

@@ -91,7 +91,7 @@ class StrategyCore(FrontEnd):
         state = {
             name: value
             for name, value in vars(self).items()
-            if name not in left_out and not isinstance(value, MethodType)
+            if name not in left_out and not (isinstance(value, MethodType) and value.__self__ is self)
         }
         figures = self.get_metrics(), self.get_profiling_report()
         return state | {"_figures": figures, "own plugins": self._lineage.plugins}

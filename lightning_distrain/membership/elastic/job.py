@@ -77,8 +77,7 @@ class ElasticJob(Job):
         self._lock = threading.RLock()
         self.is_committing = False
         self._retrying = threading.local()
-        self.is_stopping = self.has_looked = False
-        """``has_looked`` says whether a run has asked for the folder to resume from."""
+        self.is_stopping = self.is_folder_taken = False
         self._fruitless_generations = 0
         self._last_error = ""
         self.progress = 0.0
@@ -161,10 +160,14 @@ class ElasticJob(Job):
             failures.record(error, self._supervisors_name, self.founding.rank)
             self.on_failure()
 
+    @property
+    def resume_folder(self) -> str | None:
+        """The folder to resume from, until a run has taken it, and only on a worker that founded the job."""
+        return None if self.is_folder_taken or not self._is_founder else self.recovery.folder
+
     def take_resume_folder(self) -> str | None:
-        """Return the folder to resume from, but only at the first call, and only on a worker that founded the job."""
-        has_looked, self.has_looked = self.has_looked, True
-        return None if has_looked or not self._is_founder else self.recovery.folder
+        folder, self.is_folder_taken = self.resume_folder, True
+        return folder
 
     def would_admit(self, joiner: Member) -> bool:
         return bool(self._choose_joiners([joiner], self.quorum.view))

@@ -175,3 +175,30 @@ def fit(path, resumes):
 def test_manual_optimization(tmp_path):
     results = [each for resumes in (False, True) for each in run_workers(2, fit, tmp_path / "a", resumes)]
     toy.assert_match(results, expected(carries_over=False))
+
+
+def with_leftovers(path, resumes, loads_early):
+    """As in a GAN, a second backward pass leaves gradients that the loop clears before its next step."""
+    fabric, net = toy.fabric(), toy.network()
+    state = {"model": net, "optimizer": toy.sgd(net.parameters())}
+    if resumes and loads_early:
+        fabric.load(path, state)
+    model, optimizer = fabric.setup(*state.values())
+    loader, state = fabric.setup_dataloaders(DataLoader(toy.data(SAMPLES), 2)), {"model": model, "optimizer": optimizer}
+    if resumes and not loads_early:
+        fabric.load(path, state)
+    for epoch in range(resumes, 2):
+        for index, batch in enumerate(loader):
+            optimizer.zero_grad()
+            toy.loss_of(model, batch).backward()
+            optimizer.step()
+            toy.loss_of(model, batch).backward()
+            if (epoch, index + 1) == (0, len(loader)):
+                fabric.save(path, state)
+    return toy.weights(net)
+
+
+@pytest.mark.parametrize("loads_early", [False, True])
+def test_gradients_that_the_loop_clears_stay_cleared(loads_early, tmp_path):
+    results = [run_workers(2, with_leftovers, tmp_path / "a", resumes, loads_early)[0] for resumes in (False, True)]
+    toy.assert_match(results, toy.one_process([*DataLoader(toy.data(SAMPLES), 4)] * 2))

@@ -128,15 +128,16 @@ def test_synchronised_batch_norm_with_a_parameter_that_one_worker_uses(settings,
 def waits_with_a_layer_on_another_stream():
     """Autograd would run that layer's hooks on its stream. The simulation has to be told so."""
     plan._SMALLEST_BUCKET_BYTES = 1
-    net, side, waits = layers(4), torch.cuda.Stream(), []
+    net, side, waits, in_backward = layers(4), torch.cuda.Stream(), [], []
     net[4].weight.register_hook(lambda _: torch.cuda.set_stream(side))
     net[2].weight.register_hook(lambda _: torch.cuda.set_stream(torch.cuda.default_stream()))
     model = DistributedDataParallel(net, {"backend": "nccl"})
     torch.cuda.Stream.wait_stream = lambda own, other: waits.append((own is side, other is side))
+    net[0].weight.register_hook(lambda _: in_backward.append(list(waits)))
     for step in range(2):
         waits.clear()
         model(inputs(step, toy.rank()).cuda()).square().mean().backward()
-    return waits
+    return in_backward[-1]
 
 
 def test_a_bucket_waits_for_gradients_from_another_stream():

@@ -130,3 +130,15 @@ def test_a_frozen_layer_may_be_shared_and_is_the_later_ones_once_it_is_unfrozen(
         toy.one_process(batches, nets[index], lambda _, index=index: optimizers[index])
     toy.assert_match(run_workers(2, share_a_frozen_layer, 1), [toy.weights(net) for net in nets])
     assert all("each gradient twice" in each for each in messages(2, share_a_frozen_layer, 0))
+
+
+def go_on_without_the_wrapper():
+    net = toy.network()
+    optimizer = DistributedDataParallel(net).setup_optimizer(toy.sgd(net.parameters()))
+    prepared("trainer", net)
+    toy.loss_of(net, toy.data()[:2]).backward()
+    optimizer.step()
+
+
+def test_the_earlier_optimizer_does_not_step_without_an_exchange():
+    assert all("have been set up again" in each for each in messages(2, go_on_without_the_wrapper))

@@ -4,6 +4,7 @@ import os
 import signal
 from functools import partial
 
+import peft
 import pytest
 import tiny_llm
 import torch
@@ -166,3 +167,17 @@ def test_the_random_embeddings_of_added_tokens_are_saved(tmp_path):
     run_alone(pretrained, base := tmp_path / "base")
     first, second = (run_workers(2, with_frozen_weights, tmp_path, base, steps, 2)[0][0] for steps in (3, 6))
     assert torch.equal(*(each["base_model.model.model.embed_tokens.weight"] for each in (first, second)))
+
+
+def with_pissa(folder, base, steps):
+    settings = {"min_workers": 1, "recovery": {"resume_folder": str(folder / "recovery")}}
+    torch.manual_seed(steps)
+    adapter = peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights="pissa_niter_1")
+    network = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), adapter)
+    return train(folder, settings, network=network, save_strategy="steps", max_steps=steps)["weights"]
+
+
+def test_base_weights_that_the_adapter_has_rewritten_are_saved(tmp_path):
+    run_alone(pretrained, base := tmp_path / "base")
+    first, second = (run_workers(2, with_pissa, tmp_path, base, steps)[0] for steps in (2, 4))
+    assert all(torch.equal(first[name], second[name]) for name in first if "base_layer" in name)
