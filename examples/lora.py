@@ -31,7 +31,9 @@ def text_of(line, key, place):
     except ValueError as error:
         raise ValueError(f"{place} is not JSON in UTF-8: {error}") from None
     if not isinstance(record, dict) or not isinstance(record.get(key), str):
-        raise ValueError(f"{place} has no text under the key {key!r}. Name the key with --key.")
+        raise ValueError(
+            f"{place} has no text under the key {key!r}. Fix or remove that line, or name another key with --key."
+        )
     return record[key]
 
 
@@ -43,8 +45,8 @@ def parse_arguments():
     parser.add_argument("--key", default="text", help="of the text in each object")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hub, or a folder")
     parser.add_argument("--output", type=Path, default="lora", help="for the adapter and the checkpoints")
-    parser.add_argument("--resume-folder", help="a folder or URL that outlives the machines (default: in --output)")
-    parser.add_argument("--workers", type=int, help="in all (default: one for each GPU)")
+    parser.add_argument("--resume-folder", help="a folder or URL that outlives the machines. None: in --output")
+    parser.add_argument("--workers", type=int, help="in all. None: one for each GPU")
     parser.add_argument("--steps", type=int, default=200, help="in all, also after a resume")
     parser.add_argument("--checkpoint-every", type=int, default=50, metavar="STEPS", help="between checkpoints")
     parser.add_argument("--batch-size", type=int, default=4, help="for each worker")

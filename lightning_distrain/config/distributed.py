@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -136,6 +136,7 @@ class DistributedConfig:
     """Deadlines. Takes a mapping, such as ``{"collective": 60}``."""
 
     def __new__(cls, *args: object, **settings: object) -> Self:
+        _check_none_misplaced(settings)
         check_keys(settings, [setting.name for setting in fields(cls)], cls.__name__)
         return super().__new__(cls)
 
@@ -233,6 +234,17 @@ class DistributedConfig:
             raise ConfigurationError(
                 f"compression_schedule.ramp cannot take effect: {compressor!r} has no gentler setting to start from."
             )
+
+
+def _check_none_misplaced(names: Iterable[str]) -> None:
+    """Raise for a name that belongs to a group of settings, or to Lightning, and say what to write."""
+    groups: dict[str, Any] = {
+        each.name: each.default_factory for each in fields(DistributedConfig) if is_dataclass(each.default_factory)
+    }
+    places = {part.name: f"{name}={{{part.name!r}: ...}}" for name, kind in groups.items() for part in fields(kind)}
+    places["devices"] = "num_workers, or give devices to Lightning's Trainer or Fabric"
+    for name in (places.keys() & names) - {each.name for each in fields(DistributedConfig)}:
+        raise ConfigurationError(f"DistributedConfig has no setting {name!r}. Write {places[name]}.")
 
 
 def resolve_config(config: DistributedConfig | Mapping[str, Any] | None, **overrides: Any) -> DistributedConfig:

@@ -59,6 +59,7 @@ NOT_LISTED = {
     "_metadata",
     "_opt_called",
     "_input_metadata",
+    "_total_train_tokens",
 }
 NOT_LISTED |= {"_is_fsdp_managed_module", "_is_hf_initialized", "_n_gpu", "_saved_self", "_saved_other"}
 

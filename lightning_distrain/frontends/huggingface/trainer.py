@@ -20,6 +20,7 @@ from lightning_distrain.frontends.huggingface.loader import PreparedLoader
 from lightning_distrain.frontends.huggingface.trainer_accelerator import TrainerAccelerator
 from lightning_distrain.frontends.huggingface.trainer_evaluation import EvaluatedBatches
 from lightning_distrain.frontends.huggingface.trainer_run import TrainerRun
+from lightning_distrain.frontends.huggingface.trainer_state import running_totals
 from lightning_distrain.frontends.huggingface.worker import Worker
 from lightning_distrain.patching import replace_method, replaced
 
@@ -108,7 +109,11 @@ class DistrainTrainer(Trainer):
         # Other calls, such as a script's own, may come from one worker alone.
         is_last = "train_loss" in logs and "train_runtime" in logs
         if (run := self._run) is not None and (is_last or (self.control.should_log and "loss" in logs)):
-            logs.update(run.logs.combined(logs, run.steps.losses))
+            totals = running_totals(self)
+            means = run.logs.combined(logs | totals, run.steps.losses)
+            for name in totals.keys() & means.keys():
+                setattr(self, name, means.pop(name))
+            logs.update(means)
             if is_last:
                 run.finish()
         super().log(logs, start_time)

@@ -19,6 +19,11 @@ _FIELDS = (
 )
 
 
+def running_totals(trainer: Any) -> dict[str, float]:
+    """Return the attributes in which TRL adds up all workers' tokens. Between two logs they are estimates."""
+    return {name: float(vars(trainer)[name]) for name in vars(trainer).keys() & {"_total_train_tokens"}}
+
+
 class TrainerProgress:
     def __init__(self, trainer: Any, steps: TrainerSteps) -> None:
         self._trainer, self._steps = trainer, steps
@@ -28,6 +33,7 @@ class TrainerProgress:
             "state": {name: getattr(self._trainer.state, name) for name in _FIELDS},
             "callbacks": {name: each.state()["attributes"] for name, each in self._callbacks().items()},
             "drawn": self._steps.drawn,
+            "totals": running_totals(self._trainer),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -35,6 +41,8 @@ class TrainerProgress:
         for name, callback in self._callbacks().items():
             values = saved["callbacks"].get(name, {})
             vars(callback).update({key: values[key] for key in values.keys() & callback.state()["attributes"].keys()})
+        totals = running_totals(self._trainer) | saved.get("totals", {})
+        vars(self._trainer).update({name: totals[name] for name in running_totals(self._trainer)})
         self._steps.drawn = saved["drawn"]
 
     def _callbacks(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import toy
 from launching import SCRIPTS, needs_hosts
 from real_network import site
 
-pytestmark = [needs_hosts, pytest.mark.skipif(find_spec("ray") is None, reason="needs ray[train]")]
+pytestmark = [needs_hosts, pytest.mark.skipif(find_spec("ray") is None, reason="needs Ray")]
 
 
 def test_each_front_end_gives_the_weights_of_one_process(tmp_path):

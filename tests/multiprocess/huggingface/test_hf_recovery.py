@@ -78,7 +78,9 @@ def test_a_replacement_joins_in_a_later_epoch_and_ends_as_one_process(options, t
 def with_local_steps(folder, *death):
     settings = {"min_workers": 2, "sync_frequency": 3, "gradient_compression": True}
     options = {"num_train_epochs": 6, "kind": "SFTTrainer", "eval_strategy": "epoch", "net": {"width": 64}}
-    return train(folder, settings, callbacks=[Death(folder, *death)] if death else [], **ADAM | options)
+    trainer = tiny_llm.trainer(folder, settings, callbacks=[Death(folder, *death)] if death else [], **ADAM | options)
+    trainer.train()
+    return {"weights": tiny_llm.weights(trainer.model), "logs": trainer.state.log_history}
 
 
 def test_under_local_steps_a_replacement_joins_and_the_loss_stays_near_the_undisturbed_one(tmp_path):
@@ -87,6 +89,8 @@ def test_under_local_steps_a_replacement_joins_and_the_loss_stays_near_the_undis
     assert_same(results[3]["weights"], results[0]["weights"], tolerance=0)
     assert results[3]["logs"][-1]["step"] == expected["logs"][-1]["step"]
     assert results[3]["logs"][-2]["eval_loss"] < expected["logs"][-2]["eval_loss"] + 0.1 < 1
+    tokens = results[3]["logs"][-2]["eval_num_tokens"], expected["logs"][-2]["eval_num_tokens"]
+    assert tokens[0] == pytest.approx(tokens[1], rel=0.15)
 
 
 def fail_at_step(step, args, state, control, **_):

@@ -1,6 +1,7 @@
 import dataclasses
 import math
 import pickle
+import re
 
 import pytest
 from hydra import compose, initialize
@@ -33,6 +34,7 @@ def test_the_public_names():
         "ProfilingReport",
         "TrainingMetrics",
         "export_checkpoint",
+        "with_distrain",
     ]
 
 
@@ -211,3 +213,11 @@ def test_a_preset_sets_its_fields_and_gives_way_to_overrides(name):
     with initialize(**VERSION_BASE):
         cfg = compose(overrides=overrides)
     assert resolve_config(cfg.distributed) == resolve_config(PRESETS[name], sync_frequency=12)
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"), [("resume_folder", "recovery={'resume_folder': ...}"), ("devices", "num_workers")]
+)
+def test_a_misplaced_setting_is_shown_its_place(name, hint):
+    with pytest.raises(ValueError, match=re.escape(f"Write {hint}")):
+        DistributedConfig(**{name: 1})
