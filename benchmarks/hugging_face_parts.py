@@ -13,7 +13,7 @@ _CONTEXT, _BATCH_SIZE, _HELD_OUT, _EVALUATION_STEPS = 64, 4, 48, 4
 
 
 def fine_tune(model: str, settings: dict[str, Any] | None, steps: int, target: float | None = None) -> dict[str, Any]:
-    """Without ``settings`` it is stock DDP. The clock and the bytes count all of ``train``, apart from evaluations."""
+    """Without ``settings`` it is stock DDP. A point counts all of ``train`` so far, apart from earlier evaluations."""
     import transformers
 
     kind = transformers.Trainer if settings is None else with_distrain(transformers.Trainer, settings)
@@ -30,11 +30,15 @@ def fine_tune(model: str, settings: dict[str, Any] | None, steps: int, target: f
         def go(self) -> None:
             self.since = time.monotonic(), bytes_sent()
 
+        def spent(self) -> tuple[float, float]:
+            return self.seconds + time.monotonic() - self.since[0], self.sent + bytes_sent() - self.since[1]
+
         def evaluate(self, step: int) -> float:
-            self.seconds += time.monotonic() - self.since[0]
-            self.sent += bytes_sent() - self.since[1]
+            without_it = self.spent()
             loss = float(trainer.evaluate()["eval_loss"])
-            points.append({"step": step, "loss": loss, "seconds": self.seconds, "bytes": self.sent})
+            seconds, sent = self.spent()  # Under local steps, the evaluation is what averages the weights.
+            points.append({"step": step, "loss": loss, "seconds": seconds, "bytes": sent})
+            self.seconds, self.sent = without_it
             self.go()
             return loss
 

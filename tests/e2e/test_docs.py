@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 
 import lightning_distrain
 from lightning_distrain.config.presets import PRESETS
+from lightning_distrain.hydra_calls import VERSION_BASE
 from lightning_distrain.membership import process
 from lightning_distrain.tunnel import tokens
 
@@ -147,7 +148,7 @@ def from_yaml():
     arguments = ["--config=cli.yaml", "--trainer.strategy.warmup_steps=3"]
     cli = LightningCLI(L.LightningModule, args=arguments, run=False).trainer.strategy.config
     Path("app.yaml").write_text(the(YAML, "distributed: distrain"))
-    with initialize_config_dir(str(Path.cwd()), version_base="1.3"):
+    with initialize_config_dir(str(Path.cwd()), **VERSION_BASE):
         exec(the(CODE, "cfg."), names := NAMES | {"cfg": compose("app", ["+distributed/preset=slow_network"])})
     app = names["trainer"].strategy.config
     return cli.gradient_compression, cli.timeouts.collective, cli.warmup_steps, app.warmup_steps, app.sync_frequency

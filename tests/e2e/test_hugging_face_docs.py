@@ -108,6 +108,7 @@ def write_texts(folder):
     (folder / "texts.jsonl").write_text("\n".join(texts) + "\n\n", "utf-8-sig", newline="\r\n")
 
 
+@pytest.mark.timeout(480)
 def test_the_lora_example_outlives_a_host_and_resumes_to_the_undisturbed_adapter(folder):
     write_texts(folder)
     command = f"{LORA.replace('--workers 2', '')} --steps 400 --checkpoint-every 20"
@@ -121,6 +122,19 @@ def test_the_lora_example_outlives_a_host_and_resumes_to_the_undisturbed_adapter
         assert second.finish() == 143, second.output
     assert "Resuming from" in finish(start(f"{command} --workers 2", folder))
     torch.testing.assert_close(adapter(folder / "lora"), adapter(folder / "calm"), rtol=1e-2, atol=2e-3)
+
+
+def test_the_lora_example_goes_on_after_a_bad_line_is_removed(folder):
+    lines = [json.dumps({"text": f"Number {number}"}) for number in range(3000)]
+    command = f"{LORA} --steps 220"
+    (folder / "texts.jsonl").write_text("\n".join([*lines[:2100], "{}", *lines[2100:]]))
+    with start(command, folder) as program:
+        assert program.finish(200) == 1
+    assert "Line 2101 of texts.jsonl" in program.output
+    (folder / "texts.jsonl").write_text("\n".join(lines))
+    assert re.search("Resuming from .*failure-step", finish(start(command, folder)))
+    finish(start(f"{command} --output calm", folder))
+    torch.testing.assert_close(adapter(folder / "lora"), adapter(folder / "calm"), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(
