@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_distrain.errors import ConfigurationError
 from lightning_distrain.gradients.hooks import BackwardHooks
+from lightning_distrain.gradients.registry import inner_optimizers
 from lightning_distrain.replica.replica import Replica
 
 _ADVICE = (
@@ -64,20 +65,24 @@ class Ownership:
     def _retire(self, optimizer: Optimizer) -> None:
         """Refuse the optimizer's steps, as no exchange might precede them, until a front end sets it up again."""
         self._remove_optimizer(optimizer)
-        _refusals[optimizer] = optimizer.register_step_pre_hook(_refuse_step)
+        allow_steps(optimizer)
+        for each in (optimizer, *inner_optimizers(optimizer)):
+            if hasattr(each, "_optimizer_step_pre_hooks"):  # A wrapper such as Lookahead may skip Optimizer.__init__.
+                _refusals[each] = each.register_step_pre_hook(_refuse_step)
 
 
 def allow_steps(optimizer: Optimizer) -> None:
-    if (refusal := _refusals.pop(optimizer, None)) is not None:
-        refusal.remove()
+    for each in (optimizer, *inner_optimizers(optimizer)):
+        if (refusal := _refusals.pop(each, None)) is not None:
+            refusal.remove()
 
 
 def _refuse_step(*_: object) -> None:
-    raise taken_over()
+    raise taken_over("To go on with this optimizer, set it up there too.")
 
 
-def taken_over() -> ConfigurationError:
+def taken_over(advice: str = _ADVICE) -> ConfigurationError:
     return ConfigurationError(
-        f"Parameters of this module have been set up again since, by another wrapper or strategy. {_ADVICE}",
+        f"Parameters of this module have been set up again since, by another wrapper or strategy. {advice}",
         on_all_workers=True,
     )

@@ -1,5 +1,6 @@
 """Gives each parameter a persistent name and a gradient group."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 
 from torch import Tensor, nn
@@ -65,6 +66,11 @@ class ParameterRegistry:
 
     def holds(self, module: nn.Module, parameter: Tensor) -> bool:
         return any(each is parameter for each in self._parameters_in(module).values())
+
+    def has_modules_of(self, names: Iterable[str]) -> bool:
+        """Return whether there is a first module, and each later one that these parameter names refer to."""
+        prefixes = {found[0] for name in names if (found := re.match(r"module\d+:", name))}
+        return bool(self._prefixes) and prefixes.issubset(self._prefixes.values())
 
     def add_group(self, group: GradientGroup) -> None:
         self.groups = [*self.groups[:-1], group, self.groups[-1]]

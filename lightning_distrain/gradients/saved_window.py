@@ -22,10 +22,11 @@ def own_part(group: GradientGroup, with_settled: bool, is_in_pass: bool) -> dict
     return {"pending": on_cpu(own.pending), "settled": on_cpu(own.settled) if with_settled else {}, "passes": passes}
 
 
-def is_in(state: dict[str, Any]) -> bool:
-    """Return whether our part of an optimizer's saved state has such gradients."""
+def names_in(state: dict[str, Any]) -> set[str]:
+    """Return the names of the parameters for which our part of an optimizer's saved state has such gradients."""
     parts = state["parts"].values() if "parts" in state else [state]
-    return any("passes" in worker for part in parts for worker in part.get("workers", ()))
+    holders = (worker for part in parts for worker in part.get("workers", ()) if "passes" in worker)
+    return {name for worker in holders for name in (*worker["pending"], *worker["settled"])}
 
 
 def restore(group: GradientGroup, workers: list[dict[str, Any]], rank: int, world_size: int) -> None:

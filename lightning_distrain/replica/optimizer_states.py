@@ -22,8 +22,7 @@ class OptimizerStates:
         """Called when an optimizer is saved with all workers' state. Returns more entries to save."""
         self.is_in_pass: Callable[[], bool] = lambda: False
         """Returns whether a loop over one of our loaders is under way."""
-        self.has_window_to_load = False
-        """Whether a load that waits for ``refresh`` has gradients for ``.grad``."""
+        self._window_to_load: set[str] = set()
         self.on_load: Callable[[dict[str, Any]], None] = lambda _: None
         self.restore_tuned: Callable[[dict[str, Any] | None], None] = lambda _: None
 
@@ -66,12 +65,17 @@ class OptimizerStates:
         update = self._replica.optimizer_steps[optimizer]
         update.updates, update.skipped = saved["updates"], saved["skipped"]
         self._replica.pending_loads[update] = partial(self._restore, update, saved)
-        self.has_window_to_load |= saved_window.is_in(saved)
+        self._window_to_load |= saved_window.names_in(saved)
         self.on_load(saved)
+
+    def show_loaded_gradients(self) -> None:
+        """Finish a load with gradients for ``.grad`` once their modules are set up, so that ``zero_grad`` sees them."""
+        if self._window_to_load and self._replica.registry.has_modules_of(self._window_to_load):
+            self._replica.refresh()
 
     def _restore(self, update: OptimizerStep, saved: dict[str, Any]) -> None:
         replica, local = self._replica, self._replica.local
-        self.has_window_to_load = False
+        self._window_to_load = set()
         saved = relayout.fitted(saved, update.group, replica.comm)
         self.restore_tuned(saved.get("tuned"))
         if local is not None:

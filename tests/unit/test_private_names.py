@@ -41,6 +41,7 @@ ELSEWHERE = {
     "torch._dynamo.eval_frame:OptimizedModule": "_orig_mod",
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.nn.parallel:DistributedDataParallel": "_pre_forward",
+    "torch.optim:Optimizer": "_optimizer_step_pre_hooks",
     "torch.utils.data:DataLoader": "_iterator",
     "torchdata.stateful_dataloader:StatefulDataLoader": "_initial_iter_for_state_dict",
     "torch.nn:Module": "_buffers _forward_hooks _forward_pre_hooks _modules _non_persistent_buffers_set _parameters",

@@ -114,7 +114,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         wrapper = ReplicatedModule(module, engine)
         self._wrappers.add(wrapper)
         metrics.route_metrics(module, engine.comm)
-        self._show_loaded_gradients()
+        engine.states.show_loaded_gradients()
         return wrapper
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
@@ -123,7 +123,7 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
         move_state_to_parameters(optimizer)
         if (saved := self._loaded_early.pop(optimizer, None)) is not None:
             engine.states.load(optimizer, saved)
-            self._show_loaded_gradients()
+            engine.states.show_loaded_gradients()
         return optimizer
 
     def process_dataloader(self, dataloader: Any) -> Any:
@@ -258,16 +258,12 @@ class DistrainFabricStrategy(StrategyCore, ParallelStrategy):
                 )
             )
             remainder = super().load_checkpoint(path, state, strict, weights_only)
-        self._show_loaded_gradients()
+        if self._engine is not None:
+            self._engine.states.show_loaded_gradients()
         saved = remainder.pop(KEY, None) if state else None
         if saved is not None and optimizers and self._engine is not None:
             self._engine.saved_state.restore_random(saved)
         return remainder
-
-    def _show_loaded_gradients(self) -> None:
-        """Finish a load that has gradients for ``.grad`` now, so that the loop's next ``zero_grad`` acts on them."""
-        if self._engine is not None and self._engine.replica.modules and self._engine.states.has_window_to_load:
-            self._engine.replica.refresh()
 
     def _read(self, read: Callable[[], dict[str, Any]], path: Any, is_resume: bool) -> dict[str, Any]:
         checkpoint = read()

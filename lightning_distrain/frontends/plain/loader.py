@@ -161,6 +161,8 @@ class WorkerLoader:
                 epoch.reads_ahead = began_ahead
                 if (reads_ahead or began_ahead) and not epoch.is_catching_up and not epoch.cursor.has_batch():
                     raise ConfigurationError(_READS_AHEAD)
+                if began_ahead and engine.activity == activity and is_training and not resumed:
+                    engine.replica.resume_window(is_owed=False)  # The loop may be skipping to a checkpoint's batch.
                 at_last_draw = engine.activity
                 engine.data.is_evaluating = not is_training and engine.activity == activity
                 if engine.data.is_evaluating and self._loop is not None and not engine.replica.is_asynchronous:

@@ -82,6 +82,8 @@ class ElasticJob(Job):
         self._last_error = ""
         self.progress = 0.0
         """The steps taken so far."""
+        self.latest_run = 0
+        """The ``id`` of the recovery manager that trained last, as a script may have several runs in turn."""
         self.on_failure: Callable[[], None] = lambda: None
         """A callback that runs once when an exception ends this worker."""
         self.claims = Claims(filter(None, [config.recovery.folder]), config.recovery.heartbeat_timeout)

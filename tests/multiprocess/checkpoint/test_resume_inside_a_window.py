@@ -145,15 +145,17 @@ def test_with_min_workers_an_owed_batch_does_not_count_twice(leaves_loop, tmp_pa
 
 
 class Manual(toy.Module):
-    def __init__(self):
+    def __init__(self, carries_over):
         super().__init__()
-        self.automatic_optimization = False
+        self.automatic_optimization, self.carries_over = False, carries_over
 
     def on_train_epoch_start(self):
-        self.optimizers().zero_grad()
+        if not self.carries_over:
+            self.optimizers().zero_grad()
 
     def training_step(self, batch, index):
-        optimizer, is_due = self.optimizers(), (index + 1) % WINDOW == 0
+        count = index + 1 + 7 * self.current_epoch * self.carries_over
+        optimizer, is_due = self.optimizers(), count % WINDOW == 0
         with nullcontext() if is_due else self.trainer.strategy.block_backward_sync():
             self.manual_backward(self.loss(self.net, batch))
         if is_due:
@@ -161,20 +163,79 @@ class Manual(toy.Module):
             optimizer.zero_grad()
 
 
-def fit(path, resumes):
+def fit(path, save_at, carries_over, resumes):
     class Save(L.Callback):
         def on_train_batch_end(self, trainer, module, outputs, batch, index):
-            if (trainer.current_epoch, index) == (0, 4) and not resumes:
+            if trainer.current_epoch == 0 and index + 1 == save_at and not resumes:
                 trainer.save_checkpoint(path)
 
-    trainer, module = toy.trainer(max_epochs=2, callbacks=[Save()]), Manual()
+        def on_train_epoch_end(self, trainer, module):
+            if trainer.current_epoch == 0 and save_at == "end" and not resumes:
+                trainer.save_checkpoint(path)
+
+    trainer, module = toy.trainer(max_epochs=2, callbacks=[Save()]), Manual(carries_over)
     trainer.fit(module, DataLoader(toy.data(SAMPLES), 2), ckpt_path=path if resumes else None)
     return toy.weights(module)
 
 
-def test_manual_optimization(tmp_path):
-    results = [each for resumes in (False, True) for each in run_workers(2, fit, tmp_path / "a", resumes)]
-    toy.assert_match(results, expected(carries_over=False))
+@pytest.mark.parametrize("save_at", [5, 7, "end"])
+@pytest.mark.parametrize("carries_over", [False, True])
+def test_manual_optimization(save_at, carries_over, tmp_path):
+    runs = [run_workers(2, fit, tmp_path / "a", save_at, carries_over, resumes) for resumes in (False, True)]
+    toy.assert_match(runs[0] + runs[1], expected(carries_over))
+
+
+def without_the_loaders_state(path, save_at, skips, resumes):
+    """It goes on by skipping the batches that are done, or else at the next epoch."""
+    fabric, net = toy.fabric(), toy.network()
+    model, optimizer = fabric.setup(net, toy.sgd(net.parameters()))
+    loader, state = fabric.setup_dataloaders(DataLoader(toy.data(SAMPLES), 2)), {"model": model, "optimizer": optimizer}
+    if resumes:
+        fabric.load(path, state)
+    for epoch in range(resumes and not skips, 2):
+        optimizer.zero_grad()
+        for count, batch in enumerate(loader, start=1):
+            if resumes and epoch == 0 and count <= save_at:
+                continue
+            with fabric.no_backward_sync(model, enabled=count % WINDOW != 0):
+                toy.loss_of(model, batch).backward()
+            if count % WINDOW == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+            if (epoch, count) == (0, save_at):
+                fabric.save(path, state)
+    return toy.weights(net)
+
+
+@pytest.mark.parametrize(("save_at", "skips"), [(1, True), (5, True), (7, True), (7, False)])
+def test_a_loop_that_finds_its_place_itself(save_at, skips, tmp_path):
+    run_workers(2, without_the_loaders_state, tmp_path / "a", save_at, skips, False)
+    resumed = run_workers(2, without_the_loaders_state, tmp_path / "a", save_at, skips, True)
+    toy.assert_match(resumed, expected(carries_over=False))
+
+
+def in_two_modules(path, resumes):
+    """It loads before the set-up, and one optimizer has both modules."""
+    fabric, net = toy.fabric(), toy.network()
+    state = {"first": net[:2], "second": net[2:], "optimizer": toy.sgd(net.parameters())}
+    if resumes:
+        fabric.load(path, state)
+    first, optimizer = fabric.setup(state["first"], state["optimizer"])
+    second, loader = fabric.setup(state["second"]), fabric.setup_dataloaders(DataLoader(toy.data(SAMPLES), 2))
+    for epoch in range(resumes, 2):
+        for count, batch in enumerate(loader, start=1 + 7 * epoch):
+            toy.loss_of(lambda inputs: second(first(inputs)), batch).backward()
+            if count % WINDOW == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+        if epoch == 0:
+            fabric.save(path, {"first": first, "second": second, "optimizer": optimizer})
+    return toy.weights(net)
+
+
+def test_a_load_before_two_modules_are_set_up(tmp_path):
+    results = [each for resumes in (False, True) for each in run_workers(2, in_two_modules, tmp_path / "a", resumes)]
+    toy.assert_match(results, expected(carries_over=True))
 
 
 def with_leftovers(path, resumes, loads_early):

@@ -132,13 +132,38 @@ def test_a_frozen_layer_may_be_shared_and_is_the_later_ones_once_it_is_unfrozen(
     assert all("each gradient twice" in each for each in messages(2, share_a_frozen_layer, 0))
 
 
-def go_on_without_the_wrapper():
+class Wrapper(torch.optim.Optimizer):
+    """Like many a Lookahead, it does not call ``Optimizer.__init__``."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.state, self.defaults = inner, inner.param_groups, inner.state, {}
+        self.zero_grad = inner.zero_grad
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+
+def twice_with_a_wrapped_optimizer():
     net = toy.network()
-    optimizer = DistributedDataParallel(net).setup_optimizer(toy.sgd(net.parameters()))
+    optimizer = Wrapper(toy.sgd(net.parameters()))
+    for _ in range(2):
+        prepared("plain", net, None, optimizer)[0]()
+    return toy.weights(net)
+
+
+def test_a_later_one_takes_over_a_wrapped_optimizer():
+    toy.assert_match(run_workers(2, twice_with_a_wrapped_optimizer), toy.one_process(toy.combined(toy.data(), 4, 2)))
+
+
+def go_on_without_the_wrapper(is_wrapped):
+    net = toy.network()
+    optimizer = toy.sgd(net.parameters())
+    optimizer = DistributedDataParallel(net).setup_optimizer(Wrapper(optimizer) if is_wrapped else optimizer)
     prepared("trainer", net)
     toy.loss_of(net, toy.data()[:2]).backward()
     optimizer.step()
 
 
-def test_the_earlier_optimizer_does_not_step_without_an_exchange():
-    assert all("have been set up again" in each for each in messages(2, go_on_without_the_wrapper))
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_the_earlier_optimizer_does_not_step_without_an_exchange(is_wrapped):
+    assert all("set it up there too" in each for each in messages(2, go_on_without_the_wrapper, is_wrapped))

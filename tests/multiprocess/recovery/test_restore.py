@@ -180,3 +180,48 @@ def test_a_checkpoint_that_the_script_fetches_is_resumed_or_refused(tmp_path):
         assert (was_filled, steps) == (True, 6)
         assert_match([weights], toy.one_process(toy.combined(toy.data(), 4, epochs=1)))
     assert "is from a run on 2 workers" in messages(1, with_a_fetched_checkpoint, tmp_path / "fewer", source)[0]
+
+
+def two_runs_in_turn(folder):
+    os.chdir(folder)
+    runs = []
+    for is_second in (False, True):
+        net = toy.network()
+        runs.append(toy.set_up("plain", {"min_workers": 1}, net, toy.sgd(net.parameters()), DataLoader(toy.data(), 2)))
+        model, optimizer, loader, backward, owner = runs[-1]
+        owner.restore({"epoch": 0})
+        for index, batch in enumerate(loader):
+            optimizer.zero_grad()
+            backward(toy.loss_of(model, batch))
+            optimizer.step()
+            if is_second and index == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_a_signal_gives_a_checkpoint_of_the_latest_run_alone(tmp_path):
+    assert [each.message for each in outcomes(2, two_runs_in_turn, tmp_path)] == ["143"] * 2
+    [path] = tmp_path.glob("*.ckpt")
+    steps = int(path.stem.partition("=")[2])
+    assert_match(torch.load(path)["modules"], toy.one_process(toy.combined(toy.data(), 4, 1)[:steps]))
+
+
+def after_an_unused_wrapper(folder, stops):
+    settings, net = {"min_workers": 1, "recovery": {"resume_folder": folder}}, toy.network()
+    toy.DistributedDataParallel(toy.network(), settings)
+    model, optimizer, loader, backward, owner = toy.set_up(
+        "plain", settings, net, toy.sgd(net.parameters()), DataLoader(toy.data(), 2)
+    )
+    assert owner.restore({"epoch": 0}) is not stops
+    for batch in loader:
+        optimizer.zero_grad()
+        backward(toy.loss_of(model, batch))
+        optimizer.step()
+        if stops:
+            os.kill(os.getpid(), signal.SIGTERM)
+    return toy.weights(net)
+
+
+def test_a_run_resumes_although_another_wrapper_was_made_before(tmp_path):
+    assert [each.message for each in outcomes(2, after_an_unused_wrapper, tmp_path, True)] == ["143"] * 2
+    resumed = run_workers(2, after_an_unused_wrapper, tmp_path, False)
+    assert_match(resumed, toy.one_process(toy.combined(toy.data(), 4, 1)))

@@ -28,6 +28,7 @@ class Fit:
         self.engine, self.running = engine, True
         self._trainer, self._undo = trainer, undo
         self._loaded: dict[str, Any] | None = None
+        self._loaded_gradients: dict[Tensor, Tensor] = {}
         self._own_folders = {each: getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks}
         self._was_training_before_checkpoint, self._was_written = False, True
         loop, recovery = trainer.fit_loop.epoch_loop, engine.recovery
@@ -52,8 +53,11 @@ class Fit:
 
     def before_training(self) -> None:
         """Prepare the training, before the user's ``on_train_start`` hooks."""
+        for parameter, grad in self._loaded_gradients.items():  # Lightning has called zero_grad since the load.
+            parameter.grad = grad
         if self.rejoin is not None:
             self.rejoin.before_training()
+        self._loaded_gradients = {}
         if self._trainer.lightning_module.automatic_optimization:
             self.engine.data.accumulation = self._trainer.accumulate_grad_batches
         self.engine.start()
@@ -98,6 +102,8 @@ class Fit:
                 # Another strategy wrote it. Its global step counts the steps of all optimizers.
                 self.engine.replica.optimizer_steps[optimizer].updates = checkpoint["global_step"] // len(optimizers)
         self.engine.replica.refresh()
+        parameters = (each for group in self.engine.replica.groups for each in group.parameters.values())
+        self._loaded_gradients = {each: each.grad for each in parameters if each.grad is not None}
         if (saved := checkpoint.get(schema.KEY)) is not None:
             schema.check_format(saved)
             self._loaded = saved
