@@ -19,6 +19,7 @@ _SECTIONS = {each.__name__.rpartition(".")[2]: each for each in _MODULES}
 _PARTS = [f"{name}.{part}" for name, section in _SECTIONS.items() for part in section.PARTS]
 _README = {
     "race.text": ["--links", "100mbit"],
+    "hugging_face.race": [],
     "scaling.text": ["--workers=8", "--methods=local_10", "--untuned"],
     "scaling.bytes": [],
     "faults.latency": ["--only-kills"],

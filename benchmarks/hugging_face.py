@@ -39,13 +39,15 @@ def measure(_: str, arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def race_table(runs: dict[str, Any]) -> str:
-    stock, rows = runs["ddp"]["points"][-1], []
+    target, rows = runs["ddp"]["points"][-1]["loss"], []
+    ends = {
+        method: next((point for point in run["points"] if point["loss"] <= target), run["points"][-1])
+        for method, run in runs.items()
+    }
     for method, run in runs.items():
-        first, last = run["points"][0], run["points"][-1]
+        first, last, stock = run["points"][0], ends[method], ends["ddp"]
         settings = ", ".join(f"{name}={value}" for name, value in METHODS.get(method, {}).items())
-        gains = [
-            f"{stock[key] / last[key]:.1f}x" if last["loss"] <= stock["loss"] else "" for key in ("seconds", "bytes")
-        ]
+        gains = [f"{stock[key] / last[key]:.1f}x" if last["loss"] <= target else "" for key in ("seconds", "bytes")]
         figures = [
             f"{first['loss']:.3f}",
             f"{last['loss']:.3f}",

@@ -34,6 +34,8 @@ def fine_tune(model: str, settings: dict[str, Any] | None, steps: int, target: f
             return self.seconds + time.monotonic() - self.since[0], self.sent + bytes_sent() - self.since[1]
 
         def evaluate(self, step: int) -> float:
+            if settings is not None and (local := trainer.accelerator._engine.replica.local) is not None:
+                local.settle()  # An overlapped exchange must not finish off the clock.
             without_it = self.spent()
             loss = float(trainer.evaluate()["eval_loss"])
             seconds, sent = self.spent()  # Under local steps, the evaluation is what averages the weights.
@@ -46,7 +48,7 @@ def fine_tune(model: str, settings: dict[str, Any] | None, steps: int, target: f
             self.evaluate(0)  # Not earlier: Accelerate does not wrap a model in DDP once it has evaluated it.
 
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            if state.global_step == steps or (target is not None and state.global_step % _EVALUATION_STEPS == 0):
+            if state.global_step == steps or state.global_step % _EVALUATION_STEPS == 0:
                 control.should_training_stop |= self.evaluate(state.global_step) <= (target or 0)
 
     with tempfile.TemporaryDirectory() as folder:
@@ -54,6 +56,8 @@ def fine_tune(model: str, settings: dict[str, Any] | None, steps: int, target: f
             folder,
             max_steps=steps,
             per_device_train_batch_size=_BATCH_SIZE,
+            # Stock DDP pools two workers' batches for their mean over tokens, so these sizes give the same loss.
+            per_device_eval_batch_size=_HELD_OUT // (4 if settings is None else 2),
             learning_rate=1e-4,
             lr_scheduler_type="constant",
             logging_steps=10,
