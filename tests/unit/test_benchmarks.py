@@ -81,7 +81,8 @@ def parts_that_run(folder, *options):
 
 @pytest.mark.slow
 def test_surveys_and_soaks_run_only_if_they_are_asked_for(tmp_path):
-    assert list(run_alone(parts_that_run, tmp_path)) == ["race.text", "scaling.text", "scaling.bytes", "faults.latency"]
+    quoted = ["race.text", "hugging_face.race", "scaling.text", "scaling.bytes", "faults.latency"]
+    assert list(run_alone(parts_that_run, tmp_path)) == quoted
     assert run_alone(parts_that_run, tmp_path, "--only", "faults.ledger") == {"faults.ledger": []}
     assert run_alone(parts_that_run, tmp_path, "--full").items() >= {"faults.overload": [], "race.text": []}.items()
 

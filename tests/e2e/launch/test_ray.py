@@ -1,5 +1,6 @@
 """Ray Train on two test hosts, which it gives unequal numbers of workers."""
 
+import secrets
 import sys
 import tempfile
 from importlib.util import find_spec
@@ -17,10 +18,9 @@ def test_each_front_end_gives_the_weights_of_one_process(tmp_path):
     # Ray's sockets need a short path.
     with tempfile.TemporaryDirectory() as own, site(tmp_path, "a", "b") as net:
         net.boot()
-        head, variables = (
-            f"{net.address('a')}:6379",
-            {"RAY_USAGE_STATS_ENABLED": 0, "PYTHONUNBUFFERED": 1, "GLOO_SOCKET_IFNAME": "eth0"},
-        )
+        head = f"{net.address('a')}:6379"
+        variables = {"RAY_USAGE_STATS_ENABLED": 0, "PYTHONUNBUFFERED": 1, "GLOO_SOCKET_IFNAME": "eth0"}
+        variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
         start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--object-store-memory=80000000"]
         roles = {
             "a": ["--head", "--include-dashboard=false", "--num-cpus=2"],
