@@ -6,6 +6,7 @@ import shutil
 import sys
 from dataclasses import MISSING, fields, is_dataclass
 
+import numpy as np
 import pytest
 import stored_adapter
 import stored_jobs
@@ -93,6 +94,8 @@ def test_each_kind_is_stored_in_the_present_format():
     "folder", sorted(stored_jobs.FOLDER.glob(f"*/{stored_adapter.KIND}")), ids=lambda path: path.parts[-2]
 )
 def test_a_stored_adapter_resumes_to_the_end_of_the_uninterrupted_run(folder, source, tmp_path):
+    if source == "checkpoint" and np.__version__.startswith("1."):
+        pytest.skip("under NumPy 1, transformers cannot read its own random state from NumPy 2")
     shutil.copytree(folder / source, tmp_path / source)
     resume = tmp_path / source if source == "checkpoint" else None
     end = run_workers(2, stored_adapter.train, tmp_path, folder, resume)[0]

@@ -164,7 +164,8 @@ def two_fabrics_in_turn():
     for fabric, _, model, optimizer, loader in (jobs[0], jobs[1], jobs[0]):
         for batch in loader:
             optimizer.zero_grad()
-            fabric.backward(toy.loss_of(model, batch))
+            outputs = model(batch[0]).to(batch[1].dtype)  # Fabric returns the default dtype.
+            fabric.backward(torch.nn.functional.mse_loss(outputs, batch[1]))
             optimizer.step()
     assert [each.job_step for each in (jobs[0][0].strategy, jobs[1][0].strategy, strategy)] == [12, 6, 6]
     assert L.Fabric(strategy=pickle.loads(pickle.dumps(strategy))).strategy.config == strategy.config
