@@ -50,17 +50,17 @@ class LoopRecovery:
         self._met_in: str | None = None
         self._job.on_failure, recovery.deferral.is_in_users_loop = self.checkpoints.rescue, True
         states.on_save, states.on_load = self._note_checkpoint, self._note_loaded
-        self._resumption = Resumption(self._data, self._job.resume_folder)
+        self._resumption = Resumption(self._data, self._job.runs.resume_folder)
 
     def restore(self, entries: dict[str, Any]) -> bool:
         replica, job = self._replica, self._job
-        if job.is_folder_taken and job.recovery.folder is not None and not self._restores:
+        if job.runs.is_folder_taken and job.recovery.folder is not None and not self._restores:
             raise ConfigurationError(
                 "recovery.resume_folder is for one training run, and this script has had another before. Their "
                 "checkpoints would be mixed up, so give each run a command and a folder of its own.",
                 on_all_workers=True,
             )
-        job.is_folder_taken = True
+        job.runs.is_folder_taken = True
         self.progress.state = LoopState(entries, replica.modules, list(replica.optimizer_steps), self.progress.loaders)
         self.progress.state.check()
         self._recovery.saved_state.front_end = self.checkpoints.state_dict

@@ -97,7 +97,7 @@ class LoopCheckpoints:
     def save_after_pass(self) -> None:
         """Write a checkpoint on worker 0 alone, if a training pass has ended and its weights are still in the model."""
         own, job = self._recovery.checkpoints, self._recovery.job
-        if self._replica.comm.mesh is not None or job.is_detached or job.latest_run != id(self._recovery):
+        if self._replica.comm.mesh is not None or job.is_detached or job.runs.latest != id(self._recovery):
             return
         if self._ended is not None and not job.placement.rank and not job.is_stopping and own.has_trained_weights:
             own.write(self.folder, _PREFIX)

@@ -149,7 +149,7 @@ class RecoveryManager:
             self.job.most_workers = MAX_WORKERS_WITH_RECOVERY  # Its batches go to whoever asks.
         self.job.quorum.on_join_request = self._note_join_request
         self._request_stop_if_ending()
-        self.job.progress, self.job.latest_run = self.replica.job_step, id(self)
+        self.job.progress, self.job.runs.latest = self.replica.job_step, id(self)
 
     def admit(self) -> None:
         """Admit the waiting joiners and send them the state. All workers must call it just before the same batch."""

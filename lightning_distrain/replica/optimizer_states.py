@@ -23,6 +23,7 @@ class OptimizerStates:
         self.is_in_pass: Callable[[], bool] = lambda: False
         """Returns whether a loop over one of our loaders is under way."""
         self._window_to_load: set[str] = set()
+        """The names of the parameters for whose ``.grad`` a load that waits for ``refresh`` has gradients."""
         self.on_load: Callable[[dict[str, Any]], None] = lambda _: None
         self.restore_tuned: Callable[[dict[str, Any] | None], None] = lambda _: None
 

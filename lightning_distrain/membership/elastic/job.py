@@ -35,6 +35,7 @@ from lightning_distrain.membership.elastic.joining import wait_for_admission
 from lightning_distrain.membership.elastic.news import describe_losses
 from lightning_distrain.membership.elastic.quorum import Generation, Quorum
 from lightning_distrain.membership.elastic.quorum_manager import QuorumManager
+from lightning_distrain.membership.elastic.runs import Runs
 from lightning_distrain.membership.elastic.shown_place import ShownPlace
 from lightning_distrain.membership.elastic.stored_notes import StoredNotes
 from lightning_distrain.membership.elastic.view import Member, View, why_ending
@@ -77,13 +78,12 @@ class ElasticJob(Job):
         self._lock = threading.RLock()
         self.is_committing = False
         self._retrying = threading.local()
-        self.is_stopping = self.is_folder_taken = False
+        self.is_stopping = False
         self._fruitless_generations = 0
         self._last_error = ""
         self.progress = 0.0
         """The steps taken so far."""
-        self.latest_run = 0
-        """The ``id`` of the recovery manager that trained last, as a script may have several runs in turn."""
+        self.runs = Runs()
         self.on_failure: Callable[[], None] = lambda: None
         """A callback that runs once when an exception ends this worker."""
         self.claims = Claims(filter(None, [config.recovery.folder]), config.recovery.heartbeat_timeout)
@@ -162,15 +162,6 @@ class ElasticJob(Job):
             failures.record(error, self._supervisors_name, self.founding.rank)
             self.on_failure()
 
-    @property
-    def resume_folder(self) -> str | None:
-        """The folder to resume from, until a run has taken it, and only on a worker that founded the job."""
-        return None if self.is_folder_taken or not self._is_founder else self.recovery.folder
-
-    def take_resume_folder(self) -> str | None:
-        folder, self.is_folder_taken = self.resume_folder, True
-        return folder
-
     def would_admit(self, joiner: Member) -> bool:
         return bool(self._choose_joiners([joiner], self.quorum.view))
 
@@ -185,8 +176,9 @@ class ElasticJob(Job):
         if self.listener is not None:
             self._server = rendezvous_server.serve(self.listener, self.founding, timeouts.startup)
         me, store, note = arrival.arrive(self.founding, device_name(device), timeouts.startup)
-        self._is_founder = me.id in note.view.ids
-        if not self._is_founder and not self._may_join:
+        is_founder = me.id in note.view.ids
+        self.runs.folder = self.recovery.folder if is_founder else None
+        if not is_founder and not self._may_join:
             raise ConfigurationError("A split replica cannot join a running job. Resume the job from a checkpoint.")
         self._choose_interface(routes.current().interface(me.address))
         self.worker_id, self.setup_answers = me.id, setup_answers.SetupAnswers(store)
@@ -199,7 +191,7 @@ class ElasticJob(Job):
         self._announcer = Announcer(me, self.founding, note, self.status)
         self._announcer.start(store, self._is_supervised, lambda: self.progress)
         self.connected = True
-        if self._is_founder:
+        if is_founder:
             self._reconfigure()
             self.settled = self.view
             return

@@ -166,4 +166,5 @@ def go_on_without_the_wrapper(is_wrapped):
 
 @pytest.mark.parametrize("is_wrapped", [False, True])
 def test_the_earlier_optimizer_does_not_step_without_an_exchange(is_wrapped):
-    assert all("set it up there too" in each for each in messages(2, go_on_without_the_wrapper, is_wrapped))
+    refusals = messages(2, go_on_without_the_wrapper, is_wrapped)
+    assert all("have been set up again" in each and "set it up there too" in each for each in refusals)

@@ -82,7 +82,7 @@ class Rejoin:
     def _restore_newest(self, original: Callable[..., None], path: Any = None, *args: Any) -> None:
         if not self._job.has_state:
             path = None
-        elif folder := self._job.take_resume_folder():
+        elif folder := self._job.runs.take_resume_folder():
             given = [Path(path)] if path and "://" not in str(path) else []
             path = newest_checkpoint(self._engine.comm, folder, "optimizer_states", given, *args[:1]) or path
         original(path, *args)
