@@ -48,7 +48,7 @@ def test_an_unseeded_split_is_the_same_on_all_workers(front_end, library):
 def python_seeded_by_rank():
     torch.manual_seed(0)
     random.seed(rank())
-    toy.fabric()
+    toy.fabric().barrier()  # Or worker 0 may exit, with its store, while the other still connects.
     return random.random()
 
 
@@ -74,7 +74,7 @@ def seeded_by_rank():
     torch.manual_seed(rank())
     np.random.seed(rank())
     random.seed(rank())
-    toy.fabric()
+    toy.fabric().barrier()  # Or worker 0 may exit, with its store, while the other still connects.
     return float(torch.rand(())), np.random.random(), random.random()
 
 
